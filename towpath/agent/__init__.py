@@ -1,0 +1,1 @@
+"""Private. One node: subscribes, supervises replicas, drives a proxy, reports."""

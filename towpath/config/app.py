@@ -1,0 +1,267 @@
+"""One app, as the app file and `PUT /v1/apps/{name}` describe it."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from towpath.config.units import CountOrPercent, Duration, IpAndPort, Percent, PositiveDuration
+
+MAX_APPS = 10_000
+MAX_REPLICAS = 1_000
+MAX_REQUESTS = 100_000
+
+Protocol = Literal["http", "grpc"]
+Balance = Literal["least_requests", "local_first", "model"]
+GRPC_HEALTH = "grpc"
+REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
+
+
+def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text[:80]!r} is not allowed; {remedy}")
+        return text
+
+    return check
+
+
+check_name = _matching(
+    r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
+    "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
+)
+_check_route = _matching(
+    r"(?=.{1,200}$)(/|(/(?!\.\.?(/|$))[A-Za-z0-9._~@:+=-]+)+/?)",
+    "start with '/', and use up to 200 letters, digits and . _ ~ @ : + = - between single slashes",
+)
+_check_host = _matching(
+    r"(?=.{1,253}$)[a-z0-9_-]+(\.[a-z0-9_-]+)*",
+    "write a plain host name like chat.example.com, with no scheme, port or wildcard",
+)
+_check_variable = _matching(
+    r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", "use letters, digits and '_', and start with no digit"
+)
+_PATH = r"/[!-~]{0,1000}"
+
+
+def _route(text: str) -> str:
+    route = _check_route(text).rstrip("/") or "/"
+    if f"{route}/".startswith("/-/"):
+        raise ValueError("/-/ is reserved for the proxy's own pages; choose another route")
+    return route
+
+
+def _variable(name: str) -> str:
+    if name in REPLICA_VARIABLES:
+        raise ValueError(f"Towpath sets {name} for each replica; remove it from env")
+    return _check_variable(name)
+
+
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("contains a NUL character, which no process can be given; remove it")
+    return text
+
+
+def _whole_or_fraction(gpus: float) -> float:
+    if 0 < gpus < 0.01 or (gpus > 1 and gpus % 1):
+        raise ValueError("use a whole number of GPUs, or a fraction of one from 0.01")
+    return gpus
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Text = Annotated[str, Field(max_length=32_768), AfterValidator(_text)]
+Labels = Annotated[
+    dict[
+        Annotated[str, Field(min_length=1, max_length=253)], Annotated[str, Field(max_length=253)]
+    ],
+    Field(max_length=64),
+]
+Host = Annotated[str, AfterValidator(lambda host: _check_host(host.lower().removesuffix(".")))]
+HealthCheck = Annotated[
+    str,
+    AfterValidator(
+        _matching(rf"{_PATH}|grpc(:[\w.]{{1,200}})?", "write a path like /health, or grpc")
+    ),
+]
+InfoPath = Annotated[str, AfterValidator(_matching(_PATH, "write a path like /v1/models"))]
+Command = Annotated[
+    Annotated[Text, Tag("<line>")] | Annotated[list[Text], Field(max_length=1024), Tag("<list>")],
+    Discriminator(lambda value: "<list>" if isinstance(value, list) else "<line>"),
+]
+
+
+class Strict(BaseModel):
+    """Something that a user wrote, where an unknown field is a mistake."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+    )
+
+
+class Autoscaling(Strict):
+    min: int = Field(1, ge=0, le=MAX_REPLICAS, description="Fewest replicas; 0 scales to zero.")
+    max: int = Field(ge=1, le=MAX_REPLICAS, description="Most replicas.")
+    target_ongoing_requests: float = Field(
+        2, gt=0, le=MAX_REQUESTS, description="Running plus waiting requests wanted per replica."
+    )
+    scale_down_after: Duration = Field(60, description="How long load stays low before a stop.")
+    idle_after: Duration = Field(300, description="Time with no request before scaling to zero.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}); lower it or raise max")
+        return self
+
+
+Replicas = Annotated[
+    Annotated[int, Field(ge=0, le=MAX_REPLICAS), Tag("<count>")]
+    | Annotated[Autoscaling, Tag("<range>")],
+    Discriminator(lambda value: "<range>" if isinstance(value, dict | Autoscaling) else "<count>"),
+]
+
+
+class RunSpec(Strict):
+    """What a replica runs. A change to any of these fields makes a new revision."""
+
+    command: Command | None = Field(None, description="A shell line, or a list of arguments.")
+    targets: Annotated[list[IpAndPort], AfterValidator(_distinct)] | None = Field(
+        None, max_length=MAX_REPLICAS, description="IP:PORT of servers that someone else runs."
+    )
+    cwd: Text | None = Field(None, description="Working directory; by default the agent's.")
+    env: dict[Annotated[str, AfterValidator(_variable)], Text] = Field(
+        {}, max_length=1024, description="Environment variables, passed on as typed."
+    )
+    env_file: Text | None = Field(None, description="A file of secret variables on each node.")
+    protocols: Annotated[list[Protocol], AfterValidator(lambda items: sorted(set(items)))] = Field(
+        ["http"], min_length=1, description="http, grpc or both."
+    )
+    health: HealthCheck | None = Field(
+        None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
+    )
+    gpus: Annotated[float, AfterValidator(_whole_or_fraction)] = Field(
+        0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
+    )
+    cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
+    memory: ByteSize = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
+
+
+class AppSpec(RunSpec):
+    """An app. Fields beyond those of `RunSpec` change without restarting anything."""
+
+    route: Annotated[str, AfterValidator(_route)] | None = Field(
+        None, description="Path prefix. By default /NAME, or / when hosts are given."
+    )
+    hosts: Annotated[list[Host], AfterValidator(_distinct)] = Field(
+        [], max_length=64, description="Host names that the route is limited to."
+    )
+    strip_prefix: bool = Field(True, description="Remove the route from the path.")
+    replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
+    node_labels: Labels = Field({}, description="Labels that a node must have.")
+    info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
+    balance: Balance = Field("least_requests", description="How a replica is chosen.")
+    busy_at: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_REQUESTS,
+        description="Requests at which a preferred replica spills over; else the limit, or 4.",
+    )
+    max_ongoing_requests: int | None = Field(
+        None, ge=1, le=MAX_REQUESTS, description="Requests per replica, over all proxies."
+    )
+    max_queued_requests: int | None = Field(
+        None, ge=0, le=MAX_REQUESTS, description="Requests that may wait for a replica."
+    )
+    max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
+    max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
+    canary: Percent | None = Field(None, description="Hold a new revision at this share.")
+    min_healthy: Duration = Field(5, description="Healthy time before a new replica counts.")
+    start_timeout: PositiveDuration = Field(600, description="Time to pass the first check.")
+    unhealthy_after: PositiveDuration = Field(30, description="Failing time before a restart.")
+    drain_timeout: Duration = Field(300, description="Longest wait for requests before SIGTERM.")
+    stop_timeout: Duration = Field(30, description="Time between SIGTERM and SIGKILL.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.targets is None:
+            self._check_command()
+        else:
+            self._check_static()
+        if self.balance == "local_first" and self.max_ongoing_requests:
+            raise ValueError(
+                "balance: local_first cannot go with max_ongoing_requests, because a limited app "
+                "passes through one proxy; remove one of them, or use busy_at"
+            )
+        if self.max_surge in (0, "0%") and self.max_unavailable in (0, "0%"):
+            raise ValueError(
+                "max_surge and max_unavailable are both 0, so no rollout could begin; raise one"
+            )
+        if "http" not in self.protocols and (self.info or (self.health or "").startswith("/")):
+            raise ValueError("health and info paths need HTTP; add http to protocols")
+        if "grpc" not in self.protocols and (self.health or "").startswith(GRPC_HEALTH):
+            raise ValueError("health: grpc needs gRPC; add grpc to protocols")
+        return self
+
+    def _check_command(self) -> None:
+        program = self.command[0] if isinstance(self.command, list) and self.command else None
+        if not str(self.command or "").strip() or program == "":
+            raise ValueError("give a command to run, or the targets of servers that already run")
+
+    def _check_static(self) -> None:
+        for field in _NEED_COMMAND:
+            if getattr(self, field) != AppSpec.model_fields[field].default:
+                raise ValueError(
+                    f"{field} cannot go with targets, which someone else runs; remove one of them"
+                )
+
+    @property
+    def run(self) -> RunSpec:
+        return RunSpec.model_construct(**{f: getattr(self, f) for f in RunSpec.model_fields})
+
+    def running(self, run: RunSpec) -> "AppSpec":
+        """This app with another revision's fields, less any setting that they rule out."""
+        fields = dict(run)
+        if run.targets is not None:
+            fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}
+        if "http" not in run.protocols:
+            fields["info"] = None
+        return self.model_copy(update=fields)
+
+    def route_prefix(self, name: str) -> str:
+        return self.route or ("/" if self.hosts else f"/{name}")
+
+    def claims(self, name: str) -> list[str]:
+        """The host and route pairs that no other app may have, like `example.com/chat`."""
+        if "http" not in self.protocols:
+            return []
+        return [host + self.route_prefix(name) for host in self.hosts or [""]]
+
+
+_NEED_COMMAND = (
+    *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
+    *("replicas", "node_labels", "info", "canary"),
+)
+
+
+class AppFile(Strict):
+    """A Towpath app file."""
+
+    apps: dict[Name, AppSpec] = Field(max_length=MAX_APPS, description="Apps by name.")

@@ -1,0 +1,113 @@
+"""Values with units, as people write them: `5m`, `25%`, `2GiB`, `30000-31000`, `HOST:PORT`."""
+
+import ipaddress
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+
+MAX_DURATION_S = 21 * 86400  # HAProxy's timers end at 24.8 days.
+
+_UNITS_S = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_NUMBER = r"\d+(?:\.\d+)?"
+_TERM = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a bare number or from text such as `1m30s`."""
+    text = str(value).strip()
+    if re.fullmatch(_NUMBER, text):
+        seconds = float(text)
+    elif re.fullmatch(f"(?:{_TERM.pattern})+", text):
+        seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _TERM.findall(text))
+    else:
+        raise ValueError(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
+    if seconds > MAX_DURATION_S:
+        raise ValueError(f"{text} is too long; the most is {format_duration(MAX_DURATION_S)}")
+    return round(seconds, 3)
+
+
+def format_duration(seconds: float) -> str:
+    for unit, size in _UNITS_S.items():
+        if size >= 1 and seconds >= size and seconds % size == 0:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds * 1000:.0f}ms" if seconds else "0s"
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("must be longer than 0s")
+    return seconds
+
+
+def _percent(value: object) -> float:
+    match = re.fullmatch(rf"({_NUMBER}) ?%", str(value).strip())
+    if not match or not 0.01 <= float(match[1]) < 100:
+        raise ValueError(f"{value!r} is not a share; write one from 0.01% to below 100%, like 10%")
+    return float(match[1])
+
+
+def _count_or_percent(value: object) -> int | str:
+    match = re.fullmatch(r"(\d{1,4}) ?(%?)", str(value).strip())
+    if not match or (match[2] and int(match[1]) > 100):
+        raise ValueError(f"{value!r} is neither a count like 2 nor a share like 25%")
+    return f"{int(match[1])}%" if match[2] else int(match[1])
+
+
+def _port_range(value: object) -> str:
+    match = re.fullmatch(r"(\d{1,5}) ?- ?(\d{1,5})", str(value).strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= 65535:
+        raise ValueError(f"{value!r} is not a port range; write it like 30000-31000")
+    return f"{int(match[1])}-{int(match[2])}"
+
+
+def ports_in(port_range: str) -> range:
+    first, last = port_range.split("-")
+    return range(int(first), int(last) + 1)
+
+
+def join_address(ip: str, port: int) -> str:
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or "/" in host or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+        raise ValueError(f"{address!r} is not an address; write it like 127.0.0.1:8080")
+    return host.removeprefix("[").removesuffix("]"), int(port)
+
+
+def _ip(text: str) -> str:
+    try:
+        # A zone id is free text, and would reach HAProxy's config.
+        return str(ipaddress.ip_address(text.replace("%", " ")))
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address; write one like 127.0.0.1") from None
+
+
+def _ip_and_port(address: str) -> str:
+    host, port = split_address(address)
+    if port == 0:
+        raise ValueError(f"{address!r} has port 0; name the port that the server listens on")
+    return join_address(_ip(host), port)
+
+
+Duration = Annotated[
+    float,
+    BeforeValidator(parse_duration),
+    PlainSerializer(format_duration, when_used="json"),
+    WithJsonSchema({"type": ["string", "number"], "examples": ["30s", "5m"]}),
+]
+PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
+Percent = Annotated[
+    float,
+    BeforeValidator(_percent),
+    PlainSerializer(lambda share: f"{share:g}%"),
+    WithJsonSchema({"type": "string", "pattern": "%$"}),
+]
+CountOrPercent = Annotated[int | str, BeforeValidator(_count_or_percent)]
+PortRange = Annotated[str, BeforeValidator(_port_range)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+IpAddress = Annotated[str, AfterValidator(_ip)]
+IpAndPort = Annotated[str, AfterValidator(_ip_and_port)]
+HostAndPort = Annotated[str, AfterValidator(lambda text: join_address(*split_address(text)))]

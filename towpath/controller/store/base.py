@@ -1,0 +1,49 @@
+"""What the controller needs of a store: text records by key, written by one leader at a time."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+Records = dict[str, str]
+Writes = Mapping[str, str | None]
+"""None deletes a key."""
+
+
+class StoreError(Exception):
+    """The store cannot be used as it is. The message names the cause and the remedy."""
+
+
+class WriteRefused(StoreError):
+    """Nothing was written, and this controller still leads: the disk is full, for instance."""
+
+
+class LeadershipLost(StoreError):
+    """Another controller may lead now. A write that raised this may or may not have happened."""
+
+
+class Store(Protocol):
+    @property
+    def leader(self) -> str | None:
+        """The URL of another controller that is known to lead."""
+
+    @property
+    def leading(self) -> bool:
+        """Whether this controller's lease holds right now, by the monotonic clock."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why there is no leader, if that is known."""
+
+    async def lead(self) -> Records:
+        """Wait until this controller leads, through any outage, and return every record.
+
+        Raises `StoreError` for what waiting cannot mend: damage, a newer format, a wrong login.
+        """
+
+    async def deposed(self) -> None:
+        """Wait until this controller no longer leads."""
+
+    async def commit(self, writes: Writes) -> None:
+        """Write all or nothing, of any size, durably. One call at a time."""
+
+    async def close(self) -> None:
+        """Give up the lead, so that another can take it at once."""

@@ -1,0 +1,1 @@
+"""Private. What crosses the wire, and what an agent asks of a proxy."""

@@ -1,0 +1,52 @@
+"""What the controller tells one node."""
+
+from typing import Literal
+
+from towpath.config.app import Protocol, RunSpec
+from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
+from towpath.model.wire import Wire
+
+ProxyMode = Literal["serve", "drain", "off"]
+
+
+class ReplicaOrder(Wire):
+    app: str
+    revision: int
+    run: RunSpec
+    ports: dict[Protocol, int]
+    gpus: list[str] = []
+    # These may change while the replica runs.
+    info: str | None = None
+    start_timeout_s: float = 600
+    unhealthy_after_s: float = 30
+    stop_timeout_s: float = 30
+
+
+class ClusterKeys(Wire):
+    peer: str
+    """Proves a daemon or proxy of this cluster to another. Hex."""
+    client: str
+    """Lets a holder of any token reserve and pin, without showing that token to a node. Hex."""
+
+
+class Logging(Wire):
+    """Overrides the daemons' own settings, where set."""
+
+    level: LogLevel | None = None
+    format: LogFormat | None = None
+
+
+class Assignment(Wire):
+    settings: ClusterSettings
+    keys: ClusterKeys
+    token_hashes: list[str]
+    """SHA-256, in hex, of each token that may read this agent's metrics."""
+    logging: Logging
+    proxy: ProxyMode
+    proxy_restarts: int
+    """When this rises, the agent restarts or reloads its proxy."""
+    run: dict[str, ReplicaOrder]
+    """Replicas to keep running. One that is in neither `run` nor `stop` is draining: it is
+    left alone, and not restarted. So missing knowledge never stops a replica."""
+    stop: list[str]
+    """Replicas that every live proxy has let go of."""

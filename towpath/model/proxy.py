@@ -1,0 +1,163 @@
+"""What an agent asks of a proxy, whichever kind it is."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from towpath.config.settings import AgentSettings, ClusterSettings
+from towpath.model.assignment import ClusterKeys
+from towpath.model.targets import TargetGroup
+
+
+class ProxyError(Exception):
+    """The proxy could not do what was asked. The message is one sentence, with the remedy."""
+
+
+@dataclass(frozen=True)
+class ProxySetup:
+    """What is fixed for one run of an agent."""
+
+    agent: AgentSettings
+    directory: Path
+    """The proxy's own, with its sockets, files and logs."""
+    address: str
+    peer_port: int
+    notify: Callable[[], None]
+    """To call when the proxy has exited or has begun to hold a request: the agent then looks
+    at it at once."""
+
+    @property
+    def public_ip(self) -> str:
+        return self.agent.bind or self.address
+
+    @property
+    def public_ports(self) -> dict[str, int]:
+        ports = {"http": self.agent.http_port}
+        if self.agent.proxy == "haproxy":
+            ports["grpc"] = self.agent.grpc_port
+            if self.agent.tls_cert:
+                ports |= {"https": self.agent.https_port, "grpcs": self.agent.grpc_tls_port}
+        return {protocol: port for protocol, port in ports.items() if port}
+
+
+@dataclass(frozen=True)
+class ProxyOptions:
+    settings: ClusterSettings
+    keys: ClusterKeys | None = None
+    """None before the node has joined a cluster."""
+    synced: bool = False
+    """The routes are known. Until then every request gets a 503, never a 404."""
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """A target group as this node should serve it."""
+
+    group: TargetGroup
+    avoid: frozenset[str] = frozenset()
+    """Targets that get no new request, because they or their node are down. Never all."""
+    home: str | None = None
+    """For a limited app: the address of its home's peer port, which may be this proxy's own."""
+    reservations: Mapping[str, str] = field(default_factory=dict)
+    """Target ids by pin. Each takes one slot of the limit, and admits one pinned request, even
+    after its target has left the group."""
+
+
+@dataclass
+class Tally:
+    running: int = 0
+    requests: int = 0
+    errors: int = 0
+    """Answers of 500 and above, and requests that got none."""
+
+
+@dataclass
+class GroupSample:
+    """A request is counted by the proxy that hands it to a replica, or refuses it."""
+
+    targets: dict[str, Tally] = field(default_factory=dict)
+    """By id, draining ones too. Reservations count as running."""
+    waiting: int = 0
+    requests: int = 0
+    responses: Counter[str] = field(default_factory=Counter)
+    """By class, like `2xx`."""
+    latency_s: float | None = None
+    """Recent mean time to a reply's headers."""
+
+
+@dataclass
+class Sample:
+    """Traffic now, over all workers. Counts are those since the previous sample."""
+
+    groups: dict[str, GroupSample] = field(default_factory=dict)
+    """By group key; those with nothing to tell are left out."""
+    active: int = 0
+    """Requests in flight, held or queued, those forwarded to a home too."""
+    arrived: int = 0
+    """Requests for apps, those forwarded to a home too; not those for `/-/` pages."""
+    busy: set[str] = field(default_factory=set)
+    """Addresses that are no longer targets or homes, and have or may yet get a request."""
+    known: set[str] = field(default_factory=set)
+    """Addresses that are no longer targets or homes, and that some worker still has."""
+
+
+class Proxy(Protocol):
+    """The agent makes one call at a time. Any call may raise `ProxyError`."""
+
+    @property
+    def pid(self) -> int | None:
+        """None while it does not run."""
+
+    @property
+    def reloads(self) -> Mapping[str, int]:
+        """By reason, since the proxy started."""
+
+    @property
+    def warning(self) -> str | None:
+        """A lasting fault that does not stop traffic, such as a refused certificate."""
+
+    async def adopt(self) -> dict[str, tuple[str, str]]:
+        """Take over a proxy that an earlier agent left running, if any, and change nothing.
+
+        Returns its reservations: the group key and target id, by pin.
+        """
+
+    def preflight(self) -> None:
+        """Raise if the program is missing or too old, or if a port that it needs is taken."""
+
+    async def sync(
+        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+    ) -> None:
+        """Serve exactly `routes`, starting the proxy if it does not run.
+
+        Only the keys in `changed` differ from the last call that succeeded; None means any.
+        On return, no new request can reach a target that is not in `routes`.
+        """
+
+    async def sample(self) -> Sample:
+        """Measure traffic, and remove draining targets that have none left."""
+
+    async def maintain(self) -> None:
+        """Called about once a second: write files, rotate logs, renew certificates, and now and
+        then repair drift."""
+
+    async def running_on(self, group: str, target: str) -> int:
+        """Requests that run on or wait for this target now, those of reservations apart."""
+
+    async def dispatching(self, pin: str) -> bool:
+        """Whether the request of this reservation is in flight, also after it was withdrawn."""
+
+    async def cut(self, ip: str) -> None:
+        """End the requests that are stuck on a node which has gone."""
+
+    async def reload(self, reason: str) -> None:
+        """Replace the worker, and lose no request."""
+
+    async def stop(self, *, kill: bool = False) -> None:
+        """Stop accepting, give requests a moment to end, and exit; or, with `kill`, just exit."""
+
+    async def detach(self) -> None:
+        """The agent is exiting. Leave the proxy serving, if it can."""

@@ -1,0 +1,156 @@
+"""What a node tells the controller, its peers and clients."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from towpath.config.app import Labels, Name, Protocol
+from towpath.config.units import IpAddress
+from towpath.model.targets import ReplicaInfo
+from towpath.model.wire import Wire
+
+Phase = Literal["starting", "healthy", "unhealthy", "backoff", "port_taken", "stopping", "stopped"]
+
+
+class NodeFacts(Wire):
+    """What stays the same for as long as an agent runs."""
+
+    agent_id: str
+    """Made once per state directory. It tells two machines that claim one name apart."""
+    address: IpAddress
+    public_ip: IpAddress
+    public_ports: dict[str, int]
+    """By protocol: http, grpc, https and grpcs, for those that it has."""
+    agent_port: int
+    peer_port: int
+    proxy: Literal["haproxy", "builtin"] = "haproxy"
+    zone: Name | None = None
+    labels: Labels = Field(default_factory=dict)
+    head: bool = False
+    gpus: list[str] = []
+    cpus: float = 0
+    memory: int = 0
+
+
+class Failure(Wire):
+    """How a replica's last run ended."""
+
+    cause: str
+    """One line that anyone may see, like `exited with code 1`. It has no output and no path."""
+    exit_code: int | None = None
+    output: str = ""
+    """The end of what it wrote, or why it could not be started, with secrets masked."""
+    timed_out: bool = False
+    """It ran for the whole of `start_timeout` without passing a check."""
+
+
+class ReplicaReport(Wire):
+    app: Name
+    revision: int
+    phase: Phase
+    """`stopped` means that every process of the replica has exited, for good."""
+    ports: dict[Protocol, int]
+    gpus: list[str] = []
+    pid: int | None = None
+    restarts: int = 0
+    failures: int = 0
+    """Runs in a row that ended badly. A minute of health clears it."""
+    failure: Failure | None = None
+    taken_port: int | None = None
+    """In phase `port_taken`: the port that a stranger holds."""
+    info: ReplicaInfo | None = None
+    info_error: str | None = None
+
+
+class Counts(Wire):
+    requests: int = 0
+    errors: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(requests=self.requests + other.requests, errors=self.errors + other.errors)
+
+
+class AppTraffic(Wire):
+    """One proxy's view of an app. Counts are those since the last report that got through."""
+
+    running: dict[str, int] = {}
+    """By target id."""
+    waiting: int = 0
+    total: Counts = Counts()
+    revisions: dict[int, Counts] = {}
+
+
+class ProxyReport(Wire):
+    pid: int | None = None
+    reloads: int = 0
+    draining: bool = False
+    idle: bool = True
+    """No request is in flight, and none has come for a moment."""
+    busy: list[str] = []
+    """Addresses that are no longer targets, and still have requests or reservations here."""
+    known: list[str] = []
+    """Addresses that are no longer targets, and that some worker still has."""
+    error: str | None = None
+
+
+class Report(Wire):
+    cluster: str | None
+    """The cluster that this node belongs to; none before it has first joined one."""
+    session: str
+    sequence: int
+    """Rises within a session, which is one run of the agent."""
+    facts: NodeFacts
+    applied: str | None = None
+    """The cursor of TARGET_GROUPS that the proxy really has."""
+    saved: str | None = None
+    """The cursor that the node would start from after a reboot."""
+    proxy: ProxyReport = ProxyReport()
+    replicas: dict[Name, ReplicaReport] = {}
+    traffic: dict[str, AppTraffic] = {}
+    """Only apps that have some."""
+    home_terms: dict[str, int] = {}
+    """Apps whose home this node has moved past the published one."""
+    error: str | None = None
+
+
+class Receipt(Wire):
+    """The controller's answer to a report."""
+
+    cluster: str
+    term: int
+
+
+class Gossip(Wire):
+    """An agent's answer to a peer's probe. It keeps proxies in step without a controller."""
+
+    down: list[str] = []
+    """Its replicas that should get no request."""
+    home_terms: dict[str, int] = {}
+
+
+class Reservation(Wire):
+    """A slot on one replica, kept by the home proxy's agent. The client makes its id."""
+
+    group: str
+    target: str
+    ttl_s: float = Field(10, gt=0, le=300)
+
+
+class LogLine(Wire):
+    node: str
+    replica: str
+    text: str
+
+
+class LogPage(Wire):
+    lines: list[LogLine]
+    cursor: dict[str, str]
+    """By replica id. Send it back to get only what was written since."""
+    unreachable: list[str] = []
+    """Nodes that did not answer."""
+
+
+class LogQuery(Wire):
+    tail: int = Field(100, ge=0, le=10_000)
+    """Lines per replica, for those that the cursor does not name."""
+    cursor: dict[str, str] = {}

@@ -1,0 +1,175 @@
+"""What the controller's API tells people and their scripts."""
+
+from enum import StrEnum
+from typing import Literal
+
+from towpath.config.app import RunSpec
+from towpath.model.report import Counts
+from towpath.model.wire import Wire
+
+Role = Literal["admin", "agent", "reader"]
+ReplicaState = Literal[
+    "STARTING", "RUNNING", "UNHEALTHY", "BACKOFF", "DRAINING", "STOPPING", "LOST"
+]
+AppState = Literal[
+    "PENDING", "DEPLOYING", "RUNNING", "CANARY", "DEGRADED", "FAILED", "IDLE", "STOPPED", "DELETING"
+]
+NodeState = Literal["ALIVE", "SILENT", "LOST", "DRAINING", "DRAINED"]
+
+
+class ProxyState(StrEnum):
+    """In the order of their numbers in metrics, from 1."""
+
+    STARTING = "STARTING"
+    HEALTHY = "HEALTHY"
+    UNHEALTHY = "UNHEALTHY"
+    DRAINING = "DRAINING"
+    DRAINED = "DRAINED"
+
+
+class Progress(Wire):
+    """What `--wait` looks at."""
+
+    message: str = ""
+    settled: bool = False
+    """The last change is complete, and every live proxy serves it."""
+    blocked: bool = False
+    """It cannot be completed until somebody acts; `message` says why."""
+
+
+class ReplicaStatus(Wire):
+    node: str
+    state: ReplicaState
+    pid: int | None
+    port: int
+    """Its HTTP port, or its gRPC port if it has no other."""
+    grpc_port: int | None = None
+    revision: int
+    restarts: int = 0
+    running: int = 0
+    gpus: list[str] = []
+    exit_code: int | None = None
+    message: str = ""
+
+
+class RevisionStatus(Counts):
+    """Counts are those since this controller began to lead."""
+
+    replicas: int = 0
+    role: Literal["stable", "new", "canary", "old"]
+
+
+class AppStatus(Progress):
+    state: AppState
+    replicas: dict[str, ReplicaStatus]
+    desired: int = 0
+    route: str | None = None
+    hosts: list[str] = []
+    revision: int | None = None
+    """The revision that the app is at or moving to."""
+    failed_revision: int | None = None
+    """The last change made this revision, which failed and was rolled back."""
+    revisions: dict[int, RevisionStatus] = {}
+    home: str | None = None
+    running: int = 0
+    waiting: int = 0
+    requests: int = 0
+    errors: int = 0
+    notes: list[str] = []
+
+
+class ProxyStatus(Wire):
+    state: ProxyState | Literal["DISABLED"]
+    pid: int | None
+    reloads: int
+    restarts: int = 0
+    kind: Literal["haproxy", "builtin"] = "haproxy"
+    listeners: dict[str, str] = {}
+    """Public addresses, by protocol."""
+
+
+class NodeStatus(Progress):
+    state: NodeState
+    address: str
+    zone: str | None = None
+    labels: dict[str, str] = {}
+    gpus: list[str] = []
+    replicas: int = 0
+    proxy: ProxyStatus
+
+
+class Status(Progress):
+    """Its own `Progress` is that of a shutdown."""
+
+    cluster: str
+    state: Literal["RUNNING", "SHUTTING_DOWN", "SHUT_DOWN"]
+    time: float
+    apps: dict[str, AppStatus]
+    nodes: dict[str, NodeStatus]
+    notes: list[str] = []
+
+
+class Change(Wire):
+    """What a command did to one app, or would do in a dry run."""
+
+    action: Literal["created", "rollout", "updated", "unchanged", "deleted"]
+    revision: int | None = None
+    fields: list[str] = []
+    """The fields that changed."""
+    restarts: int = 0
+    """How many replicas this replaces."""
+    warnings: list[str] = []
+
+
+class Changes(Wire):
+    apps: dict[str, Change]
+
+
+class Revision(Wire):
+    number: int
+    created_at: float
+    run: RunSpec
+    proven: bool = False
+    """It has served as the stable revision."""
+
+
+class Revisions(Wire):
+    current: int
+    stable: int | None
+    revisions: list[Revision]
+
+
+class Event(Wire):
+    sequence: int
+    time: float
+    action: str
+    reason: str
+    app: str | None = None
+    node: str | None = None
+    replica: str | None = None
+
+
+class TokenInfo(Wire):
+    id: str
+    role: Role
+    created_at: float
+    token: str | None = None
+    """Only in the answer that creates it."""
+
+
+class Finding(Wire):
+    """One check of `towpath doctor`."""
+
+    check: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
+    node: str | None = None
+
+
+class Problem(Wire):
+    """The body of every error of the API."""
+
+    error: str
+    field: str | None = None
+    """Dotted, from the root of the request's body."""

@@ -1,0 +1,102 @@
+"""The documents of the public feeds: where requests should go."""
+
+import hashlib
+import hmac
+
+from pydantic import JsonValue
+
+from towpath.config.app import Balance, Protocol
+from towpath.config.units import join_address
+from towpath.model.wire import Wire
+
+TARGET_GROUPS = "TARGET_GROUPS"  # {group key: TargetGroup}; TARGET_GROUPS/{app} for one app
+PROXIES = "PROXIES"  # {protocol: {node: Endpoint}}
+NODES = "NODES"  # {node: Peer}
+LOAD = "LOAD"  # LOAD/{app} is {target id: requests running on it}
+EVENTS = "EVENTS"  # {sequence number: Event}
+STATUS = "STATUS"  # Status, as a reader sees it
+ASSIGNMENT = "ASSIGNMENT"  # ASSIGNMENT/{node} is that node's Assignment
+
+# On a proxy's peer port, a request names its group and shows either the key or a pin.
+GROUP_HEADER = "x-towpath-group"
+KEY_HEADER = "x-towpath-key"
+PIN_HEADER = "x-towpath-pin"
+# On a refusal of a pin: the request reached no replica.
+REFUSED_HEADER = "x-towpath-refused"
+
+
+def group_key(app: str, protocol: Protocol) -> str:
+    return f"{app}/{protocol}"
+
+
+def standing_pin(client_key: str, group: str, target_id: str) -> str:
+    """A pin that sends requests to one target for as long as it is published."""
+    message = f"{group}/{target_id}".encode()
+    return hmac.new(client_key.encode(), message, hashlib.sha256).hexdigest()[:32]
+
+
+class Endpoint(Wire):
+    ip: str
+    port: int
+    node: str | None = None
+    zone: str | None = None
+
+    @property
+    def address(self) -> str:
+        return join_address(self.ip, self.port)
+
+
+class ReplicaInfo(Wire):
+    """What a replica says of itself at its app's `info` path."""
+
+    model_ids: list[str] | None = None
+    stats: dict[str, JsonValue] | None = None
+    metadata: dict[str, JsonValue] | None = None
+
+
+class Target(ReplicaInfo, Endpoint):
+    """A server that should get new requests. Its id has only letters, digits and `_.:-`."""
+
+    revision: int | None = None
+    max_ongoing_requests: int | None = None
+
+
+class Peer(Wire):
+    """How the rest of the cluster reaches a node."""
+
+    node: str
+    ip: str
+    zone: str | None = None
+    agent_port: int
+    peer_port: int | None = None
+    """Set while the node runs a proxy."""
+    can_pin: bool = False
+    """Its proxy is healthy, and takes pinned requests."""
+
+
+class Canary(Wire):
+    revision: int
+    percent: float
+
+
+class TargetGroup(Wire):
+    app_name: str
+    protocol: Protocol
+    route_prefix: str
+    targets: dict[str, Target]
+    hosts: list[str] | None = None
+    strip_prefix: bool = True
+    balance: Balance = "least_requests"
+    busy_at: int | None = None
+    """Requests at which a preferred target spills over. Set unless balance is least_requests."""
+    max_ongoing_requests: int | None = None
+    max_queued_requests: int | None = None
+    canary: Canary | None = None
+    homes: list[Peer] | None = None
+    """For a limited app: the home proxy, then its successors."""
+    home_term: int | None = None
+    """Rises by one each time that the home moves to its successor."""
+    hold_s: float | None = None
+    """With no target, a request waits this long for one. Unset, it gets a 503 at once."""
+    unavailable: str | None = None
+    """Why there is no target: one line of ASCII that anyone may see, for the 503."""

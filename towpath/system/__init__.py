@@ -1,0 +1,1 @@
+"""Private. Linux processes, files, ports and logging, as the daemons need them."""

@@ -1,0 +1,54 @@
+"""State files: private, written whole, and owned by one daemon at a time."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class DirectoryError(Exception):
+    """A state directory cannot be used."""
+
+
+def write_private(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replace a file in one step. `durable` also makes it outlast a power cut."""
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+    if durable:
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+@contextmanager
+def own_directory(directory: Path, daemon: str) -> Iterator[None]:
+    """Create a state directory, and keep a second `daemon` out of it."""
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (directory / f"{daemon}.lock").open("a")
+    except OSError as error:
+        raise DirectoryError(
+            f"Cannot use {directory} as the state directory ({error.strerror}); "
+            "fix that or choose another with --state-dir."
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DirectoryError(
+                f"Another {daemon} is already using {directory}; "
+                "stop it, or give this one its own --state-dir."
+            ) from None
+        yield

@@ -1,0 +1,35 @@
+"""Bounded log files that another process appends to.
+
+Writers hold the file itself, never a pipe, so they neither block nor die when the agent does.
+They cannot be told to reopen it, so it is rotated by copying and truncating.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from towpath.system.files import write_private
+
+
+def open_log(path: Path) -> int:
+    """A descriptor for a child's output. Appending keeps a truncated file from growing holes."""
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def rotated(path: Path) -> Path:
+    return path.with_name(f"{path.name}.1")
+
+
+def rotate(path: Path, limit: int) -> None:
+    """Move the last `limit` bytes of a file that has passed that size to its `.1` file.
+
+    What is written in the instant between the read and the truncation is lost.
+    """
+    with suppress(FileNotFoundError):
+        if path.stat().st_size <= limit:
+            return
+        with path.open("r+b") as file:
+            file.seek(-limit, os.SEEK_END)
+            tail = file.read(limit) + file.read(limit)
+            file.truncate(0)
+        write_private(rotated(path), tail[-limit:], durable=False)

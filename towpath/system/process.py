@@ -1,0 +1,84 @@
+"""Naming a process so that the name cannot come to mean another one."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _stat(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat from the state on; None if the process has ended."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    # A zombie that still counts other threads has not yet closed its files and devices.
+    ended = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return None if ended else fields
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """A pid is reused; together with its start and the boot it is not.
+
+    The start is in clock ticks since boot, which a change of the wall clock does not move.
+    """
+
+    pid: int
+    start_ticks: int
+    boot_id: str
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId | None":
+        fields = _stat(pid)
+        return cls(pid, int(fields[19]), _boot_id()) if fields else None
+
+    @property
+    def alive(self) -> bool:
+        return ProcessId.of(self.pid) == self
+
+    @property
+    def frozen(self) -> bool:
+        """Stopped by a signal or a debugger."""
+        fields = _stat(self.pid)
+        return fields is not None and fields[0] in (b"T", b"t")
+
+    def _open(self) -> int | None:
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except OSError:
+            if self.alive:
+                raise
+            return None
+        if self.alive:  # Checked after opening, so the descriptor is this process's.
+            return pidfd
+        os.close(pidfd)
+        return None
+
+    def send(self, number: signal.Signals) -> None:
+        if (pidfd := self._open()) is not None:
+            try:
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, number)
+            finally:
+                os.close(pidfd)
+
+    async def exited(self) -> None:
+        """Wait for the end of this process, whether or not it is our child."""
+        if (pidfd := self._open()) is None:
+            return
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(pidfd, ended.set)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(pidfd)
+            os.close(pidfd)
