@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-
-class DirectoryError(Exception):
-    """A state directory cannot be used."""
+from towpath.system.errors import DaemonError
 
 
 def write_private(path: Path, data: bytes, *, durable: bool = True) -> None:
@@ -39,7 +37,7 @@ def own_directory(directory: Path, daemon: str) -> Iterator[None]:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (directory / f"{daemon}.lock").open("a")
     except OSError as error:
-        raise DirectoryError(
+        raise DaemonError(
             f"Cannot use {directory} as the state directory ({error.strerror}); "
             "fix that or choose another with --state-dir."
         ) from error
@@ -47,7 +45,7 @@ def own_directory(directory: Path, daemon: str) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise DirectoryError(
+            raise DaemonError(
                 f"Another {daemon} is already using {directory}; "
                 "stop it, or give this one its own --state-dir."
             ) from None
