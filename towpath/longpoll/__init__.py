@@ -1,0 +1,1 @@
+"""Private. Broadcast of versioned JSON documents over plain HTTP."""
