@@ -17,6 +17,9 @@ class ConfigError(Exception):
         sentence = ": ".join(part for part in (source, self.field, problem) if part)
         super().__init__(sentence if sentence.endswith((".", "?")) else f"{sentence}.")
 
+    def found_in(self, source: str) -> "ConfigError":
+        return ConfigError(self.problem, self.location, source=source)
+
 
 def _shown(part: str | int) -> str:
     text = str(part)[:80]

@@ -1,0 +1,72 @@
+"""Reads an app file, and describes one to editors."""
+
+from pathlib import Path
+from typing import Any
+
+from towpath.config.app import AppFile, AppSpec
+from towpath.config.document import Document, read_document
+from towpath.config.errors import ConfigError
+from towpath.config.validation import validate
+
+_IGNORED = ("x-", "$schema")
+"""Starts of top-level keys that are for YAML anchors and for editors."""
+_MAY_BE_BLANK = ("env", "hosts", "node_labels")
+"""Left with no value once their last entry is commented out."""
+
+
+def read_app_file(path: Path) -> tuple[AppFile, Document]:
+    """The document is for placing a later complaint, such as the controller's, on a line."""
+    document = read_document(path, AppFile)
+    try:
+        app_file = validate(AppFile, _meaningful(document.tree))
+        _check_routes(app_file, document)
+    except ConfigError as error:
+        raise document.locate(error) from None
+    return app_file, document
+
+
+def _meaningful(tree: object) -> object:
+    if not isinstance(tree, dict):
+        return tree
+    top = {key: value for key, value in tree.items() if not key.startswith(_IGNORED)}
+    if isinstance(apps := top.get("apps"), dict):
+        top["apps"] = {name: _without_blanks(name, app) for name, app in apps.items()}
+    return top
+
+
+def _without_blanks(name: str, app: object) -> object:
+    if isinstance(app, dict):
+        return {k: value for k, value in app.items() if value is not None or k not in _MAY_BE_BLANK}
+    if name in AppSpec.model_fields:
+        raise ConfigError("is a field of an app; indent it under an app's name", ("apps", name))
+    return app
+
+
+def _check_routes(app_file: AppFile, document: Document) -> None:
+    owners: dict[str, str] = {}
+    for name, spec in app_file.apps.items():
+        for claim in spec.claims(name):
+            if (owner := owners.setdefault(claim, name)) != name:
+                line = document.line_of(("apps", owner, "route"))
+                raise ConfigError(
+                    f"{claim} is already the route of {owner}, on line {line}; change one of them",
+                    ("apps", name, "route"),
+                )
+
+
+def app_file_schema() -> dict[str, Any]:
+    """What editors can check. `read_app_file` checks more, such as fields that exclude others."""
+    schema = AppFile.model_json_schema()
+    fields = schema["$defs"]["AppSpec"]["properties"]
+    # An editor sees numbers and booleans where the reader sees text.
+    scalar = {"type": ["string", "number", "boolean", "null"]}
+    for name in ("env", "node_labels"):
+        fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
+    fields["hosts"]["type"] = ["array", "null"]
+    fields["command"] = {
+        "type": ["string", "array", "null"],
+        "items": scalar,
+        "description": fields["command"]["description"],
+    }
+    schema["patternProperties"] = {"^(x-|\\$schema)": {}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
