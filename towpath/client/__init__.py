@@ -1,0 +1,1 @@
+"""Towpath's public Python API."""

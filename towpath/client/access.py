@@ -1,0 +1,72 @@
+"""Private. Which cluster to talk to, and with what credentials."""
+
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from yarl import URL
+
+from towpath.client.errors import ConfigError
+from towpath.client.local import read_pointer
+from towpath.config.settings import controller_url
+
+DEFAULT_URL = "http://127.0.0.1:7400"
+
+
+@dataclass(frozen=True)
+class Access:
+    urls: list[str]
+    token: str = field(repr=False)
+    ca_file: Path | None
+
+    def tls(self) -> ssl.SSLContext | bool:
+        """For aiohttp, to which True means the system's authorities."""
+        if self.ca_file is None:
+            return True
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot load the CA file {self.ca_file} ({error.strerror}); "
+                "give the path of a PEM certificate."
+            ) from error
+
+
+def find_access(
+    controller: str | Sequence[str] | None, token: str | None, ca_file: str | Path | None
+) -> Access:
+    """Arguments come first, then the environment, then a local `towpath up`."""
+    urls = _urls(controller or os.environ.get("TOWPATH_CONTROLLER", ""))
+    token = (token or os.environ.get("TOWPATH_TOKEN", "")).strip()
+    ca_file = ca_file or os.environ.get("TOWPATH_CA_FILE")
+    local = None if urls and token else read_pointer()
+    if local and urls in ([], [local.url]):
+        urls, token, ca_file = [local.url], token or local.token, ca_file or local.ca_file
+    if not token and urls:
+        raise ConfigError(f"There is no token for {', '.join(urls)}; set TOWPATH_TOKEN.")
+    if not token:
+        raise ConfigError(
+            "No cluster was found; start one with `towpath up`, "
+            "or set TOWPATH_CONTROLLER and TOWPATH_TOKEN."
+        )
+    if not re.fullmatch(r"[ -~]+", token):
+        raise ConfigError("The token has characters that no token has; check TOWPATH_TOKEN.")
+    return Access(urls or [DEFAULT_URL], token, Path(ca_file) if ca_file else None)
+
+
+def _urls(controller: str | Sequence[str]) -> list[str]:
+    texts = [controller] if isinstance(controller, str) else controller
+    return [_url(part) for text in texts for part in text.split(",") if part.strip()]
+
+
+def _url(text: str) -> str:
+    try:
+        parsed = URL(url := controller_url(text))
+        if parsed.host and not (parsed.user or parsed.password or parsed.query_string):
+            return url
+    except ValueError:
+        pass
+    raise ConfigError(f"{text!r} is not a controller URL; write it like http://HOST:7400.")
