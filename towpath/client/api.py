@@ -1,6 +1,6 @@
 """Private. The controller's API, one method per route, for the CLI and the public client."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -72,10 +72,16 @@ class Api:
         """The controller that answered last."""
         return self._transport.url
 
-    def subscribe(self, key: str, *, wait_s: float = 30) -> Subscription:
+    def subscribe(
+        self,
+        key: str,
+        *,
+        wait_s: float = 30,
+        accept: Callable[[str, int], str | None] | None = None,
+    ) -> Subscription:
         """It retries forever, a wrong token too: make one call first to hear of that."""
         endpoints = Endpoints(sorted(self.access.urls, key=lambda url: url != self.url))
-        return Subscription(self._transport.session, endpoints, key, wait_s=wait_s)
+        return Subscription(self._transport.session, endpoints, key, wait_s=wait_s, accept=accept)
 
     async def healthz(self) -> None:
         await self._transport.send(Call("GET", "/healthz"))
@@ -119,6 +125,9 @@ class Api:
     async def promote(self, name: str) -> Change:
         return await self._call(Change, _write("POST", f"{_app(name)}/promote"))
 
+    async def wake(self, name: str) -> None:
+        await self._transport.send(_write("POST", f"{_app(name)}/wake"))
+
     async def revisions(self, name: str) -> Revisions:
         return await self._call(Revisions, Call("GET", f"{_app(name)}/revisions"))
 
@@ -150,7 +159,9 @@ class Api:
         return await self._call(TokenInfo, _write("POST", "/v1/tokens", {"role": role}))
 
     async def revoke_token(self, token_id: str) -> None:
-        await self._transport.send(_write("DELETE", f"/v1/tokens/{_segment(token_id, 'token id')}"))
+        await self._transport.send(
+            _write("DELETE", f"/v1/tokens/{checked_name(token_id, 'token id')}")
+        )
 
     async def client_key(self) -> str:
         return (await self._call(_ClientKey, Call("GET", "/v1/client-key"))).key
@@ -195,14 +206,14 @@ def _encode(body: object) -> bytes | None:
 
 
 def _app(name: str) -> str:
-    return f"/v1/apps/{_segment(name, 'app name')}"
+    return f"/v1/apps/{checked_name(name, 'app name')}"
 
 
 def _node(name: str) -> str:
-    return f"/v1/nodes/{_segment(name, 'node name')}"
+    return f"/v1/nodes/{checked_name(name, 'node name')}"
 
 
-def _segment(name: str, kind: str) -> str:
+def checked_name(name: str, kind: str) -> str:
     """Checked here, since a name like `..` or `a/restart` would lead to another route."""
     try:
         return check_name(name)

@@ -37,3 +37,13 @@ def cause(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return "its answer is not HTTP"
     return "the connection was closed"
+
+
+def node_session() -> aiohttp.ClientSession:
+    """For agents and proxies. It has no token, which they must never see."""
+    return aiohttp.ClientSession(
+        # Idle connections go before any server would close them under a request.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        middlewares=[send_once],
+    )

@@ -1,0 +1,86 @@
+"""Private. One reservation at one home's agent: taken, renewed and given back."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+
+import aiohttp
+
+from towpath.client.http import FAILED, NOT_SENT
+from towpath.client.tasks import Tasks
+from towpath.config.units import join_address
+from towpath.model.report import Reservation
+from towpath.model.targets import Peer
+
+AGENT_TIMEOUT_S = 2.0
+
+
+class Lease:
+    """The pin is made here, so that a slot can be given back even if its grant never arrived."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        tasks: Tasks,
+        client_key: str,
+        home: Peer,
+        reservation: Reservation,
+    ) -> None:
+        self.pin = secrets.token_hex(16)
+        self.home = home
+        self._session = session
+        self._tasks = tasks
+        self._client_key = client_key
+        self._reservation = reservation
+        self._renewing: asyncio.Task[None] | None = None
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def take(self) -> int:
+        """The agent's status; 200 if the slot is ours. However this fails, no slot is kept."""
+        try:
+            status = await self._ask("PUT")
+        except NOT_SENT:
+            raise
+        except BaseException:
+            self.release()
+            raise
+        if status == 200:
+            self._renewing = self._tasks.keep(self._renew())
+        elif status >= 500:
+            self.release()
+        return status
+
+    def release(self) -> asyncio.Task[None]:
+        """It has no await point, so no cancellation can keep it from starting."""
+        if self._renewing:
+            self._renewing.cancel()
+        if self._releasing is None:
+            self._releasing = self._tasks.finish(self._give_back())
+        return self._releasing
+
+    async def _renew(self) -> None:
+        ttl_s = self._reservation.ttl_s
+        while True:
+            await asyncio.sleep(ttl_s / 4)
+            with suppress(*FAILED):
+                await self._ask("PUT")
+
+    async def _give_back(self) -> None:
+        """If both tries fail, the reservation expires."""
+        for _ in range(2):
+            with suppress(*FAILED):
+                if await self._ask("DELETE") < 500:
+                    return
+
+    async def _ask(self, method: str) -> int:
+        agent = join_address(self.home.ip, self.home.agent_port)
+        async with self._session.request(
+            method,
+            f"http://{agent}/v1/reservations/{self.pin}",
+            json=self._reservation.document() if method == "PUT" else None,
+            headers={"Authorization": f"Bearer {self._client_key}"},
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=AGENT_TIMEOUT_S),
+        ) as response:
+            await response.read()
+            return response.status

@@ -1,0 +1,111 @@
+"""Private. What the apps of one open client share: sessions, tasks, the key and the feeds."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from towpath.client.api import Api
+from towpath.client.errors import TowpathError
+from towpath.client.http import node_session
+from towpath.client.selection import Selection
+from towpath.client.tasks import Tasks
+from towpath.client.view import View
+from towpath.longpoll.client import Subscription
+from towpath.model.targets import LOAD, NODES, TARGET_GROUPS, Peer
+
+Document = dict[str, Any]
+
+
+class Link:
+    def __init__(self, api: Api) -> None:
+        self.api = api
+        self.session = node_session()
+        self.tasks = Tasks()
+        self.selections: set[Selection] = set()
+        """Those not yet released."""
+        self.nodes: dict[str, Peer] | None = None
+        self.client_key = ""
+        self.closed = False
+        self._cluster: str | None = None
+        self._subscriptions: list[Subscription] = []
+        self._not_understood: str | None = None
+        self._views: dict[str, View] = {}
+        self._waking: set[str] = set()
+        self._joining = asyncio.Lock()
+        self._news = asyncio.Event()
+
+    async def view(self, app: str) -> View:
+        """The first call needs the controller, and is where a wrong URL or token is heard of."""
+        async with self._joining:
+            if not self.client_key:
+                self.client_key = await self.api.client_key()
+                self._subscribe(NODES, self._take_nodes)
+        if app not in self._views:
+            view = View(time.monotonic)
+            self._subscribe(f"{TARGET_GROUPS}/{app}", view.take_groups)
+            self._subscribe(f"{LOAD}/{app}", view.take_load)
+            self._views[app] = view
+        return self._views[app]
+
+    def wake(self, app: str) -> None:
+        """Tell the controller that someone waits for this app, at most once a second."""
+        if app not in self._waking:
+            self._waking.add(app)
+            self.tasks.keep(self._wake(app))
+
+    async def _wake(self, app: str) -> None:
+        with suppress(TowpathError):
+            await self.api.wake(app)
+        await asyncio.sleep(1)
+        self._waking.discard(app)
+
+    def _subscribe(self, key: str, take: Callable[[Document], None]) -> None:
+        subscription = self.api.subscribe(key, accept=self._accept)
+        self._subscriptions.append(subscription)
+        self.tasks.keep(self._follow(key, subscription, take))
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the copies may be out of date."""
+        troubles = (subscription.trouble for subscription in self._subscriptions)
+        return self._not_understood or next(filter(None, troubles), None)
+
+    async def news(self, timeout_s: float) -> None:
+        """Wait until a feed has changed, or for this long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._news.wait()
+
+    async def close(self) -> None:
+        self.closed = True
+        try:
+            for selection in list(self.selections):
+                selection._let_go()
+            await self.tasks.close()
+        finally:
+            await self.session.close()
+
+    async def _follow(
+        self, key: str, subscription: Subscription, take: Callable[[Document], None]
+    ) -> None:
+        async for update in subscription:
+            try:
+                take(update.value)
+            except ValidationError:
+                self._not_understood = f"{key} is not understood, so upgrade this client"
+            news, self._news = self._news, asyncio.Event()
+            news.set()
+
+    def _accept(self, cluster: str, term: int) -> str | None:
+        """A controller that has lost its state knows no apps, which does not mean they are gone."""
+        self._cluster = self._cluster or cluster
+        if cluster != self._cluster:
+            return "the controller now leads another cluster, so open a new Client"
+        return None
+
+    def _take_nodes(self, document: Document) -> None:
+        self.nodes = {name: Peer.model_validate(peer) for name, peer in document.items()}

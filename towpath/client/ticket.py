@@ -1,0 +1,122 @@
+"""Private. All that is needed to reach a chosen replica, and the one request that does."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import aiohttp
+from multidict import CIMultiDict
+from pydantic import Field
+
+from towpath.client.errors import ReplyLost, SelectionError, Unreachable
+from towpath.client.http import FAILED, NOT_SENT, cause
+from towpath.client.policy import Replica
+from towpath.client.trace import current_trace
+from towpath.config.app import Name, Protocol
+from towpath.config.units import IpAndPort
+from towpath.model.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER, group_key
+from towpath.model.wire import Wire
+
+CONNECT_TIMEOUT_S = 2.0
+CATCH_UP_S = 1.0
+"""How long a refused standing pin is tried again: a client can hear of a target before a proxy."""
+
+
+class Ticket(Wire):
+    """It holds no token and no key, so it can be handed to a replica."""
+
+    version: Literal[1]
+    app: Name
+    protocol: Protocol
+    replica: Replica
+    via: list[IpAndPort] = Field(min_length=1, max_length=8)
+    """Peer ports to try in order; or, with no pin, the replica's own address."""
+    pin: str | None = Field(None, pattern="^[0-9a-f]{32}$", repr=False)
+    reserved: bool = False
+    model_id: str | None = None
+    trace: dict[str, str] = {}
+
+    def pin_headers(self) -> dict[str, str]:
+        if self.pin is None:
+            return {}
+        return {GROUP_HEADER: group_key(self.app, self.protocol), PIN_HEADER: self.pin}
+
+    def model_headers(self) -> dict[str, str]:
+        names = ("x-model-id", "serve_multiplexed_model_id")
+        return dict.fromkeys(names, self.model_id) if self.model_id else {}
+
+    def trace_headers(self) -> dict[str, str]:
+        current = current_trace()
+        return current if "traceparent" in current else self.trace
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    params: Mapping[str, str] | None
+    headers: Mapping[str, str]
+    json: Any
+    data: bytes | str | AsyncIterable[bytes] | None
+    timeout_s: float
+
+
+async def send(
+    session: aiohttp.ClientSession, ticket: Ticket, request: Request
+) -> aiohttp.ClientResponse:
+    """Tries again only when it is certain that no replica got the request."""
+    deadline, pause_s = time.monotonic() + CATCH_UP_S, 0.01
+    repeatable = not ticket.reserved and not isinstance(request.data, AsyncIterable)
+    while True:
+        unreached: dict[str, str] = {}
+        for address in ticket.via:
+            try:
+                response = await _request(session, ticket, request, address)
+            except NOT_SENT as error:
+                unreached[address] = cause(error)
+                continue
+            except FAILED as error:
+                raise ReplyLost(
+                    f"No reply came from {ticket.replica.replica_id} ({cause(error)}), and the "
+                    "request may have run; repeat it only if that is safe."
+                ) from error
+            if ticket.pin is None or REFUSED_HEADER not in response.headers:
+                return response
+            response.close()
+            if not repeatable:
+                raise _refused(ticket)
+        if len(unreached) == len(set(ticket.via)):
+            where = " or ".join(f"{address} ({why})" for address, why in unreached.items())
+            raise Unreachable(f"Cannot reach {ticket.replica.replica_id} at {where}; choose again.")
+        if time.monotonic() > deadline:
+            raise _refused(ticket)
+        await asyncio.sleep(pause_s)
+        pause_s *= 2
+
+
+async def _request(
+    session: aiohttp.ClientSession, ticket: Ticket, request: Request, address: str
+) -> aiohttp.ClientResponse:
+    headers = CIMultiDict(ticket.model_headers())
+    given = CIMultiDict(request.headers)
+    if "traceparent" not in given:
+        headers.update(ticket.trace_headers())
+    headers.update(given)
+    headers.update(ticket.pin_headers())
+    return await session.request(
+        request.method,
+        f"http://{address}{request.path}",
+        params=request.params,
+        headers=headers,
+        json=request.json,
+        data=request.data,
+        allow_redirects=False,
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=request.timeout_s),
+    )
+
+
+def _refused(ticket: Ticket) -> SelectionError:
+    why = "has expired, or was used or released" if ticket.reserved else "is no longer served"
+    return SelectionError(f"The selection of {ticket.replica.replica_id} {why}; choose again.")
