@@ -1,0 +1,103 @@
+"""The variables that a replica starts with."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from towpath.agent.replicas.errors import CannotStart
+from towpath.config.app import REPLICA_VARIABLES, RunSpec
+from towpath.config.settings import AgentSettings, ControllerSettings
+from towpath.model.assignment import ReplicaOrder
+from towpath.system import systemd
+
+MAX_ENV_FILE_BYTES = 2**20
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_WITHHELD = {
+    *(
+        f"TOWPATH_{name.upper()}"
+        for settings in (AgentSettings, ControllerSettings)
+        for name, field in settings.model_fields.items()
+        if not field.repr  # How the settings mark a secret.
+    ),
+    *systemd.VARIABLES,
+    *("CREDENTIALS_DIRECTORY", "JOURNAL_STREAM"),
+    *REPLICA_VARIABLES,
+}
+
+
+def working_directory(run: RunSpec) -> Path:
+    return _path(run.cwd or ".")
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user.
+
+
+def environment(
+    replica_id: str, order: ReplicaOrder, node: str, address: str, from_file: Mapping[str, str]
+) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+    variables = {
+        "PYTHONUNBUFFERED": "1",  # Its output is a file, which Python would write in blocks.
+        **inherited,
+        "CUDA_VISIBLE_DEVICES": "",  # Devices belong to the replicas that asked for them.
+        **from_file,
+        **order.run.env,
+        "HOST": address,
+        "PORT": str(order.ports.get("http") or order.ports["grpc"]),
+        "TOWPATH_APP": order.app,
+        "TOWPATH_REPLICA": replica_id,
+        "TOWPATH_NODE": node,
+    }
+    if "grpc" in order.ports:
+        variables["GRPC_PORT"] = str(order.ports["grpc"])
+    if order.gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpus)
+        # CUDA would number the fastest device first; nvidia-smi goes by the bus.
+        variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    return variables
+
+
+def read_env_file(run: RunSpec) -> dict[str, str]:
+    """Errors name a line, and never quote it."""
+    if run.env_file is None:
+        return {}
+    path = working_directory(run) / _path(run.env_file)
+    variables = {}
+    for binding in parse_stream(io.StringIO(_text_of(path), newline=None)):
+        name, value, (source, line) = binding.key, binding.value, binding.original
+        if name is None and not binding.error:
+            continue
+        line += source.removesuffix(source.lstrip()).count("\n")  # It starts at the blank lines.
+        if name is None or value is None or not _NAME.fullmatch(name) or "\0" in value:
+            raise _unusable(f"{path}, line {line}, is not NAME=VALUE; correct or remove that line")
+        if name in REPLICA_VARIABLES:
+            raise _unusable(f"{path}, line {line}, sets {name}, as Towpath does; remove that line")
+        variables[name] = value
+    return variables
+
+
+def _text_of(path: Path) -> str:
+    try:
+        # A named pipe must not hold up the agent.
+        with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
+            data = file.read(MAX_ENV_FILE_BYTES + 1) or b""
+        if len(data) > MAX_ENV_FILE_BYTES:
+            raise _unusable(f"{path} is larger than 1 MiB; keep only variables in it")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise _unusable(
+            f"Cannot read {path} ({error.strerror}); put it on this node, "
+            "where the agent's user can read it"
+        ) from error
+    except UnicodeDecodeError:
+        raise _unusable(f"{path} is not UTF-8; save it in that encoding") from None
+
+
+def _unusable(detail: str) -> CannotStart:
+    return CannotStart("its env_file cannot be used", f"{detail}.")

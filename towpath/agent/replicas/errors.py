@@ -1,0 +1,11 @@
+"""The error that keeps a replica from starting."""
+
+from towpath.model.report import Failure
+
+
+class CannotStart(Exception):
+    """`cause` is for anyone, so it has no path. `detail` is for an admin, and has the remedy."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        super().__init__(detail)
+        self.failure = Failure(cause=cause, output=detail)

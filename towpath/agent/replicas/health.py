@@ -1,0 +1,60 @@
+"""What a series of checks says about one run. No clock and no network."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from towpath.config.units import format_duration
+from towpath.model.assignment import ReplicaOrder
+from towpath.model.report import Failure
+
+FAILED_CHECKS = 2
+STABLE_AFTER_S = 60
+FIRST_RESTART_DELAY_S = 0.2
+MAX_RESTART_DELAY_S = 30.0
+
+
+def restart_delay_s(failures: int) -> float:
+    return min(MAX_RESTART_DELAY_S, FIRST_RESTART_DELAY_S * 2.0 ** min(failures - 1, 16))
+
+
+@dataclass
+class Health:
+    phase: Literal["starting", "healthy", "unhealthy"]
+    since_s: float
+    """When the run began, or else the present series of passes or of failures."""
+    failed: int = 0
+    reason: str = ""
+    listening: bool = False
+
+    def passed(self, now_s: float) -> None:
+        if self.phase != "healthy" or self.failed:
+            self.phase, self.since_s, self.failed = "healthy", now_s, 0
+
+    def missed(self, now_s: float, reason: str, listening: bool) -> None:
+        if self.phase == "healthy" and not self.failed:
+            self.since_s = now_s
+        self.failed, self.reason, self.listening = self.failed + 1, reason, listening
+        if self.phase == "healthy" and self.failed >= FAILED_CHECKS:
+            self.phase = "unhealthy"
+
+    def stable(self, now_s: float) -> bool:
+        return not self.failed and now_s - self.since_s >= STABLE_AFTER_S
+
+    def verdict(self, now_s: float, order: ReplicaOrder) -> Failure | None:
+        """Why the run should be ended, if it should."""
+        if self.phase == "starting" and now_s - self.since_s >= order.start_timeout_s:
+            limit = format_duration(order.start_timeout_s)
+            return Failure(cause=f"was not ready in {limit} ({self.reason})", timed_out=True)
+        if self.phase == "unhealthy" and now_s - self.since_s >= order.unhealthy_after_s:
+            limit = format_duration(order.unhealthy_after_s)
+            return Failure(cause=f"failed its checks for {limit} ({self.reason})")
+        return None
+
+    def pause_s(self, now_s: float, interval_s: float) -> float:
+        """Until the next check. A request may be waiting for a replica that starts."""
+        if self.phase != "starting":
+            in_doubt = self.phase == "healthy" and self.failed
+            return interval_s / 4 if in_doubt else interval_s
+        if now_s - self.since_s < 3:
+            return 0.01
+        return 0.05 if self.listening else 0.025  # One that listens may log every check.

@@ -1,0 +1,124 @@
+"""A replica's log file and the one rotated before it, read as a single stream.
+
+Offsets count from the start of the current file, so those in the rotated file are negative.
+A cursor is an offset together with the rotation that it belongs to.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from towpath.agent.replicas.mask import Mask
+from towpath.system.logfile import rotate, rotated
+
+MAX_LINE_BYTES = 8192
+
+_CURSOR = re.compile(r"([0-9]{1,20}):(-?[0-9]{1,20})")
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.mask = Mask()
+        self._former: tuple[int, int] | None = None  # The last rotation, and the size it reached.
+
+    def _rotation(self) -> int:
+        try:
+            return rotated(self.path).stat().st_mtime_ns
+        except OSError:
+            return 0
+
+    def end(self) -> str:
+        return f"{self._rotation()}:{_size(self.path)}"
+
+    def trim(self, limit: int) -> None:
+        if (size := _size(self.path)) > limit:
+            self._former = self._rotation(), size
+            with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
+                rotated(self.path).unlink(missing_ok=True)
+                rotate(self.path, limit)
+
+    def note(self, text: str) -> None:
+        """Add a line of the agent's own, while the replica writes none."""
+        size = _size(self.path)
+        separator = "" if self._read(size - 1, size) in (b"", b"\n") else "\n"
+        with suppress(OSError):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.touch(0o600)
+            with self.path.open("ab") as file:
+                file.write(os.fsencode(f"{separator}[towpath] {text}\n"))
+
+    def scrub(self) -> None:
+        """Hide secrets in the files themselves, which outlive the agent's knowledge of them."""
+        for path in (rotated(self.path), self.path) if self.mask.longest else ():
+            with suppress(OSError), path.open("r+b") as file:
+                before = path.stat()
+                for offset, length in self.mask.spans(file.read()):
+                    os.pwrite(file.fileno(), b"*" * length, offset)
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def last_words(self, cursor: str, count: int, limit: int) -> str:
+        """The end of what was written since `cursor`, an unfinished line included."""
+        end = _size(self.path)
+        start = max(self._offset(cursor) or 0, end - limit)
+        return "\n".join(_texts(self._read(start, end).strip().splitlines()[-count:]))
+
+    def page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[str], str]:
+        """Whole lines since `cursor`, or else the last `tail`, from at most `limit` bytes."""
+        first, end = -_size(rotated(self.path)), _size(self.path)
+        resume = self._offset(cursor or "")
+        start = max(first, end - limit) if resume is None else resume
+        data = self._read(start, min(end, start + limit))
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if len(data) - whole > MAX_LINE_BYTES:
+            whole = len(data)  # An endless line must not hold the reader back.
+        lines = data[:whole].splitlines()
+        if start > first and data[:1] == b"\n" and self._read(start - 1, start) == b"\r":
+            del lines[0]  # The second half of a Windows line end.
+        elif len(lines) > 1 and (start == first < 0 or (resume is None and start > first)):
+            del lines[0]  # Its beginning was cut off.
+        if resume is None:
+            lines = lines[-tail:] if tail else []
+        return _texts(lines), f"{self._rotation()}:{start + whole}"
+
+    def _offset(self, cursor: str) -> int | None:
+        if not (found := _CURSOR.fullmatch(cursor)):
+            return None
+        rotation, offset, first = int(found[1]), int(found[2]), -_size(rotated(self.path))
+        if rotation == self._rotation() and offset <= _size(self.path):
+            return max(first, offset)
+        if self._former and rotation == self._former[0] and offset <= self._former[1]:
+            return max(first, offset - self._former[1])
+        return first
+
+    def _read(self, start: int, end: int) -> bytes:
+        """Masked. It looks beyond both ends, for a secret that lies across one."""
+        older = rotated(self.path)
+        first = -_size(older)
+        start = max(first, start)
+        low, high = max(first, start - self.mask.longest), end + self.mask.longest
+        data = _slice(older, low - first, min(high, 0) - first) + _slice(
+            self.path, max(low, 0), high
+        )
+        return self.mask.hide(data)[start - low : end - low]
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _slice(path: Path, start: int, end: int) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return os.pread(file.fileno(), max(0, end - start), start)
+    return b""
+
+
+def _texts(lines: list[bytes]) -> list[str]:
+    return [
+        line[:MAX_LINE_BYTES].decode(errors="replace") + ("…" if line[MAX_LINE_BYTES:] else "")
+        for line in lines
+    ]

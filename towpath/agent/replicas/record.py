@@ -1,0 +1,66 @@
+"""What an agent leaves on disk about a replica, so that the next agent can adopt it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from towpath.agent.replicas.family import Family
+from towpath.model.assignment import ReplicaOrder
+from towpath.model.report import Failure, Phase
+from towpath.model.targets import ReplicaInfo
+from towpath.system.errors import DaemonError
+from towpath.system.files import write_private
+from towpath.system.process import ProcessId
+
+VERSION = 1
+
+
+class _Versioned(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    version: int
+
+
+class Record(_Versioned):
+    family: Family
+    order: ReplicaOrder
+    phase: Phase = "starting"
+    marker: str | None = None
+    process: ProcessId | None = None
+    started_s: float = 0
+    """On the monotonic clock, which all processes of one boot share."""
+    output_from: str = ""
+    """The cursor at which the last run's output begins."""
+    secret_names: list[str] = []
+    restarts: int = 0
+    failures: int = 0
+    failure: Failure | None = None
+    info: ReplicaInfo | None = None
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Not durable: no process outlasts a power cut, so its record need not.
+        write_private(path, self.model_dump_json().encode(), durable=False)
+
+
+def load(path: Path) -> Record | None:
+    """None for a damaged record of which no process is left, and which so says nothing."""
+    try:
+        data = path.read_bytes()
+        if _Versioned.model_validate_json(data).version > VERSION:
+            raise DaemonError(
+                f"{path} was written by a newer Towpath; run that release or a later one."
+            )
+        return Record.model_validate_json(data)
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot read {path} ({error.strerror}); let the agent's user read it."
+        ) from error
+    except ValidationError:
+        if members := Family.named_after(path).members():
+            pids = " ".join(str(pid) for pid in sorted(process.pid for process in members))
+            raise DaemonError(
+                f"{path} is damaged, and the replica that it describes still runs; "
+                f"end it with `kill {pids}`, then start the agent again."
+            ) from None
+        return None

@@ -1,0 +1,155 @@
+"""Which replicas this node has, and what the assignment wants of each."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from towpath.agent.replicas.family import Family
+from towpath.agent.replicas.host import Host
+from towpath.agent.replicas.logbook import Logbook
+from towpath.agent.replicas.probes import Probes
+from towpath.agent.replicas.record import VERSION, Record, load
+from towpath.agent.replicas.replica import Replica
+from towpath.config.settings import ClusterSettings
+from towpath.model.assignment import ReplicaOrder
+from towpath.model.report import LogPage, LogQuery, ReplicaReport
+
+TIDY_INTERVAL_S = 1
+PRUNE_INTERVAL_S = 3600
+UNCLAIMED_FOR_S = 600
+"""How long a replica that ended by itself is reported, if no assignment comes to name it."""
+
+log = structlog.get_logger(__name__)
+
+
+class Replicas:
+    """Call `adopt` first. `notify` is called whenever `reports` would give something new."""
+
+    def __init__(
+        self, directory: Path, *, node: str, address: str, notify: Callable[[], object]
+    ) -> None:
+        self._records = directory.absolute() / "replicas"
+        self._logbook = Logbook(directory.absolute() / "logs", node)
+        self._notify = notify
+        self._host = Host(node, address, Probes(address), self._logbook, ClusterSettings(), notify)
+        self._replicas: dict[str, Replica] = {}
+        self._lives: dict[str, asyncio.Task[None]] = {}
+        self._run: Mapping[str, ReplicaOrder] = {}
+        self._stop: set[str] = set()
+        self._told_to_stop: set[str] = set()
+        self._ended: dict[str, tuple[ReplicaReport, float]] = {}
+        self._tidying: asyncio.Task[None] | None = None
+        self._closing = False
+
+    async def adopt(self) -> None:
+        """Take over what an earlier agent left. Raises `DaemonError` if that is not safe."""
+        records = {path: load(path) for path in sorted(self._records.glob("*.json"))}
+        found = {}
+        for path, record in records.items():
+            if record:
+                found[path.stem] = Replica(path, record, self._host)
+                continue
+            log.warning("damaged record of an ended replica removed", path=str(path))
+            with suppress(OSError):
+                path.unlink()
+        await asyncio.gather(*(replica.adopt() for replica in found.values()))
+        for replica_id, replica in found.items():
+            self._supervise(replica_id, replica)
+        self._tidying = asyncio.create_task(self._tidy())
+
+    def assign(
+        self, run: Mapping[str, ReplicaOrder], stop: Collection[str], settings: ClusterSettings
+    ) -> None:
+        if self._closing:
+            return
+        before = self.reports()
+        self._host.settings, self._stop = settings, set(stop)
+        self._run = {key: order for key, order in run.items() if key not in self._stop}
+        for replica_id in self._run.keys() - self._replicas.keys():
+            self._create(replica_id)
+        for replica_id, replica in self._replicas.items():
+            if replica_id in self._stop:
+                replica.direct("stop")
+            elif order := self._run.get(replica_id):
+                replica.direct("run", order)
+            else:
+                replica.direct("drain")
+        self._told_to_stop |= self._stop
+        self._forget()
+        if self.reports() != before:
+            self._notify()
+
+    def reports(self) -> dict[str, ReplicaReport]:
+        unknown = ReplicaReport(app="unknown", revision=0, phase="stopped", ports={})
+        return (
+            dict.fromkeys(self._stop, unknown)
+            | {key: report for key, (report, _) in self._ended.items()}
+            | {key: replica.report for key, replica in self._replicas.items()}
+        )
+
+    def logs(self, app: str, query: LogQuery) -> LogPage:
+        return self._logbook.page(app, query)
+
+    async def stop_all(self) -> None:
+        """Stop every replica now, and take no further assignment."""
+        self._closing = True
+        for replica in self._replicas.values():
+            replica.direct("stop")
+        if self._lives:
+            await asyncio.wait(self._lives.values())
+
+    async def close(self) -> None:
+        """Stop supervising. The processes go on, for the next agent to adopt."""
+        self._closing = True
+        tasks = [*self._lives.values(), *filter(None, [self._tidying])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._host.probes.close()
+
+    def _create(self, replica_id: str) -> None:
+        path, order = self._records / f"{replica_id}.json", self._run[replica_id]
+        record = Record(version=VERSION, family=Family.named_after(path), order=order)
+        replica = Replica(path, record, self._host)
+        replica.direct("run")
+        self._ended.pop(replica_id, None)
+        self._told_to_stop.discard(replica_id)
+        self._supervise(replica_id, replica)
+
+    def _supervise(self, replica_id: str, replica: Replica) -> None:
+        self._replicas[replica_id] = replica
+        self._lives[replica_id] = asyncio.create_task(self._see_through(replica_id, replica))
+
+    async def _see_through(self, replica_id: str, replica: Replica) -> None:
+        await replica.live()
+        del self._replicas[replica_id], self._lives[replica_id]
+        self._ended[replica_id] = replica.report, time.monotonic()
+        if replica_id in self._run and not self._closing:
+            self._create(replica_id)  # It was wanted again while it stopped.
+        self._forget()
+        self._notify()
+
+    def _forget(self) -> None:
+        """Drop the reports of stopped replicas that the controller has done with."""
+        recent_s = time.monotonic() - UNCLAIMED_FOR_S
+        self._ended = {
+            key: (report, ended_s)
+            for key, (report, ended_s) in self._ended.items()
+            if key in self._stop or (key not in self._told_to_stop and ended_s > recent_s)
+        }
+        self._told_to_stop &= self._replicas.keys() | self._ended.keys()
+
+    async def _tidy(self) -> None:
+        while True:
+            self._logbook.prune()
+            for _ in range(PRUNE_INTERVAL_S // TIDY_INTERVAL_S):
+                await asyncio.sleep(TIDY_INTERVAL_S)
+                self._logbook.trim(self._host.settings.log_file_size)
+                count = len(self._ended)
+                self._forget()
+                if len(self._ended) != count:
+                    self._notify()

@@ -1,0 +1,88 @@
+"""One run of a replica's command, from its start to its end."""
+
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from towpath.agent.replicas.command import arguments
+from towpath.agent.replicas.environment import working_directory
+from towpath.agent.replicas.errors import CannotStart
+from towpath.config.app import RunSpec
+from towpath.model.report import Failure
+from towpath.system.logfile import open_log
+from towpath.system.process import ProcessId
+
+_SHELL_CODES = {126: " (command cannot be run)", 127: " (command not found)"}
+
+
+@dataclass(frozen=True)
+class Run:
+    process: ProcessId | None
+    """None if it had ended before anyone looked."""
+    child: subprocess.Popen[bytes] | None = None
+    """None if an earlier agent started it."""
+
+    @classmethod
+    def start(cls, spec: RunSpec, variables: dict[str, str], log: Path) -> "Run":
+        command, directory = arguments(spec.command or "", variables), working_directory(spec)
+        try:
+            log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            output = open_log(log)
+        except OSError as error:
+            raise CannotStart(
+                f"its log cannot be opened ({error.strerror})",
+                f"Cannot open {log} ({error.strerror}); make room there or fix its permissions.",
+            ) from error
+        try:
+            # Not asyncio's subprocesses, which are killed when their transport closes.
+            child = subprocess.Popen(
+                command,
+                cwd=directory,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise _refusal(error, command[0], directory) from error
+        finally:
+            os.close(output)
+        return cls(ProcessId.of(child.pid), child)
+
+    async def ended(self) -> Failure:
+        if self.process:
+            await self.process.exited()
+        code = self.reap()
+        if code is None:
+            return Failure(cause="exited, with a code that only the agent that started it can see")
+        if code >= 0:
+            cause = f"exited with code {code}{_SHELL_CODES.get(code, '')}"
+            return Failure(cause=cause, exit_code=code)
+        names = {number.value: number.name for number in signal.Signals}
+        name = names.get(-code, f"signal {-code}")
+        return Failure(cause=f"was killed by {name}", exit_code=128 - code)
+
+    def reap(self) -> int | None:
+        return self.child.poll() if self.child else None
+
+
+def _refusal(error: OSError, program: str, directory: Path) -> CannotStart:
+    if error.filename == directory:
+        return CannotStart(
+            f"its cwd cannot be entered ({error.strerror})",
+            f"Cannot enter {directory} ({error.strerror}); create it on this node or correct cwd.",
+        )
+    if isinstance(error, FileNotFoundError):
+        return CannotStart(
+            "its command was not found",
+            f"{program!r} or its interpreter was not found; install it on this node, "
+            "or give its full path.",
+        )
+    return CannotStart(
+        f"its command cannot be run ({error.strerror})",
+        f"Cannot run {program!r} ({error.strerror}); check that the agent's user can run it "
+        "with these arguments and variables.",
+    )
