@@ -36,16 +36,21 @@ def read_document(path: Path, model: type[BaseModel]) -> Document:
     return _json(name, text) if path.suffix.lower() == ".json" else _yaml(name, text, model)
 
 
-def _read_text(path: Path, name: str) -> str:
+def read_limited(path: Path, limit: int) -> bytes:
+    """A file, or standard input for `-`. No more is read than it takes to refuse it."""
     try:
         with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
-        raise ConfigError(f"Cannot read {name} ({error.strerror}); check the path") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"is larger than {MAX_BYTES // 2**20} MiB; split it", source=name)
+        raise ConfigError(f"Cannot read {path} ({error.strerror}); check the path") from None
+    if len(data) > limit:
+        raise ConfigError(f"{path} is over the limit of {limit // 2**20} MiB; make it smaller")
+    return data
+
+
+def _read_text(path: Path, name: str) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return read_limited(path, MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError("is not UTF-8; save it as UTF-8", source=f"{name}:{line}") from None

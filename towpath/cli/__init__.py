@@ -1,0 +1,5 @@
+"""Private. The `towpath` command."""
+
+from towpath.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,171 @@
+"""The commands that change apps."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+
+from towpath.cli.connection import connected, json_option
+from towpath.cli.files import FILE
+from towpath.cli.output import counted, local_time, note, say, say_json, say_table
+from towpath.cli.waiting import wait_for_apps, wait_options
+from towpath.client.api import Api
+from towpath.client.errors import ApiError
+from towpath.config.app import MAX_REPLICAS, AppFile, RunSpec
+from towpath.config.app_file import read_app_file
+from towpath.config.document import Document
+from towpath.config.errors import ConfigError
+from towpath.model.status import Change, Changes
+
+
+def describe(change: Change, *, dry_run: bool = False) -> str:
+    if dry_run:
+        verb = {"rollout": "would roll out", "unchanged": "unchanged"}.get(
+            change.action, f"would be {change.action}"
+        )
+    else:
+        verb = "rolling out" if change.action == "rollout" else change.action
+    if change.action == "rollout" and change.revision:
+        verb += f" revision {change.revision}"
+    if change.action not in ("rollout", "updated"):
+        return verb
+    fields = f" ({', '.join(change.fields)})" if change.fields else ""
+    effect = f"replacing {counted(change.restarts, 'replica')}"
+    return f"{verb}{fields}, {effect if change.restarts else 'restarting nothing'}"
+
+
+def show_changes(changes: Mapping[str, Change], *, dry_run: bool = False) -> None:
+    for name, change in changes.items():
+        say(f"{name}: {describe(change, dry_run=dry_run)}")
+        for warning in change.warnings:
+            note(f"Warning: {name}: {warning}")
+
+
+async def send_file(
+    api: Api, app_file: AppFile, document: Document, *, dry_run: bool = False, prune: bool = False
+) -> Changes:
+    try:
+        return await api.apply(app_file, dry_run=dry_run, prune=prune)
+    except ApiError as error:
+        if not (error.field or "").startswith("apps."):
+            raise
+        # A name may have dots too, so the field is split around the longest one that fits.
+        rest = f"{error.field}.".removeprefix("apps.")
+        name = max((n for n in app_file.apps if rest.startswith(f"{n}.")), key=len, default="")
+        place = document.place(("apps", name, *rest.removeprefix(f"{name}.").split(".")))
+        raise ConfigError(str(error), source=place) from None
+
+
+async def _conclude(
+    api: Api, changes: Mapping[str, Change], wait: bool, timeout_s: float | None
+) -> None:
+    show_changes(changes)
+    if changes and (wait or timeout_s is not None):
+        await wait_for_apps(api, changes, timeout_s)
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@wait_options
+@click.option("--dry-run", is_flag=True, help="Say what would change and restart, and do nothing.")
+@click.option("--prune", is_flag=True, help="Delete the apps that FILE does not name.")
+@connected
+async def apply(
+    api: Api,
+    file: Path,
+    dry_run: bool,
+    prune: bool,
+    wait: bool,
+    timeout_s: float | None,
+) -> None:
+    """Create or change the apps in FILE, all or none."""
+    changes = (await send_file(api, *read_app_file(file), dry_run=dry_run, prune=prune)).apps
+    if not changes:
+        say("The file has no apps.")
+    if dry_run:
+        show_changes(changes, dry_run=True)
+    else:
+        await _conclude(api, changes, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@click.argument("count", metavar="N", type=click.IntRange(0, MAX_REPLICAS))
+@wait_options
+@connected
+async def scale(api: Api, app: str, count: int, wait: bool, timeout_s: float | None) -> None:
+    """Run N replicas of APP."""
+    await _conclude(api, {app: await api.scale(app, count)}, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@wait_options
+@connected
+async def restart(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+    """Replace every replica of APP, as a rollout does."""
+    await _conclude(api, {app: await api.restart(app)}, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@click.option("--to", "revision", type=int, metavar="REVISION", help="One that `revisions` lists.")
+@wait_options
+@connected
+async def rollback(
+    api: Api, app: str, revision: int | None, wait: bool, timeout_s: float | None
+) -> None:
+    """Return APP to its previous revision, or end its canary."""
+    await _conclude(api, {app: await api.rollback(app, revision)}, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@wait_options
+@connected
+async def promote(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+    """Give the canary of APP all requests."""
+    await _conclude(api, {app: await api.promote(app)}, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@wait_options
+@connected
+async def delete(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+    """Remove APP. Its replicas finish their requests first."""
+    await _conclude(api, {app: await api.delete_app(app)}, wait, timeout_s)
+
+
+@click.command()
+@click.argument("app")
+@json_option
+@connected
+async def revisions(api: Api, app: str, as_json: bool) -> None:
+    """List the revisions of APP that are kept."""
+    kept = await api.revisions(app)
+    if as_json:
+        return say_json(kept.model_dump(mode="json"))
+    rows, before = [], None
+    for revision in sorted(kept.revisions, key=lambda revision: revision.number):
+        roles = {"current": kept.current, "stable": kept.stable}
+        marks = [role for role, number in roles.items() if number == revision.number]
+        changed = [f for f, value in revision.run if before and getattr(before, f) != value]
+        rows.append(
+            {
+                "REVISION": revision.number,
+                "CREATED": local_time(revision.created_at),
+                "STATE": ", ".join(marks) or ("served" if revision.proven else "never stable"),
+                "CHANGED": ",".join(changed),
+                "RUNS": _runs(revision.run),
+            }
+        )
+        before = revision.run
+    return say_table(["REVISION", "CREATED", "STATE", "CHANGED", "RUNS"], rows)
+
+
+def _runs(run: RunSpec) -> str:
+    if run.targets is not None:
+        return " ".join(run.targets)
+    return shlex.join(run.command) if isinstance(run.command, list) else run.command or ""

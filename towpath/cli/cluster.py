@@ -1,0 +1,66 @@
+"""The commands for the cluster's own state: `logging`, `backup` and `restore`."""
+
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from towpath.cli.connection import connected
+from towpath.cli.files import FILE
+from towpath.cli.output import counted, note, say
+from towpath.client.api import Api
+from towpath.config.document import read_limited
+from towpath.config.settings import LogFormat, LogLevel
+from towpath.model.assignment import Logging
+from towpath.system.files import write_private
+
+MAX_BACKUP_BYTES = 256 * 2**20
+
+
+@click.command()
+@click.option("--level", type=click.Choice(get_args(LogLevel)), help="Least level that is logged.")
+@click.option(
+    "--format", "log_format", type=click.Choice(get_args(LogFormat)), help="Of each line."
+)
+@click.option("--reset", is_flag=True, help="Return to each daemon's own settings.")
+@connected
+async def logging(
+    api: Api, level: LogLevel | None, log_format: LogFormat | None, reset: bool
+) -> None:
+    """Show or change how every daemon logs, while they run."""
+    current = Logging() if reset else await api.logging()
+    if reset or level or log_format:
+        current = Logging(level=level or current.level, format=log_format or current.format)
+        await api.set_logging(current)
+    for name, value in current:
+        say(f"{name}: {value or 'as each daemon was started'}")
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@connected
+async def backup(api: Api, file: Path) -> None:
+    """Save the cluster's state in FILE, which only you can read."""
+    data = await api.backup()
+    if str(file) == "-":
+        return click.echo(data, nl=False)
+    try:
+        if file.exists() and not file.is_file():
+            file.write_bytes(data)  # A pipe or a device must be written to, not replaced.
+        else:
+            write_private(file.resolve(), data)
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot write {file} ({error.strerror}); fix that or choose another path."
+        ) from error
+    return note(f"Saved the cluster in {file}; it holds secrets, so keep it private.")
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--force", is_flag=True, help="Replace the state of a cluster that is in use.")
+@connected
+async def restore(api: Api, file: Path, force: bool) -> None:
+    """Replace the cluster's state with a backup."""
+    restored = await api.restore(read_limited(file, MAX_BACKUP_BYTES), force=force)
+    say(f"Restored cluster {restored.cluster}, with {counted(restored.apps, 'app')}.")

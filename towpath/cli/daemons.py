@@ -1,0 +1,46 @@
+"""`controller` and `agent`."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from towpath.cli.options import setting_options, settings_from
+from towpath.cli.service import run_daemon
+from towpath.client.local import state_home
+from towpath.config.settings import AgentSettings, ControllerSettings, DaemonSettings
+
+S = TypeVar("S", bound=DaemonSettings)
+
+
+def default_state_dir(name: str) -> Path:
+    return (state_home() / name).absolute()
+
+
+def with_state_dir(settings: S, name: str) -> S:
+    return settings.model_copy(update={"state_dir": settings.state_dir or default_state_dir(name)})
+
+
+@setting_options(ControllerSettings)
+@click.command()
+def controller(**options: Any) -> None:
+    """Run a controller, which keeps the apps and decides where they run."""
+    settings = with_state_dir(settings_from(ControllerSettings, options), "controller")
+    from towpath.controller.daemon import run_controller
+
+    run_daemon(settings, run_controller(settings))
+
+
+@setting_options(AgentSettings)
+@click.command()
+def agent(**options: Any) -> None:
+    """Run this node's agent, which runs its proxy and replicas.
+
+    They keep running when the agent stops, and the next agent adopts them. To stop them, use
+    `towpath drain NODE --wait`.
+    """
+    settings = settings_from(AgentSettings, options)
+    settings = with_state_dir(settings, f"agent-{settings.node}")
+    from towpath.agent.daemon import run_agent
+
+    run_daemon(settings, run_agent(settings))

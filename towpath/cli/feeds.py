@@ -1,0 +1,133 @@
+"""The commands that can follow something: `logs`, `events` and `watch`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+import click
+
+from towpath.cli.connection import connected, json_option
+from towpath.cli.output import local_time, note, say, say_json
+from towpath.client.api import Api
+from towpath.client.errors import ApiError, Unreachable
+from towpath.longpoll.client import Subscription, Update
+from towpath.model.report import LogPage, LogQuery
+from towpath.model.status import Event
+from towpath.model.targets import EVENTS, TARGET_GROUPS
+
+LOG_PAUSE_S = 0.3
+TROUBLE_CHECK_S = 0.2
+
+follow_option = click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C.")
+
+
+async def _updates(api: Api, key: str) -> AsyncIterator[Update]:
+    await api.client_key()  # An unreachable controller or a wrong token fails here, at once.
+    subscription = api.subscribe(key)
+    while True:
+        yield await _next(subscription)
+
+
+async def _next(subscription: Subscription) -> Update:
+    """A subscription retries in silence: this reports an outage once, and ends on a refusal."""
+    pending, told = asyncio.create_task(subscription.next()), False
+    try:
+        while not (await asyncio.wait([pending], timeout=TROUBLE_CHECK_S))[0]:
+            status, trouble = subscription.status or 0, subscription.trouble
+            if HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise click.ClickException(str(trouble))
+            if trouble and not told:
+                note(f"{trouble} Trying again.")
+            told = bool(trouble)
+        return pending.result()
+    finally:
+        pending.cancel()
+
+
+@click.command()
+@click.argument("key", default=TARGET_GROUPS)
+@click.option("--once", is_flag=True, help="Print the current version, and exit.")
+@connected
+async def watch(api: Api, key: str, once: bool) -> None:
+    """Print each version of a long-poll key, as one line of JSON.
+
+    KEY is TARGET_GROUPS (the default), TARGET_GROUPS/APP, PROXIES or STATUS.
+    """
+    async for update in _updates(api, key):
+        say_json(update.value, indent=None)
+        if once:
+            return
+
+
+@click.command()
+@click.argument("name", metavar="[APP|NODE]", required=False)
+@follow_option
+@json_option
+@connected
+async def events(api: Api, name: str | None, follow: bool, as_json: bool) -> None:
+    """Show the controller's recent decisions, each with its reason."""
+    shown: set[tuple[int, float]] = set()  # Numbers alone may start again with a new leader.
+    async for update in _updates(api, EVENTS):
+        history = {
+            (e.sequence, e.time): e for e in map(Event.model_validate, update.value.values())
+        }
+        for _, event in sorted((k, e) for k, e in history.items() if k not in shown):
+            if name not in (None, event.app, event.node):
+                continue
+            if as_json:
+                say_json(event.document(), indent=None)
+            else:
+                say(_event_line(event))
+        if not follow:
+            return
+        shown = set(history)
+
+
+def _event_line(event: Event) -> str:
+    subject = " on ".join(filter(None, [event.replica or event.app, event.node])) or "cluster"
+    return f"{local_time(event.time)}  {subject}: {event.action}: {event.reason}"
+
+
+@click.command()
+@click.argument("app")
+@follow_option
+@click.option(
+    "-n",
+    "--tail",
+    type=click.IntRange(0, 10_000),
+    default=LogQuery.model_fields["tail"].default,
+    show_default=True,
+    help="Lines per replica to begin with.",
+)
+@connected
+async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
+    """Show what the replicas of APP wrote, on all nodes, crashed ones too."""
+    page = await api.logs(app, LogQuery(tail=tail))
+    silent: list[str] = []
+    while True:
+        for line in page.lines:
+            say(f"{line.replica} {line.node} | {line.text}")
+        for node in sorted(set(page.unreachable) - set(silent)):
+            note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
+        if not follow:
+            return
+        silent, page = page.unreachable, await _next_page(api, app, page.cursor)
+
+
+async def _next_page(api: Api, app: str, cursor: dict[str, str]) -> LogPage:
+    # A replica that the cursor does not name is new, and is wanted from its first line.
+    query, told = LogQuery(tail=10_000, cursor=cursor), False
+    while True:
+        await asyncio.sleep(LOG_PAUSE_S)
+        try:
+            page = await api.logs(app, query)
+        except (ApiError, Unreachable) as error:
+            if isinstance(error, ApiError) and error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+            if not told:
+                note(f"{error} Trying again.")
+            told = True
+        else:
+            # Keep the place in the logs of a node that is away, or its lines would repeat.
+            kept = cursor if page.unreachable else {}
+            return page.model_copy(update={"cursor": kept | page.cursor})

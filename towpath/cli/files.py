@@ -1,0 +1,41 @@
+"""The commands that need no cluster."""
+
+from pathlib import Path
+
+import click
+from click.shell_completion import get_completion_class
+
+from towpath.cli.output import counted, note, say_json
+from towpath.config.app_file import app_file_schema, read_app_file
+
+FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
+"""Unchecked, since opening a file is what tells why it cannot be read."""
+
+
+@click.command()
+@click.argument("file", type=FILE)
+@click.option("--defaults", is_flag=True, help="Also print the fields that FILE leaves out.")
+def check(file: Path, defaults: bool) -> None:
+    """Validate FILE without a cluster, and print it as it is understood."""
+    app_file, document = read_app_file(file)
+    say_json(app_file.model_dump(mode="json", exclude_unset=not defaults))
+    note(f"{document.name} is valid, with {counted(len(app_file.apps), 'app')}.")
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of app files."""
+    say_json(app_file_schema())
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands and flags in a shell.
+
+    For bash or zsh, put `eval "$(towpath completion bash)"` in the shell's start-up file.
+    """
+    completer = get_completion_class(shell)
+    assert completer is not None
+    click.echo(completer(context.find_root().command, {}, "towpath", "_TOWPATH_COMPLETE").source())

@@ -1,0 +1,72 @@
+"""The commands that change nodes, one or all."""
+
+import click
+
+from towpath.cli.connection import connected
+from towpath.cli.output import say
+from towpath.cli.waiting import timeout_option, wait_for_node, wait_for_shutdown, wait_options
+from towpath.client.api import Api
+
+
+@click.command()
+@click.argument("node")
+@wait_options
+@connected
+async def drain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
+    """Move the replicas of NODE elsewhere, then stop its proxy."""
+    await api.drain(node)
+    say(f"{node}: draining")
+    if wait or timeout_s is not None:
+        await wait_for_node(api, node, "DRAINED", timeout_s)
+        say(f"{node} is drained, and can be switched off.")
+
+
+@click.command()
+@click.argument("node")
+@wait_options
+@connected
+async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
+    """Put NODE back in service."""
+    await api.undrain(node)
+    say(f"{node}: returning to service")
+    if wait or timeout_s is not None:
+        await wait_for_node(api, node, "ALIVE", timeout_s)
+
+
+@click.command()
+@click.argument("node")
+@connected
+async def reload(api: Api, node: str) -> None:
+    """Reload the proxy of NODE. No request is lost."""
+    await api.reload(node)
+    say(f"{node}: reloading its proxy")
+
+
+@click.command()
+@click.argument("node")
+@connected
+async def forget(api: Api, node: str) -> None:
+    """Remove NODE, whose agent has stopped, from the cluster."""
+    await api.forget(node)
+    say(f"{node}: forgotten")
+
+
+@click.command()
+@timeout_option
+@connected
+async def shutdown(api: Api, timeout_s: float | None) -> None:
+    """Stop every proxy and replica in order, and wait for that.
+
+    Apps are kept. Controllers and agents keep running, but `towpath up` exits.
+    """
+    await api.shutdown()
+    await wait_for_shutdown(api, timeout_s)
+    say("Every proxy and replica has stopped; the apps are kept.")
+
+
+@click.command()
+@connected
+async def resume(api: Api) -> None:
+    """Start the proxies and replicas again after a shutdown."""
+    await api.resume()
+    say("The cluster is resuming.")

@@ -1,0 +1,104 @@
+"""The daemons' flags, made from the fields of their settings."""
+
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic import BaseModel, ByteSize, PlainSerializer
+
+from towpath.config.shapes import kinds_at, shapes_at
+from towpath.config.sources import flag_of, load_settings
+from towpath.config.validation import M
+
+EPILOG = """Each setting can also come from a variable, such as TOWPATH_STATE_DIR, or from the
+--config file, as state_dir. A flag beats a variable, which beats the file."""
+
+_METAVARS = {
+    "listen": "HOST:PORT",
+    "advertise": "URL",
+    "controller": "URL[,URL]",
+    "address": "IP",
+    "bind": "IP",
+    "gpus": "ID[,ID]",
+    "trusted_proxies": "CIDR[,CIDR]",
+    "http_port_range": "FIRST-LAST",
+    "grpc_port_range": "FIRST-LAST",
+}
+_KINDS = {Path: "PATH", ByteSize: "SIZE", dict: "KEY=VALUE", int: "N", float: "N"}
+
+
+def setting_options(
+    model: type[BaseModel], without: Collection[str] = ()
+) -> Callable[[click.Command], click.Command]:
+    def add(command: click.Command) -> click.Command:
+        config = click.Option(
+            ["--config"],
+            type=click.Path(path_type=Path, readable=False),
+            envvar="TOWPATH_CONFIG",
+            help="A YAML or JSON file of settings.",
+        )
+        names = sorted(name for name in model.model_fields if name not in without)
+        command.params += [config, *(_option(model, name) for name in names)]
+        command.epilog = EPILOG
+        return command
+
+    return add
+
+
+def settings_from(model: type[M], options: dict[str, Any]) -> M:
+    flags = {name: value for name, value in options.items() if value not in (None, ())}
+    return load_settings(model, flags, os.environ, flags.pop("config", None))
+
+
+def default_of(model: type[BaseModel], name: str) -> str | None:
+    """As a user would write it; None where it is empty or depends on the machine."""
+    field = model.model_fields[name]
+    value = field.default
+    if field.default_factory or value in (None, [], {}):
+        return None
+    if serializer := _serializer(model, name):
+        return str(serializer.func(value))  # type: ignore[call-arg]
+    if isinstance(value, ByteSize):
+        return value.human_readable().replace(".0", "")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def _serializer(model: type[BaseModel], name: str) -> PlainSerializer | None:
+    """Only durations have one."""
+    metadata = model.model_fields[name].metadata
+    return next((item for item in metadata if isinstance(item, PlainSerializer)), None)
+
+
+def _option(model: type[BaseModel], name: str) -> click.Option:
+    """It passes text on unchecked, so that every source of a setting has the same errors."""
+    flag, kinds = flag_of(name), kinds_at(model, (name,))
+    description = model.model_fields[name].description or ""
+    if default := default_of(model, name):
+        description += f" [default: {default}]"
+    if bool in kinds:
+        return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=description)
+    shapes = shapes_at(model, (name,))
+    choices = [word for shape in shapes if get_origin(shape) is Literal for word in get_args(shape)]
+    return click.Option(
+        [flag],
+        metavar="|".join(choices) or _metavar(model, name),
+        multiple=bool(kinds & {list, dict}),
+        type=click.Path(readable=False) if _metavar(model, name) == "PATH" else str,
+        shell_complete=_completer(choices) if choices else None,
+        help=description,
+    )
+
+
+def _completer(choices: list[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    return lambda _context, _option, start: [word for word in choices if word.startswith(start)]
+
+
+def _metavar(model: type[BaseModel], name: str) -> str:
+    if _serializer(model, name):
+        return "DURATION"
+    kinds = kinds_at(model, (name,)) | kinds_at(model, (name, 0))
+    return _METAVARS.get(name) or next((_KINDS[kind] for kind in _KINDS if kind in kinds), "TEXT")

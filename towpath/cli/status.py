@@ -1,0 +1,124 @@
+"""`status`: apps, replicas and nodes as tables, each followed by what needs explaining."""
+
+from collections.abc import Iterable, Iterator
+
+import click
+
+from towpath.cli.connection import connected, json_option
+from towpath.cli.output import say, say_json, say_table
+from towpath.cli.progress import ready
+from towpath.client.api import Api
+from towpath.model.status import AppStatus, Status
+
+Row = dict[str, object]
+
+
+@click.command()
+@click.argument("apps", metavar="[APP]...", nargs=-1)
+@json_option
+@connected
+async def status(api: Api, apps: tuple[str, ...], as_json: bool) -> None:
+    """Show apps, replicas and nodes, and why anything waits."""
+    state = await api.status(apps)
+    if missing := [name for name in apps if name not in state.apps]:
+        raise click.ClickException(f"There is no app {missing[0]!r}; `towpath status` lists them.")
+    if as_json:
+        say_json(state.model_dump(mode="json"))
+    else:
+        show_status(state, whole=not apps)
+
+
+def show_status(state: Status, *, whole: bool = True) -> None:
+    apps = sorted(state.apps.items())
+    say(f"Cluster {state.cluster}: {state.state}")
+    for remark in filter(None, [state.message, *state.notes]):
+        say(remark)
+    _section(
+        [_app_row(name, app) for name, app in apps],
+        [(name, remark) for name, app in apps for remark in (app.message, *app.notes)],
+        "No apps yet; add some with `towpath apply FILE`.",
+    )
+    _section([row for name, app in apps for row in _revision_rows(name, app)])
+    _section(
+        [row for _, app in apps for row in _replica_rows(app)],
+        [(name, each.message) for _, app in apps for name, each in sorted(app.replicas.items())],
+    )
+    if whole:
+        _section(
+            list(_node_rows(state)),
+            [(name, node.message) for name, node in sorted(state.nodes.items())],
+            "No nodes yet; start one with `towpath agent`.",
+        )
+
+
+def _section(rows: list[Row], remarks: Iterable[tuple[str, str]] = (), if_empty: str = "") -> None:
+    if rows:
+        say()
+        say_table(list(rows[0]), rows)
+    elif if_empty:
+        say()
+        say(if_empty)
+    for name, remark in remarks:
+        if remark:
+            say(f"  {name}: {remark}")
+
+
+def _app_row(name: str, app: AppStatus) -> Row:
+    return {
+        "APP": name,
+        "STATE": app.state,
+        "READY": ready(app) if app.desired or app.replicas else None,
+        "REVISION": app.revision,
+        "ROUTE": app.route and ",".join(host + app.route for host in app.hosts or [""]),
+        "HOME": app.home,
+        "RUNNING": app.running,
+        "WAITING": app.waiting,
+        "REQUESTS": app.requests,
+        "ERRORS": app.errors,
+    }
+
+
+def _revision_rows(name: str, app: AppStatus) -> Iterator[Row]:
+    """Only while there are revisions to compare."""
+    for number, revision in sorted(app.revisions.items()) if len(app.revisions) > 1 else ():
+        yield {
+            "APP": name,
+            "REVISION": number,
+            "ROLE": revision.role,
+            "REPLICAS": revision.replicas,
+            "REQUESTS": revision.requests,
+            "ERRORS": revision.errors,
+        }
+
+
+def _replica_rows(app: AppStatus) -> Iterator[Row]:
+    for name, replica in sorted(app.replicas.items()):
+        yield {
+            "REPLICA": name,
+            "STATE": replica.state,
+            "NODE": replica.node,
+            "REVISION": replica.revision,
+            "PID": replica.pid,
+            "PORT": replica.port,
+            "GRPC": replica.grpc_port,
+            "GPUS": ",".join(replica.gpus),
+            "RESTARTS": replica.restarts,
+            "RUNNING": replica.running,
+        }
+
+
+def _node_rows(state: Status) -> Iterator[Row]:
+    for name, node in sorted(state.nodes.items()):
+        yield {
+            "NODE": name,
+            "STATE": node.state,
+            "ADDRESS": node.address,
+            "ZONE": node.zone,
+            "REPLICAS": node.replicas,
+            "GPUS": ",".join(node.gpus),
+            "PROXY": node.proxy.state,
+            "KIND": node.proxy.kind,
+            "RELOADS": node.proxy.reloads,
+            "HTTP": node.proxy.listeners.get("http"),
+            "LABELS": ",".join(f"{key}={value}" for key, value in sorted(node.labels.items())),
+        }

@@ -1,0 +1,84 @@
+"""`token` and its subcommands."""
+
+import os
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from towpath.cli.connection import connected, json_option
+from towpath.cli.daemons import default_state_dir
+from towpath.cli.output import local_time, note, say, say_json, say_table
+from towpath.client.api import Api
+from towpath.client.errors import TowpathError
+from towpath.client.local import read_pointer
+from towpath.model.status import Role
+
+
+@click.group(invoke_without_command=True)
+@click.option(
+    "--state-dir",
+    type=click.Path(path_type=Path, readable=False),
+    envvar="TOWPATH_STATE_DIR",
+    help="That of the controller, if it was given one.",
+)
+@click.pass_context
+def token(context: click.Context, state_dir: Path | None) -> None:
+    """Print the admin token of this machine's controller, or manage tokens."""
+    if context.invoked_subcommand is None:
+        say(_made_token(state_dir) if state_dir else _local_token())
+
+
+def _local_token() -> str:
+    if given := os.environ.get("TOWPATH_TOKEN", "").strip():
+        return given
+    try:
+        pointer = read_pointer()
+    except TowpathError as error:
+        raise click.ClickException(str(error)) from error
+    return pointer.token if pointer else _made_token(default_state_dir("controller"))
+
+
+def _made_token(state_dir: Path) -> str:
+    path = state_dir / "admin.token"
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot read {path} ({error.strerror}); run this as the controller's user with its "
+            "--state-dir, or use the TOWPATH_TOKEN that it was started with."
+        ) from error
+
+
+@token.command()
+@click.option("--role", type=click.Choice(get_args(Role)), required=True, help="What it may do.")
+@connected
+async def create(api: Api, role: Role) -> None:
+    """Make a token, and print it this once."""
+    made = await api.create_token(role)
+    say(made.token or "")
+    note(f"Made {role} token {made.id}; it cannot be shown again.")
+
+
+@token.command("list")
+@json_option
+@connected
+async def list_tokens(api: Api, as_json: bool) -> None:
+    """List the tokens that were made, without their secrets."""
+    tokens = await api.tokens()
+    if as_json:
+        say_json({"tokens": [each.document() for each in tokens]})
+    elif tokens:
+        rows = [{"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)} for t in tokens]
+        say_table(list(rows[0]), rows)
+    else:
+        say("No tokens yet; make one with `towpath token create --role ROLE`.")
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+@connected
+async def revoke(api: Api, token_id: str) -> None:
+    """Refuse the token with this ID from now on."""
+    await api.revoke_token(token_id)
+    say(f"{token_id}: revoked")

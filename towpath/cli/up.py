@@ -1,0 +1,173 @@
+"""`up`: a controller and an agent in one process, which leaves nothing behind."""
+
+import asyncio
+import hashlib
+import os
+import signal
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, aclosing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from towpath.cli.apps import send_file, show_changes
+from towpath.cli.daemons import with_state_dir
+from towpath.cli.files import FILE
+from towpath.cli.options import setting_options, settings_from
+from towpath.cli.output import note, say
+from towpath.cli.service import Signals, first_of, run_service
+from towpath.cli.waiting import statuses, wait_for_apps
+from towpath.client.api import Api
+from towpath.client.errors import TowpathError
+from towpath.client.local import pointer_path, remove_pointer, write_pointer
+from towpath.config.app import AppFile
+from towpath.config.app_file import read_app_file
+from towpath.config.document import Document
+from towpath.config.up import UpSettings
+from towpath.model.status import Change
+from towpath.model.targets import EVENTS
+from towpath.system import systemd
+
+GRACE_S = 10.0
+"""How long requests in flight get after Ctrl-C."""
+LINGER_S = 1.0
+"""How long the API outlives a shutdown, so that whoever asked for it hears of its end."""
+
+
+@setting_options(UpSettings, without=["controller"])
+@click.command()
+@click.argument("file", type=FILE, required=False)
+@click.option("--prune", is_flag=True, help="Delete the apps of earlier runs that FILE lacks.")
+def up(file: Path | None, prune: bool, **options: Any) -> None:
+    """Run the apps in FILE on this machine, until Ctrl-C.
+
+    This is a controller and an agent in one process, and takes the flags of both. Other commands
+    of the same user find it by themselves. Replicas run in the directory of FILE.
+    """
+    if prune and not file:
+        raise click.UsageError("--prune needs a FILE that names the apps to keep.")
+    settings = with_state_dir(settings_from(UpSettings, options), _state_name(file))
+    apps = read_app_file(file) if file else None
+    if file and file.is_file():
+        settings = _move_to(file.absolute().parent, settings)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
+    try:
+        run_service(settings, lambda signals: _run(settings, apps, prune, signals), numbers)
+    except TowpathError as error:
+        raise click.ClickException(str(error)) from error
+
+
+def _state_name(file: Path | None) -> str:
+    """One per app file, so that one project's apps never start with another's."""
+    if file is None or not file.is_file():
+        return "up"
+    return f"up-{hashlib.sha256(bytes(file.resolve())).hexdigest()[:12]}"
+
+
+def _move_to(directory: Path, settings: UpSettings) -> UpSettings:
+    """An agent resolves `cwd` against its own directory. Moving there, where rewriting the specs
+    would not, lets a later `apply` of the same file find them unchanged."""
+    binary = settings.haproxy_binary
+    binary = str(Path(binary).absolute()) if "/" in binary else binary
+    os.chdir(directory)
+    os.environ["PWD"] = str(directory)
+    return settings.model_copy(update={"haproxy_binary": binary})
+
+
+async def _run(
+    settings: UpSettings, apps: tuple[AppFile, Document] | None, prune: bool, signals: Signals
+) -> None:
+    from towpath.agent.daemon import run_agent
+    from towpath.controller.daemon import run_controller
+
+    # A signal waits until all has started, so that there is only one way down.
+    async with AsyncExitStack() as stack:
+        controller = await stack.enter_async_context(run_controller(settings.for_controller()))
+        url, token = controller.url, controller.token
+        api = await stack.enter_async_context(Api(url, token, settings.ca_file))
+        agent = await stack.enter_async_context(run_agent(settings.for_agent(url, token)))
+        stack.callback(remove_pointer)
+        stack.push_async_callback(agent.stop_node)
+        stack.callback(systemd.notify, "STOPPING=1")
+        _point_here(url, token, settings.ca_file)
+
+        await api.healthz()
+        await api.resume()
+        changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
+        systemd.notify("READY=1")
+        await _introduce(api, changes, agent.http_url)
+        await first_of(_serve(api, changes, signals), controller.wait(), agent.wait())
+
+
+def _point_here(url: str, token: str, ca_file: Path | None) -> None:
+    try:
+        write_pointer(url, token, ca_file)
+    except OSError as error:
+        note(
+            f"Warning: cannot write {pointer_path()} ({error.strerror}), so other commands "
+            "need TOWPATH_CONTROLLER and TOWPATH_TOKEN."
+        )
+
+
+async def _introduce(api: Api, changes: Mapping[str, Change], proxy_url: str) -> None:
+    show_changes({name: c for name, c in changes.items() if c.action != "unchanged" or c.warnings})
+    apps = await api.apps()
+    if changes and (others := sorted(apps.keys() - changes.keys())):
+        say(f"Kept from an earlier run, unless you add --prune: {', '.join(others)}")
+    say(f"Dashboard: {api.url}/ (`towpath token` prints the token for it)")
+    if not apps:
+        say(f"Proxy: {proxy_url} (add apps with `towpath apply FILE`)")
+    for name, spec in sorted(apps.items()):
+        if "http" in spec.protocols:
+            host = f" (Host: {spec.hosts[0]})" if spec.hosts else ""
+            say(f"{name}: {proxy_url}{spec.route_prefix(name)}{host}")
+        if "grpc" in spec.protocols:
+            say(f"{name}: gRPC on the proxy's gRPC port, with metadata application={name}")
+
+
+async def _serve(api: Api, changes: Mapping[str, Change], signals: Signals) -> None:
+    if await first_of(signals.next(), _until_shut_down(api, changes)) == 1:
+        await first_of(signals.next(), asyncio.sleep(LINGER_S))
+        return
+    with suppress(OSError):  # After SIGHUP there is no terminal to write to.
+        note("Stopping; Ctrl-C again cuts the requests in flight.")
+    # In order if it can be, which also leaves no replica for the next run to miss.
+    with suppress(TowpathError):
+        await first_of(signals.next(), asyncio.sleep(GRACE_S), _shut_down(api))
+
+
+async def _shut_down(api: Api) -> None:
+    await api.shutdown()
+    await _shutdown_ends(api)
+
+
+async def _shutdown_ends(api: Api) -> bool:
+    """False if there is no shutdown, or it is called off."""
+    async with aclosing(statuses(api)) as source:
+        while (status := await anext(source)).state != "RUNNING":
+            if status.settled:
+                return True
+    return False
+
+
+async def _until_shut_down(api: Api, changes: Mapping[str, Change]) -> None:
+    await _report_start(api, changes)
+    # Events, unlike the status, cost nothing to follow while nothing happens.
+    async for _ in api.subscribe(EVENTS):
+        if await _shutdown_ends(api):
+            note("The cluster was shut down.")
+            return
+
+
+async def _report_start(api: Api, changes: Mapping[str, Change]) -> None:
+    """An app that fails does not end `up`: the others serve, and a fix can be applied."""
+    try:
+        await wait_for_apps(api, changes, None)
+    except click.ClickException as failure:
+        note(f"Error: {failure}")
+        note("Still running; `towpath apply FILE` applies a fix, and Ctrl-C stops everything.")
+    else:
+        say("Ready. Ctrl-C stops everything.")

@@ -1,0 +1,107 @@
+"""`--wait`: follow the status until a change is complete, has failed, or is stuck."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import click
+
+from towpath.cli.output import note
+from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_step
+from towpath.client.api import Api
+from towpath.client.errors import ApiError, Unreachable
+from towpath.config.units import format_duration, parse_duration
+from towpath.model.status import Change, Status
+
+FIRST_PAUSE_S = 0.02
+LONGEST_PAUSE_S = 0.2
+OUTAGE_S = 30.0
+"""How long the controller may be away. A change goes on after its restart, so the wait does."""
+MOST_NAMES = 50
+"""More apps than this do not fit in a URL, so the whole status is read."""
+
+
+def _duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+timeout_option = click.option(
+    "--timeout",
+    "timeout_s",
+    metavar="DURATION",
+    callback=_duration,
+    help="Wait, but fail after this long. The change itself goes on.",
+)
+
+
+def wait_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    flag = click.option("--wait", is_flag=True, help="Show progress until the change is complete.")
+    return flag(timeout_option(command))
+
+
+async def statuses(
+    api: Api, apps: Sequence[str] = (), node: str | None = None
+) -> AsyncGenerator[Status]:
+    pause_s, away_since = FIRST_PAUSE_S, None
+    while True:
+        asked = time.monotonic()
+        try:
+            status = await api.status(apps if len(apps) <= MOST_NAMES else (), node)
+        except (ApiError, Unreachable) as error:
+            if isinstance(error, ApiError) and error.status < 500:
+                raise
+            away_since = away_since or asked
+            if time.monotonic() - away_since > OUTAGE_S:
+                raise
+        else:
+            away_since = None
+            yield status
+        # The second term spares a controller whose status is large.
+        await asyncio.sleep(max(pause_s, min(2 * (time.monotonic() - asked), 1)))
+        pause_s = min(1.2 * pause_s, LONGEST_PAUSE_S)
+
+
+@asynccontextmanager
+async def _within(timeout_s: float | None) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(timeout_s):
+            yield
+    except TimeoutError:
+        raise click.ClickException(
+            f"The change is not complete after {format_duration(timeout_s or 0)}; "
+            "it goes on, and `towpath status` shows how far it is."
+        ) from None
+
+
+async def _follow(
+    source: AsyncGenerator[Status],
+    steps: Callable[[Status], Mapping[str, Step]],
+    timeout_s: float | None,
+) -> None:
+    tracker = Tracker()
+    async with _within(timeout_s), aclosing(source):
+        async for status in source:
+            outlook = tracker.see(steps(status), time.monotonic())
+            for line in outlook.news:
+                note(line)
+            if outlook.failure:
+                raise click.ClickException(outlook.failure)
+            if outlook.done:
+                return
+
+
+async def wait_for_apps(api: Api, changes: Mapping[str, Change], timeout_s: float | None) -> None:
+    await _follow(statuses(api, list(changes)), lambda s: app_steps(s, changes), timeout_s)
+
+
+async def wait_for_node(api: Api, node: str, goal: str, timeout_s: float | None) -> None:
+    await _follow(statuses(api, node=node), lambda s: {node: node_step(s, node, goal)}, timeout_s)
+
+
+async def wait_for_shutdown(api: Api, timeout_s: float | None) -> None:
+    await _follow(statuses(api), lambda status: {"cluster": shutdown_step(status)}, timeout_s)
