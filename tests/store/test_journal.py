@@ -1,0 +1,33 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from towpath.controller.store.journal import Head, apply, plan, replay
+
+WRITES = st.dictionaries(
+    st.sampled_from("abcde"), st.none() | st.integers(0, 3000).map("x".__mul__)
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.tuples(WRITES, st.none() | st.integers(0, 4)), max_size=25))
+def test_a_commit_cut_short_at_any_step_is_invisible(commits):
+    head, chunks, records = Head(), {}, {}
+    for writes, cut_after in commits:
+        steps = list(plan(head, records, writes, chunk_bytes=1000))
+        for step in steps[:cut_after]:
+            assert len(step.chunk) <= 1000
+            assert step.head.step > head.step
+            chunks[step.index], head = step.chunk, Head.parse(step.head.text())
+            if step is steps[-1]:
+                apply(records, writes)
+            assert replay(head, [chunks[n] for n in range(head.first, head.end)]) == records
+
+
+def test_the_journal_stays_in_proportion_to_the_records():
+    head, records = Head(), {}
+    for number in range(5000):
+        writes = {f"k{number % 10}": str(number)}
+        *_, last = plan(head, records, writes)
+        head = last.head
+        apply(records, writes)
+        assert head.end - head.first < 600

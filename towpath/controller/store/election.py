@@ -1,0 +1,217 @@
+"""Who leads: the controller whose lease holds the leader key."""
+
+import asyncio
+import json
+import math
+import time
+from base64 import b64decode
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import structlog
+
+from towpath.controller.store.base import LeadershipLost
+from towpath.controller.store.gateway import (
+    RETRY_PAUSE_S,
+    Full,
+    Gateway,
+    Json,
+    Refused,
+    Unavailable,
+    encode,
+)
+
+log = structlog.get_logger(__name__)
+
+LEASE_SHARE = 0.9
+"""A leader steps down after this share of its lease, in case its clock is slower than etcd's."""
+LEADER_WATCH_S = 30
+RESIGN_TIMEOUT_S = 2
+
+T = TypeVar("T")
+
+
+class Tenure:
+    """One unbroken time as leader. Once it has ended, it never holds again."""
+
+    def __init__(
+        self, gateway: Gateway, key: str, holder: Json, ttl_s: float, granted_at: float
+    ) -> None:
+        self._gateway, self._key, self._ttl_s = gateway, key, ttl_s
+        self._lease, self._term = holder["lease"], int(holder["create_revision"])
+        self._renewed_at = granted_at
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Its result is the reason."""
+        self.fence: Json = {"key": encode(key), "target": "CREATE", "create_revision": self._term}
+        """The comparison that fails a transaction of a deposed leader."""
+        self._tasks = [asyncio.create_task(self._renew()), asyncio.create_task(self._watch())]
+
+    @property
+    def holds(self) -> bool:
+        return not self.ended.done() and self._left_s() > 0
+
+    def end(self, reason: str) -> LeadershipLost:
+        """Returns the error to raise, which has the first reason given."""
+        if not self.ended.done():
+            self.ended.set_result(reason)
+            for task in self._tasks:
+                task.cancel()
+        return LeadershipLost(self.ended.result())
+
+    async def close(self) -> None:
+        self.end("This controller gave up the lead.")
+        await asyncio.wait(self._tasks)
+
+    async def during(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of `work`, or `LeadershipLost` as soon as this tenure ends."""
+        task = asyncio.create_task(work)
+        either: list[asyncio.Future[Any]] = [task, self.ended]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        if task.done():
+            return task.result()
+        raise LeadershipLost(self.ended.result())
+
+    def _left_s(self) -> float:
+        return self._renewed_at + self._ttl_s * LEASE_SHARE - time.monotonic()
+
+    async def _renew(self) -> None:
+        overdue = "The lease was not renewed in time: etcd has no quorum, or this process stalled."
+        reason, pause_s = overdue, self._ttl_s / 5
+        try:
+            while self.holds:
+                async with asyncio.timeout(self._left_s()):
+                    await asyncio.sleep(pause_s)
+                    sent_at = time.monotonic()
+                    try:
+                        reply = await self._gateway.call(
+                            "lease/keepalive", {"ID": self._lease}, self._ttl_s / 4
+                        )
+                    except Unavailable as error:
+                        reason, pause_s = str(error), RETRY_PAUSE_S
+                        continue
+                if int(reply.get("TTL", 0)) <= 0:
+                    reason = "This controller's lease in etcd has expired or was revoked."
+                    break
+                if self.holds:
+                    self._renewed_at, reason, pause_s = sent_at, overdue, self._ttl_s / 5
+        except Refused as error:
+            reason = str(error)
+        except TimeoutError:
+            pass
+        finally:
+            self.end(reason)
+
+    async def _watch(self) -> None:
+        """A lease outlives a key that an operator deletes."""
+        while True:
+            try:
+                holder, revision = await _read(self._gateway, self._key, self._ttl_s / 4)
+            except (Unavailable, Refused):
+                await asyncio.sleep(self._ttl_s / 5)
+                continue
+            if not holder or int(holder["create_revision"]) != self._term:
+                self.end("The leader key in etcd is no longer this controller's.")
+                return
+            await self._gateway.wait_for_change(self._key, revision, LEADER_WATCH_S)
+
+
+class Election:
+    def __init__(self, gateway: Gateway, key: str, url: str, lease_ttl_s: float) -> None:
+        self._gateway, self._key, self._url = gateway, key, url
+        self._ttl_s = math.ceil(lease_ttl_s)
+        self._timeout_s = self._ttl_s / 4
+        self._lease: str | None = None
+        """The last one granted. It may hold the key even though no reply said so."""
+        self._seen_at = 0.0
+        self.leader: str | None = None
+        self.trouble: str | None = None
+
+    async def win(self) -> Tenure:
+        """Follow the leader until there is none, through any outage."""
+        while True:
+            try:
+                if tenure := await self._round():
+                    self.leader = self.trouble = None
+                    return tenure
+            except (Unavailable, Full) as error:
+                self._note_outage(str(error))
+                await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def resign(self) -> None:
+        """If etcd cannot be told, the lease runs out by itself."""
+        self.leader = None
+        with suppress(Unavailable, Refused, TimeoutError):
+            async with asyncio.timeout(RESIGN_TIMEOUT_S):
+                await self._revoke(RESIGN_TIMEOUT_S / 3)
+
+    async def _round(self) -> Tenure | None:
+        holder, revision = await _read(self._gateway, self._key, self._timeout_s)
+        if holder is None:
+            self.leader = None
+            return await self._campaign()
+        if self._lease and holder.get("lease") == self._lease:
+            await self._revoke(self._timeout_s)
+        else:
+            self._follow(holder)
+            await self._gateway.wait_for_change(self._key, revision, self._ttl_s / 2)
+        return None
+
+    async def _campaign(self) -> Tenure | None:
+        granted_at = time.monotonic()
+        grant = await self._gateway.call("lease/grant", {"TTL": self._ttl_s}, self._timeout_s)
+        self._lease = grant["ID"]
+        key, value = encode(self._key), encode(json.dumps({"url": self._url}))
+        read = {"request_range": {"key": key}}
+        claim = {
+            "compare": [{"key": key, "target": "CREATE", "create_revision": 0}],
+            "success": [{"request_put": {"key": key, "value": value, "lease": self._lease}}, read],
+            "failure": [read],
+        }
+        reply = await self._gateway.call("kv/txn", claim, self._timeout_s)
+        # Not `succeeded`: that is false when an earlier try won and its reply was lost.
+        holder = reply["responses"][-1]["response_range"]["kvs"][0]
+        if holder.get("lease") != self._lease:
+            return None
+        ttl_s = min(self._ttl_s, int(grant["TTL"]))
+        return Tenure(self._gateway, self._key, holder, ttl_s, granted_at)
+
+    async def _revoke(self, timeout_s: float) -> None:
+        if self._lease:
+            await self._gateway.call("lease/revoke", {"ID": self._lease}, timeout_s)
+            self._lease = None
+
+    def _follow(self, holder: Json) -> None:
+        self._seen_at = time.monotonic()
+        try:
+            url = json.loads(b64decode(holder["value"]))["url"]
+        except (ValueError, TypeError, KeyError):
+            url = None
+        if not isinstance(url, str) or "lease" not in holder:
+            raise Refused(
+                f"The key {self._key} in etcd is not Towpath's; delete it, "
+                "or end --store with another prefix."
+            )
+        self.leader, self.trouble = url, None
+        if url == self._url:  # Forwarding to it would be a loop.
+            self.leader = None
+            self.trouble = (
+                f"The lead is held under this controller's own URL, {url}; wait for its last "
+                "run's lease to end, or give each controller its own --advertise."
+            )
+
+    def _note_outage(self, trouble: str) -> None:
+        if self.trouble is None:
+            log.warning("no leader can be elected", cause=trouble)
+        self.trouble = trouble
+        if time.monotonic() - self._seen_at > self._ttl_s:
+            self.leader = None
+
+
+async def _read(gateway: Gateway, key: str, timeout_s: float) -> tuple[Json | None, int]:
+    """The key and the store's revision. The read is linearizable, so it fails without quorum."""
+    reply = await gateway.call("kv/range", {"key": encode(key)}, timeout_s)
+    return reply.get("kvs", [None])[0], int(reply["header"]["revision"])

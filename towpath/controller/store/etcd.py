@@ -1,0 +1,204 @@
+"""The store of several controllers: a journal in etcd, written by the elected leader.
+
+Under the prefix lie `leader`, `head` and `chunks/NUMBER`.
+"""
+
+import asyncio
+import time
+from base64 import b64decode
+
+import structlog
+
+from towpath.config.settings import ControllerSettings
+from towpath.controller.store import journal
+from towpath.controller.store.base import LeadershipLost, Records, StoreError, WriteRefused, Writes
+from towpath.controller.store.election import Election, Tenure
+from towpath.controller.store.gateway import (
+    RETRY_PAUSE_S,
+    Gateway,
+    Json,
+    Refused,
+    Unavailable,
+    encode,
+    parse_store,
+)
+from towpath.controller.store.journal import Damaged, Head, Step
+
+log = structlog.get_logger(__name__)
+
+CHUNKS_PER_READ = 32
+
+
+class EtcdStore:
+    def __init__(self, settings: ControllerSettings, url: str) -> None:
+        addresses, self._prefix = parse_store(settings.store)
+        self._ttl_s = settings.lease_ttl
+        self._gateway = Gateway(addresses, settings)
+        self._election = Election(self._gateway, f"{self._prefix}leader", url, self._ttl_s)
+        self._head_key = encode(f"{self._prefix}head")
+        self._chunks_end = encode(f"{self._prefix}chunks0")  # "0" follows "/".
+        self._tenure: Tenure | None = None
+        self._head: Head | None = None
+        self._records: Records = {}
+
+    @property
+    def leader(self) -> str | None:
+        return self._election.leader
+
+    @property
+    def leading(self) -> bool:
+        return self._tenure is not None and self._tenure.holds
+
+    @property
+    def trouble(self) -> str | None:
+        if self._tenure and self._tenure.ended.done():
+            return self._tenure.ended.result()
+        return self._election.trouble
+
+    async def lead(self) -> Records:
+        while True:
+            await self._end_tenure()
+            tenure = await self._election.win()
+            try:
+                await tenure.during(self._load(tenure))
+                if tenure.holds:
+                    self._tenure = tenure
+                    return dict(self._records)
+            except LeadershipLost as error:
+                log.warning("lost the lead while reading the state", cause=str(error))
+                self._election.trouble = str(error)
+            except StoreError:
+                await tenure.close()
+                await self._election.resign()
+                raise
+            finally:
+                if self._tenure is not tenure:
+                    await tenure.close()
+
+    async def deposed(self) -> None:
+        if self._tenure:
+            await asyncio.shield(self._tenure.ended)
+
+    async def commit(self, writes: Writes) -> None:
+        if not (tenure := self._tenure):
+            raise LeadershipLost(self.trouble or "This controller does not lead.")
+        if not tenure.holds:
+            raise tenure.end("This controller's lease in etcd has run out.")
+        try:
+            await tenure.during(self._append(tenure, writes))
+        except asyncio.CancelledError:
+            tenure.end("A write to etcd was abandoned, so its outcome is unknown.")
+            raise
+
+    async def close(self) -> None:
+        try:
+            await self._end_tenure()
+            await self._election.resign()
+        finally:
+            await self._gateway.close()
+
+    async def _end_tenure(self) -> None:
+        if tenure := self._tenure:
+            self._election.trouble = self.trouble
+            self._tenure = None
+            await tenure.close()
+
+    async def _load(self, tenure: Tenure) -> None:
+        try:
+            text = await self._read_head(tenure)
+            self._head = None if text is None else Head.parse(text)
+            if self._head:
+                chunks = await self._read_chunks(tenure, self._head)
+                self._records = journal.replay(self._head, chunks)
+            elif await self._read(tenure, self._chunk_range(0) | {"limit": 1}):
+                raise Damaged("its head is missing")
+            else:
+                self._records = {}
+        except Damaged as error:
+            raise StoreError(
+                f"The state under {self._prefix} in etcd is damaged ({error}); restore etcd, or "
+                "end --store with a new prefix and run `towpath restore`."
+            ) from error
+
+    async def _read_chunks(self, tenure: Tenure, head: Head) -> list[bytes]:
+        chunks: list[bytes] = []
+        for first in range(head.first, head.end, CHUNKS_PER_READ):
+            end = min(first + CHUNKS_PER_READ, head.end)
+            chunks += await self._read(tenure, self._chunk_range(first, end))
+            if len(chunks) < end - head.first:
+                break
+        return chunks
+
+    async def _read_head(self, tenure: Tenure) -> bytes | None:
+        return next(iter(await self._read(tenure, {"key": self._head_key})), None)
+
+    async def _read(self, tenure: Tenure, keys: Json) -> list[bytes]:
+        """Fenced too: a successor's compaction would look like damage to a deposed reader."""
+        request = {"compare": [tenure.fence], "success": [{"request_range": keys}]}
+        reply = await self._transact(tenure, request)
+        if not reply.get("succeeded"):
+            raise tenure.end("The leader key in etcd is no longer this controller's.")
+        found = reply["responses"][0]["response_range"].get("kvs", [])
+        return [b64decode(entry.get("value", "")) for entry in found]
+
+    async def _append(self, tenure: Tenure, writes: Writes) -> None:
+        for step in journal.plan(self._head or Head(), self._records, writes):
+            try:
+                await self._take(tenure, step)
+            except Refused as error:
+                raise tenure.end(str(error)) from error
+            self._head = step.head
+        journal.apply(self._records, writes)
+
+    async def _take(self, tenure: Tenure, step: Step) -> None:
+        refusal = None
+        try:
+            if (await self._transact(tenure, self._request(tenure, step))).get("succeeded"):
+                return
+        except Refused as error:
+            refusal = error
+        # It may have been written all the same: by a try whose reply was lost, or as the write
+        # that filled etcd.
+        found = await self._read_head(tenure)
+        if found == step.head.text():
+            return
+        if refusal and found == (self._head and self._head.text()):
+            raise WriteRefused(str(refusal)) from refusal
+        raise tenure.end("The state in etcd was changed or restored behind this controller's back.")
+
+    def _request(self, tenure: Tenure, step: Step) -> Json:
+        before = self._head
+        unchanged: Json = (
+            {"target": "VALUE", "value": encode(before.text())}
+            if before
+            else {"target": "CREATE", "create_revision": 0}
+        )
+        writes: list[Json] = [
+            {"request_put": {"key": self._chunk_key(step.index), "value": encode(step.chunk)}},
+            {"request_put": {"key": self._head_key, "value": encode(step.head.text())}},
+        ]
+        if before and step.head.first != before.first:
+            # The old stream, and whatever an unfinished commit left beyond the new one.
+            writes.append({"request_delete_range": self._chunk_range(0, step.head.first)})
+            writes.append({"request_delete_range": self._chunk_range(step.head.end)})
+        return {"compare": [tenure.fence, {"key": self._head_key, **unchanged}], "success": writes}
+
+    async def _transact(self, tenure: Tenure, request: Json) -> Json:
+        """Retry with growing patience, for as long as a dead leader would have been waited for."""
+        give_up_at = time.monotonic() + 2 * self._ttl_s
+        timeout_s = self._ttl_s / 4
+        while True:
+            try:
+                return await self._gateway.call("kv/txn", request, timeout_s)
+            except Unavailable as error:
+                if time.monotonic() > give_up_at:
+                    raise tenure.end(str(error)) from error
+            timeout_s = min(2 * timeout_s, self._ttl_s)
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    def _chunk_key(self, index: int) -> str:
+        return encode(f"{self._prefix}chunks/{index:020d}")
+
+    def _chunk_range(self, first: int, end: int | None = None) -> Json:
+        last = self._chunks_end if end is None else self._chunk_key(end)
+        return {"key": self._chunk_key(first), "range_end": last}

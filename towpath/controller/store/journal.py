@@ -1,0 +1,105 @@
+"""Commits of any size, laid out for a store whose transactions are small.
+
+The journal is a stream of JSON lines cut into numbered chunks: first every record, then one line
+of writes per commit. The head says which chunks count, so a commit happens at the moment the head
+takes its chunks in. When the commits outweigh the first line, a new stream replaces the old one.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from towpath.controller.store.base import Records, StoreError, Writes
+
+FORMAT = 1
+CHUNK_BYTES = 256 * 1024
+KEY_COST_BYTES = 512
+"""What a chunk is taken to weigh beyond its data, so that many small commits are compacted too."""
+
+
+class Damaged(Exception):
+    """The message says how."""
+
+
+@dataclass(frozen=True)
+class Head:
+    format: int = FORMAT
+    step: int = 0
+    """Rises with every transaction, so that a request that arrives late matches no head."""
+    first: int = 0
+    end: int = 0
+    checksum: int = 0
+    snapshot_cost: int = 0
+    commits_cost: int = 0
+
+    def text(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Head":
+        try:
+            fields = json.loads(text)
+            if fields["format"] != FORMAT:
+                raise StoreError(
+                    f"The state in etcd has format {fields['format']!r}, and this release reads "
+                    f"format {FORMAT}; run the release that wrote it, or a newer one."
+                )
+            head = cls(**{name: int(value) for name, value in fields.items()})
+        except (ValueError, TypeError, KeyError) as error:
+            raise Damaged("its head is unreadable") from error
+        if head.text() != text:
+            raise Damaged("its head is unreadable")
+        return head
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transaction: if the head is still the one before, store a chunk and a new head."""
+
+    index: int
+    chunk: bytes
+    head: Head
+
+
+def apply(records: Records, writes: Writes) -> None:
+    for key, value in writes.items():
+        if value is None:
+            records.pop(key, None)
+        else:
+            records[key] = value
+
+
+def plan(
+    head: Head, records: Records, writes: Writes, chunk_bytes: int = CHUNK_BYTES
+) -> Iterator[Step]:
+    """The steps of a commit. Only the last one changes what a reader sees."""
+    line = _line(writes)
+    cost = head.commits_cost + len(line) + KEY_COST_BYTES
+    if cost <= max(head.snapshot_cost, chunk_bytes):
+        final = replace(head, checksum=zlib.crc32(line, head.checksum), commits_cost=cost)
+    else:
+        merged = dict(records)
+        apply(merged, writes)
+        line = _line(merged)
+        final = Head(first=head.end, checksum=zlib.crc32(line), snapshot_cost=len(line))
+    for count, start in enumerate(range(0, len(line), chunk_bytes), 1):
+        stop = start + chunk_bytes
+        after = head if stop < len(line) else replace(final, end=head.end + count)
+        yield Step(head.end + count - 1, line[start:stop], replace(after, step=head.step + count))
+
+
+def replay(head: Head, chunks: list[bytes]) -> Records:
+    stream = b"".join(chunks)
+    if len(chunks) != head.end - head.first:
+        raise Damaged("a part of it is missing")
+    if zlib.crc32(stream) != head.checksum:
+        raise Damaged("it does not match its checksum")
+    records: Records = {}
+    for line in stream.splitlines():
+        apply(records, json.loads(line))
+    return records
+
+
+def _line(writes: Writes) -> bytes:
+    return json.dumps(dict(writes), separators=(",", ":")).encode() + b"\n"
