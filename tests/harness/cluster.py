@@ -27,6 +27,7 @@ from urllib.parse import urlencode
 import psutil
 
 from tests.harness import web
+from tests.harness.apps import REPLICA
 from tests.harness.daemons import Controller, Node
 from tests.harness.loopback import Loopback
 from tests.harness.processes import MARKER, Daemon, describe, kill_marked, marked, send
@@ -158,6 +159,13 @@ class Cluster:
         self.others.append(daemon)
         daemon.spawn()
         return daemon
+
+    def serve(self, name, *, ip=None, port=8080) -> str:
+        """Run a test server that Towpath knows nothing of, and return its IP:PORT."""
+        ip = ip or self.new_address()
+        self.spawn(name, *REPLICA, env={"HOST": ip, "PORT": str(port), "TOWPATH_APP": name})
+        wait_for(lambda: web.accepts(ip, port), f"{name} to listen")
+        return f"{ip}:{port}"
 
     def new_address(self) -> str:
         """A loopback address that nothing else uses."""

@@ -154,6 +154,28 @@ class Node(TowpathDaemon):
         pids = {process.pid for process in found}
         return sorted(found, key=lambda process: (found[process] in pids, process.pid))
 
+    def reload(self) -> None:
+        """Force a reload of its proxy, and wait for it."""
+        before = self.status()["proxy"]["reloads"]
+        self.cluster.call("POST", f"/v1/nodes/{self.name}/reload")
+        self.cluster.wait(lambda: self.status()["proxy"]["reloads"] > before, "a reload")
+
+    def drain(self, *, wait=True) -> None:
+        self.cluster.call("POST", f"/v1/nodes/{self.name}/drain")
+        if wait:
+            self.wait_drained()
+
+    def wait_drained(self) -> None:
+        def drained():
+            status = self.status()
+            return status["state"] == "DRAINED" and status["settled"]
+
+        self.cluster.wait(drained, f"{self.name} to drain")
+
+    def undrain(self) -> None:
+        self.cluster.call("POST", f"/v1/nodes/{self.name}/undrain")
+        self.wait_ready()
+
     def signal_haproxy(self, number: signal.Signals) -> None:
         processes = self.haproxy()
         assert processes, f"{self.name} runs no HAProxy"

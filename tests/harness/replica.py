@@ -10,7 +10,7 @@ The last segment of the path picks the answer, so any prefix may come before it:
     sse       `count` numbered events (0: without end), `interval` seconds apart, then `end`
     ws        a WebSocket that echoes
     env       the environment and working directory
-    _stats    requests, running, peak, and the bytes of request bodies `received` so far
+    _stats    requests, running, peak, holding, and the bytes of request bodies `received` so far
     _set      POST {"healthy": bool, "info": ..., "holding": bool}
     (other)   identity, method, path, headers, and the body's size and CRC-32
 
@@ -51,7 +51,7 @@ class State:
         self.healthy = "UNHEALTHY" not in os.environ
         self.info = os.environ.get("INFO", "{}")
         self.released = asyncio.Event()
-        self.requests = self.running = self.peak = self.received = 0
+        self.requests = self.running = self.peak = self.holding = self.received = 0
 
     def set(self, values):
         self.healthy = values.get("healthy", self.healthy)
@@ -60,7 +60,7 @@ class State:
             (self.released.clear if values["holding"] else self.released.set)()
 
     def stats(self):
-        counts = ("requests", "running", "peak", "received")
+        counts = ("requests", "running", "peak", "holding", "received")
         return IDENTITY | {name: getattr(self, name) for name in counts}
 
     @contextmanager
@@ -76,7 +76,11 @@ class State:
     async def linger(self, options):
         await asyncio.sleep(float(options.get("delay", 0)))
         if "hold" in options:
-            await self.released.wait()
+            self.holding += 1
+            try:
+                await self.released.wait()
+            finally:
+                self.holding -= 1
 
 
 class Exchange:

@@ -22,6 +22,7 @@ def wait_for(
     """
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout_s
+    pause_s = interval_s / 8
     while True:
         try:
             if last := condition():
@@ -30,7 +31,8 @@ def wait_for(
             last = error
         if time.monotonic() > deadline:
             raise AssertionError(f"Waited {timeout_s:g} s for {what}; last: {last!r}\n{explain()}")
-        time.sleep(interval_s)
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.5, interval_s)
 
 
 def holds(condition: Callable[[], object], what: str, *, for_s: float) -> None:

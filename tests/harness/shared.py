@@ -1,0 +1,52 @@
+"""Clusters that the tests of one file share, once for each kind of proxy.
+
+A test that takes `single` or `trio` finds no app and no drained node, and may leave either behind.
+One that changes settings or kills a daemon takes `cluster`.
+"""
+
+import pytest
+
+from tests.harness.cluster import Cluster
+
+only_haproxy = pytest.mark.parametrize("proxy", ["haproxy"], indirect=True)
+
+
+@pytest.fixture(scope="module", params=["haproxy", "builtin"])
+def proxy(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def _single(proxy, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("single")) as cluster:
+        yield cluster.start(agent={"proxy": proxy})
+
+
+@pytest.fixture(scope="module")
+def _trio(proxy, tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("trio")) as cluster:
+        yield cluster.start(nodes=3, agent={"proxy": proxy})
+
+
+@pytest.fixture
+def single(_single):
+    """One node."""
+    return _cleared(_single)
+
+
+@pytest.fixture
+def trio(_trio):
+    """Three nodes."""
+    return _cleared(_trio)
+
+
+def _cleared(cluster):
+    while cluster.others:
+        cluster.others.pop().kill()
+    for node in cluster.nodes.values():
+        node.resume()
+    cluster.delete(*cluster.status()["apps"])
+    for node in cluster.nodes.values():
+        if node.status()["state"] in ("DRAINING", "DRAINED"):
+            node.undrain()
+    return cluster
