@@ -15,7 +15,14 @@ from pydantic import (
     model_validator,
 )
 
-from towpath.config.units import CountOrPercent, Duration, IpAndPort, Percent, PositiveDuration
+from towpath.config.units import (
+    CountOrPercent,
+    Duration,
+    IpAndPort,
+    Percent,
+    PositiveDuration,
+    Size,
+)
 
 MAX_APPS = 10_000
 MAX_REPLICAS = 1_000
@@ -161,7 +168,7 @@ class RunSpec(Strict):
         0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
     )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
-    memory: ByteSize = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
+    memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
 
 
 class AppSpec(RunSpec):

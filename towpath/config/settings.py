@@ -14,6 +14,7 @@ from towpath.config.units import (
     Port,
     PortRange,
     PositiveDuration,
+    Size,
     ports_in,
 )
 
@@ -81,7 +82,7 @@ class ClusterSettings(Strict):
     queue_timeout: PositiveDuration = Field(60, description="Longest wait for a free replica.")
     retries: int = Field(3, ge=0, le=10, description="Further tries of a request that never ran.")
     access_log: bool = Field(True, description="Log every request on its proxy's node.")
-    log_file_size: ByteSize = Field(
+    log_file_size: Size = Field(
         ByteSize(10 * 2**20), ge=4096, description="Size at which a log file is rotated."
     )
     trusted_proxies: list[IPvAnyNetwork] = Field(
@@ -157,7 +158,7 @@ class AgentSettings(DaemonSettings):
     head: bool = Field(False, description="Run a proxy here under proxy location head-only.")
     gpus: list[Name] | None = Field(None, description="GPU ids to use, or none; by default all.")
     cpus: float | None = Field(None, ge=0, description="CPUs to offer; by default all.")
-    memory: ByteSize | None = Field(None, description="Memory to offer; by default all.")
+    memory: Size | None = Field(None, description="Memory to offer; by default all.")
     proxy: Literal["haproxy", "builtin"] = Field("haproxy", description="Which proxy to run.")
     haproxy_binary: str = Field("haproxy", description="Name or path of the HAProxy program.")
     threads: int | None = Field(

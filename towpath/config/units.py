@@ -4,7 +4,14 @@ import ipaddress
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+)
 
 MAX_DURATION_S = 21 * 86400  # HAProxy's timers end at 24.8 days.
 
@@ -52,6 +59,14 @@ def _count_or_percent(value: object) -> int | str:
     if not match or (match[2] and int(match[1]) > 100):
         raise ValueError(f"{value!r} is neither a count like 2 nor a share like 25%")
     return f"{int(match[1])}%" if match[2] else int(match[1])
+
+
+def _size(value: object) -> str:
+    """Pydantic ignores what follows a size, and would read `2,5GiB` as 2 bytes."""
+    match = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d{1,9})?) ?([kmgt]i?)?b?", str(value).strip())
+    if not match:
+        raise ValueError(f"{value!r} is not a size; write it like 512MiB, 2.5GiB or 8GB")
+    return f"{match[1]}{match[2] or ''}b"
 
 
 def _port_range(value: object) -> str:
@@ -106,6 +121,11 @@ Percent = Annotated[
     WithJsonSchema({"type": "string", "pattern": "%$"}),
 ]
 CountOrPercent = Annotated[int | str, BeforeValidator(_count_or_percent)]
+Size = Annotated[
+    ByteSize,
+    BeforeValidator(_size),
+    WithJsonSchema({"type": ["string", "integer"], "examples": ["2GiB"]}),
+]
 PortRange = Annotated[str, BeforeValidator(_port_range)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 IpAddress = Annotated[str, AfterValidator(_ip)]
