@@ -1,0 +1,138 @@
+"""The agent's own endpoints, for its peers, the controller, clients and Prometheus."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from towpath.agent.doctor import examine
+from towpath.agent.node import Node
+from towpath.agent.reservations import Outcome
+from towpath.config.app import check_name
+from towpath.model.proxy import ProxyError
+from towpath.model.report import LogQuery, Reservation
+from towpath.model.status import Problem
+from towpath.model.wire import Wire
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+Proof = Literal["peer key", "client key", "token"]
+Body = TypeVar("Body", bound=Wire)
+
+MAX_BODY = 2**20
+RESERVATION = "/v1/reservations/{pin:[0-9a-f]{32}}"
+REFUSALS = {
+    Outcome.FULL: (409, "That replica has no free slot; try another."),
+    Outcome.SPENT: (409, "That pin was released, has expired or is in use; make a new one."),
+    Outcome.UNKNOWN_TARGET: (404, "That replica is not a target of that group; choose again."),
+    Outcome.NOT_HOME: (421, "This node is not that app's home; try the next in its homes."),
+}
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, sentence: str) -> None:
+        self.status, self.sentence = status, sentence
+
+
+def _reply(body: Wire, status: int = 200) -> web.Response:
+    return web.json_response(text=body.model_dump_json(exclude_none=True), status=status)
+
+
+async def _body(request: web.Request, kind: type[Body]) -> Body:
+    try:
+        return kind.model_validate_json(await request.read())
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"])) or "body"
+        raise _Refusal(422, f"{where}: {fault['msg']}.") from None
+
+
+class Api:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=MAX_BODY)
+        app.add_routes(
+            [
+                web.get("/healthz", self._healthz),
+                web.get("/metrics", self._needing("token", self._metrics)),
+                web.get("/v1/gossip", self._needing("peer key", self._gossip)),
+                web.get("/v1/doctor", self._needing("peer key", self._doctor)),
+                web.post("/v1/logs/{app}", self._needing("peer key", self._logs)),
+                web.put(RESERVATION, self._needing("client key", self._reserve)),
+                web.delete(RESERVATION, self._needing("client key", self._release)),
+            ]
+        )
+        return app
+
+    def _needing(self, proof: Proof, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.Response:
+            if not self._shows(request, proof):
+                response = _reply(Problem(error=f"Send this cluster's {proof} as a bearer."), 401)
+                response.headers["WWW-Authenticate"] = "Bearer"
+                return response
+            try:
+                return await handler(request)
+            except _Refusal as refusal:
+                return _reply(Problem(error=refusal.sentence), refusal.status)
+
+        return guarded
+
+    def _shows(self, request: web.Request, proof: Proof) -> bool:
+        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+        if (assignment := self._node.view.assignment) is None or scheme.lower() != "bearer":
+            return False
+        shown = secret.strip().encode(errors="surrogateescape")
+        if proof == "token":
+            return hashlib.sha256(shown).hexdigest() in assignment.token_hashes
+        key = assignment.keys.peer if proof == "peer key" else assignment.keys.client
+        return hmac.compare_digest(shown, key.encode())
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    @cached_property
+    def _registry(self) -> "CollectorRegistry":
+        from towpath.agent.metrics import registry_for  # Loaded only where somebody scrapes.
+
+        return registry_for(self._node)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        from prometheus_client.exposition import choose_encoder
+
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
+
+    async def _gossip(self, request: web.Request) -> web.Response:
+        return _reply(self._node.gossip())
+
+    async def _doctor(self, request: web.Request) -> web.Response:
+        return web.json_response({"findings": [f.document() for f in await examine(self._node)]})
+
+    async def _logs(self, request: web.Request) -> web.Response:
+        try:
+            app = check_name(request.match_info["app"])
+        except ValueError as error:
+            raise _Refusal(422, f"{error}.") from None
+        return _reply(self._node.replicas.logs(app, await _body(request, LogQuery)))
+
+    async def _reserve(self, request: web.Request) -> web.Response:
+        wish = await _body(request, Reservation)
+        try:
+            outcome = await self._node.reservations.reserve(request.match_info["pin"], wish)
+        except ProxyError as error:
+            raise _Refusal(503, "This node's proxy is away; try again.") from error
+        if outcome is not Outcome.HELD:
+            raise _Refusal(*REFUSALS[outcome])
+        return _reply(wish)
+
+    async def _release(self, request: web.Request) -> web.Response:
+        await self._node.reservations.release(request.match_info["pin"])
+        return web.Response(status=204)

@@ -1,0 +1,212 @@
+"""Starts and ends an agent. The proxy and the replicas outlive it."""
+
+import asyncio
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import aiohttp
+import structlog
+from aiohttp import web
+from pydantic import ValidationError
+
+from towpath.agent import place, state
+from towpath.agent.api import Api
+from towpath.agent.decide.membership import Membership
+from towpath.agent.decide.routes import Routing
+from towpath.agent.decide.view import View
+from towpath.agent.node import Node
+from towpath.agent.resources import discover
+from towpath.config.settings import AgentSettings
+from towpath.config.units import join_address
+from towpath.model.proxy import Proxy, ProxyError, ProxySetup
+from towpath.model.report import NodeFacts
+from towpath.system.errors import DaemonError
+from towpath.system.files import own_directory
+from towpath.system.network import try_bind
+
+log = structlog.get_logger()
+
+
+class Agent:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loops = [asyncio.create_task(loop) for loop in node.loops()]
+
+    @property
+    def http_url(self) -> str:
+        facts = self._node.facts
+        ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
+        return f"http://{join_address(ip, facts.public_ports['http'])}"
+
+    async def wait(self) -> None:
+        """Raises what ended the agent: `DaemonError` if the controller will not let it join."""
+        ended, _ = await asyncio.wait(self._loops, return_when=asyncio.FIRST_COMPLETED)
+        try:
+            ended.pop().result()
+        except DaemonError:
+            if self._node.driver.blank:
+                await self._node.driver.halt()
+            raise
+
+    async def stop_node(self) -> None:
+        """Stop the proxy and every replica now, without a controller."""
+        await self._node.stop()
+
+    async def _close(self) -> None:
+        # Not in the middle of a call to the proxy, which would leave it half changed.
+        async with self._node.driver.turn():
+            for loop in self._loops:
+                loop.cancel()
+            await asyncio.gather(*self._loops, return_exceptions=True)
+        await self._node.state_file.flush()
+
+
+@asynccontextmanager
+async def run_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
+    assert settings.state_dir is not None
+    directory = settings.state_dir.absolute()
+    async with AsyncExitStack() as stack:
+        stack.enter_context(own_directory(directory, "agent"))
+        try:
+            node = await _assemble(settings, directory, stack)
+        except ProxyError as error:
+            raise DaemonError(str(error)) from error
+        agent = Agent(node)
+        stack.push_async_callback(agent._close)
+        log.info("agent started", node=settings.node, address=node.facts.address)
+        yield agent
+
+
+async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitStack) -> Node:
+    path = directory / "agent.json"
+    saved = state.load(path)
+    view = _restore(settings, saved, path)
+    before = saved.identity if saved else None
+    controller_session = await stack.enter_async_context(_controller_session(settings))
+    peer_session = await stack.enter_async_context(_session())
+    address = await place.find_address(settings, before)
+    listener = stack.enter_context(
+        place.listen(address, settings.agent_port, before.agent_port if before else None)
+    )
+
+    def notify() -> None:
+        if node is not None:
+            node.driver.look()
+
+    node: Node | None = None
+    setup, proxy, reserved = await _adopt_proxy(settings, directory, address, before, notify)
+    stack.push_async_callback(proxy.detach)
+    if proxy.pid is None and (view.assignment is None or view.assignment.proxy != "off"):
+        proxy.preflight()
+    agent_id = before.agent_id if before else secrets.token_hex(16)
+    facts = _facts(setup, agent_id, listener.getsockname()[1])
+    node = Node(settings, facts, path, view, proxy, controller_session, peer_session)
+    node.reservations.adopt(reserved)
+    node.state_file.changed()
+    if saved is None:  # The controller must not learn an id that a restart would lose.
+        await node.state_file.flush()
+        if trouble := node.state_file.trouble.sentence:
+            raise DaemonError(trouble)
+    stack.push_async_callback(node.replicas.close)
+    await node.adopt()
+    runner = web.AppRunner(Api(node).application(), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.SockSite(runner, listener).start()
+    return node
+
+
+def _restore(settings: AgentSettings, saved: state.SavedState | None, path: Path) -> View:
+    if saved is None or saved.cluster is None:
+        return View(Membership(moving_to=settings.cluster), Routing({}))
+    if (name := saved.identity.node) != settings.node:
+        raise DaemonError(
+            f"{path.parent} holds the state of node {name}, not {settings.node}; "
+            f"start with --node {name}, or give this node its own --state-dir."
+        )
+    view = View(Membership(saved.cluster, saved.term, settings.cluster), Routing(saved.home_terms))
+    view.nodes, view.assignment = saved.nodes, saved.assignment
+    try:
+        if saved.cursor is not None:
+            view.take_groups(saved.groups, None, saved.cursor)
+    except ValidationError as error:
+        raise state.damaged(path) from error
+    return view
+
+
+def _session(tls: ssl.SSLContext | bool = True, token: str | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=tls, limit=0),
+        headers={"Authorization": f"Bearer {token}"} if token else None,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+def _controller_session(settings: AgentSettings) -> aiohttp.ClientSession:
+    token = (settings.token or "").strip()
+    if not token or not token.isprintable():
+        raise DaemonError(
+            "The agent has no usable token; set TOWPATH_TOKEN to the controller's admin token, "
+            "or to an agent token from `towpath token`."
+        )
+    if settings.ca_file is None:
+        return _session(token=token)
+    try:
+        return _session(ssl.create_default_context(cafile=settings.ca_file), token)
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot load certificates from {settings.ca_file} ({error.strerror}); "
+            "give --ca-file a PEM file."
+        ) from error
+
+
+async def _adopt_proxy(
+    settings: AgentSettings,
+    directory: Path,
+    address: str,
+    before: state.Identity | None,
+    notify: Callable[[], None],
+) -> tuple[ProxySetup, Proxy, dict[str, tuple[str, str]]]:
+    port = settings.peer_port or (before.peer_port if before else try_bind(address, 0))
+    setup = ProxySetup(settings, directory / "proxy", address, port, notify)
+    setup.directory.mkdir(mode=0o700, exist_ok=True)
+    proxy = _proxy(setup)
+    reserved = await proxy.adopt()
+    if not settings.peer_port and proxy.pid is None and not place.is_free(address, port):
+        setup = replace(setup, peer_port=try_bind(address, 0))
+        proxy = _proxy(setup)
+    return setup, proxy, reserved
+
+
+def _proxy(setup: ProxySetup) -> Proxy:
+    """Only the kind in use is loaded."""
+    if setup.agent.proxy == "builtin":
+        from towpath.builtin import BuiltinProxy
+
+        return BuiltinProxy(setup)
+    from towpath.haproxy import HAProxy
+
+    return HAProxy(setup)
+
+
+def _facts(setup: ProxySetup, agent_id: str, agent_port: int) -> NodeFacts:
+    settings, resources = setup.agent, discover(setup.agent)
+    return NodeFacts(
+        agent_id=agent_id,
+        address=setup.address,
+        public_ip=setup.public_ip,
+        public_ports=setup.public_ports,
+        agent_port=agent_port,
+        peer_port=setup.peer_port,
+        proxy=settings.proxy,
+        zone=settings.zone,
+        labels=settings.label,
+        head=settings.head,
+        gpus=resources.gpus,
+        cpus=resources.cpus,
+        memory=resources.memory,
+    )

@@ -1,0 +1,149 @@
+"""From published target groups and local knowledge to what the proxy should serve."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from towpath.agent.decide.homes import Homes
+from towpath.agent.decide.slots import Slots
+from towpath.agent.decide.verdicts import Outage
+from towpath.config.units import join_address
+from towpath.model.proxy import Route
+from towpath.model.targets import Peer, Target, TargetGroup, group_key
+
+
+def avoided(group: TargetGroup, outage: Outage) -> frozenset[str]:
+    """Never all: when nothing looks well, the fault may be in the looking."""
+    down = outage.replicas.intersection(group.targets)
+    unheard = (
+        {name for name, target in group.targets.items() if target.node in outage.nodes}
+        if outage.nodes
+        else set()
+    )
+    choices = (down | unheard, down)
+    return next((choice for choice in choices if len(choice) < len(group.targets)), frozenset())
+
+
+@dataclass
+class Refresh:
+    changed: set[str] = field(default_factory=set)
+    """Keys of routes that are new, different or gone."""
+    departed: dict[str, Target] = field(default_factory=dict)
+    """Targets that left, by id."""
+    let_go: bool = False
+    """Some address is no longer a target or a home, or no longer reserved."""
+
+
+class Routing:
+    """Recomputes only the routes that a change can have touched."""
+
+    def __init__(self, home_terms: Mapping[str, int]) -> None:
+        self.groups: dict[str, TargetGroup] = {}
+        self.routes: dict[str, Route] = {}
+        """As of the last `refresh`."""
+        self.outage = Outage()
+        self.homes = Homes(home_terms)
+        self.slots = Slots()
+        self._limited: set[str] = set()
+        self._stale: set[str] = set()
+
+    @property
+    def stale(self) -> bool:
+        return bool(self._stale)
+
+    def touch(self, keys: Iterable[str]) -> None:
+        self._stale.update(keys)
+
+    def publish(self, changes: Mapping[str, TargetGroup | None]) -> None:
+        for key, group in changes.items():
+            self._limited.discard(key)
+            if group is None:
+                self.groups.pop(key, None)
+                continue
+            self.groups[key] = group
+            if group.homes:
+                self._limited.add(key)
+        for app in {key.partition("/")[0] for key in changes}:
+            self.homes.published(app, next(iter(self.groups_of(app).values()), None))
+        self.touch(changes)
+
+    def groups_of(self, app: str) -> dict[str, TargetGroup]:
+        keys = (group_key(app, "http"), group_key(app, "grpc"))
+        return {key: self.groups[key] for key in keys if key in self.groups}
+
+    def observe(self, outage: Outage) -> None:
+        before, self.outage = self.outage, outage
+        if replicas := before.replicas ^ outage.replicas:
+            self.touch(
+                k for k, g in self.groups.items() if not g.targets.keys().isdisjoint(replicas)
+            )
+        if nodes := before.nodes ^ outage.nodes:
+            self.touch(
+                key
+                for key, group in self.groups.items()
+                if any(target.node in nodes for target in group.targets.values())
+            )
+        if before.proxies != outage.proxies:
+            self.touch(self._limited)
+
+    def learn_homes(self, terms: Mapping[str, int]) -> list[str]:
+        """Take a peer's terms. Returns the apps whose home moved."""
+        return self._rehome(
+            app
+            for app, term in terms.items()
+            if any(self.homes.learn(group, term) for group in self.groups_of(app).values())
+        )
+
+    def depose_homes(self, now: float) -> list[str]:
+        """Move the homes that are silent. Returns their apps."""
+        silent = self.outage.proxies
+        groups = [self.groups[key] for key in self._limited] if silent else []
+        return self._rehome(g.app_name for g in groups if self.homes.depose(g, silent, now))
+
+    def forget_homes(self) -> None:
+        """Terms mean nothing in another cluster."""
+        self.homes = Homes({})
+        self.touch(self._limited)
+
+    def home(self, group: TargetGroup) -> Peer | None:
+        return self.homes.home(group, self.outage.proxies)
+
+    def refresh(self) -> Refresh:
+        result = Refresh()
+        for key in self._stale:
+            old = self.routes.pop(key, None)
+            new = self._route(key)
+            if new is not None:
+                self.routes[key] = new
+            if old != new:
+                result.changed.add(key)
+                if old is not None:
+                    _note_losses(old, new, result)
+        self._stale.clear()
+        return result
+
+    def _rehome(self, apps: Iterable[str]) -> list[str]:
+        moved = sorted(apps)
+        self.touch(key for app in moved for key in self.groups_of(app))
+        return moved
+
+    def _route(self, key: str) -> Route | None:
+        if (group := self.groups.get(key)) is None:
+            return None
+        home = self.home(group)
+        address = join_address(home.ip, home.peer_port) if home and home.peer_port else None
+        return Route(group, avoided(group, self.outage), address, self.slots.of(key))
+
+
+def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:
+    if new is None or new.home != old.home:
+        result.let_go = True
+    elif not old.group.targets.keys() >= set(old.reservations.values()):
+        result.let_go = True  # A reservation may have been all that kept a target busy.
+    kept = new.group.targets if new else {}
+    if kept is old.group.targets:
+        return
+    for name, target in old.group.targets.items():
+        successor = kept.get(name)
+        if successor is not target and (successor is None or successor.address != target.address):
+            result.departed[name] = target
+            result.let_go = True

@@ -1,0 +1,73 @@
+"""The reservations that a home proxy keeps.
+
+A reservation is withdrawn in two steps. First its slot passes to a stand-in pin, which no client
+holds: nothing more gets in, and nothing else takes the slot. Only when the proxy then shows no
+request under the real pin is the slot free.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+SPENT_FOR_S = 120.0
+MAX_SPENT = 100_000
+
+
+def stand_in(pin: str) -> str:
+    """Its own inverse, so an agent that adopts either pin can find the other."""
+    return f"{int(pin, 16) ^ (2**128 - 1):032x}"
+
+
+@dataclass
+class Slot:
+    group: str
+    target: str
+    expires_at: float
+    withdrawn: bool = False
+
+
+class Slots:
+    def __init__(self) -> None:
+        self.by_pin: dict[str, Slot] = {}
+        self._by_group: dict[str, dict[str, str]] = {}
+        self._spent: OrderedDict[str, float] = OrderedDict()
+
+    def of(self, group: str) -> dict[str, str]:
+        """Target ids by the pin that the proxy should have."""
+        return dict(self._by_group.get(group, {}))
+
+    def taken(self, group: str, target: str) -> int:
+        return list(self._by_group.get(group, {}).values()).count(target)
+
+    def spent(self, pin: str) -> bool:
+        """It was released or has expired, so a request for it is a late one."""
+        slot = self.by_pin.get(pin)
+        return slot.withdrawn if slot else pin in self._spent or stand_in(pin) in self.by_pin
+
+    def take(self, pin: str, group: str, target: str, expires_at: float) -> None:
+        self.by_pin[pin] = Slot(group, target, expires_at)
+        self._by_group.setdefault(group, {})[pin] = target
+
+    def withdraw(self, pin: str, now: float) -> Slot | None:
+        """Spend a pin, known or not. Returns its slot if this changed it."""
+        self._spent[pin] = now
+        self._spent.move_to_end(pin)
+        while len(self._spent) > MAX_SPENT or next(iter(self._spent.values())) < now - SPENT_FOR_S:
+            self._spent.popitem(last=False)
+        slot = self.by_pin.get(pin)
+        if slot is None or slot.withdrawn:
+            return None
+        slot.withdrawn = True
+        pins = self._by_group[slot.group]
+        pins[stand_in(pin)] = pins.pop(pin)
+        return slot
+
+    def free(self, pin: str) -> Slot:
+        slot = self.by_pin.pop(pin)
+        pins = self._by_group[slot.group]
+        del pins[stand_in(pin) if slot.withdrawn else pin]
+        if not pins:
+            del self._by_group[slot.group]
+        return slot
+
+    def expired(self, now: float) -> list[str]:
+        return [pin for pin, s in self.by_pin.items() if not s.withdrawn and s.expires_at <= now]

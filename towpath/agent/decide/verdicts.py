@@ -1,0 +1,101 @@
+"""What an agent makes of its probes of another node."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Self
+
+CUT_AFTER_S = 10.0
+"""A short outage is left to TCP, which may still deliver the reply."""
+
+
+class Verdict(StrEnum):
+    ALIVE = "alive"
+    MUTE = "mute"
+    """It accepts connections and answers nothing, as when frozen. Its requests may yet end."""
+    GONE = "gone"
+
+
+@dataclass(frozen=True)
+class Round:
+    """One probe of a node. Bare connections are tried only on a node that has missed a probe."""
+
+    agent_answered: bool = False
+    proxy_answered: bool | None = None
+    """None if the node runs no proxy."""
+    agent_accepted: bool = False
+    replica_accepted: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.agent_answered or self.proxy_answered:
+            return Verdict.ALIVE
+        if self.agent_accepted:
+            return Verdict.MUTE
+        # Replicas outlive their agent, also on a node without a proxy.
+        return Verdict.ALIVE if self.replica_accepted else Verdict.GONE
+
+
+@dataclass(frozen=True)
+class Silence:
+    heard_at: float
+    misses: int = 0
+    lasting: bool = False
+
+    def after(self, heard: bool, now: float, timeout_s: float) -> "Silence":
+        if heard:
+            return Silence(now)
+        # One miss proves nothing however long it took: this agent may be the one that was paused.
+        lasting = self.lasting or (self.misses > 0 and now - self.heard_at >= timeout_s)
+        return replace(self, misses=self.misses + 1, lasting=lasting)
+
+
+@dataclass(frozen=True)
+class Standing:
+    node: Silence
+    proxy: Silence
+    last: Round = Round(agent_answered=True)
+
+    @classmethod
+    def trusted(cls, now: float) -> Self:
+        """A node that the controller has just named."""
+        return cls(Silence(now), Silence(now))
+
+    @classmethod
+    def doubted(cls, now: float) -> Self:
+        """A node from saved state. It may have been gone for long, so one probe decides."""
+        return cls(Silence(now, lasting=True), Silence(now, lasting=True), Round())
+
+    def after(self, probe: Round, now: float, timeout_s: float) -> "Standing":
+        return Standing(
+            self.node.after(probe.verdict is Verdict.ALIVE, now, timeout_s),
+            self.proxy.after(probe.proxy_answered is not False, now, timeout_s),
+            probe,
+        )
+
+    @property
+    def suspect(self) -> bool:
+        return not (self.last.agent_answered or self.last.proxy_answered)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.last.verdict if self.node.lasting else Verdict.ALIVE
+
+    def abandoned(self, now: float) -> bool:
+        """Requests that still wait for this node will get no answer."""
+        return self.verdict is Verdict.GONE and now - self.node.heard_at >= CUT_AFTER_S
+
+
+@dataclass(frozen=True)
+class Outage:
+    """What this node knows to be broken, without any controller."""
+
+    replicas: frozenset[str] = frozenset()
+    """Those that their own agents call down."""
+    nodes: frozenset[str] = frozenset()
+    proxies: frozenset[str] = frozenset()
+    """Nodes whose proxy is silent."""
+
+
+def hears_half(peers: int, unheard: int) -> bool:
+    """Whether a node is in touch with at least half of the cluster, itself included."""
+    return 2 * (1 + peers - unheard) >= 1 + peers

@@ -1,0 +1,139 @@
+"""This node's part of `towpath doctor`."""
+
+import asyncio
+import re
+import resource
+import subprocess
+from pathlib import Path
+
+from towpath.agent import probes
+from towpath.agent.node import Node
+from towpath.config.settings import AgentSettings, ClusterSettings
+from towpath.config.units import join_address, ports_in
+from towpath.model.status import Finding
+from towpath.model.targets import Peer
+
+OLDEST_HAPROXY = (2, 6)
+USUAL_CONNECTIONS = 2000
+SPARE_FILES = 96
+DEADLINE_S = 2.0
+EPHEMERAL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
+
+
+async def examine(node: Node) -> list[Finding]:
+    checks = [_peer(node, peer) for _, peer in sorted(node.peers.others.items())]
+    if node.driver.wanted:
+        checks.insert(0, _ports(node))
+        if node.settings.proxy == "haproxy":
+            checks.insert(0, asyncio.to_thread(haproxy_version, node.settings.haproxy_binary))
+    findings = [
+        *await asyncio.gather(*checks),
+        file_limit(node.settings, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        replica_ports(node.view.settings, EPHEMERAL_PORTS.read_text()),
+        _state(node),
+    ]
+    return [finding.model_copy(update={"node": node.settings.node}) for finding in findings]
+
+
+def _finding(check: str, ok: bool, detail: str, remedy: str) -> Finding:
+    return Finding(check=check, ok=ok, detail=detail, remedy=None if ok else remedy)
+
+
+def haproxy_version(binary: str) -> Finding:
+    remedy = "Install HAProxy 2.6 or later, or name it with --haproxy-binary."
+    try:
+        banner = subprocess.run([binary, "-v"], capture_output=True, timeout=DEADLINE_S).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return _finding("haproxy", False, f"Cannot run {binary}: {error}.", remedy)
+    found = re.search(rb"HA-?Proxy version ((\d+)\.(\d+)[\w.]*)", banner)
+    if found is None:
+        return _finding("haproxy", False, f"{binary} -v shows no HAProxy version.", remedy)
+    recent = (int(found[2]), int(found[3])) >= OLDEST_HAPROXY
+    return _finding("haproxy", recent, f"HAProxy is version {found[1].decode()}.", remedy)
+
+
+def file_limit(settings: AgentSettings, limit: int) -> Finding:
+    """A request takes two files: the client's connection and the replica's."""
+    needed = 2 * (settings.max_connections or USUAL_CONNECTIONS) + SPARE_FILES
+    return _finding(
+        "file limit",
+        limit >= needed,
+        f"{limit} open files allow about {max(0, limit - SPARE_FILES) // 2} connections.",
+        f"Raise it to {needed} or more with LimitNOFILE= or ulimit -Hn, and restart the agent.",
+    )
+
+
+def replica_ports(settings: ClusterSettings, ephemeral: str) -> Finding:
+    first, last = map(int, ephemeral.split())
+    ranges = (settings.http_port_range, settings.grpc_port_range)
+    clash = any(ports.start <= last and first < ports.stop for ports in map(ports_in, ranges))
+    return _finding(
+        "replica ports",
+        not clash,
+        f"Replica ports {' and '.join(ranges)} {'overlap' if clash else 'lie outside'} "
+        f"the range {first}-{last}, from which outgoing connections take theirs.",
+        "Move --http-port-range and --grpc-port-range, or list them in the sysctl "
+        "net.ipv4.ip_local_reserved_ports.",
+    )
+
+
+def _state(node: Node) -> Finding:
+    trouble = node.state_file.trouble.sentence
+    remedy = f"Make room in {node.settings.state_dir}, and check that the agent may write there."
+    return _finding("state", trouble is None, trouble or "The agent's state is saved.", remedy)
+
+
+async def _ports(node: Node) -> Finding:
+    facts = node.facts
+    # A wildcard listener is reached at any of the node's addresses.
+    public_ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
+    listeners = [(public_ip, port) for port in facts.public_ports.values()]
+    listeners.append((facts.address, facts.peer_port))
+    accepted = await asyncio.gather(*(probes.accepts(*at, DEADLINE_S) for at in listeners))
+    closed = [join_address(*at) for at, ok in zip(listeners, accepted, strict=True) if not ok]
+    fault = node.driver.report.error
+    if not fault and (closed or node.driver.proxy.pid is None):
+        fault = f"The proxy does not listen on {', '.join(closed) or 'its ports'}."
+    return _finding(
+        "ports",
+        not fault,
+        fault or f"The proxy listens on {', '.join(join_address(*at) for at in listeners)}.",
+        "Free these ports, or choose others with --http-port, --grpc-port and --peer-port; "
+        "the agent's log has the proxy's own words.",
+    )
+
+
+async def _peer(node: Node, peer: Peer) -> Finding:
+    async def proxy_answers() -> bool:
+        port = peer.peer_port
+        return port is None or await probes.proxy_answers(
+            node.peer_session, peer.ip, port, DEADLINE_S
+        )
+
+    key = node.view.keys.peer if node.view.keys else ""
+    (answered, gossip), proxied = await asyncio.gather(
+        probes.ask_agent(node.peer_session, peer, key, DEADLINE_S), proxy_answers()
+    )
+    check = f"reaches {peer.node}"
+    if answered and gossip is None:
+        detail = (
+            f"The agent at {join_address(peer.ip, peer.agent_port)} refuses this cluster's key."
+        )
+        return _finding(check, False, detail, f"Check that {peer.node} has joined this cluster.")
+    silent = [
+        f"{part} (port {port})"
+        for part, port, ok in (
+            ("agent", peer.agent_port, answered),
+            ("proxy", peer.peer_port, proxied),
+        )
+        if not ok
+    ]
+    return _finding(
+        check,
+        not silent,
+        f"No answer from the {' or the '.join(silent)} of {peer.node} at {peer.ip}."
+        if silent
+        else f"{peer.node} answers at {peer.ip}.",
+        f"Check that {peer.node} runs, that its --address is right, and that no firewall "
+        "blocks these ports or the replicas' between the nodes.",
+    )

@@ -1,0 +1,135 @@
+"""Probes every other node, so that a dead one is avoided while the controller is down too."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from itertools import islice
+
+import aiohttp
+import structlog
+
+from towpath.agent import probes
+from towpath.agent.decide.verdicts import Outage, Round, Standing, Verdict, hears_half
+from towpath.agent.decide.view import View
+from towpath.agent.wakeup import Wakeup
+from towpath.model.targets import Peer
+
+log = structlog.get_logger()
+
+REPLICAS_TRIED = 3
+
+
+class Peers:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        node: str,
+        view: View,
+        *,
+        on_outage: Callable[[], None],
+        on_homes: Callable[[list[str]], None],
+        on_abandoned: Callable[[Peer], None],
+    ) -> None:
+        self.standings: dict[str, Standing] = {}
+        self.wakeup = Wakeup()
+        """To set when the nodes have changed."""
+        self._session, self._node, self._view = session, node, view
+        self._on_outage, self._on_homes, self._on_abandoned = on_outage, on_homes, on_abandoned
+        self._down: dict[str, list[str]] = {}
+        self._abandoned: set[str] = set()
+
+    @property
+    def others(self) -> dict[str, Peer]:
+        return {name: peer for name, peer in self._view.nodes.items() if name != self._node}
+
+    def outage(self) -> Outage:
+        standings = self.standings.items()
+        return Outage(
+            replicas=frozenset(replica for down in self._down.values() for replica in down),
+            nodes=frozenset(name for name, s in standings if s.verdict is not Verdict.ALIVE),
+            proxies=frozenset(name for name, s in standings if s.proxy.lasting),
+        )
+
+    async def survey(self) -> None:
+        """Probe each node once, to learn what happened since the state was saved."""
+        others = self.others
+        self.standings = dict.fromkeys(others, Standing.doubted(time.monotonic()))
+        await asyncio.gather(*(self._probe(peer, first=True) for peer in others.values()))
+        self._on_outage()
+
+    async def run(self) -> None:
+        watched: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                others = self.others
+                for name in (watched.keys() | self.standings.keys()) - others.keys():
+                    if task := watched.pop(name, None):
+                        task.cancel()
+                    self._forget(name)
+                for name in others.keys() - watched.keys():
+                    self.standings.setdefault(name, Standing.trusted(time.monotonic()))
+                    watched[name] = tasks.create_task(self._watch(name))
+                await self.wakeup.rest()
+
+    def _forget(self, name: str) -> None:
+        del self.standings[name]
+        self._down.pop(name, None)
+        self._abandoned.discard(name)
+        self._on_outage()
+
+    async def _watch(self, name: str) -> None:
+        while True:
+            began = time.monotonic()
+            if peer := self._view.nodes.get(name):
+                await self._probe(peer)
+                self._act(peer)
+            await asyncio.sleep(began + self._view.settings.peer_check_interval - time.monotonic())
+
+    async def _probe(self, peer: Peer, *, first: bool = False) -> None:
+        before = self.standings[peer.node]
+        timeout_s = self._view.settings.peer_timeout
+        questions = [self._ask_agent(peer, timeout_s / 2), self._ask_proxy(peer, timeout_s / 2)]
+        if before.suspect:
+            questions.append(probes.accepts(peer.ip, peer.agent_port, timeout_s / 2))
+            questions += [probes.accepts(peer.ip, p, timeout_s / 2) for p in self._ports(peer)]
+        agent, proxy, *accepted = await asyncio.gather(*questions)
+        probe = Round(bool(agent), proxy, any(accepted[:1]), any(accepted[1:]))
+        after = self.standings[peer.node] = before.after(probe, time.monotonic(), timeout_s)
+        if first:
+            return
+        if after.verdict is not before.verdict:
+            say = log.info if after.verdict is Verdict.ALIVE else log.warning
+            say("verdict on a peer changed", peer=peer.node, verdict=after.verdict.value)
+        if (after.verdict, after.proxy.lasting) != (before.verdict, before.proxy.lasting):
+            self._on_outage()
+
+    def _act(self, peer: Peer) -> None:
+        standing, routing, now = self.standings[peer.node], self._view.routing, time.monotonic()
+        if standing.proxy.lasting and hears_half(len(self.standings), len(routing.outage.nodes)):
+            self._on_homes(routing.depose_homes(now))
+        if not standing.abandoned(now):
+            self._abandoned.discard(peer.node)
+        elif peer.node not in self._abandoned:
+            self._abandoned.add(peer.node)
+            self._on_abandoned(peer)
+
+    async def _ask_agent(self, peer: Peer, timeout_s: float) -> bool | None:
+        key = self._view.keys.peer if self._view.keys else ""
+        answered, gossip = await probes.ask_agent(self._session, peer, key, timeout_s)
+        if gossip is not None:
+            self._on_homes(self._view.routing.learn_homes(gossip.home_terms))
+            if gossip.down != self._down.get(peer.node, []):
+                self._down[peer.node] = gossip.down
+                self._on_outage()
+        return answered
+
+    async def _ask_proxy(self, peer: Peer, timeout_s: float) -> bool | None:
+        if peer.peer_port is None:
+            return None
+        return await probes.proxy_answers(self._session, peer.ip, peer.peer_port, timeout_s)
+
+    def _ports(self, peer: Peer) -> list[int]:
+        """Of a few of the node's replicas."""
+        groups = self._view.routing.groups.values()
+        ports = (t.port for group in groups for t in group.targets.values() if t.node == peer.node)
+        return list(islice(ports, REPLICAS_TRIED))

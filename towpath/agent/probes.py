@@ -1,0 +1,56 @@
+"""Single questions to a port of the cluster. Silence is an answer, so none of them raises."""
+
+import asyncio
+from contextlib import suppress
+from http import HTTPStatus
+
+import aiohttp
+from pydantic import ValidationError
+
+from towpath.config.units import join_address
+from towpath.model.report import Gossip
+from towpath.model.targets import Peer
+
+
+async def accepts(ip: str, port: int, timeout_s: float) -> bool:
+    try:
+        async with asyncio.timeout(timeout_s):
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                asyncio.Protocol, ip, port
+            )
+    except OSError:
+        return False
+    transport.close()
+    return True
+
+
+async def proxy_answers(
+    session: aiohttp.ClientSession, ip: str, port: int, timeout_s: float
+) -> bool:
+    """Any answer counts: a proxy that drains, or has no routes yet, is alive."""
+    return await _get(session, f"{join_address(ip, port)}/-/healthz", {}, timeout_s) is not None
+
+
+async def ask_agent(
+    session: aiohttp.ClientSession, peer: Peer, key: str, timeout_s: float
+) -> tuple[bool, Gossip | None]:
+    """Whether the agent answered at all, and its gossip if it took the key."""
+    place = f"{join_address(peer.ip, peer.agent_port)}/v1/gossip"
+    answer = await _get(session, place, {"Authorization": f"Bearer {key}"}, timeout_s)
+    if answer is not None and answer[0] == HTTPStatus.OK:
+        with suppress(ValidationError):
+            return True, Gossip.model_validate_json(answer[1])
+    return answer is not None, None
+
+
+async def _get(
+    session: aiohttp.ClientSession, place: str, headers: dict[str, str], timeout_s: float
+) -> tuple[int, bytes] | None:
+    try:
+        async with (
+            asyncio.timeout(timeout_s),
+            session.get(f"http://{place}", headers=headers, allow_redirects=False) as response,
+        ):
+            return response.status, await response.read()
+    except (aiohttp.ClientError, OSError):
+        return None

@@ -1,0 +1,138 @@
+"""Tells the controller what this node has: at once on a change, and otherwise as a heartbeat."""
+
+import asyncio
+import os
+import random
+from collections.abc import Callable
+from http import HTTPStatus
+
+import aiohttp
+from pydantic import ValidationError
+
+from towpath.agent.decide.traffic import Traffic
+from towpath.agent.decide.view import View
+from towpath.agent.wakeup import Trouble, Wakeup
+from towpath.longpoll.client import Endpoints
+from towpath.model.report import Receipt, Report
+from towpath.model.status import Problem
+from towpath.system.errors import DaemonError
+
+FIRST_RETRY_S = 0.05
+LONGEST_RETRY_S = 1.0
+
+
+class _Undelivered(Exception):
+    def __init__(self, sentence: str, *, refused: bool = False) -> None:
+        super().__init__(sentence)
+        self.refused = refused
+        """Asking again will not help until somebody acts."""
+
+
+class Reporter:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        endpoints: Endpoints,
+        node: str,
+        view: View,
+        traffic: Traffic,
+        compose: Callable[[], Report],
+        admit: Callable[[str, int], str | None],
+    ) -> None:
+        self.wakeup = Wakeup()
+        self.tried = asyncio.Event()
+        """The first report has had its outcome, whichever it was."""
+        self.admitted = asyncio.Event()
+        """The controller takes this agent for the node that it names, so its orders apply here."""
+        self.trouble = Trouble("no contact with the controller", "in contact with the controller")
+        self._session, self._endpoints, self._node = session, endpoints, node
+        self._view, self._traffic = view, traffic
+        self._compose, self._admit = compose, admit
+        self._term: int | None = None
+
+    async def run(self) -> None:
+        """Raises `DaemonError` if the node is refused while it has nothing to serve."""
+        retry_s = FIRST_RETRY_S
+        while True:
+            self.wakeup.clear()
+            delivered = await self._report()
+            self.tried.set()
+            if delivered:
+                retry_s = FIRST_RETRY_S
+                await self.wakeup.rest(self._view.settings.report_interval)
+            else:
+                await asyncio.sleep(retry_s * random.uniform(0.5, 1))
+                retry_s = min(2 * retry_s, LONGEST_RETRY_S, self._view.settings.report_interval)
+
+    async def _report(self) -> bool:
+        url, report = self._endpoints.url, self._compose()
+        try:
+            receipt = await self._send(url, report)
+            if reason := self._admit(receipt.cluster, receipt.term):
+                raise _Undelivered(reason, refused=True)
+        except _Undelivered as error:
+            if error.refused and self._view.membership.cluster is None:
+                raise DaemonError(str(error)) from None
+            if error.refused:
+                self.admitted.clear()
+            self._traffic.give_back(report.traffic)
+            self.trouble.note(str(error))
+            self._endpoints.failed(url)
+            return False
+        if self.trouble.sentence or self._term not in (None, receipt.term):
+            self._endpoints.kick()  # Polls may be parked on a dead path or a deposed leader.
+        self._term = receipt.term
+        self.trouble.clear()
+        self.admitted.set()
+        return True
+
+    async def _send(self, url: str, report: Report) -> Receipt:
+        # A second controller must get its turn well before this node would count as lost.
+        deadline = aiohttp.ClientTimeout(total=max(1, self._view.settings.node_timeout / 4))
+        try:
+            async with self._session.post(
+                f"{url}/v1/nodes/{self._node}/report",
+                data=report.model_dump_json().encode(),
+                headers={"Content-Type": "application/json"},
+                timeout=deadline,
+                allow_redirects=False,
+            ) as response:
+                body = await response.read()
+        except aiohttp.ClientSSLError as error:
+            raise _Undelivered(
+                f"Cannot set up TLS with the controller at {url} ({error.__cause__}); "
+                "check the URL, and name its CA with --ca-file."
+            ) from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise _Undelivered(
+                f"Cannot reach the controller at {url} ({_cause(error)}), so the agent keeps "
+                "trying; check that it runs, and that --controller names it."
+            ) from error
+        return _receipt(url, response.status, body)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return "the connection broke"
+
+
+def _receipt(url: str, status: int, body: bytes) -> Receipt:
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS):
+        raise _Undelivered(
+            f"The controller at {url} refused this agent's token; "
+            "set TOWPATH_TOKEN to an agent or admin token of that cluster.",
+            refused=True,
+        )
+    try:
+        if status == HTTPStatus.OK:
+            return Receipt.model_validate_json(body)
+        problem = Problem.model_validate_json(body)
+    except ValidationError:
+        raise _Undelivered(
+            f"{url} answered with status {status}, and not as a Towpath controller does; "
+            "check --controller."
+        ) from None
+    raise _Undelivered(problem.error, refused=status < HTTPStatus.INTERNAL_SERVER_ERROR)

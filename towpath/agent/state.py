@@ -1,0 +1,123 @@
+"""What an agent keeps on disk, so that it serves after a reboot with no controller."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from towpath.agent.wakeup import Trouble, Wakeup
+from towpath.config.units import IpAddress, Port
+from towpath.model.assignment import Assignment
+from towpath.model.targets import Peer
+from towpath.model.wire import Wire
+from towpath.system.errors import DaemonError
+from towpath.system.files import write_private
+
+FORMAT = 1
+GATHER_S = 0.05
+RETRY_S = 1.0
+
+
+class _Versioned(Wire):
+    format: int
+
+
+class Identity(Wire):
+    agent_id: str
+    node: str
+    address: IpAddress
+    agent_port: Port
+    peer_port: Port
+
+
+class SavedState(_Versioned):
+    """No member has a default, so a file that has lost one is seen to be damaged."""
+
+    identity: Identity
+    cluster: str | None
+    term: int
+    cursor: str | None
+    groups: dict[str, Any]
+    nodes: dict[str, Peer]
+    assignment: Assignment | None
+    home_terms: dict[str, int]
+
+
+def damaged(path: Path) -> DaemonError:
+    return DaemonError(
+        f"{path} is damaged, so the proxy and replicas were left as they are; move the file "
+        "away and start the agent again, and it fetches its state from the controller."
+    )
+
+
+def load(path: Path) -> SavedState | None:
+    """None only if there is no such file."""
+    try:
+        data = path.read_bytes()
+        if (found := _Versioned.model_validate_json(data).format) > FORMAT:
+            raise DaemonError(
+                f"{path} has format {found}, and this release reads up to {FORMAT}; "
+                "run the newer Towpath that wrote it."
+            )
+        return SavedState.model_validate_json(data)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot read {path} ({error.strerror}); fix that and start the agent again."
+        ) from error
+    except ValidationError as error:
+        raise damaged(path) from error
+
+
+class StateFile:
+    """Writes behind the changes, so that a slow or full disk never holds traffic up."""
+
+    def __init__(self, path: Path, snapshot: Callable[[], SavedState], cursor: str | None) -> None:
+        self.cursor = cursor
+        """Of the target groups that are on disk."""
+        self.trouble = Trouble("state not saved", "state saved again")
+        self._path = path
+        self._snapshot = snapshot
+        self._wakeup = Wakeup()
+        self._dirty = False
+        self._writing: asyncio.Task[None] | None = None
+
+    def changed(self) -> None:
+        self._dirty = True
+        self._wakeup.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wakeup.rest(RETRY_S if self._dirty else None)
+            await asyncio.sleep(GATHER_S)
+            began = time.monotonic()
+            await self.flush()
+            # A large state that changes all the time gets a fifth of the clock at most.
+            await asyncio.sleep(min(4 * (time.monotonic() - began), RETRY_S))
+
+    async def flush(self) -> None:
+        # A thread cannot be cancelled, and two must not share the draft file.
+        if self._writing:
+            await asyncio.shield(self._writing)
+        if self._dirty:
+            self._writing = asyncio.create_task(self._write())
+            await asyncio.shield(self._writing)
+
+    async def _write(self) -> None:
+        self._dirty = False
+        state = self._snapshot()
+        try:
+            await asyncio.to_thread(write_private, self._path, state.model_dump_json().encode())
+        except OSError as error:
+            self._dirty = True
+            self.trouble.note(
+                f"Cannot write {self._path} ({error.strerror}), so a restart would begin from "
+                "older state; free some space or repair the disk."
+            )
+        else:
+            self.cursor = state.cursor
+            self.trouble.clear()
