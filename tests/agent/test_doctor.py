@@ -1,0 +1,23 @@
+from towpath.agent.doctor import file_limit, haproxy_version, replica_ports
+from towpath.config.settings import AgentSettings, ClusterSettings
+
+
+def test_the_installed_haproxy_passes_and_a_missing_or_old_one_has_a_remedy(tmp_path):
+    assert haproxy_version("haproxy").ok
+    old = tmp_path / "old"
+    old.write_text("#!/bin/sh\necho HA-Proxy version 2.2.9-2 2021/03/18\n")
+    old.chmod(0o755)
+    assert "2.2.9" in haproxy_version(str(old)).detail
+    for binary in (str(old), str(tmp_path / "missing"), "true"):
+        assert "Install HAProxy" in haproxy_version(binary).remedy
+
+
+def test_the_file_limit_must_cover_the_connections():
+    assert file_limit(AgentSettings(), 4096).ok
+    assert "LimitNOFILE" in file_limit(AgentSettings(), 1024).remedy
+    assert not file_limit(AgentSettings(max_connections=50_000), 65536).ok
+
+
+def test_replica_ports_must_not_be_ephemeral_ones():
+    assert replica_ports(ClusterSettings(), "32768\t60999\n").ok
+    assert "ip_local_reserved_ports" in replica_ports(ClusterSettings(), "32500 60999").remedy
