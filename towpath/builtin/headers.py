@@ -1,0 +1,60 @@
+"""Which headers cross the proxy, and which it sets itself."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from ipaddress import IPv4Network, IPv6Network, ip_address
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+REQUEST_ID = "x-request-id"
+
+_HOP_BY_HOP = (
+    *("connection", "keep-alive", "proxy-connection"),
+    *("te", "trailer", "transfer-encoding", "upgrade"),
+)
+_INTERNAL = ("x-towpath-",)
+_FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip")
+
+_parse_ip = lru_cache(maxsize=1024)(ip_address)
+
+
+def is_trusted(client_ip: str, networks: Sequence[IPv4Network | IPv6Network]) -> bool:
+    return bool(client_ip) and any(_parse_ip(client_ip) in network for network in networks)
+
+
+def wants_websocket(headers: CIMultiDictProxy[str]) -> bool:
+    return headers.get("upgrade", "").lower() == "websocket" and "upgrade" in _named_hops(headers)
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    """A copy without the headers that concern only one connection."""
+    kept = headers.copy()
+    for name in (*_HOP_BY_HOP, *_named_hops(headers)):
+        kept.popall(name, None)
+    return kept
+
+
+def for_replica(
+    received: CIMultiDictProxy[str], *, client_ip: str, trusted: bool, request_id: str, prefix: str
+) -> CIMultiDict[str]:
+    # aiohttp's client keeps only one of two headers whose names differ in case.
+    lowered = ((name.lower(), value) for name, value in end_to_end(received).items())
+    dropped = _INTERNAL if trusted else _INTERNAL + _FORWARDED
+    headers = CIMultiDict((name, value) for name, value in lowered if not name.startswith(dropped))
+    headers.popall("expect", None)  # The proxy answers it.
+
+    headers[REQUEST_ID] = request_id
+    headers["x-forwarded-for"] = ", ".join([*headers.getall("x-forwarded-for", ()), client_ip])
+    headers.setdefault("x-forwarded-proto", "http")
+    if "host" in received:
+        headers.setdefault("x-forwarded-host", received["host"])
+    if prefix:
+        headers["x-forwarded-prefix"] = headers.get("x-forwarded-prefix", "").rstrip("/") + prefix
+    if wants_websocket(received):
+        headers.update(connection="upgrade", upgrade="websocket")
+    return headers
+
+
+def _named_hops(headers: CIMultiDictProxy[str]) -> list[str]:
+    values = headers.getall("connection", ())
+    return [name.strip().lower() for value in values for name in value.split(",")]

@@ -1,0 +1,113 @@
+"""The built-in proxy, as the agent drives it."""
+
+import os
+from collections.abc import Mapping
+
+from towpath.builtin.access_log import AccessLog
+from towpath.builtin.server import Server
+from towpath.builtin.state import State
+from towpath.config.units import join_address, split_address
+from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
+from towpath.system.network import try_bind
+
+
+class BuiltinProxy:
+    """A `Proxy` on the agent's own event loop: it starts, stops and dies with the agent."""
+
+    def __init__(self, setup: ProxySetup) -> None:
+        self._setup = setup
+        self._public = (setup.public_ip, setup.agent.http_port)
+        self._peer = (setup.address, setup.peer_port)
+        self._access_log = AccessLog(setup.directory / "access.log")
+        self._server: Server | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return os.getpid() if self._server else None
+
+    @property
+    def reloads(self) -> Mapping[str, int]:
+        return {}
+
+    @property
+    def warning(self) -> str | None:
+        if self._setup.agent.tls_cert:
+            return "The built-in proxy has no TLS, so --tls-cert is unused; use --proxy haproxy."
+        return self._access_log.trouble
+
+    async def adopt(self) -> dict[str, tuple[str, str]]:
+        return {}
+
+    def preflight(self) -> None:
+        if self._server:
+            return
+        for address in (self._public, self._peer):
+            try:
+                try_bind(*address)
+            except OSError as error:
+                raise self._cannot_listen(address, error) from error
+
+    async def sync(
+        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+    ) -> None:
+        server = self._server or Server(
+            State(options, join_address(*self._peer), self._setup.notify), self._access_log
+        )
+        state = server.state
+        state.options = options
+        if changed is None or self._server is None:
+            changed = {*routes, *state.table.routes}
+        for key in changed:
+            state.set_route(key, routes.get(key))
+        if self._server is None:
+            await self._start(server)
+
+    async def sample(self) -> Sample:
+        if self._server is None:
+            return Sample()
+        return self._server.state.traffic.sample(self._server.state.table.routes)
+
+    async def maintain(self) -> None:
+        if self._server:
+            self._access_log.rotate(self._server.state.options.settings.log_file_size)
+
+    async def running_on(self, group: str, target: str) -> int:
+        running = self._server.state.traffic.running if self._server else {}
+        return running[group][target] if group in running else 0
+
+    async def dispatching(self, pin: str) -> bool:
+        """Never: reservations live on an app's home."""
+        return False
+
+    async def cut(self, ip: str) -> None:
+        for attempt in self._server.state.traffic.attempts if self._server else ():
+            if split_address(attempt.address)[0] == ip:
+                attempt.cut()
+
+    async def reload(self, reason: str) -> None:
+        """There is no worker to replace, and every setting takes effect in `sync`."""
+
+    async def stop(self, *, kill: bool = False) -> None:
+        server, self._server = self._server, None
+        if server:
+            await server.close(kill=kill)
+            self._access_log.close()
+
+    async def detach(self) -> None:
+        await self.stop()
+
+    async def _start(self, server: Server) -> None:
+        for address, handler in ((self._public, server.public), (self._peer, server.peer)):
+            try:
+                await server.listen(*address, handler)
+            except OSError as error:
+                await server.close(kill=True)
+                raise self._cannot_listen(address, error) from error
+        self._server = server
+
+    def _cannot_listen(self, address: tuple[str, int], error: OSError) -> ProxyError:
+        flag = "--http-port" if address is self._public else "--peer-port"
+        return ProxyError(
+            f"Cannot listen on {join_address(*address)} ({os.strerror(error.errno or 0)}); "
+            f"free that port or choose another with {flag}."
+        )

@@ -1,0 +1,70 @@
+"""Which app a request belongs to, and which of its targets should get it."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from towpath.model.proxy import Route
+from towpath.model.targets import TargetGroup
+
+
+class RouteTable:
+    """The HTTP routes, by group key and by what they claim."""
+
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}
+        self._keys: dict[tuple[str, str], str] = {}
+        self._depth = 0
+
+    def set(self, key: str, route: Route | None) -> None:
+        if old := self.routes.pop(key, None):
+            for claim in _claims(old.group):
+                # Within one change, another app may have taken the claim already.
+                if self._keys.get(claim) == key:
+                    del self._keys[claim]
+        if route and route.group.protocol == "http":
+            self.routes[key] = route
+            self._keys.update(dict.fromkeys(_claims(route.group), key))
+            self._depth = max(self._depth, route.group.route_prefix.count("/"))
+
+    def match(self, host_header: str, path: str) -> str | None:
+        """The longest whole-segment prefix wins, and any route for the host beats the others."""
+        if not path.startswith("/") or path.startswith("/-/"):
+            return None
+        segments = path.split("/", self._depth + 1)[: self._depth + 1]
+        for host in (host_header.partition(":")[0].lower().removesuffix("."), ""):
+            for length in range(len(segments), 0, -1):
+                if key := self._keys.get((host, "/".join(segments[:length]))):
+                    return key
+        return None
+
+    def listing(self) -> dict[str, str]:
+        return {
+            host + (prefix or "/"): self.routes[key].group.app_name
+            for (host, prefix), key in sorted(self._keys.items())
+        }
+
+
+def _claims(group: TargetGroup) -> list[tuple[str, str]]:
+    return [(host, group.route_prefix.rstrip("/")) for host in group.hosts or [""]]
+
+
+def stripped_prefix(group: TargetGroup) -> str:
+    """What comes off the front of each path; empty if nothing does."""
+    return group.route_prefix.rstrip("/") if group.strip_prefix else ""
+
+
+def choose(
+    route: Route, tried: Collection[str], running: Mapping[str, int], chance: Callable[[], float]
+) -> str | None:
+    """The id of a least busy target. A canary gets its share, whatever the number of replicas."""
+    group = route.group
+    usable = [target for target in group.targets if target not in route.avoid]
+    usable = [target for target in usable if target not in tried] or usable
+    if canary := group.canary:
+        wanted = chance() * 100 < canary.percent
+        side = [t for t in usable if (group.targets[t].revision == canary.revision) == wanted]
+        usable = side or usable
+    if not usable:
+        return None
+    fewest = min(running.get(target, 0) for target in usable)
+    tied = [target for target in usable if running.get(target, 0) == fewest]
+    return tied[int(chance() * len(tied))]

@@ -1,0 +1,120 @@
+"""The two listeners of a running proxy, and the pages that it answers itself."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from towpath.builtin.access_log import AccessLog
+from towpath.builtin.exchange import Exchange, Record, Refusal
+from towpath.builtin.headers import REQUEST_ID
+from towpath.builtin.state import MAX_HEADER_BYTES, State
+from towpath.model.targets import GROUP_HEADER, REFUSED_HEADER
+
+HEALTH_PATH = "/-/healthz"
+ROUTES_PATH = "/-/routes"
+STOP_GRACE_S = 2.0
+
+# A malformed request gets its 400. It should not also put a traceback in the agent's log.
+_logger = logging.getLogger(__name__)
+_logger.addFilter(
+    lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
+)
+
+_Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class Server:
+    def __init__(self, state: State, access_log: AccessLog) -> None:
+        self.state = state
+        self._access_log = access_log
+        self._listeners: list[tuple[asyncio.Server, web.Server]] = []
+
+    async def listen(self, ip: str, port: int, handler: _Handler) -> None:
+        loop, server = asyncio.get_running_loop(), web.Server(handler, handler_cancellation=True)
+
+        def connect() -> web.RequestHandler:
+            return web.RequestHandler(
+                server,
+                loop=loop,
+                keepalive_timeout=self.state.options.settings.keep_alive_timeout,
+                logger=_logger,
+                access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
+                auto_decompress=False,
+                max_line_size=MAX_HEADER_BYTES,
+                max_field_size=MAX_HEADER_BYTES,
+            )
+
+        self._listeners.append((await loop.create_server(connect, ip, port, backlog=4096), server))
+
+    async def close(self, *, kill: bool) -> None:
+        self.state.stopping = True
+        for listener, _ in self._listeners:
+            listener.close()
+        deadline = time.monotonic() + (0 if kill else STOP_GRACE_S)
+        while self.state.traffic.active and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for _, server in self._listeners:
+            if self.state.traffic.active:
+                for connection in server.connections:
+                    if connection.transport:
+                        connection.transport.abort()
+            server.pre_shutdown()
+            await server.shutdown(STOP_GRACE_S)
+        await self.state.session.close()
+
+    async def public(self, request: web.BaseRequest) -> web.StreamResponse:
+        record = Record(request.headers.get(REQUEST_ID) or str(uuid.uuid4()), time.monotonic())
+        path = request.rel_url.raw_path
+        if path == HEALTH_PATH:
+            return self._own(self._health(), record)
+        try:
+            return await self._route(request, path, record)
+        except Refusal as refusal:
+            return self._own(web.Response(status=refusal.status, text=f"{refusal}\n"), record)
+        finally:
+            if self.state.options.settings.access_log:
+                self._access_log.write(request, record)
+
+    async def peer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.rel_url.raw_path == HEALTH_PATH and GROUP_HEADER not in request.headers:
+            return self._health()
+        return web.Response(
+            status=503,
+            headers={REFUSED_HEADER: "1"},
+            text="The built-in proxy takes no forwarded or pinned requests.\n",
+        )
+
+    async def _route(
+        self, request: web.BaseRequest, path: str, record: Record
+    ) -> web.StreamResponse:
+        table = self.state.table
+        if not self.state.options.synced:
+            raise Refusal(503, "This proxy has not received its routes yet.")
+        if path == ROUTES_PATH:
+            return self._own(web.json_response(table.listing()), record)
+        key = table.match(request.headers.get("host", ""), path)
+        if key is None:
+            raise Refusal(404, f"No app has this route. {ROUTES_PATH} lists those that exist.")
+        record.app = table.routes[key].group.app_name
+        return await Exchange(self.state, request, key, record).run()
+
+    def _health(self) -> web.Response:
+        if self.state.draining:
+            return web.Response(status=503, text="This node is draining.\n")
+        if not self.state.options.synced:
+            return web.Response(status=503, text="This proxy has not received its routes yet.\n")
+        return web.Response(text="success")
+
+    def _own(self, response: web.Response, record: Record) -> web.Response:
+        record.status = response.status
+        response.headers[REQUEST_ID] = record.request_id
+        if response.status == 503:
+            response.headers["retry-after"] = "1"
+        if self.state.draining:
+            response.force_close()
+        return response

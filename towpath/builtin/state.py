@@ -1,0 +1,60 @@
+"""What every request of a running proxy consults."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+
+from towpath.builtin.routing import RouteTable
+from towpath.builtin.traffic import Traffic
+from towpath.model.proxy import ProxyOptions, Route
+
+MAX_HEADER_BYTES = 16 * 1024
+IDLE_CONNECTION_S = 1
+"""Well below the 5 s after which uvicorn closes one, so that no POST races that close."""
+
+
+class State:
+    def __init__(self, options: ProxyOptions, peer_address: str, notify: Callable[[], None]):
+        self.options = options
+        self.notify = notify
+        self.stopping = False
+        self.table = RouteTable()
+        self.traffic = Traffic()
+        self.session = _transparent_session()
+        self._peer_address = peer_address
+        self._changes: dict[str, asyncio.Event] = {}
+
+    @property
+    def draining(self) -> bool:
+        return self.options.draining or self.stopping
+
+    def home_of(self, route: Route) -> str | None:
+        """The proxy to forward to. This one enforces no limit, so it is never that proxy."""
+        return route.home if self.options.keys and route.home != self._peer_address else None
+
+    def set_route(self, key: str, route: Route | None) -> None:
+        self.table.set(key, route)
+        if change := self._changes.pop(key, None):
+            change.set()
+
+    async def route_changed(self, key: str, timeout_s: float) -> None:
+        """Return when this route changes, or else after the timeout."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._changes.setdefault(key, asyncio.Event()).wait()
+
+
+def _transparent_session() -> aiohttp.ClientSession:
+    """A client that adds, remembers, decodes and repeats nothing."""
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        auto_decompress=False,
+        max_field_size=MAX_HEADER_BYTES,
+    )
+    # aiohttp would send a PUT or DELETE again after a lost connection, and has no public switch.
+    session._retry_connection = False
+    return session
