@@ -191,6 +191,7 @@ def test_anchors_share_fields_and_own_fields_win(read):
         (app("targets: [127.0.0.1:1]"), "2: apps.a: command cannot go with targets"),
         (app() + "  replicas: 2\n", "4: apps.replicas: is a field of an app; indent it"),
         (app() + "\treplicas: 2\n", "4: is not valid YAML at column 1"),
+        ("```yaml\n" + app(), "1: is not valid YAML at column 1"),
         (app("health: a: b"), "4: is not valid YAML at column 14"),
         (app('cwd: "open', "route: /x"), "4: is not valid YAML at column 10"),
         (app("cwd: \x1b[0m"), "4: has the control character '\\x1b'"),
@@ -223,6 +224,11 @@ def test_a_mistake_is_named_with_its_line_and_field(refusal, content, start):
 )
 def test_a_mistake_in_json_is_named_likewise(refusal, old, new, start):
     assert refusal(CLEAN_JSON.replace(old, new), "apps.json").startswith(f"apps.json:{start}")
+
+
+def test_white_space_that_only_looks_right_is_named(refusal):
+    assert "replace the tab" in refusal(app() + "\troute: /a\n")
+    assert "no-break space on line 5" in refusal(app("env:", "  A:\xa01", "  B: 2"))
 
 
 def test_one_route_may_serve_different_hosts(read):

@@ -57,7 +57,7 @@ def test_no_gpus_differs_from_not_saying(load):
 
 
 def test_a_file_of_comments_changes_nothing(load):
-    assert load("# node: a\n") == load()
+    assert load("# node: a\n") == load("label:\n  # a: b\nhttp_port:\n") == load()
 
 
 def test_paths_start_from_where_they_were_written(load, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from towpath.cli.output import counted, local_time, note, say, say_json, say_tab
 from towpath.cli.waiting import wait_for_apps, wait_options
 from towpath.client.api import Api
 from towpath.client.errors import ApiError
-from towpath.config.app import MAX_REPLICAS, AppFile, RunSpec
+from towpath.config.app import AppFile, RunSpec
 from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.errors import ConfigError
@@ -91,7 +91,7 @@ async def apply(
 
 @click.command()
 @click.argument("app")
-@click.argument("count", metavar="N", type=click.IntRange(0, MAX_REPLICAS))
+@click.argument("count", metavar="N", type=int)
 @wait_options
 @connected
 async def scale(api: Api, app: str, count: int, wait: bool, timeout_s: float | None) -> None:

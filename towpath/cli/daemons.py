@@ -24,7 +24,7 @@ def with_state_dir(settings: S, name: str) -> S:
 @setting_options(ControllerSettings)
 @click.command()
 def controller(**options: Any) -> None:
-    """Run a controller, which keeps the apps and decides where they run."""
+    """Run a controller, which keeps the apps and places them."""
     settings = with_state_dir(settings_from(ControllerSettings, options), "controller")
     from towpath.controller.daemon import run_controller
 

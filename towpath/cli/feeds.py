@@ -101,7 +101,7 @@ def _event_line(event: Event) -> str:
 )
 @connected
 async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
-    """Show what the replicas of APP wrote, on all nodes, crashed ones too."""
+    """Show the output of APP's replicas, crashed ones too."""
     page = await api.logs(app, LogQuery(tail=tail))
     silent: list[str] = []
     while True:

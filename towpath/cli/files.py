@@ -16,7 +16,7 @@ FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
 @click.argument("file", type=FILE)
 @click.option("--defaults", is_flag=True, help="Also print the fields that FILE leaves out.")
 def check(file: Path, defaults: bool) -> None:
-    """Validate FILE without a cluster, and print it as it is understood."""
+    """Validate FILE offline, and print it as it is understood."""
     app_file, document = read_app_file(file)
     say_json(app_file.model_dump(mode="json", exclude_unset=not defaults))
     note(f"{document.name} is valid, with {counted(len(app_file.apps), 'app')}.")

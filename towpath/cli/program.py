@@ -1,6 +1,7 @@
 """The table of commands, and the one place where a failure becomes a sentence and an exit code."""
 
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -65,6 +66,8 @@ def towpath() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(towpath.main(arguments, prog_name="towpath", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -24,7 +24,7 @@ from towpath.model.status import Role
 )
 @click.pass_context
 def token(context: click.Context, state_dir: Path | None) -> None:
-    """Print the admin token of this machine's controller, or manage tokens."""
+    """Print the local controller's admin token, or manage tokens."""
     if context.invoked_subcommand is None:
         say(_made_token(state_dir) if state_dir else _local_token())
 

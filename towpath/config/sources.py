@@ -58,7 +58,12 @@ def _from_file(model: type[BaseModel], path: Path) -> dict[str, _Given]:
         if name in given:
             raise document.locate(ConfigError("is given twice; remove one of them", (key,)))
         given[name] = _Given(value, document.place((key,)), path.parent)
-    return given
+    # A blank stands for the default, as it does in a variable.
+    return {
+        name: each
+        for name, each in given.items()
+        if each.value is not None or name not in model.model_fields
+    }
 
 
 def _shaped(model: type[BaseModel], name: str, given: _Given) -> object:

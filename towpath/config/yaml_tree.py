@@ -64,8 +64,14 @@ class YamlReader:
         unfinished = "quoted scalar" in context or "simple key" in context
         mark = (error.context_mark if unfinished else error.problem_mark) or error.context_mark
         self.line = mark.line + 1
-        if self._text[mark.index : mark.index + 1] == "\t":
+        culprit = self._text[mark.index : mark.index + 1]
+        if culprit == "\t":
             remedy = "replace the tab with spaces"
+        elif culprit == "`":
+            remedy = "remove any ``` lines, and quote a value that starts with `"
+        elif (pasted := self._text.rfind("\xa0", max(0, mark.index - 200), mark.index)) >= 0:
+            line = self._text.count("\n", 0, pasted) + 1
+            remedy = f"replace the no-break space on line {line} with an ordinary one"
         elif "flow" in context:
             remedy = "close each [ and {, and quote values that contain , [ ] { or }"
         elif "double-quoted" in context:
