@@ -23,10 +23,8 @@ LogFormat = Literal["auto", "json", "text"]
 
 
 def controller_url(text: str) -> str:
-    url = text.strip().rstrip("/")
-    if "://" not in url:
-        url = f"http://{url}"
-    if not url.startswith(("http://", "https://")) or url.endswith("//"):
+    url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/")
+    if not url.startswith(("http://", "https://")):
         raise ValueError(f"{text!r} is not a controller URL; write it like http://HOST:7400")
     return url
 
