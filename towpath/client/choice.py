@@ -139,12 +139,17 @@ class Choice:
         reservation = Reservation(group=key, target=target_id, ttl_s=self._wish.ttl_s)
         answers = []
         for home in self._view.homes(group):
+            if link.closed:
+                return None
             lease = Lease(link.session, link.tasks, link.client_key, home, reservation)
             try:
                 status = await lease.take()
             except FAILED as error:
                 answers.append(f"{home.node}: {cause(error)}")
                 continue
+            if link.closed:
+                lease.release()
+                return None
             if status == 200:
                 self._view.found_home(group, home)
                 return lease

@@ -69,7 +69,7 @@ class Lease:
         """If both tries fail, the reservation expires."""
         for _ in range(2):
             with suppress(*FAILED):
-                if await self._ask("DELETE") < 500:
+                if self._session.closed or await self._ask("DELETE") < 500:
                     return
 
     async def _ask(self, method: str) -> int:

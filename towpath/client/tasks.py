@@ -21,10 +21,10 @@ class Tasks:
         return _start(work, self._brief)
 
     async def close(self) -> None:
-        for task in self._endless:
-            task.cancel()
         while tasks := self._endless | self._brief:
-            await asyncio.wait(tasks)
+            for task in self._endless:
+                task.cancel()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _start(work: Work, tasks: set[asyncio.Task[None]]) -> asyncio.Task[None]:
