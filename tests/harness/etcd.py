@@ -6,13 +6,14 @@ with Etcd(tmp_path / "etcd", members=3) as etcd:
 """
 
 import json
-import random
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import trustme
+
+from tests.harness.loopback import Loopback
 
 CLIENT_PORT, PEER_PORT = 23790, 23800
 START_TIMEOUT_S = 60
@@ -50,9 +51,8 @@ class Etcd:
 
     def __init__(self, directory: Path, members=1, *, tls=False, flags=()):
         directory.mkdir(parents=True, exist_ok=True)
-        pick = random.SystemRandom().randrange
-        network = f"127.{pick(64, 255)}.{pick(256)}"
-        self.members = [Member(f"{network}.{n + 1}", directory / f"m{n}") for n in range(members)]
+        self._block = Loopback()
+        self.members = [Member(self._block.ip(n + 1), directory / f"m{n}") for n in range(members)]
         self.ca_file, self.client_file = directory / "ca.pem", directory / "client.pem"
         self._scheme = "https" if tls else "http"
         self._client_flags = []
@@ -88,6 +88,7 @@ class Etcd:
     def stop(self):
         for member in self.members:
             member.kill()
+        self._block.close()
 
     def store(self, prefix=""):
         """The value of `--store`."""

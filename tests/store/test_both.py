@@ -92,8 +92,7 @@ async def test_a_kill_loses_no_acknowledged_commit_and_splits_none(
     stores, address, tmp_path, padding
 ):
     async with writer(address, tmp_path, padding) as process:
-        while await process.stdout.readline() != b"5\n":
-            assert process.returncode is None
+        await process.stdout.readuntil(b"5\n")
         process.kill()
         acknowledged = int((b"5\n" + await process.stdout.read()).split()[-1])
         await process.wait()

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from towpath.controller.store.journal import Head, apply, plan, replay
 
 WRITES = st.dictionaries(
-    st.sampled_from("abcde"), st.none() | st.integers(0, 3000).map("x".__mul__)
+    st.sampled_from("abcde"), st.none() | st.integers(0, 15_000).map("x".__mul__)
 )
 
 
@@ -13,9 +13,9 @@ WRITES = st.dictionaries(
 def test_a_commit_cut_short_at_any_step_is_invisible(commits):
     head, chunks, records = Head(), {}, {}
     for writes, cut_after in commits:
-        steps = list(plan(head, records, writes, chunk_bytes=1000))
+        steps = list(plan(head, records, writes, chunk_bytes=10_000))
         for step in steps[:cut_after]:
-            assert len(step.chunk) <= 1000
+            assert len(step.chunk) <= 10_000
             assert step.head.step > head.step
             chunks[step.index], head = step.chunk, Head.parse(step.head.text())
             if step is steps[-1]:
@@ -30,4 +30,4 @@ def test_the_journal_stays_in_proportion_to_the_records():
         *_, last = plan(head, records, writes)
         head = last.head
         apply(records, writes)
-        assert head.end - head.first < 600
+        assert head.end - head.first < 100

@@ -59,6 +59,11 @@ class Tenure:
                 task.cancel()
         return LeadershipLost(self.ended.result())
 
+    def confirm(self, read: Json) -> None:
+        """Raise `LeadershipLost` unless this read of the leader key shows this tenure."""
+        if [int(holder["create_revision"]) for holder in read.get("kvs", [])] != [self._term]:
+            raise self.end("The leader key in etcd is no longer this controller's.")
+
     async def close(self) -> None:
         self.end("This controller gave up the lead.")
         await asyncio.wait(self._tasks)
@@ -109,14 +114,16 @@ class Tenure:
         """A lease outlives a key that an operator deletes."""
         while True:
             try:
-                holder, revision = await _read(self._gateway, self._key, self._ttl_s / 4)
+                reply = await self._gateway.call(
+                    "kv/range", {"key": encode(self._key)}, self._ttl_s / 4
+                )
+                self.confirm(reply)
+            except LeadershipLost:
+                return
             except (Unavailable, Refused):
                 await asyncio.sleep(self._ttl_s / 5)
                 continue
-            if not holder or int(holder["create_revision"]) != self._term:
-                self.end("The leader key in etcd is no longer this controller's.")
-                return
-            await self._gateway.wait_for_change(self._key, revision, LEADER_WATCH_S)
+            await self._gateway.wait_for_change(self._key, reply, LEADER_WATCH_S)
 
 
 class Election:
@@ -149,15 +156,17 @@ class Election:
                 await self._revoke(RESIGN_TIMEOUT_S / 3)
 
     async def _round(self) -> Tenure | None:
-        holder, revision = await _read(self._gateway, self._key, self._timeout_s)
-        if holder is None:
+        # The read is linearizable, so it fails without quorum instead of naming a past leader.
+        reply = await self._gateway.call("kv/range", {"key": encode(self._key)}, self._timeout_s)
+        if "kvs" not in reply:
             self.leader = None
             return await self._campaign()
+        holder = reply["kvs"][0]
         if self._lease and holder.get("lease") == self._lease:
             await self._revoke(self._timeout_s)
         else:
             self._follow(holder)
-            await self._gateway.wait_for_change(self._key, revision, self._ttl_s / 2)
+            await self._gateway.wait_for_change(self._key, reply, self._ttl_s / 2)
         return None
 
     async def _campaign(self) -> Tenure | None:
@@ -209,9 +218,3 @@ class Election:
         self.trouble = trouble
         if time.monotonic() - self._seen_at > self._ttl_s:
             self.leader = None
-
-
-async def _read(gateway: Gateway, key: str, timeout_s: float) -> tuple[Json | None, int]:
-    """The key and the store's revision. The read is linearizable, so it fails without quorum."""
-    reply = await gateway.call("kv/range", {"key": encode(key)}, timeout_s)
-    return reply.get("kvs", [None])[0], int(reply["header"]["revision"])

@@ -26,7 +26,8 @@ from towpath.controller.store.journal import Damaged, Head, Step
 
 log = structlog.get_logger(__name__)
 
-CHUNKS_PER_READ = 32
+CHUNKS_PER_READ = 12
+"""Some releases' gateway passes no reply above 4 MiB."""
 
 
 class EtcdStore:
@@ -115,6 +116,8 @@ class EtcdStore:
             else:
                 self._records = {}
         except Damaged as error:
+            # To a deposed reader, its successor's compaction looks like damage.
+            tenure.confirm(await self._insist(tenure, "kv/range", {"key": tenure.fence["key"]}))
             raise StoreError(
                 f"The state under {self._prefix} in etcd is damaged ({error}); restore etcd, or "
                 "end --store with a new prefix and run `towpath restore`."
@@ -133,12 +136,8 @@ class EtcdStore:
         return next(iter(await self._read(tenure, {"key": self._head_key})), None)
 
     async def _read(self, tenure: Tenure, keys: Json) -> list[bytes]:
-        """Fenced too: a successor's compaction would look like damage to a deposed reader."""
-        request = {"compare": [tenure.fence], "success": [{"request_range": keys}]}
-        reply = await self._transact(tenure, request)
-        if not reply.get("succeeded"):
-            raise tenure.end("The leader key in etcd is no longer this controller's.")
-        found = reply["responses"][0]["response_range"].get("kvs", [])
+        """Not in a transaction: some releases of etcd refuse even one that only reads when full."""
+        found = (await self._insist(tenure, "kv/range", keys)).get("kvs", [])
         return [b64decode(entry.get("value", "")) for entry in found]
 
     async def _append(self, tenure: Tenure, writes: Writes) -> None:
@@ -153,7 +152,7 @@ class EtcdStore:
     async def _take(self, tenure: Tenure, step: Step) -> None:
         refusal = None
         try:
-            if (await self._transact(tenure, self._request(tenure, step))).get("succeeded"):
+            if (await self._insist(tenure, "kv/txn", self._request(tenure, step))).get("succeeded"):
                 return
         except Refused as error:
             refusal = error
@@ -164,7 +163,7 @@ class EtcdStore:
             return
         if refusal and found == (self._head and self._head.text()):
             raise WriteRefused(str(refusal)) from refusal
-        raise tenure.end("The state in etcd was changed or restored behind this controller's back.")
+        raise tenure.end("etcd refused a write: another controller leads, or etcd was restored.")
 
     def _request(self, tenure: Tenure, step: Step) -> Json:
         before = self._head
@@ -183,13 +182,13 @@ class EtcdStore:
             writes.append({"request_delete_range": self._chunk_range(step.head.end)})
         return {"compare": [tenure.fence, {"key": self._head_key, **unchanged}], "success": writes}
 
-    async def _transact(self, tenure: Tenure, request: Json) -> Json:
+    async def _insist(self, tenure: Tenure, path: str, request: Json) -> Json:
         """Retry with growing patience, for as long as a dead leader would have been waited for."""
         give_up_at = time.monotonic() + 2 * self._ttl_s
         timeout_s = self._ttl_s / 4
         while True:
             try:
-                return await self._gateway.call("kv/txn", request, timeout_s)
+                return await self._gateway.call(path, request, timeout_s)
             except Unavailable as error:
                 if time.monotonic() > give_up_at:
                     raise tenure.end(str(error)) from error

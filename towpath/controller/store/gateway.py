@@ -125,9 +125,11 @@ class Gateway:
             "and that most of etcd's members are running."
         )
 
-    async def wait_for_change(self, key: str, after_revision: int, timeout_s: float) -> None:
-        """Only a hint to read the key again: it also returns on a failure and on the timeout."""
-        body = {"create_request": {"key": encode(key), "start_revision": after_revision + 1}}
+    async def wait_for_change(self, key: str, since: Json, timeout_s: float) -> None:
+        """`since` is the reply to a read. This is only a hint to read again, since it also
+        returns on a failure and on the timeout."""
+        revision = int(since["header"]["revision"]) + 1
+        body = {"create_request": {"key": encode(key), "start_revision": revision}}
         with suppress(ValueError, *_FAILURES):
             async with self._post(self._addresses[0], "watch", body, timeout_s) as response:
                 async for line in response.content:

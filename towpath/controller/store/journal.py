@@ -14,7 +14,7 @@ from towpath.controller.store.base import Records, StoreError, Writes
 
 FORMAT = 1
 CHUNK_BYTES = 256 * 1024
-KEY_COST_BYTES = 512
+KEY_COST_BYTES = 4096
 """What a chunk is taken to weigh beyond its data, so that many small commits are compacted too."""
 
 
