@@ -211,7 +211,7 @@ class Exchange:
         response.headers.update(connection="upgrade", upgrade="websocket")
         response.force_close()
         await response.prepare(self._request)
-        if reply.connection and reply.connection.protocol:
+        if reply.connection is not None and reply.connection.protocol is not None:
             await tunnel(self._request.protocol, reply.connection.protocol, attempt.progressed)
         return response
 
