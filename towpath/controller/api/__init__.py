@@ -1,0 +1,1 @@
+"""Private. The controller's HTTP API."""

@@ -1,0 +1,46 @@
+"""Putting one question to every agent."""
+
+import asyncio
+from typing import TypeVar
+
+import aiohttp
+from pydantic import ValidationError
+
+from towpath.config.units import join_address
+from towpath.controller.api.routing import Call
+from towpath.controller.decide.records import NodeRecord
+from towpath.model.wire import Wire
+
+W = TypeVar("W", bound=Wire)
+
+_AT_ONCE = 64
+_DEADLINE_S = 5
+
+
+async def ask_agents(
+    call: Call, path: str, reply: type[W], body: Wire | None = None
+) -> dict[str, W | None]:
+    """By node; None for one that did not answer."""
+    state, turn = call.leader.state, asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(node: NodeRecord) -> W | None:
+        if node.lost:
+            return None
+        try:
+            async with (
+                turn,
+                call.controller.session.request(
+                    "POST" if body else "GET",
+                    f"http://{join_address(node.facts.address, node.facts.agent_port)}{path}",
+                    json=body and body.document(),
+                    headers={"Authorization": f"Bearer {state.cluster.keys.peer}"},
+                    timeout=aiohttp.ClientTimeout(total=_DEADLINE_S),
+                    raise_for_status=True,
+                ) as response,
+            ):
+                return reply.model_validate_json(await response.read())
+        except (aiohttp.ClientError, TimeoutError, ValidationError):
+            return None
+
+    nodes = dict(sorted(state.nodes.items()))
+    return dict(zip(nodes, await asyncio.gather(*map(ask, nodes.values())), strict=True))

@@ -1,0 +1,127 @@
+"""Routes about apps."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
+from towpath.controller.api.agents import ask_agents
+from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
+from towpath.controller.api.routing import Call, Routes
+from towpath.controller.decide import commands, reports
+from towpath.controller.decide.state import Refusal, State
+from towpath.model.report import LogPage, LogQuery
+from towpath.model.status import Change, Changes, Revisions
+
+T = TypeVar("T")
+R = TypeVar("R", bound=RunSpec)
+route = Routes()
+
+
+def _visible(call: Call, run: R) -> R:
+    if call.role == "admin":
+        return run
+    return run.model_copy(update={"env": dict.fromkeys(run.env, "<hidden>")})
+
+
+async def _change(call: Call, command: Callable[[State], T]) -> T:
+    return await (call.leader.read if call.flag("dry_run") else call.leader.command)(command)
+
+
+@route("GET /v1/apps", "reader", Apps)
+async def list_apps(call: Call) -> Apps:
+    """Every app's spec."""
+    apps = await call.leader.read(lambda state: dict(state.apps))
+    return Apps(apps={name: _visible(call, apps[name].spec) for name in sorted(apps)})
+
+
+@route("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
+async def apply(call: Call) -> Changes:
+    """Apply an app file, all or nothing."""
+    specs, prune = (await call.body(AppFile)).apps, call.flag("prune")
+    changes = await _change(call, lambda state: commands.apply(state, specs, prune=prune))
+    return Changes(apps=changes)
+
+
+@route("GET /v1/apps/{name}", "reader", AppSpec)
+async def get_app(call: Call) -> AppSpec:
+    """An app's spec."""
+    app = await call.leader.read(lambda state: commands.find(state, call.name))
+    return _visible(call, app.spec)
+
+
+@route("PUT /v1/apps/{name}", "admin", Change, AppSpec, dry_run="boolean")
+async def put_app(call: Call) -> Change:
+    """Create or change one app."""
+    try:
+        name = check_name(call.name)
+    except ValueError as error:
+        raise Refusal(422, f"The app's name {error}.", "name") from None
+    spec = await call.body(AppSpec)
+    try:
+        return (await _change(call, lambda state: commands.apply(state, {name: spec})))[name]
+    except Refusal as refusal:
+        refusal.field = refusal.field and refusal.field.removeprefix(f"apps.{name}.")
+        raise
+
+
+@route("DELETE /v1/apps/{name}", "admin", Change, dry_run="boolean")
+async def delete_app(call: Call) -> Change:
+    """Remove an app's routes, then drain and stop its replicas."""
+    return await _change(call, lambda state: commands.delete(state, call.name))
+
+
+@route("POST /v1/apps/{name}/scale", "admin", Change, Scale, dry_run="boolean")
+async def scale(call: Call) -> Change:
+    """Set a fixed count of replicas."""
+    count = (await call.body(Scale)).replicas
+    return await _change(call, lambda state: commands.scale(state, call.name, count))
+
+
+@route("POST /v1/apps/{name}/restart", "admin", Change, dry_run="boolean")
+async def restart(call: Call) -> Change:
+    """Replace every replica in a rollout."""
+    return await _change(call, lambda state: commands.restart(state, call.name))
+
+
+@route("POST /v1/apps/{name}/rollback", "admin", Change, Rollback, dry_run="boolean")
+async def rollback(call: Call) -> Change:
+    """Return to an earlier revision."""
+    number = (await call.body(Rollback)).revision
+    return await _change(call, lambda state: commands.rollback(state, call.name, number))
+
+
+@route("POST /v1/apps/{name}/promote", "admin", Change, dry_run="boolean")
+async def promote(call: Call) -> Change:
+    """Give a canary all requests."""
+    return await _change(call, lambda state: commands.promote(state, call.name))
+
+
+@route("GET /v1/apps/{name}/revisions", "reader", Revisions)
+async def revisions(call: Call) -> Revisions:
+    """The revisions that are kept."""
+    app = await call.leader.read(lambda state: commands.find(state, call.name))
+    kept = [each.model_copy(update={"run": _visible(call, each.run)}) for each in app.revisions]
+    return Revisions(current=app.current, stable=app.stable, revisions=kept)
+
+
+@route("POST /v1/apps/{name}/wake", "reader", Done)
+async def wake(call: Call) -> Done:
+    """Count one request, which wakes an app that is at zero."""
+    call.leader.observe(lambda state: reports.wake(state, commands.find(state, call.name).name))
+    return Done()
+
+
+@route("POST /v1/apps/{name}/logs", "admin", LogPage, LogQuery)
+async def logs(call: Call) -> LogPage:
+    """The output of an app's replicas, from every node."""
+    app = await call.leader.read(lambda state: commands.find(state, call.name))
+    query = await call.body(LogQuery)
+    answers = await ask_agents(call, f"/v1/logs/{app.name}", LogPage, query)
+    pages = [page for page in answers.values() if page]
+    unreachable = [node for node, page in answers.items() if page is None]
+    # A node that did not answer keeps its place, so that nothing is shown twice.
+    cursor = dict(query.cursor) if unreachable else {}
+    for page in pages:
+        cursor |= page.cursor
+    lines = [line for page in pages for line in page.lines]
+    return LogPage(lines=lines, cursor=cursor, unreachable=unreachable)

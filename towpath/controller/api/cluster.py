@@ -1,0 +1,93 @@
+"""Routes about the cluster as a whole: shutdown, tokens, logging and backups."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from towpath.controller import backup, tokens
+from towpath.controller.api.bodies import ClientKey, Done, NewLogging, NewToken, Restored, Tokens
+from towpath.controller.api.routing import Call, Routes, read
+from towpath.controller.decide import shutdown
+from towpath.controller.decide.records import AppRecord, ClusterRecord
+from towpath.model.assignment import Logging
+from towpath.model.status import TokenInfo
+
+route = Routes()
+
+_RECOVERY_S = 20
+
+
+@route("POST /v1/shutdown", "admin", Done)
+async def shut_down(call: Call) -> Done:
+    """Drain every proxy, then stop every replica. Specs are kept."""
+    await call.leader.command(shutdown.shut_down)
+    return Done()
+
+
+@route("POST /v1/resume", "admin", Done)
+async def resume(call: Call) -> Done:
+    """Start again after a shutdown."""
+    await call.leader.command(shutdown.resume)
+    return Done()
+
+
+@route("GET /v1/tokens", "admin", Tokens)
+async def list_tokens(call: Call) -> Tokens:
+    """The id and role of every token."""
+    return Tokens(tokens=await call.leader.read(tokens.listed))
+
+
+@route("POST /v1/tokens", "admin", TokenInfo, NewToken)
+async def create_token(call: Call) -> TokenInfo:
+    """Make a token. Only this reply has it."""
+    role = (await call.body(NewToken)).role
+    return await call.leader.command(lambda state: tokens.create(state, role))
+
+
+@route("DELETE /v1/tokens/{name}", "admin", Done)
+async def revoke_token(call: Call) -> Done:
+    """Revoke a token by its id."""
+    await call.leader.command(lambda state: tokens.revoke(state, call.name, call.controller.token))
+    return Done()
+
+
+@route("GET /v1/client-key", "reader", ClientKey)
+async def client_key(call: Call) -> ClientKey:
+    """The key with which the Python client reserves slots and pins requests."""
+    return ClientKey(key=call.leader.state.cluster.keys.client)
+
+
+@route("GET /v1/logging", "reader", Logging)
+async def get_logging(call: Call) -> Logging:
+    """The log level and format that override the daemons' own."""
+    return await call.leader.read(lambda state: state.cluster.logging)
+
+
+@route("PUT /v1/logging", "admin", Logging, NewLogging)
+async def put_logging(call: Call) -> Logging:
+    """Set the log level and format of every daemon. An absent field gives it back to them."""
+    logging = Logging(**dict(await call.body(NewLogging)))
+    await call.leader.command(lambda state: state.put(state.cluster.but(logging=logging)))
+    return logging
+
+
+@route("GET /v1/backup", "admin", backup.Backup)
+async def back_up(call: Call) -> backup.Backup:
+    """Every record of the cluster."""
+    return await call.leader.read(backup.back_up)
+
+
+@route("POST /v1/restore", "admin", Restored, backup.Backup, force="boolean")
+async def restore(call: Call) -> Restored:
+    """Replace every record with those of a backup."""
+    records = backup.read_backup(await read(call.request, backup.MAX_BYTES))
+    replacement = partial(backup.restored, records=records, force=call.flag("force"))
+    # Shielded, as a commit must not be cut short by a client that hangs up.
+    await asyncio.shield(call.leader.replace_all(replacement))
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RECOVERY_S):
+            await call.controller.led_after(call.term)
+    return Restored(
+        cluster=next(record.id for record in records if isinstance(record, ClusterRecord)),
+        apps=sum(isinstance(record, AppRecord) for record in records),
+    )

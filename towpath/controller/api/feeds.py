@@ -1,0 +1,115 @@
+"""Routes that tell what the cluster is doing."""
+
+import json
+import math
+
+from aiohttp import web
+from yarl import URL
+
+from towpath.config.units import join_address
+from towpath.controller.api.agents import ask_agents
+from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
+from towpath.controller.api.routing import Call, Routes
+from towpath.controller.decide.state import Refusal
+from towpath.controller.decide.status import status
+from towpath.controller.leader import NOT_LEADING
+from towpath.longpoll.host import HostClosed
+from towpath.model import targets
+from towpath.model.status import Finding, Status
+
+route = Routes()
+
+_KEYS = (targets.TARGET_GROUPS, targets.PROXIES, targets.NODES, targets.EVENTS, targets.STATUS)
+_FAMILIES = (targets.TARGET_GROUPS, targets.LOAD, targets.ASSIGNMENT)
+_DEFAULT_WAIT_S = 30
+_LONGEST_NAME = 63
+
+
+@route("GET /v1/status", "reader", Status, app="string", node="string")
+async def get_status(call: Call) -> Status:
+    """The state of every app and node, or of only those named."""
+    apps, nodes = (call.request.query.getall(name, []) for name in ("app", "node"))
+    admin = call.role == "admin"
+    found = await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
+    if trouble := call.leader.trouble:
+        return found.model_copy(update={"notes": [*found.notes, trouble]})
+    return found
+
+
+@route(
+    "GET /v1/watch/{key:.+}", "reader", PollReply, cursor="string", wait="number", delta="boolean"
+)
+async def watch(call: Call) -> web.Response:
+    """Long-poll one key."""
+    key, query = call.request.match_info["key"], call.request.query
+    family, _, name = key.partition("/")
+    if key not in _KEYS and not (family in _FAMILIES and 0 < len(name) <= _LONGEST_NAME):
+        keys = ", ".join([*_KEYS, f"{targets.TARGET_GROUPS}/APP", f"{targets.LOAD}/APP"])
+        raise Refusal(404, f"There is no key {key[:100]!r}; use one of {keys}.")
+    if family == targets.ASSIGNMENT:
+        call.require("agent")
+    wait_s = _seconds(query.get("wait", _DEFAULT_WAIT_S))
+    await call.term.sampled.polled(key)
+    try:
+        reply = await call.leader.feeds.poll(key, query.get("cursor"), wait_s, call.flag("delta"))
+    except HostClosed:
+        raise Refusal(503, NOT_LEADING) from None
+    if call.token_id not in call.leader.state.tokens:
+        raise Refusal(401, "The token has been revoked; use another.")
+    return web.Response(body=reply, content_type="application/json")
+
+
+def _seconds(text: str | float) -> float:
+    try:
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise Refusal(422, "The parameter wait takes seconds, like 30; correct it.", "wait")
+
+
+@route("GET /metrics", "reader", str)
+async def metrics(call: Call) -> web.Response:
+    """The leader's metrics, for Prometheus."""
+    subscribers = call.leader.feeds.subscribers
+    body = await call.leader.read(
+        lambda state: call.controller.metrics.exposition(state, subscribers)
+    )
+    return web.Response(body=body, content_type="text/plain", charset="utf-8")
+
+
+@route("GET /v1/sd/prometheus", "reader", list[ScrapeTargets])
+async def discovery(call: Call) -> web.Response:
+    """Every endpoint to scrape, for Prometheus's HTTP service discovery."""
+    url = URL(call.controller.url)
+    # The URL that reached a lone controller is known to work; its own may be on loopback.
+    alone = call.controller.settings.store == "sqlite" and not call.controller.settings.advertise
+    address = call.request.host if alone else join_address(url.host or "", url.port or 0)
+    found = [
+        ScrapeTargets(targets=[address], labels={"role": "controller", "__scheme__": url.scheme})
+    ]
+    for name, node in sorted(call.leader.state.nodes.items()):
+        labels = {"role": "agent", "node": name, "__scheme__": "http"}
+        address = join_address(node.facts.address, node.facts.agent_port)
+        found.append(ScrapeTargets(targets=[address], labels=labels))
+    return web.json_response(text=json.dumps([each.document() for each in found]))
+
+
+@route("GET /v1/doctor", "reader", Findings)
+async def doctor(call: Call) -> Findings:
+    """Every agent's checks of its node."""
+    findings: list[Finding] = []
+    for node, answer in (await ask_agents(call, "/v1/doctor", Findings)).items():
+        remedy = "Start its agent and open its --agent-port to the controller, or forget the node."
+        findings.append(
+            Finding(
+                check="agent",
+                ok=answer is not None,
+                detail=f"The controller {'reaches' if answer else 'cannot reach'} this agent.",
+                remedy=None if answer else remedy,
+                node=node,
+            )
+        )
+        for finding in answer.findings if answer else ():
+            findings.append(finding.model_copy(update={"node": node}))
+    return Findings(findings=findings)

@@ -1,0 +1,54 @@
+"""A follower passes requests on to the leader.
+
+It does not redirect, because HTTP clients drop the token when a redirect changes the host.
+"""
+
+import asyncio
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from towpath.controller.controller import Controller
+from towpath.controller.decide.state import Refusal
+
+FORWARDED = "x-towpath-forwarded"
+_PASSED_ON = ("Authorization", "Content-Type", "Content-Length")
+_PASSED_BACK = ("Content-Type", "Retry-After", "WWW-Authenticate")
+_TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
+_LOOK_AGAIN_S = 0.5
+
+
+async def forward(request: web.Request, controller: Controller, leader: str) -> web.Response:
+    exchange = asyncio.create_task(_exchange(request, controller.session, leader))
+    try:
+        # A leader that is paused or cut off never answers, so its successor ends the wait.
+        while not exchange.done() and controller.store.leader == leader:
+            await asyncio.wait([exchange], timeout=_LOOK_AGAIN_S)
+        if exchange.done():
+            return exchange.result()
+        cause = "The leader changed"
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = f"The leader at {leader} did not answer ({error or 'timed out'})"
+    finally:
+        exchange.cancel()
+    doubt = "" if request.method == "GET" else "check whether the change was made, then "
+    raise Refusal(503, f"{cause}; {doubt}try again.")
+
+
+async def _exchange(
+    request: web.Request, session: aiohttp.ClientSession, leader: str
+) -> web.Response:
+    headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+    async with session.request(
+        request.method,
+        URL(leader + request.raw_path, encoded=True),
+        headers=headers | {FORWARDED: "1"},
+        data=request.content if request.can_read_body else None,
+        timeout=_TIMEOUT,
+        allow_redirects=False,
+    ) as response:
+        headers = {
+            name: response.headers[name] for name in _PASSED_BACK if name in response.headers
+        }
+        return web.Response(status=response.status, body=await response.read(), headers=headers)

@@ -1,0 +1,108 @@
+"""How a route is declared. One table feeds the server, the role check and `/openapi.json`."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel
+
+from towpath.config.body import parse_body
+from towpath.controller.controller import Controller, Term
+from towpath.controller.decide.state import Refusal
+from towpath.controller.leader import Leader
+from towpath.model.status import Role
+
+M = TypeVar("M", bound=BaseModel)
+
+MAX_BODY_BYTES = 8 * 2**20
+RANKS: Mapping[Role, int] = {"reader": 0, "agent": 1, "admin": 2}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request that has reached the leader with a good token."""
+
+    request: web.Request
+    controller: Controller
+    term: Term
+    role: Role
+    token_id: str
+
+    @property
+    def leader(self) -> Leader:
+        return self.term.leader
+
+    @property
+    def name(self) -> str:
+        return self.request.match_info["name"]
+
+    def require(self, role: Role) -> None:
+        if RANKS[self.role] < RANKS[role]:
+            raise Refusal(
+                403,
+                f"This needs the role {role}, and the token has {self.role}; use another token.",
+            )
+
+    def flag(self, name: str) -> bool:
+        value = self.request.query.get(name, "0").lower()
+        if value not in ("0", "1", "true", "false"):
+            raise Refusal(422, f"The parameter {name} takes 1 or 0; correct it.", name)
+        return value in ("1", "true")
+
+    async def body(self, model: type[M]) -> M:
+        return parse_body(model, await read(self.request, MAX_BODY_BYTES) or b"{}")
+
+
+async def read(request: web.Request, limit: int) -> bytes:
+    too_large = Refusal(413, f"The body is larger than {limit // 2**20} MiB; send less at once.")
+    if (request.content_length or 0) > limit:
+        raise too_large
+    try:
+        return await request.clone(client_max_size=limit).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+
+
+Handler = Callable[[Call], Awaitable[BaseModel | web.StreamResponse]]
+Parameter = Literal["boolean", "string", "number"]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    role: Role
+    handler: Handler
+    reply: Any
+    body: type[BaseModel] | None
+    query: Mapping[str, Parameter]
+
+
+@dataclass
+class Routes:
+    table: list[Route] = field(default_factory=list)
+
+    def __call__(
+        self,
+        line: str,
+        role: Role,
+        reply: Any,
+        body: type[BaseModel] | None = None,
+        /,
+        **query: Parameter,
+    ) -> Callable[[Handler], Handler]:
+        """`line` is like `GET /v1/status`. The handler's docstring is its summary."""
+        method, path = line.split()
+
+        def declare(handler: Handler) -> Handler:
+            self.table.append(Route(method, path, role, handler, reply, body, query))
+            return handler
+
+        return declare
+
+
+def json_response(model: BaseModel, status: int = 200) -> web.Response:
+    return web.Response(
+        text=model.model_dump_json(), content_type="application/json", status=status
+    )

@@ -1,0 +1,131 @@
+"""The way of a request: to the leader, past the token check, to its route, and back."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from towpath.config.errors import ConfigError
+from towpath.controller.api import apps, cluster, feeds, nodes
+from towpath.controller.api.bodies import Health
+from towpath.controller.api.forward import FORWARDED, forward
+from towpath.controller.api.gate import WINDOW_S, Gate, bearer
+from towpath.controller.api.openapi import describe
+from towpath.controller.api.routing import Call, Route, Routes, json_response
+from towpath.controller.controller import Controller, Term
+from towpath.controller.decide.state import Refusal
+from towpath.model.status import Problem
+
+route = Routes()
+
+_DASHBOARD = Path(__file__).parent.parent / "dashboard"
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": str(WINDOW_S)},
+    503: {"Retry-After": "1"},
+}
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def _problem(status: int, error: str, field: str | None = None) -> web.Response:
+    response = json_response(Problem(error=error, field=field), status)
+    response.headers.update(_ERROR_HEADERS.get(status, {}))
+    return response
+
+
+def _explained(handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Refusal as refusal:
+            return _problem(refusal.status, str(refusal), refusal.field)
+        except ConfigError as error:
+            return _problem(422, str(error), error.field)
+
+    return handle
+
+
+class _Server:
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._gate = controller, Gate()
+
+    @property
+    def _term(self) -> Term | None:
+        term = self._controller.term
+        return term if term and term.leader.leading else None
+
+    def _leaderless(self) -> Refusal:
+        trouble = self._controller.trouble or self._controller.store.trouble
+        return Refusal(503, trouble or "No controller leads yet; try again in a moment.")
+
+    async def serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        if (term := self._term) is None:
+            bearer(request)
+            if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
+                return await forward(request, self._controller, leader)
+            raise self._leaderless()
+        token = self._gate.admit(request, term.leader.state)
+        call = Call(request, self._controller, term, token.role, token.key)
+        call.require(route.role)
+        reply = await route.handler(call)
+        return reply if isinstance(reply, web.StreamResponse) else json_response(reply)
+
+    async def health(self, request: web.Request) -> web.Response:
+        if self._term is None and self._controller.store.leader is None:
+            raise self._leaderless()
+        return json_response(Health(status="leader" if self._term else "follower"))
+
+
+@route("GET /openapi.json", "reader", dict[str, Any])
+async def openapi(call: Call) -> web.Response:
+    """This description."""
+    return web.json_response(describe(ROUTES))
+
+
+ROUTES = [
+    *apps.route.table,
+    *nodes.route.table,
+    *feeds.route.table,
+    *cluster.route.table,
+    *route.table,
+]
+
+
+async def _page(path: Path, request: web.Request) -> web.FileResponse:
+    return web.FileResponse(path, headers=_PAGE_HEADERS)
+
+
+async def _unknown(request: web.Request) -> web.Response:
+    methods = sorted(
+        {
+            method
+            for resource in request.app.router.resources()
+            if resource.name != "unknown"
+            for method in (await resource.resolve(request))[1]
+        }
+    )
+    if methods:
+        response = _problem(405, f"This route does not take {request.method}; use {methods[0]}.")
+        response.headers["Allow"] = ", ".join(methods)
+        return response
+    return _problem(404, "There is no such route; /openapi.json lists them.")
+
+
+def make_app(controller: Controller) -> web.Application:
+    app, server = web.Application(), _Server(controller)
+    for each in ROUTES:
+        app.router.add_route(each.method, each.path, _explained(partial(server.serve, each)))
+    app.router.add_get("/healthz", _explained(server.health))
+    app.router.add_get("/", partial(_page, _DASHBOARD / "index.html"))
+    for path in _DASHBOARD.glob("*.*"):
+        app.router.add_get(f"/dashboard/{path.name}", partial(_page, path))
+    app.router.add_route("*", "/{path:.*}", _unknown, name="unknown")
+    return app

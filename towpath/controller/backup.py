@@ -1,0 +1,73 @@
+"""The backup file: every record of a cluster, whichever store it came from."""
+
+import hashlib
+import json
+
+from pydantic import ValidationError
+
+from towpath.controller.decide.records import (
+    ClusterRecord,
+    Record,
+    UnreadableRecords,
+    parse_records,
+)
+from towpath.controller.decide.state import Refusal, State
+from towpath.model.wire import Wire
+
+FORMAT = 1
+MAX_BYTES = 256 * 2**20
+
+
+class _Header(Wire):
+    towpath_backup: int
+
+
+class Backup(_Header):
+    created_at: float
+    sha256: str
+    records: dict[str, str]
+
+
+def _checksum(records: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps(records, sort_keys=True).encode()).hexdigest()
+
+
+def back_up(state: State) -> Backup:
+    records = {record.path: record.text() for record in state.records()}
+    return Backup(
+        towpath_backup=FORMAT, created_at=state.wall, sha256=_checksum(records), records=records
+    )
+
+
+def read_backup(data: bytes) -> list[Record]:
+    try:
+        text = data.decode("utf-8-sig")
+        if (found := _Header.model_validate_json(text).towpath_backup) > FORMAT:
+            raise UnreadableRecords(
+                f"it has format {found} and this release reads up to {FORMAT}; upgrade Towpath"
+            )
+        backup = Backup.model_validate_json(text)
+        if not backup.records or backup.sha256 != _checksum(backup.records):
+            raise UnreadableRecords(
+                "its checksum is wrong, so it was edited or damaged; use another"
+            )
+        return parse_records(backup.records)
+    except (ValidationError, UnicodeDecodeError):
+        raise Refusal(422, "That is not a whole backup; make one with `towpath backup`.") from None
+    except UnreadableRecords as error:
+        raise Refusal(422, f"The backup cannot be restored: {error}.") from None
+
+
+def restored(state: State, records: list[Record], *, force: bool) -> list[Record]:
+    """The records to store. Their term goes on from this one's, or agents would refuse it."""
+    if state.apps and not force:
+        raise Refusal(
+            409,
+            f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",
+        )
+    return [
+        record.but(term=max(record.term, state.cluster.term))
+        if isinstance(record, ClusterRecord)
+        else record
+        for record in records
+    ]

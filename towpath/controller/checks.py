@@ -1,0 +1,68 @@
+"""The controller's own checks of each proxy, which do not pass through the node's agent."""
+
+import asyncio
+import errno
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+
+from towpath.controller.decide.proxies import record_check, record_replica_check
+from towpath.controller.decide.records import NodeRecord
+from towpath.controller.decide.state import Check
+from towpath.controller.leader import Leader
+
+
+class Checks:
+    def __init__(self, leader: Leader, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup):
+        self._leader, self._session, self._tasks = leader, session, tasks
+        self._interval_s = leader.state.settings.proxy_check_interval
+        self._hurry: dict[str, asyncio.Event] = {}
+
+    def check_soon(self, name: str) -> None:
+        if name not in self._hurry:
+            self._hurry[name] = asyncio.Event()
+            self._tasks.create_task(self._watch(name))
+        self._hurry[name].set()
+
+    async def _watch(self, name: str) -> None:
+        state, hurry = self._leader.state, self._hurry[name]
+        while node := state.nodes.get(name):
+            hurry.clear()
+            next_at = asyncio.get_running_loop().time() + self._interval_s
+            since = state.node_views[name].proxy_since
+            if node.runs_proxy:
+                news = partial(record_check, name=name, check=await self._ask(node))
+            else:
+                accepts = not node.lost or await self._a_replica_accepts(node)
+                news = partial(record_replica_check, name=name, accepts=accepts)
+            if name in state.nodes and state.node_views[name].proxy_since == since:
+                self._leader.observe(news)
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(next_at):
+                    await hurry.wait()
+        del self._hurry[name]
+
+    async def _ask(self, node: NodeRecord) -> Check:
+        try:
+            async with self._session.get(
+                f"http://{node.peer_address}/-/healthz",
+                timeout=aiohttp.ClientTimeout(total=self._interval_s),
+                allow_redirects=False,
+            ) as response:
+                await response.content.read(1024)
+                return "ready" if response.status == 200 else "answered"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return "refused" if getattr(error, "errno", None) == errno.ECONNREFUSED else "silent"
+
+    async def _a_replica_accepts(self, node: NodeRecord) -> bool:
+        for replica in self._leader.state.replicas_on(node.name):
+            if replica.ready:
+                with suppress(OSError, TimeoutError):
+                    async with asyncio.timeout(self._interval_s):
+                        port = min(replica.ports.values())
+                        _, writer = await asyncio.open_connection(replica.ip, port)
+                    writer.close()
+                    return True
+                break
+        return False

@@ -1,0 +1,132 @@
+"""One controller process: it waits to lead, recovers, leads, and waits again."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import dataclass
+
+import aiohttp
+import structlog
+
+from towpath.config.settings import ControllerSettings
+from towpath.controller import tokens
+from towpath.controller.checks import Checks
+from towpath.controller.decide.records import ClusterRecord, UnreadableRecords, parse_records
+from towpath.controller.decide.shutdown import resume
+from towpath.controller.decide.state import Refusal, State
+from towpath.controller.leader import RETRY_S, Leader
+from towpath.controller.metrics import Metrics
+from towpath.controller.sampled import SampledFeeds
+from towpath.controller.store import LeadershipLost, Records, Store, StoreError, WriteRefused
+from towpath.model.assignment import ClusterKeys, Logging
+from towpath.system.errors import DaemonError
+from towpath.system.logs import configure_logging
+
+log = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class Term:
+    leader: Leader
+    sampled: SampledFeeds
+
+
+class Controller:
+    def __init__(
+        self,
+        settings: ControllerSettings,
+        store: Store,
+        session: aiohttp.ClientSession,
+        token: str,
+        url: str,
+    ) -> None:
+        self.settings, self.store, self.session = settings, store, session
+        self.token, self.url = token, url
+        self.metrics = Metrics()
+        self.term: Term | None = None
+        self.trouble: str | None = None
+        self.settled = asyncio.Event()
+        """Set while it leads, or cannot store what it needs to begin."""
+        self._logging = Logging()
+        self._started_at = time.time()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    await self._lead(await self._recover(await self.store.lead()))
+                except LeadershipLost as error:
+                    log.warning("stopped leading", cause=str(error))
+        except UnreadableRecords as error:
+            raise DaemonError(f"The stored state cannot be used: {error}.") from error
+        except StoreError as error:
+            raise DaemonError(str(error)) from error
+
+    async def led_after(self, ended: Term) -> None:
+        """Wait until this or another controller leads in a later term."""
+        while self.term in (None, ended) and not self.store.leader:
+            await asyncio.sleep(0.01)
+
+    async def _recover(self, texts: Records) -> State:
+        """Nothing is served before this returns: unknown is not empty."""
+        settings = self.settings.cluster_settings
+        state = State(parse_records(texts), settings, time.monotonic(), time.time())
+        if not texts:
+            keys = ClusterKeys(peer=secrets.token_hex(24), client=secrets.token_hex(24))
+            state.put(ClusterRecord(id=secrets.token_hex(6), term=0, keys=keys))
+        state.put(state.cluster.but(term=max(state.cluster.term + 1, int(state.wall * 1000))))
+        state.note("lead", f"the controller at {self.url} leads now")
+        if (own := tokens.find(state, self.token)) is None or own.role != "admin":
+            tokens.add(state, self.token, "admin")
+        shut_down_at = state.cluster.shut_down_at
+        if state.cluster.shutdown == "done" and shut_down_at < self._started_at:
+            resume(state)
+        while True:
+            try:
+                await self.store.commit(state.writes())
+            except WriteRefused as error:
+                if self.trouble is None:
+                    log.error("nothing can be stored", cause=str(error))
+                self.trouble = str(error)
+                self.settled.set()
+                await asyncio.sleep(RETRY_S)
+            else:
+                self.trouble = None
+                return state
+
+    async def _lead(self, state: State) -> None:
+        self.metrics.begin_term()
+        leader = Leader(self.store, state, self.metrics)
+        term = Term(leader, SampledFeeds(leader))
+        log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                leader.on_node = Checks(leader, self.session, tasks).check_soon
+                leader.on_cluster = self._follow_logging
+                self._follow_logging(state.cluster)
+                for name in state.nodes:
+                    leader.on_node(name)
+                tasks.create_task(term.sampled.run())
+                tasks.create_task(self._until_deposed())
+                self.term = term
+                self.settled.set()
+                await leader.run()
+                raise LeadershipLost("Its records were replaced.")
+        except* (LeadershipLost, Refusal) as ended:
+            raise LeadershipLost(str(ended.exceptions[0])) from None
+        finally:
+            self.term = None
+            self.settled.clear()
+            leader.end()
+
+    async def _until_deposed(self) -> None:
+        await self.store.deposed()
+        raise LeadershipLost(self.store.trouble or "Its lease has ended.")
+
+    def _follow_logging(self, cluster: ClusterRecord) -> None:
+        if cluster.logging != self._logging:
+            self._logging = wanted = cluster.logging
+            settings = self.settings
+            configure_logging(
+                wanted.level or settings.log_level, wanted.format or settings.log_format
+            )

@@ -1,0 +1,144 @@
+"""Starting and stopping a controller."""
+
+import asyncio
+import ipaddress
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from towpath.config.settings import ControllerSettings
+from towpath.config.units import join_address, split_address
+from towpath.controller import tokens
+from towpath.controller.api.server import make_app
+from towpath.controller.controller import Controller
+from towpath.controller.store import StoreError, open_store
+from towpath.system.errors import DaemonError
+from towpath.system.files import own_directory
+from towpath.system.network import own_end
+
+log = structlog.get_logger(__name__)
+
+
+@dataclass(frozen=True)
+class RunningController:
+    url: str
+    token: str
+    _task: asyncio.Task[None]
+
+    async def wait(self) -> None:
+        """Raises `DaemonError` when the controller cannot go on."""
+        await asyncio.shield(self._task)
+
+
+@asynccontextmanager
+async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningController]:
+    assert settings.state_dir is not None
+    shared = settings.store != "sqlite"
+    if shared and not settings.token:
+        raise DaemonError("Controllers on etcd need one admin token; set TOWPATH_TOKEN for each.")
+    async with AsyncExitStack() as stack:
+        stack.enter_context(own_directory(settings.state_dir, "controller"))
+        server_tls, client_tls = _tls(settings)
+        listener = stack.enter_context(_listen(settings))
+        local_url, shared_url = _urls(settings, listener)
+        token = settings.token or tokens.saved_admin_token(settings.state_dir)
+        try:
+            store = open_store(settings, shared_url)
+        except StoreError as error:
+            raise DaemonError(str(error)) from error
+        # No limit: a follower holds one connection for each poll that it passes on.
+        connector = aiohttp.TCPConnector(limit=0, ssl=client_tls)
+        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        controller = Controller(settings, store, session, token, shared_url)
+        runner = web.AppRunner(
+            make_app(controller), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(store.close)
+        task = asyncio.create_task(controller.run())
+        stack.push_async_callback(_end, task)
+        if not shared:
+            await _first_of(task, controller.settled)
+        await web.SockSite(runner, listener, ssl_context=server_tls, backlog=4096).start()
+        log.info("controller listening", url=local_url, state_dir=str(settings.state_dir))
+        yield RunningController(local_url, token, task)
+
+
+async def _first_of(task: asyncio.Task[None], event: asyncio.Event) -> None:
+    waiter = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiter.cancel()
+    if task.done():
+        task.result()
+
+
+async def _end(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    with suppress(asyncio.CancelledError, DaemonError):
+        await task
+
+
+def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | bool]:
+    """For the API, and for reaching the leader."""
+    server = None
+    try:
+        if settings.api_cert:
+            server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            server.load_cert_chain(settings.api_cert, settings.api_key, password="")
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot use {settings.api_cert} for the API ({error.strerror}); "
+            "give --api-cert a PEM chain and --api-key its unencrypted key."
+        ) from error
+    try:
+        client = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
+    except OSError as error:
+        raise DaemonError(
+            f"Cannot use {settings.ca_file} ({error.strerror}); give --ca-file a PEM certificate."
+        ) from error
+    return server, client
+
+
+def _listen(settings: ControllerSettings) -> socket.socket:
+    host, port = split_address(settings.listen)
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise DaemonError(
+            f"Cannot listen on {settings.listen} ({cause}); "
+            "stop what uses that port, or choose another with --listen."
+        ) from error
+
+
+def _urls(settings: ControllerSettings, listener: socket.socket) -> tuple[str, str]:
+    """At which this machine reaches the API, and at which other controllers do."""
+    host, port = listener.getsockname()[:2]
+    ip, scheme = ipaddress.ip_address(host), "https" if settings.api_cert else "http"
+    if not ip.is_loopback and not settings.api_cert:
+        log.warning("the API listens beyond loopback without TLS", remedy="give --api-cert")
+    local = shared = split_address(settings.listen)[0]
+    if ip.is_unspecified:
+        local = shared = "::1" if ip.version == 6 else "127.0.0.1"
+        if settings.store.startswith("etcd://") and not settings.advertise:
+            member = settings.store.removeprefix("etcd://").split("/")[0].split(",")[0]
+            try:
+                shared = own_end(*split_address(member))
+            except (OSError, ValueError) as error:
+                raise DaemonError(
+                    f"Cannot tell this controller's own address from the way to etcd ({error}); "
+                    "check --store, or give --advertise."
+                ) from error
+    advertised = settings.advertise or f"{scheme}://{join_address(shared, port)}"
+    return f"{scheme}://{join_address(local, port)}", advertised

@@ -1,0 +1,57 @@
+"""What needs another look, and when. It keeps the work of a step in line with what changed."""
+
+import heapq
+import math
+from typing import Literal, get_args
+
+Kind = Literal["liveness", "node", "homes", "spread", "ports", "app", "shutdown"]
+Topic = tuple[Kind, str]
+
+# The order of work. Nodes come before apps, so that nothing is placed on what a node still holds.
+_ORDER: tuple[Kind, ...] = get_args(Kind)
+
+
+class Agenda:
+    def __init__(self) -> None:
+        self._due: dict[Kind, dict[str, None]] = {kind: {} for kind in _ORDER}
+        self._times: dict[Topic, float] = {}
+        self._heap: list[tuple[float, Topic]] = []
+        self._after_report: dict[str, set[Topic]] = {}
+
+    @property
+    def next_at(self) -> float:
+        if any(self._due.values()):
+            return -math.inf
+        return self._heap[0][0] if self._heap else math.inf
+
+    def add(self, kind: Kind, name: str = "") -> None:
+        self._due[kind][name] = None
+
+    def add_at(self, time: float, kind: Kind, name: str = "") -> None:
+        """The earliest time wins; a topic that is looked at too soon asks again."""
+        if time < self._times.get((kind, name), math.inf):
+            self._times[kind, name] = time
+            heapq.heappush(self._heap, (time, (kind, name)))
+
+    def add_after(self, node: str, topic: Topic) -> None:
+        """Look at `topic` when there is news of `node`."""
+        self._after_report.setdefault(node, set()).add(topic)
+
+    def news_of(self, node: str) -> None:
+        for topic in sorted(self._after_report.pop(node, ())):
+            self.add(*topic)
+
+    def advance(self, now: float) -> None:
+        while self._heap and self._heap[0][0] <= now:
+            time, topic = heapq.heappop(self._heap)
+            if self._times.get(topic) == time:
+                del self._times[topic]
+                self.add(*topic)
+
+    def take(self) -> list[Topic]:
+        """All that is due of the first kind that has any."""
+        for kind, names in self._due.items():
+            if names:
+                self._due[kind] = {}
+                return [(kind, name) for name in names]
+        return []

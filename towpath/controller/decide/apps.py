@@ -1,0 +1,220 @@
+"""One look at one app: take in what its replicas say, then plan, place and retire."""
+
+import math
+
+from towpath.config.app import Autoscaling
+from towpath.controller.decide import replicas, rollout
+from towpath.controller.decide.autoscale import autoscale
+from towpath.controller.decide.confirm import may_route, slowest
+from towpath.controller.decide.homes import reconcile_homes
+from towpath.controller.decide.placement import Placer, crowded, has_labels
+from towpath.controller.decide.records import AppRecord, ReplicaRecord
+from towpath.controller.decide.revisions import lasting_failure, make_stable, roll_back_if_failed
+from towpath.controller.decide.rollout import Goal, Member, Plan
+from towpath.controller.decide.state import State, Wait
+
+
+def reconcile_app(state: State, name: str) -> None:
+    app = state.apps.get(name)
+    for replica in state.replicas_of(name):
+        if replica.stage != "wanted":
+            replicas.see_off(state, replica)
+        elif app:
+            replicas.observe(state, app, replica)
+    if app is None:
+        _forget_once_gone(state, name)
+        return
+    wanted = [replica for replica in state.replicas_of(name) if replica.stage == "wanted"]
+    app = roll_back_if_failed(state, app, wanted)
+    app = _autoscale(state, app, wanted)
+    app = reconcile_homes(state, app)
+    state.app_views[name].wait = _converge(state, app, wanted)
+    _refresh_stats(state, app, wanted)
+    state.restyled.add(name)
+
+
+def _forget_once_gone(state: State, name: str) -> None:
+    """A deleted app stays in status until its replicas have ended and no proxy routes to it."""
+    if state.replicas_of(name) or name not in state.app_views:
+        return
+    position = state.departure(f"app/{name}", ("app", name)).position
+    if position is None:
+        return
+    if (behind := slowest(state)) and behind[0] < position:
+        state.agenda.add_after(behind[1], ("app", name))
+    else:
+        del state.app_views[name], state.departures[f"app/{name}"]
+
+
+def _autoscale(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> AppRecord:
+    config, view = app.spec.replicas, state.app_views[app.name]
+    if not isinstance(config, Autoscaling):
+        view.autoscaler = None
+        return app
+    load = max(view.waiting + sum(view.running().values()), int(view.woken))
+    view.woken = False
+    # An app is not idle before it has had the chance to serve.
+    warming = any(not replica.served and not lasting_failure(state, replica) for replica in wanted)
+    warming |= app.count > 0 and (not wanted or (app.rolling and not app.in_canary))
+    memory = view.autoscaler
+    if memory and warming and app.name not in state.short:
+        memory = memory.touched(state.now + state.settings.report_interval)
+    count, after = autoscale(config, app.count, memory, load=load, certain=True, now=state.now)
+    if count < app.count and (unheard := _unheard_proxy(state)):
+        count, after = autoscale(config, app.count, memory, load=load, certain=False, now=state.now)
+        state.agenda.add_after(unheard, ("app", app.name))
+    view.autoscaler = after
+    if count and (due := after.next_change(config)) < math.inf:
+        state.agenda.add_at(due, "app", app.name)
+    if count != app.count:
+        reason = f"{load} requests are running or waiting" if count else "it is idle"
+        state.note("autoscale", f"from {app.count} to {count}, as {reason}", app=app.name)
+    app = app.but(scaled=count)
+    state.put(app)
+    return app
+
+
+def _unheard_proxy(state: State) -> str | None:
+    for name, node in state.nodes.items():
+        unheard = state.silent(name) or state.node_views[name].report is None
+        if unheard and may_route(state, node):
+            return name
+    return None
+
+
+def goal_of(state: State, app: AppRecord) -> Goal:
+    count = 0 if state.cluster.shutdown in ("replicas", "done") else app.count
+    wanted = {app.current: count}
+    if app.in_canary and app.spec.canary and app.stable and count:
+        wanted[app.current] = math.ceil(count * app.spec.canary / 100)
+        if app.run(app.stable).targets is None:
+            wanted[app.stable] = max(count - wanted[app.current], 1)
+    surge = rollout.share_of(app.spec.max_surge, count, round_up=True)
+    unavailable = rollout.share_of(app.spec.max_unavailable, count, round_up=False)
+    return Goal(count, wanted, surge, unavailable if surge else max(unavailable, 1), app.stable)
+
+
+def _member(state: State, app: AppRecord, replica: ReplicaRecord, running: int) -> Member:
+    node = state.nodes[replica.node]
+    proven = replica.ready
+    if proven and app.rolling and replica.revision != app.stable:
+        since, _ = state.healthy_since.get(replica.id, (math.inf, 0))
+        if not (proven := state.now >= since + app.spec.min_healthy):
+            state.agenda.add_at(since + app.spec.min_healthy, "app", app.name)
+    fits = has_labels(node, app.spec.node_labels) and replica.ip == node.facts.address
+    return Member(
+        id=replica.id,
+        revision=replica.revision,
+        ready=replica.ready,
+        proven=proven,
+        node=replica.node,
+        zone=node.facts.zone or "",
+        running=running,
+        misplaced=replica.moving or node.draining or not fits,
+        lost=node.lost,
+    )
+
+
+def _converge(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> Wait | None:
+    view, goal = state.app_views[app.name], goal_of(state, app)
+    running = view.running()
+    members = [_member(state, app, replica, running.get(replica.id, 0)) for replica in wanted]
+    leaving = [replica for replica in state.replicas_of(app.name) if replica.stage != "wanted"]
+    lingering = sum(replicas.lingers(state, replica) for replica in leaving)
+    plan = rollout.plan(goal, members, lingering)
+    for member in plan.retire:
+        reason = _why_leaving(state, app, goal, member)
+        replicas.retire(state, state.replicas[member.id], app.spec.drain_timeout, reason)
+    no_room = _place(state, app, plan)
+    view.may_be_uneven |= bool(plan.start or plan.retire)
+
+    proven = sum(member.proven for member in plan.keep)
+    complete = proven == sum(goal.wanted.values()) and not plan.outgoing
+    tried = app.spec.targets is not None or any(
+        member.proven and member.revision == app.current for member in plan.keep
+    )
+    done = complete and not app.in_canary
+    if tried and app.stable != app.current and (done or app.stable is None):
+        make_stable(state, app)
+    if no_room:
+        return no_room
+    if not complete:
+        return Wait(f"{proven} of {sum(goal.wanted.values())} replicas are ready")
+    if lingering or plan.retire:
+        return Wait("old replicas are leaving")
+    return _spread(state, app, plan.keep) if view.may_be_uneven else None
+
+
+def _why_leaving(state: State, app: AppRecord, goal: Goal, member: Member) -> str:
+    if member.lost:
+        return "its node is lost"
+    if state.cluster.shutdown != "no":
+        return "the cluster is shutting down"
+    if member.revision not in goal.wanted:
+        return f"revision {app.current} replaces revision {member.revision}"
+    if state.nodes[member.node].draining:
+        return "its node is draining"
+    if state.replicas[member.id].moving:
+        return "it has been replaced on a node where the app had fewer"
+    if member.misplaced:
+        return "its node's labels or address no longer fit"
+    return f"revision {member.revision} needs only {goal.wanted[member.revision]}"
+
+
+def _place(state: State, app: AppRecord, plan: Plan) -> Wait | None:
+    staying, no_room = list(plan.keep), None
+    for revision in dict.fromkeys(plan.start):
+        placer = Placer(state, app.run(revision), app.spec.node_labels, staying)
+        for _ in range(plan.start.count(revision)):
+            if (slot := placer.take()) is None:
+                no_room = placer.why_not()
+                break
+            has = sum(member.revision == revision for member in staying) if plan.outgoing else None
+            reason = f"revision {revision} lacks replicas"
+            if has is not None:
+                reason = f"revision {revision} has {has} that can stay, and others must be replaced"
+            new = replicas.start(state, app, revision, slot, reason)
+            staying.append(_member(state, app, new, 0))
+    if no_room is None:
+        state.short.discard(app.name)
+        return None
+    state.short.add(app.name)
+    for member in plan.outgoing:
+        if (replica := state.replicas[member.id]).moving:
+            state.put(replica.but(moving=False))
+            state.agenda.add("app", app.name)
+    # A replica that is still starting will let an old one go, and so make room.
+    blocked = no_room.blocked and not (plan.outgoing and not all(m.proven for m in staying))
+    if any(member.revision != app.current for member in plan.outgoing):
+        remedy = "add capacity, or raise max_unavailable to stop an old replica first"
+        return Wait(f"no room to surge: {no_room.reason}; {remedy}", blocked)
+    if plan.outgoing:
+        return Wait(f"replicas have nowhere to go, and keep serving: {no_room.reason}", blocked)
+    return Wait(f"no room for a replica: {no_room.reason}", blocked)
+
+
+def _spread(state: State, app: AppRecord, members: list[Member]) -> Wait | None:
+    """One move at a time, and only to a strictly better place, so that moves come to an end."""
+    if len(members) > 1 and not app.rolling and state.cluster.shutdown == "no":
+        placer = Placer(state, app.run(app.current), app.spec.node_labels, members)
+        for member in crowded(members):
+            if slot := placer.better_than(member):
+                replica = state.replicas[member.id]
+                state.put(replica.but(moving=True))
+                state.note("move replica", f"node {slot.node.name} has fewer", replica=replica)
+                state.agenda.add("app", app.name)
+                return Wait("spreading replicas over nodes")
+    state.app_views[app.name].may_be_uneven = False
+    return None
+
+
+def _refresh_stats(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> None:
+    view = state.app_views[app.name]
+    reports = {replica.id: state.report_of(replica) for replica in wanted if app.spec.info}
+    stats = {name: r.info.stats for name, r in reports.items() if r and r.info and r.info.stats}
+    if stats == view.stats:
+        return
+    if state.now >= (due := view.stats_at + state.settings.stats_interval):
+        view.stats, view.stats_at = stats, state.now
+    else:
+        state.agenda.add_at(due, "app", app.name)

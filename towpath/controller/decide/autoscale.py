@@ -1,0 +1,63 @@
+"""How many replicas a load needs: up at once, down after a delay."""
+
+import math
+from dataclasses import dataclass
+
+from towpath.config.app import Autoscaling
+
+
+@dataclass(frozen=True)
+class Autoscaler:
+    """What the autoscaler remembers."""
+
+    need: int
+    """Replicas that the last figures asked for."""
+    busy: bool
+    active_at: float
+    peaks: tuple[tuple[int, float], ...] = ()
+    """Higher needs, each with the time at which it ended. Needs fall as times rise."""
+
+    def touched(self, now: float) -> "Autoscaler":
+        """After a request that began and ended between two samples."""
+        return Autoscaler(self.need, self.busy, now, self.peaks)
+
+    def next_change(self, config: Autoscaling) -> float:
+        """When the count would fall if the load stayed as it is."""
+        times = [ended + config.scale_down_after for _, ended in self.peaks[:1]]
+        if config.min == 0 and not self.busy:
+            times.append(self.active_at + config.idle_after)
+        return min(times, default=math.inf)
+
+
+def autoscale(
+    config: Autoscaling,
+    count: int,
+    memory: Autoscaler | None,
+    *,
+    load: int,
+    certain: bool,
+    now: float,
+) -> tuple[int, Autoscaler]:
+    """The new count, and what to remember.
+
+    `load` is running plus waiting requests. It does not depend on the count, so replicas that are
+    slow to start cannot make the count run away. Unless `certain`, the load may be higher.
+    """
+    memory = memory or Autoscaler(count, False, now)
+    least = max(config.min, min(count, 1))
+    need = min(max(math.ceil(load / config.target_ongoing_requests), least), config.max)
+    if not certain:
+        need = max(need, count)
+    busy = load > 0 or not certain
+    active_at = now if busy or memory.busy else memory.active_at
+    if config.min == 0 and not busy and now >= active_at + config.idle_after:
+        return 0, Autoscaler(0, False, active_at)
+
+    earlier = [peak for peak in memory.peaks if peak[0] > memory.need] + [(memory.need, now)]
+    peaks = tuple(
+        (level, ended)
+        for level, ended in earlier
+        if level > need and now < ended + config.scale_down_after
+    )
+    held = min(peaks[0][0], count) if peaks else 0
+    return min(max(need, held), config.max), Autoscaler(need, busy, active_at, peaks)

@@ -1,0 +1,53 @@
+"""Received is not applied: which node has yet to confirm a change.
+
+Each question is answered with the first such node, and asked again when there is news of it. So
+a report wakes only what waits for that node.
+"""
+
+from collections.abc import Collection
+
+from towpath.controller.decide.records import NodeRecord
+from towpath.controller.decide.state import Departure, State
+
+FAILED_CHECKS = 3
+
+
+def answers(state: State, node: NodeRecord) -> bool:
+    """Whether its proxy's port answers, whatever its agent does."""
+    return node.runs_proxy and state.node_views[node.name].failed_checks < FAILED_CHECKS
+
+
+def may_route(state: State, node: NodeRecord) -> bool:
+    """Whether it has a live proxy, or may start one from what it last heard."""
+    if node.lost:
+        return answers(state, node)
+    return node.runs_proxy or state.node_views[node.name].proxy.pid is not None
+
+
+def who_uses(state: State, departure: Departure, addresses: Collection[str]) -> str | None:
+    """A node whose live proxy has, or may yet send, a request to one of these addresses."""
+    assert departure.position is not None
+    for name, node in state.nodes.items():
+        view = state.node_views[name]
+        clear = view.applied >= departure.position and view.busy.isdisjoint(addresses)
+        if not clear and may_route(state, node):
+            state.agenda.add_after(name, departure.topic)
+            return name
+    return None
+
+
+def who_knows(state: State, departure: Departure, address: str) -> str | None:
+    """A node, live or not, that has this address in a worker or would after a reboot."""
+    assert departure.position is not None
+    for name in state.nodes:
+        view = state.node_views[name]
+        if min(view.applied, view.saved) < departure.position or address in view.known:
+            state.agenda.add_after(name, departure.topic)
+            return name
+    return None
+
+
+def slowest(state: State) -> tuple[int, str] | None:
+    """The position of the live proxy that is furthest behind, and its node."""
+    live = (name for name, node in state.nodes.items() if may_route(state, node))
+    return min(((state.node_views[name].applied, name) for name in live), default=None)

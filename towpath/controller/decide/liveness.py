@@ -1,0 +1,64 @@
+"""When a silent node is lost, and when the controller should suspect itself instead."""
+
+from towpath.controller.decide.state import State
+
+SUSPICION_S = 60.0
+
+
+def _present(state: State) -> list[str]:
+    return [name for name, node in state.nodes.items() if not node.lost]
+
+
+def most_are_silent(state: State) -> bool:
+    present = _present(state)
+    return 2 * sum(state.silent(name) for name in present) > len(present)
+
+
+def reconcile_liveness(state: State, _: str = "") -> None:
+    timeout_s = state.settings.node_timeout
+    overdue = [name for name in _present(state) if state.silence(name) >= timeout_s]
+    if _suspects_itself(state, bool(overdue)):
+        state.agenda.add_at(state.now + state.settings.report_interval / 2, "liveness")
+        return
+    for name in overdue:
+        if state.silence(name) >= timeout_s:
+            _lose(state, name)
+    if present := _present(state):
+        left_s = timeout_s - max(state.silence(name) for name in present)
+        state.agenda.add_at(state.now + max(left_s, 0.001), "liveness")
+
+
+def _suspects_itself(state: State, overdue: bool) -> bool:
+    if not most_are_silent(state):
+        if state.suspicious_since is not None:
+            # The rest get a whole timeout of their own to find the way back.
+            state.suspicious_since, state.listening_since = None, state.now
+            state.note("resume decisions", "most nodes report again")
+        return False
+    if state.suspicious_since is None:
+        if not overdue:
+            return False
+        state.suspicious_since = state.now
+        state.note("suspend decisions", "most nodes fell silent at once")
+    if all(state.silent(name) for name in _present(state)):
+        state.suspicious_since = state.now
+    if state.now < state.suspicious_since + SUSPICION_S:
+        return True
+    state.suspicious_since = None
+    return False
+
+
+def _lose(state: State, name: str) -> None:
+    state.put(state.nodes[name].but(lost=True))
+    state.note("lose node", f"it has been silent for {state.silence(name):.0f}s", node=name)
+    view = state.node_views[name]
+    for app in view.report.traffic if view.report else ():
+        if app in state.apps:
+            state.app_views[app].traffic.pop(name, None)
+            state.agenda.add("app", app)
+    for replica in state.replicas_on(name):
+        state.agenda.add("app", replica.app)
+    state.agenda.add("node", name)
+    state.agenda.add("homes")
+    state.agenda.add("shutdown")
+    state.agenda.news_of(name)

@@ -1,0 +1,119 @@
+"""Nodes: joining, returning, draining and being forgotten."""
+
+import ipaddress
+
+from towpath.controller.decide import replicas
+from towpath.controller.decide.proxies import reconcile_proxy
+from towpath.controller.decide.records import NodeRecord
+from towpath.controller.decide.state import Refusal, State
+from towpath.model.report import NodeFacts
+
+MAX_NODES = 5000
+_GATHER_S = 0.5
+"""Nodes often join together, so apps are spread again after a moment, not once for each."""
+
+
+def _node(state: State, name: str) -> NodeRecord:
+    if name not in state.nodes:
+        raise Refusal(404, f"There is no node {name!r}; `towpath status` lists the nodes.")
+    return state.nodes[name]
+
+
+def _check_newcomer(state: State, name: str, facts: NodeFacts) -> None:
+    old = state.nodes.get(name)
+    if old and old.facts.agent_id != facts.agent_id and not state.silent(name):
+        raise Refusal(
+            409,
+            f"The node name {name} is in use by the agent at {old.facts.address}; "
+            "give this one another with --node.",
+        )
+    if old is None and len(state.nodes) >= MAX_NODES:
+        raise Refusal(409, f"A cluster has at most {MAX_NODES} nodes; forget some first.")
+    others = [node for node in state.nodes.values() if node.name != name]
+    for other in others:
+        if other.facts.address == facts.address:
+            raise Refusal(
+                409,
+                f"Node {other.name} already has the address {facts.address}; give this one its "
+                f"own --address, or run `towpath forget {other.name}` if that node has gone.",
+            )
+    loopback = ipaddress.ip_address(facts.address).is_loopback
+    if others and ipaddress.ip_address(others[0].facts.address).is_loopback != loopback:
+        raise Refusal(
+            409,
+            f"Nodes on loopback and on other addresses cannot reach each other ({facts.address} "
+            f"here, {others[0].facts.address} on {others[0].name}); give every agent an "
+            "--address that the others can reach.",
+        )
+
+
+def admit(state: State, name: str, facts: NodeFacts) -> None:
+    """Register a node that is new, has returned, or has changed."""
+    old = state.nodes.get(name)
+    if old is None or old.facts != facts:
+        _check_newcomer(state, name, facts)
+    state.put(old.but(facts=facts, lost=False) if old else NodeRecord(name=name, facts=facts))
+    if old is None:
+        state.note("add node", f"its agent reported from {facts.address}", node=name)
+    elif old.lost:
+        state.note("readmit node", "it reports again", node=name)
+    state.node_views[name].seen_at = state.now
+    state.agenda.add_at(state.now + state.settings.node_timeout, "liveness")
+    state.agenda.add("homes")
+    _review(state, name)
+
+
+def _review(state: State, name: str) -> None:
+    state.agenda.add("node", name)
+    for replica in state.replicas_on(name):
+        state.agenda.add("app", replica.app)
+    state.room_appeared()
+    state.agenda.add_at(state.now + _GATHER_S, "spread")
+
+
+def review_spread(state: State, _: str = "") -> None:
+    for name, app in state.apps.items():
+        if app.count > 1:
+            state.app_views[name].may_be_uneven = True
+            state.agenda.add("app", name)
+
+
+def reconcile_node(state: State, name: str) -> None:
+    if node := state.nodes.get(name):
+        if not node.lost:
+            replicas.adopt_strays(state, name)
+        reconcile_proxy(state, node)
+
+
+def set_draining(state: State, name: str, draining: bool) -> None:
+    node = _node(state, name)
+    if node.draining != draining:
+        state.put(node.but(draining=draining))
+        state.note("drain node" if draining else "undrain node", "an operator asked", node=name)
+        _review(state, name)
+
+
+def reload_proxy(state: State, name: str) -> None:
+    node = _node(state, name)
+    if not node.runs_proxy:
+        raise Refusal(409, f"Node {name} runs no proxy, so there is nothing to reload.")
+    state.put(node.but(proxy_reloads=node.proxy_reloads + 1))
+    state.note("reload proxy", "an operator asked", node=name)
+
+
+def forget(state: State, name: str) -> None:
+    node = _node(state, name)
+    if not state.silent(name):
+        raise Refusal(
+            409,
+            f"Node {name} still reports, and would join again; "
+            "drain it, stop its agent, and try again in a few seconds.",
+        )
+    for replica in state.replicas_on(name):
+        replicas.remove(state, replica)
+    state.drop(node)
+    state.note("forget node", "an operator asked", node=name)
+    state.agenda.add("homes")
+    state.agenda.add("shutdown")
+    state.agenda.news_of(name)
+    state.room_appeared()

@@ -1,0 +1,133 @@
+"""Where a replica goes: over zones, then nodes, wherever it fits."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from towpath.config.app import Protocol, RunSpec
+from towpath.controller.decide.ports import free_port, why_no_port
+from towpath.controller.decide.records import NodeRecord, ReplicaRecord
+from towpath.controller.decide.rollout import Member
+from towpath.controller.decide.state import State, Wait
+
+_SLACK = 1e-6
+_NAMED_NODES = 3
+
+
+@dataclass(frozen=True)
+class Slot:
+    node: NodeRecord
+    ports: dict[Protocol, int]
+    gpus: list[str]
+
+
+def has_labels(node: NodeRecord, labels: Mapping[str, str]) -> bool:
+    return labels.items() <= node.facts.labels.items()
+
+
+def _free_gpus(node: NodeRecord, there: Iterable[ReplicaRecord], want: float) -> list[str]:
+    """Devices with room, the fullest first, so that fractions leave whole devices free."""
+    used = dict.fromkeys(node.facts.gpus, 0.0)
+    for replica in there:
+        for gpu in used.keys() & replica.gpus:
+            used[gpu] += replica.gpu_share
+    fitting = [gpu for gpu in used if used[gpu] + min(want, 1) <= 1 + _SLACK]
+    return sorted(fitting, key=lambda gpu: -used[gpu])
+
+
+def _fit(state: State, node: NodeRecord, run: RunSpec) -> Slot | Wait:
+    """A replica keeps what it has until its last process has exited."""
+    there = state.replicas_on(node.name)
+    blocked = all(replica.stage == "wanted" for replica in there)
+    gpus: list[str] = []
+    if run.gpus:
+        devices = max(int(run.gpus), 1)
+        if len(gpus := _free_gpus(node, there, run.gpus)[:devices]) < devices:
+            free = f"{len(gpus)} of {len(node.facts.gpus)} free"
+            return Wait(f"is short of GPUs (needs {run.gpus:g}, {free})", blocked)
+    if run.cpus and run.cpus > (cpus := node.facts.cpus - sum(r.cpus for r in there)) + _SLACK:
+        return Wait(f"is short of CPUs (needs {run.cpus:g}, {max(cpus, 0):g} free)", blocked)
+    if run.memory and run.memory > (memory := node.facts.memory - sum(r.memory for r in there)):
+        sizes = f"needs {run.memory / 2**20:.0f}MiB, {max(memory, 0) / 2**20:.0f}MiB free"
+        return Wait(f"is short of memory ({sizes})", blocked)
+    ports: dict[Protocol, int] = {}
+    for protocol in run.protocols:
+        if (port := free_port(state, node, protocol)) is None:
+            reason, passing = why_no_port(state, node, protocol)
+            return Wait(reason, blocked and not passing)
+        ports[protocol] = port
+    return Slot(node, ports, gpus)
+
+
+class Placer:
+    """Finds slots for one revision of one app, given the replicas that stay."""
+
+    def __init__(
+        self, state: State, run: RunSpec, labels: Mapping[str, str], staying: Sequence[Member]
+    ) -> None:
+        self._state, self._run, self._labels = state, run, labels
+        self._in_zone = Counter(member.zone for member in staying)
+        self._on_node = Counter(member.node for member in staying)
+        self._unfit: dict[str, Wait] = {}
+        self._zones: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
+        for name, node in state.nodes.items():
+            if has_labels(node, labels) and not node.draining and not state.silent(name):
+                entry = (self._on_node[name], state.count_on(name), name)
+                heapq.heappush(self._zones[node.facts.zone or ""], entry)
+
+    def take(self) -> Slot | None:
+        """The caller records the replica before it asks again."""
+        if (slot := self._best()) is not None:
+            zone, name = slot.node.facts.zone or "", slot.node.name
+            self._in_zone[zone] += 1
+            self._on_node[name] += 1
+            entry = (self._on_node[name], self._state.count_on(name) + 1, name)
+            heapq.heapreplace(self._zones[zone], entry)
+        return slot
+
+    def better_than(self, member: Member) -> Slot | None:
+        """A slot that would spread the app strictly better than this replica's own."""
+        self._in_zone[member.zone] -= 1
+        slot = self._best()
+        here = (self._in_zone[member.zone], self._on_node[member.node] - 1)
+        there = slot and (self._in_zone[slot.node.facts.zone or ""], self._on_node[slot.node.name])
+        self._in_zone[member.zone] += 1
+        return slot if there and there < here else None
+
+    def why_not(self) -> Wait:
+        """After `take` found nothing."""
+        if self._unfit:
+            named = [f"{node} {wait.reason}" for node, wait in sorted(self._unfit.items())]
+            more = len(named) - _NAMED_NODES
+            reason = "; ".join(named[:_NAMED_NODES]) + (f"; and {more} more" if more > 0 else "")
+            return Wait(reason, all(wait.blocked for wait in self._unfit.values()))
+        nodes = self._state.nodes.values()
+        if not nodes:
+            return Wait("no node has joined; start one with `towpath agent`", True)
+        if not any(has_labels(node, self._labels) for node in nodes):
+            labels = ", ".join(f"{key}={value}" for key, value in sorted(self._labels.items()))
+            return Wait(f"no node has the labels {labels}", True)
+        return Wait("every node that it may run on is draining or silent", True)
+
+    def _best(self) -> Slot | None:
+        while open_zones := [zone for zone, heap in self._zones.items() if heap]:
+            zone = min(open_zones, key=lambda zone: (self._in_zone[zone], self._zones[zone][0]))
+            name = self._zones[zone][0][2]
+            found = _fit(self._state, self._state.nodes[name], self._run)
+            if isinstance(found, Slot):
+                return found
+            self._unfit[name] = found
+            heapq.heappop(self._zones[zone])
+        return None
+
+
+def crowded(members: Sequence[Member]) -> list[Member]:
+    """In each zone the least busy replica of the fullest node; the fullest zone first."""
+    in_zone = Counter(member.zone for member in members)
+    on_node = Counter(member.node for member in members)
+    ordered = sorted(members, key=lambda m: (-in_zone[m.zone], -on_node[m.node], m.running, m.id))
+    firsts: dict[str, Member] = {}
+    for member in ordered:
+        firsts.setdefault(member.zone, member)
+    return list(firsts.values())

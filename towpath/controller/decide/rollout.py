@@ -1,0 +1,106 @@
+"""Which replicas to start and which to retire, so that an app reaches what is wanted of it."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A replica that is not yet leaving."""
+
+    id: str
+    revision: int
+    ready: bool
+    proven: bool
+    """It has been ready for long enough to stand in for another."""
+    node: str = ""
+    zone: str = ""
+    running: int = 0
+    misplaced: bool = False
+    """It must be replaced on another node."""
+    lost: bool = False
+
+
+@dataclass(frozen=True)
+class Goal:
+    count: int
+    wanted: Mapping[int, int]
+    """Replicas by revision. A canary may make their sum one more than `count`."""
+    surge: int
+    unavailable: int
+    stable: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: list[int]
+    """A revision for each replica to start."""
+    retire: list[Member]
+    keep: list[Member]
+    outgoing: list[Member]
+    """Those that must serve a while longer."""
+    missing: int
+
+
+def share_of(setting: int | str, count: int, *, round_up: bool) -> int:
+    if isinstance(setting, int):
+        return setting
+    exact = int(setting.removesuffix("%")) * count / 100
+    return math.ceil(exact) if round_up else math.floor(exact)
+
+
+def _best_first(members: Sequence[Member]) -> list[Member]:
+    """Ready before starting, busy before idle, and otherwise so that any prefix is well spread."""
+
+    def worth(member: Member) -> tuple[bool, bool, bool]:
+        return not member.ready, not member.proven, member.running == 0
+
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def rank(kind: str, place: str) -> int:
+        seen[kind, place] += 1
+        return seen[kind, place]
+
+    ordered = sorted(members, key=lambda member: (worth(member), -member.running, member.id))
+    on_node = {member.id: rank("node", member.node) for member in ordered}
+    ordered.sort(key=lambda member: (worth(member), on_node[member.id]))
+    in_zone = {member.id: rank("zone", member.zone) for member in ordered}
+    return sorted(ordered, key=lambda m: (worth(m), in_zone[m.id], on_node[m.id]))
+
+
+def plan(goal: Goal, members: Sequence[Member], lingering: int = 0) -> Plan:
+    """`lingering` replicas are on their way out, and still count toward the surge."""
+    keep: list[Member] = []
+    short: list[int] = []
+    for revision, count in goal.wanted.items():
+        fit = [m for m in members if m.revision == revision and not (m.misplaced or m.lost)]
+        keep += _best_first(fit)[:count] if len(fit) > count else fit
+        short += [revision] * (count - len(fit))
+    kept = {member.id for member in keep}
+    extra = _best_first([member for member in members if member.id not in kept])[::-1]
+    extra.sort(key=lambda m: (m.ready, not m.lost, m.revision == goal.stable, not m.misplaced))
+
+    available = sum(member.proven for member in keep) + sum(member.ready for member in extra)
+    retire: list[Member] = []
+    outgoing: list[Member] = []
+    for member in extra:
+        # Only a change of revision may spend `unavailable`: a move always adds before it removes.
+        moves = member.revision in goal.wanted and (member.misplaced or member.lost)
+        floor = goal.count - (0 if moves else goal.unavailable)
+        if member.ready and available <= floor:
+            outgoing.append(member)
+        else:
+            retire.append(member)
+            available -= member.ready
+
+    only_moves = all(member.revision in goal.wanted for member in outgoing)
+    surge = max(goal.surge, 1) if only_moves and outgoing else goal.surge
+    present = len(keep) + sum(not member.lost for member in outgoing)
+    leaving = lingering + sum(not member.lost for member in retire)
+    total = sum(goal.wanted.values())
+    room = max(goal.count + surge - present - leaving, total - present, 0)
+    if total > goal.count and only_moves and outgoing and not leaving:
+        room = max(room, total + 1 - present)
+    return Plan(short[:room], retire, keep, outgoing, len(short))

@@ -1,0 +1,195 @@
+"""All that a leader knows: the stored records, and what it has seen since it began to lead.
+
+No time is stored. A new leader starts every timer afresh, which only ever makes it wait longer.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import JsonValue
+
+from towpath.config.settings import ClusterSettings
+from towpath.controller.decide.agenda import Agenda, Topic
+from towpath.controller.decide.autoscale import Autoscaler
+from towpath.controller.decide.records import EventRecord, Record, ReplicaRecord
+from towpath.controller.decide.tables import Tables
+from towpath.model.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
+
+MAX_EVENTS = 1000
+MAX_STEP_GAP_S = 1.0
+"""The longest that a running controller goes without telling `State` the time."""
+
+Check = Literal["ready", "answered", "refused", "silent"]
+Measure = Literal["replica_start", "proxy_shutdown"]
+
+
+class Refusal(Exception):
+    """A command cannot be carried out, and has changed nothing."""
+
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.field = status, field
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Why something has not happened yet."""
+
+    reason: str
+    blocked: bool = False
+
+
+@dataclass
+class NodeView:
+    seen_at: float
+    proxy_since: float
+    report: Report | None = None
+    applied: int = -1
+    """The position of TARGET_GROUPS that its proxy has; -1 for one from before this leader."""
+    saved: int = -1
+    busy: frozenset[str] = frozenset()
+    known: frozenset[str] = frozenset()
+    check: Check | None = None
+    failed_checks: int = 0
+    replicas_answer: bool = True
+    """For a node without a proxy: a replica's port still accepted when last tried."""
+    wait: Wait | None = None
+
+    @property
+    def proxy(self) -> ProxyReport:
+        return self.report.proxy if self.report else ProxyReport(idle=False)
+
+
+@dataclass
+class AppView:
+    position: int = 0
+    """Of TARGET_GROUPS, when this app's last change was published."""
+    wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
+    traffic: dict[str, AppTraffic] = field(default_factory=dict)
+    """By node."""
+    total: Counts = field(default_factory=Counts)
+    revisions: dict[int, Counts] = field(default_factory=dict)
+    autoscaler: Autoscaler | None = None
+    woken: bool = False
+    home_term: int = 0
+    """The highest that any node has reported."""
+    may_be_uneven: bool = True
+    stats: dict[str, dict[str, JsonValue]] = field(default_factory=dict)
+    """As published, by replica."""
+    stats_at: float = float("-inf")
+    start_s: float | None = None
+
+    @property
+    def waiting(self) -> int:
+        return sum(traffic.waiting for traffic in self.traffic.values())
+
+    def running(self) -> dict[str, int]:
+        counts: dict[str, int] = defaultdict(int)
+        for traffic in self.traffic.values():
+            for target, count in traffic.running.items():
+                counts[target] += count
+        return dict(counts)
+
+
+@dataclass
+class Departure:
+    """Something that is leaving TARGET_GROUPS."""
+
+    since: float
+    topic: Topic
+    position: int | None = None
+    """One that is certain to be without it. None until this step has been published."""
+    held_by: str | None = None
+
+
+class State(Tables):
+    def __init__(
+        self, records: Iterable[Record], settings: ClusterSettings, now: float, wall: float
+    ) -> None:
+        super().__init__(records)
+        self.settings, self.now, self.wall = settings, now, wall
+        self.agenda = Agenda()
+        self.node_views: defaultdict[str, NodeView] = defaultdict(
+            lambda: NodeView(self.now, self.now)
+        )
+        self.app_views: defaultdict[str, AppView] = defaultdict(AppView)
+        self.placed_at: dict[str, float] = {}
+        self.healthy_since: dict[str, tuple[float, int]] = {}
+        """By replica, with its count of restarts then."""
+        self.departures: dict[str, Departure] = {}
+        self.unstamped: list[str] = []
+        self.short: set[str] = set()
+        """Apps that wait for room."""
+        self.restyled: set[str] = set()
+        """Apps whose groups may differ though no record does."""
+        self.listening_since = now
+        self.suspicious_since: float | None = None
+        self.measurements: list[tuple[Measure, float]] = []
+        self._last_event = max((event.sequence for event in self.events.values()), default=0)
+        self._made = 0
+
+    def advance(self, now: float, wall: float) -> None:
+        if now - self.now > MAX_STEP_GAP_S + self.settings.report_interval:
+            self.listening_since = now  # This process was paused, so the silence was its own.
+        self.now, self.wall = now, wall
+        self.agenda.advance(now)
+
+    def silence(self, node: str) -> float:
+        return self.now - max(self.node_views[node].seen_at, self.listening_since)
+
+    def silent(self, node: str) -> bool:
+        """It has missed two reports."""
+        return self.nodes[node].lost or self.silence(node) > 2.5 * self.settings.report_interval
+
+    def report_of(self, replica: ReplicaRecord) -> ReplicaReport | None:
+        report = self.node_views[replica.node].report
+        return report.replicas.get(replica.id) if report else None
+
+    def departure(self, key: str, topic: Topic) -> Departure:
+        if key not in self.departures:
+            self.departures[key] = Departure(self.now, topic)
+            self.unstamped.append(key)
+        return self.departures[key]
+
+    def room_appeared(self) -> None:
+        for app in sorted(self.short):
+            self.agenda.add("app", app)
+        self.short.clear()
+
+    def new_replica_id(self, app: str) -> str:
+        while True:
+            self._made += 1
+            suffix = hashlib.sha256(f"{self.cluster.term}/{self._made}".encode()).hexdigest()[:6]
+            if (name := f"{app[:56]}-{suffix}") not in self.replicas:
+                return name
+
+    def note(
+        self,
+        action: str,
+        reason: str,
+        *,
+        app: str | None = None,
+        node: str | None = None,
+        replica: ReplicaRecord | None = None,
+    ) -> None:
+        """Add a decision to the history of events."""
+        self._last_event += 1
+        self.put(
+            EventRecord(
+                sequence=self._last_event,
+                time=round(self.wall, 3),
+                action=action,
+                reason=reason,
+                app=replica.app if replica else app,
+                node=replica.node if replica else node,
+                replica=replica.id if replica else None,
+            )
+        )
+
+    def trim_events(self) -> None:
+        if len(self.events) > MAX_EVENTS:
+            for key in sorted(self.events, key=int)[:-MAX_EVENTS]:
+                self.drop(self.events[key])

@@ -1,0 +1,125 @@
+"""The status of nodes and of the whole cluster."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+from towpath.config.units import join_address
+from towpath.controller.decide.app_status import app_status
+from towpath.controller.decide.confirm import may_route, slowest
+from towpath.controller.decide.proxies import why_unwanted
+from towpath.controller.decide.records import NodeRecord
+from towpath.controller.decide.shutdown import proxies_left
+from towpath.controller.decide.state import State, Wait
+from towpath.model.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
+
+_CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", "done": "SHUT_DOWN"}
+
+
+def _replicas_wait(state: State, node: NodeRecord) -> Wait | None:
+    there = state.replicas_on(node.name)
+    for replica in there:
+        wait = state.app_views[replica.app].wait
+        if replica.stage == "wanted" and wait and wait.blocked:
+            return Wait(f"app {replica.app}: {wait.reason}", True)
+    return Wait(f"replicas that have yet to leave it: {len(there)}") if there else None
+
+
+def _proxy_wait(state: State, node: NodeRecord) -> Wait | None:
+    view, unwanted = state.node_views[node.name], why_unwanted(state, node)
+    if unwanted and node.lost:
+        return (
+            Wait("its agent is lost and its proxy runs", True) if may_route(state, node) else None
+        )
+    if unwanted and not may_route(state, node):
+        return None if view.report else Wait("it has yet to report")
+    if not unwanted and node.proxy is ProxyState.HEALTHY:
+        return Wait("its proxy has yet to stop draining") if view.proxy.draining else None
+    if view.proxy.error:
+        return Wait(view.proxy.error, True)
+    return view.wait or Wait(f"its proxy has yet to {'stop' if unwanted else 'become healthy'}")
+
+
+def _node(state: State, node: NodeRecord, ports_held: int) -> NodeStatus:
+    view, facts = state.node_views[node.name], node.facts
+    wait = (_replicas_wait(state, node) if node.draining else None) or _proxy_wait(state, node)
+    shown: NodeState = "ALIVE"
+    if node.draining:
+        shown = "DRAINING" if wait else "DRAINED"
+    elif state.silent(node.name):
+        shown = "LOST" if node.lost else "SILENT"
+        wait = Wait("its agent does not report", node.lost)
+    parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
+    if ports_held and node.lost:
+        parts.append(f"it holds back {ports_held} ports until it returns or is forgotten")
+    return NodeStatus(
+        state=shown,
+        message="; ".join(dict.fromkeys(part for part in parts if isinstance(part, str))),
+        settled=wait is None,
+        blocked=bool(wait and wait.blocked),
+        address=facts.address,
+        zone=facts.zone,
+        labels=facts.labels,
+        gpus=facts.gpus,
+        replicas=state.count_on(node.name),
+        proxy=ProxyStatus(
+            state=node.proxy or "DISABLED",
+            pid=view.proxy.pid,
+            reloads=view.proxy.reloads,
+            restarts=node.proxy_restarts,
+            kind=facts.proxy,
+            listeners={
+                name: join_address(facts.public_ip, port)
+                for name, port in facts.public_ports.items()
+            },
+        ),
+    )
+
+
+def _shutdown_wait(state: State) -> Wait | None:
+    if state.cluster.shutdown == "proxies" and (left := proxies_left(state)):
+        wait = _proxy_wait(state, state.nodes[left[0]]) or Wait("its proxy has yet to stop")
+        return Wait(f"node {left[0]}: {wait.reason}", wait.blocked)
+    if state.cluster.shutdown in ("proxies", "replicas"):
+        return Wait(f"replicas that have yet to stop: {len(state.replicas)}")
+    return None
+
+
+def _ports_held(state: State) -> Mapping[str | None, int]:
+    departures = (state.departures.get(hold.path) for hold in state.holds.values())
+    return Counter(departure.held_by for departure in departures if departure)
+
+
+def status(
+    state: State, apps: Collection[str] = (), nodes: Collection[str] = (), *, with_output: bool
+) -> Status:
+    """Of everything, or of only the named apps and nodes."""
+    present = state.apps.keys() | state.app_views.keys()
+    if not apps and not nodes:
+        apps, nodes = present, state.nodes
+    behind, held = slowest(state), _ports_held(state) if nodes else {}
+    wait = _shutdown_wait(state)
+    notes = []
+    if state.suspicious_since is not None:
+        notes.append("most nodes fell silent at once, so nothing is moved; check this controller")
+    if state.cluster.shutdown == "done":
+        notes.append("the cluster is shut down; `towpath resume` or an apply starts it again")
+        if lost := sorted(name for name, node in state.nodes.items() if node.lost):
+            notes.append(f"lost nodes could not be told: {', '.join(lost[:10])}")
+    return Status(
+        cluster=state.cluster.id,
+        state=_CLUSTER_STATES.get(state.cluster.shutdown) or "SHUTTING_DOWN",
+        time=round(state.wall, 3),
+        message=wait.reason if wait else "",
+        settled=wait is None,
+        blocked=bool(wait and wait.blocked),
+        apps={
+            name: app_status(state, name, behind, with_output=with_output)
+            for name in sorted(present.intersection(apps))
+        },
+        nodes={
+            name: _node(state, state.nodes[name], held.get(name, 0))
+            for name in sorted(state.nodes.keys() & set(nodes))
+        },
+        notes=notes,
+    )

@@ -1,0 +1,172 @@
+"""One step of the controller: decide, store, and only then publish."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+from towpath.controller.decide import documents
+from towpath.controller.decide.agenda import Kind
+from towpath.controller.decide.apps import reconcile_app
+from towpath.controller.decide.homes import review_homes
+from towpath.controller.decide.liveness import reconcile_liveness
+from towpath.controller.decide.nodes import reconcile_node, review_spread
+from towpath.controller.decide.ports import reconcile_ports
+from towpath.controller.decide.records import (
+    AppRecord,
+    ClusterRecord,
+    EventRecord,
+    NodeRecord,
+    ReplicaRecord,
+    TokenRecord,
+)
+from towpath.controller.decide.shutdown import reconcile_shutdown
+from towpath.controller.decide.state import State
+from towpath.controller.decide.tables import Edit
+from towpath.model.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
+
+_RECONCILERS: Mapping[Kind, Callable[[State, str], None]] = {
+    "liveness": reconcile_liveness,
+    "node": reconcile_node,
+    "homes": review_homes,
+    "spread": review_spread,
+    "ports": reconcile_ports,
+    "app": reconcile_app,
+    "shutdown": reconcile_shutdown,
+}
+
+
+class Feeds(Protocol):
+    def update(self, key: str, members: Mapping[str, Any]) -> object: ...
+    def replace(self, key: str, value: dict[str, Any]) -> object: ...
+    def remove(self, key: str) -> object: ...
+    def value(self, key: str) -> Mapping[str, Any]: ...
+    def position(self, key: str) -> int: ...
+
+
+def review_all(state: State) -> None:
+    """Put everything on the agenda: for a new leader, and after a step that was not stored."""
+    state.agenda.add("liveness")
+    state.agenda.add("shutdown")
+    for name in state.nodes:
+        state.agenda.add("node", name)
+    for name in sorted({*state.apps, *state.app_views, *(r.app for r in state.replicas.values())}):
+        state.agenda.add("app", name)
+    for ip in sorted({hold.ip for hold in state.holds.values()}):
+        state.agenda.add("ports", ip)
+
+
+def decide(state: State) -> None:
+    """Work through the agenda. The edits wait in the journal to be stored."""
+    while topics := state.agenda.take():
+        for kind, name in topics:
+            _RECONCILERS[kind](state, name)
+    state.trim_events()
+
+
+def abandon(state: State) -> None:
+    """The journal could not be stored."""
+    state.undo()
+    for name in state.node_views.keys() - state.nodes.keys():
+        del state.node_views[name]
+    for key in state.unstamped:
+        state.departures.pop(key, None)
+    state.unstamped.clear()
+    state.placed_at = {name: at for name, at in state.placed_at.items() if name in state.replicas}
+    review_all(state)
+
+
+def publish(state: State, feeds: Feeds, *, everything: bool = False) -> list[Edit]:
+    """The journal has been stored. Returns its edits."""
+    edits: list[Edit] = list(state.net_edits().values())
+    if everything:
+        edits += [(None, record) for record in state.records()]
+    state.journal.clear()
+    apps, nodes, listed = _touched(state, edits)
+    # Groups go first: an agent should hear that a target has left no later than anything else.
+    _publish_groups(state, feeds, apps)
+    for name in sorted(nodes):
+        if node := state.nodes.get(name):
+            feeds.replace(f"{ASSIGNMENT}/{name}", documents.assignment(state, node))
+        else:
+            feeds.remove(f"{ASSIGNMENT}/{name}")
+    if listed:
+        _publish_nodes(state, feeds, listed)
+    events = {
+        event.key: new.document() if new else None
+        for old, new in edits
+        if isinstance(event := new or old, EventRecord)
+    }
+    feeds.update(EVENTS, events)
+    _forget_views(state, edits)
+    for key in state.unstamped:
+        if departure := state.departures.get(key):
+            departure.position = feeds.position(TARGET_GROUPS)
+            state.agenda.add(*departure.topic)
+    state.unstamped.clear()
+    return edits
+
+
+def _touched(state: State, edits: Iterable[Edit]) -> tuple[set[str], set[str], set[str]]:
+    """Apps whose groups, nodes whose assignments, and nodes whose listing may have changed."""
+    apps: set[str] = set()
+    nodes: set[str] = set()
+    listed: set[str] = set()
+    for old, new in edits:
+        match record := new or old:
+            case ReplicaRecord():
+                apps.add(record.app)
+                nodes.add(record.node)
+            case AppRecord():
+                apps.add(record.name)
+                if not isinstance(old, AppRecord) or old.spec != record.spec:
+                    nodes.update(replica.node for replica in state.replicas_of(record.name))
+            case NodeRecord():
+                listed.add(record.name)
+            case TokenRecord() | ClusterRecord():
+                nodes.update(state.nodes)
+    return apps, nodes | listed, listed
+
+
+def _publish_groups(state: State, feeds: Feeds, edited: set[str]) -> None:
+    members: dict[str, Any] = {}
+    for name in sorted(edited | state.restyled):
+        groups = documents.groups(state, name)
+        members |= groups
+        if name in state.apps:
+            feeds.update(f"{TARGET_GROUPS}/{name}", groups)
+        else:
+            feeds.remove(f"{TARGET_GROUPS}/{name}")
+    feeds.update(TARGET_GROUPS, members)
+    for name in edited & state.apps.keys():
+        state.app_views[name].position = feeds.position(TARGET_GROUPS)
+    state.restyled.clear()
+
+
+def _publish_nodes(state: State, feeds: Feeds, names: set[str]) -> None:
+    nodes = {name: state.nodes.get(name) for name in sorted(names)}
+    feeds.update(
+        NODES,
+        {name: documents.peer(node).document() if node else None for name, node in nodes.items()},
+    )
+    proxies: dict[str, Any] = {}
+    for listener in documents.LISTENERS:
+        merged = dict(feeds.value(PROXIES).get(listener, {}))
+        merged |= {name: n and documents.public_endpoint(n, listener) for name, n in nodes.items()}
+        endpoints = {name: endpoint for name, endpoint in merged.items() if endpoint}
+        proxies[listener] = endpoints if endpoints or listener in documents.PROTOCOLS else None
+    feeds.update(PROXIES, proxies)
+
+
+def _forget_views(state: State, edits: Iterable[Edit]) -> None:
+    for old, new in edits:
+        if old is None or new is not None:
+            continue
+        if not isinstance(old, AppRecord):
+            state.departures.pop(old.path, None)
+        if isinstance(old, ReplicaRecord):
+            state.placed_at.pop(old.id, None)
+            state.healthy_since.pop(old.id, None)
+        elif isinstance(old, NodeRecord):
+            state.node_views.pop(old.name, None)
+            state.departures.pop(f"home/{old.name}", None)
+            for view in state.app_views.values():
+                view.traffic.pop(old.name, None)

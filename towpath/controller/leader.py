@@ -1,0 +1,221 @@
+"""The loop around the decisions, for one term: take commands, decide, store, publish."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import structlog
+
+from towpath.controller.decide import nodes, reports, step
+from towpath.controller.decide.records import ClusterRecord, EventRecord, NodeRecord, Record
+from towpath.controller.decide.state import MAX_STEP_GAP_S, Refusal, State
+from towpath.controller.metrics import Metrics
+from towpath.controller.store import LeadershipLost, Store, WriteRefused
+from towpath.longpoll.host import Host
+from towpath.model.report import Receipt, Report
+from towpath.model.status import ProxyState
+from towpath.model.targets import TARGET_GROUPS
+
+log = structlog.get_logger(__name__)
+T = TypeVar("T")
+
+RETRY_S = 1.0
+NOT_LEADING = "This controller has just stopped leading; try again."
+
+
+@dataclass
+class _Command:
+    run: Callable[[State], Any]
+    done: asyncio.Future[Any]
+
+
+class Leader:
+    """Records change only inside a step, under the lock. Reports are taken in at any time."""
+
+    def __init__(self, store: Store, state: State, metrics: Metrics) -> None:
+        self.state = state
+        self.feeds = Host(state.cluster.id, state.cluster.term)
+        self.trouble: str | None = None
+        """Why the last step could not be stored."""
+        self.on_node: Callable[[str], None] = lambda name: None
+        """Called when a node's proxy should be checked at once."""
+        self.on_cluster: Callable[[ClusterRecord], None] = lambda cluster: None
+        self._store, self._metrics = store, metrics
+        self._commands: list[_Command] = []
+        self._lock, self._wake = asyncio.Lock(), asyncio.Event()
+        self._wake_at = self._retry_at = 0.0
+        self._ended = False
+        step.review_all(state)
+        step.publish(state, self.feeds, everything=True)
+
+    @property
+    def leading(self) -> bool:
+        return not self._ended and self._store.leading
+
+    async def run(self) -> None:
+        while not self._ended:
+            await self._until_due()
+            async with self._lock:
+                if not self._ended:
+                    await self._step()
+
+    def end(self) -> None:
+        self._ended = True
+        self._wake.set()
+        self.feeds.close()
+        self._refuse(self._commands, NOT_LEADING)
+
+    async def command(self, run: Callable[[State], T]) -> T:
+        """Returns once the change is stored and published."""
+        if self._ended:
+            raise Refusal(503, NOT_LEADING)
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._commands.append(_Command(run, done))
+        self._wake.set()
+        return await done
+
+    async def read(self, view: Callable[[State], T]) -> T:
+        """Sees only what is stored. Whatever `view` edits is undone, which makes a dry run."""
+        async with self._lock:
+            if self._ended:
+                raise Refusal(503, NOT_LEADING)
+            self._tick()
+            try:
+                return view(self.state)
+            finally:
+                self.state.undo()
+
+    def observe(self, change: Callable[[State], None]) -> None:
+        """Take in news that edits no record."""
+        self._tick()
+        change(self.state)
+        if self.state.agenda.next_at < self._wake_at:
+            self._wake.set()
+
+    async def replace_all(self, replacement: Callable[[State], list[Record]]) -> None:
+        """Store other records in place of these, and end the term."""
+        async with self._lock:
+            if self._ended:
+                raise Refusal(503, NOT_LEADING)
+            writes: dict[str, str | None] = {record.path: None for record in self.state.records()}
+            writes |= {record.path: record.text() for record in replacement(self.state)}
+            try:
+                await self._store.commit(writes)
+            except WriteRefused as error:
+                raise Refusal(503, str(error)) from error
+            except LeadershipLost as error:
+                self.end()
+                raise Refusal(503, str(error)) from error
+            self.end()
+
+    async def report(self, name: str, report: Report) -> Receipt:
+        state = self.state
+        if reports.needs_admission(state, name, report):
+            await self.command(lambda state: self._admit(state, name, report))
+        else:
+            self.observe(lambda state: self._take(name, report))
+        if (node := state.nodes.get(name)) and node.proxy is ProxyState.STARTING:
+            self.on_node(name)
+        return Receipt(cluster=state.cluster.id, term=state.cluster.term)
+
+    def _admit(self, state: State, name: str, report: Report) -> None:
+        # In one step, so that nothing is placed on a returning node before its replicas are known.
+        nodes.admit(state, name, report.facts)
+        self._take(name, report)
+
+    def _take(self, name: str, report: Report) -> None:
+        applied, saved = (
+            -1 if position is None else position
+            for cursor in (report.applied, report.saved)
+            for position in [self.feeds.position_of(TARGET_GROUPS, cursor)]
+        )
+        if applied > self.state.node_views[name].applied >= 0:
+            self._metrics.applied(applied)
+        reports.take_report(self.state, name, report, applied, saved)
+
+    def _tick(self) -> None:
+        self.state.advance(time.monotonic(), time.time())
+
+    async def _until_due(self) -> None:
+        while True:
+            self._tick()
+            due = max(self.state.agenda.next_at, self._retry_at)
+            if self._commands or self._ended or due <= self.state.now:
+                await asyncio.sleep(0)  # Even a loop that is always due lets others run.
+                return
+            self._wake_at = min(due, self.state.now + MAX_STEP_GAP_S)
+            self._wake.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._wake_at - self.state.now + 0.001):
+                    await self._wake.wait()
+
+    async def _step(self) -> None:
+        state, commands, self._commands = self.state, self._commands, []
+        self._tick()
+        began = time.perf_counter()
+        try:
+            results = [(command, self._carry_out(command)) for command in commands]
+            step.decide(state)
+            self._metrics.reconcile.observe(time.perf_counter() - began)
+            if writes := state.writes():
+                await self._store.commit(writes)
+                self.trouble = None
+            if not self._store.leading:
+                raise LeadershipLost("This controller's lease has ended.")
+        except WriteRefused as error:
+            self._abandon(commands, str(error))
+        except (LeadershipLost, asyncio.CancelledError) as error:
+            cause = str(error) or "This controller stopped leading."
+            self._refuse(commands, f"{cause} The change may have been stored; check, then retry.")
+            self.end()
+            raise
+        except Exception:
+            log.exception("a step failed")
+            self._abandon(commands, "The controller met a fault of its own; see its log.")
+        else:
+            self._publish()
+            for command, result in results:
+                if not command.done.done():
+                    command.done.set_result(result)
+
+    def _carry_out(self, command: _Command) -> Any:
+        keep = len(self.state.journal)
+        try:
+            return command.run(self.state)
+        except Refusal as refusal:
+            self.state.undo(keep)
+            if not command.done.done():
+                command.done.set_exception(refusal)
+            return None
+
+    def _abandon(self, commands: list[_Command], cause: str) -> None:
+        if cause != self.trouble:
+            log.error("nothing can be stored", cause=cause)
+        step.abandon(self.state)
+        self._metrics.store_failures.inc()
+        self.trouble, self._retry_at = cause, time.monotonic() + RETRY_S
+        self._refuse(commands, cause)
+
+    @staticmethod
+    def _refuse(commands: list[_Command], cause: str) -> None:
+        for command in commands:
+            if not command.done.done():
+                command.done.set_exception(Refusal(503, cause))
+
+    def _publish(self) -> None:
+        edits = step.publish(self.state, self.feeds)
+        self._retry_at = 0
+        self._metrics.published(self.feeds.position(TARGET_GROUPS), self.state.measurements)
+        self.state.measurements.clear()
+        for old, new in edits:
+            match new or old:
+                case NodeRecord(name=name):
+                    self.on_node(name)
+                case ClusterRecord() as cluster:
+                    self.on_cluster(cluster)
+                case EventRecord() as event if new:
+                    fields = event.model_dump(include={"app", "node", "replica"}, exclude_none=True)
+                    log.info(event.action, reason=event.reason, **fields)

@@ -1,0 +1,118 @@
+"""The controller's metrics. Gauges are read from the state at each scrape, so none goes stale."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+
+from towpath.controller.decide.state import Measure, State
+from towpath.controller.decide.status import status
+from towpath.model.status import ProxyState
+
+_QUICK_S = (0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
+_SLOW_S = (0.1, 0.5, 2, 5, 15, 30, 60, 180, 600, 1800)
+_REMEMBERED_POSITIONS = 1024
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self.reconcile = self._histogram("reconcile", "Time to decide in one step.", _QUICK_S)
+        self._applied = self._histogram(
+            "publish_to_applied", "From publishing a change to a node's report of it.", _QUICK_S
+        )
+        self._measures = {
+            "replica_start": self._histogram(
+                "replica_start", "From placing a replica to its first passed check.", _SLOW_S
+            ),
+            "proxy_shutdown": self._histogram(
+                "proxy_shutdown", "Time that a proxy spent draining.", _SLOW_S
+            ),
+        }
+        self.store_failures = Counter(
+            "towpath_store_failures", "Steps that could not be stored.", registry=self._registry
+        )
+        self._published_at: dict[int, float] = {}
+
+    def _histogram(self, name: str, meaning: str, buckets: Iterable[float]) -> Histogram:
+        return Histogram(
+            f"towpath_{name}_seconds", meaning, buckets=tuple(buckets), registry=self._registry
+        )
+
+    def begin_term(self) -> None:
+        self._published_at.clear()
+
+    def published(self, position: int, measurements: Iterable[tuple[Measure, float]]) -> None:
+        self._published_at.setdefault(position, time.monotonic())
+        if len(self._published_at) > _REMEMBERED_POSITIONS:
+            del self._published_at[next(iter(self._published_at))]
+        for measure, seconds in measurements:
+            self._measures[measure].observe(seconds)
+
+    def applied(self, position: int) -> None:
+        if (published_at := self._published_at.get(position)) is not None:
+            self._applied.observe(time.monotonic() - published_at)
+
+    def exposition(self, state: State, subscribers: int) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Gauges(state, subscribers))
+
+
+class _Gauges:
+    def __init__(self, state: State, subscribers: int) -> None:
+        self._state, self._subscribers = state, subscribers
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("towpath_subscribers", "Polls that wait.", self._subscribers)
+        yield from _node_gauges(self._state)
+        yield from _app_gauges(self._state)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"towpath_{name}", meaning, labels=labels)
+
+
+def _node_gauges(state: State) -> list[Metric]:
+    numbers = {proxy: number for number, proxy in enumerate(ProxyState, 1)}
+    meanings = ", ".join(f"{number} {proxy}" for proxy, number in numbers.items())
+    proxies = _gauge("proxy_status", f"{meanings}.", "node")
+    restarts = CounterMetricFamily(
+        "towpath_proxy_restarts", "Restarts that the controller ordered.", labels=["node"]
+    )
+    up = _gauge("node_up", "1 while the node's agent reports.", "node")
+    draining = _gauge("node_draining", "1 if an operator has drained the node.", "node")
+    ports = _gauge("ports_in_use", "Ports that replicas have.", "node", "protocol")
+    held = _gauge("ports_held", "Ports in quarantine, held back or blocked.", "node")
+    for name, node in state.nodes.items():
+        if node.proxy:
+            proxies.add_metric([name], numbers[node.proxy])
+        restarts.add_metric([name], node.proxy_restarts)
+        up.add_metric([name], not state.silent(name))
+        draining.add_metric([name], node.draining)
+        held.add_metric([name], len(state.holds_at(node.facts.address)))
+        used = Tally(protocol for each in state.replicas_on(name) for protocol in each.ports)
+        ports.add_metric([name, "http"], used["http"])
+        ports.add_metric([name, "grpc"], used["grpc"])
+    return [proxies, restarts, up, draining, ports, held]
+
+
+def _app_gauges(state: State) -> list[Metric]:
+    replicas = _gauge("replicas", "Replicas by state.", "app", "state")
+    desired = _gauge("replicas_desired", "Replicas that the app should have.", "app")
+    blocked = _gauge("app_blocked", "1 if the app cannot go on until somebody acts.", "app")
+    failed = _gauge("app_rolled_back", "1 if its last change failed and was rolled back.", "app")
+    start = _gauge("replica_last_start_seconds", "Start time of its newest replica.", "app")
+    for name, app in status(state, state.apps, with_output=False).apps.items():
+        counts = Tally({"RUNNING": 0})
+        counts.update(replica.state for replica in app.replicas.values())
+        for shown, count in counts.items():
+            replicas.add_metric([name, shown], count)
+        desired.add_metric([name], state.apps[name].count if name in state.apps else 0)
+        blocked.add_metric([name], app.blocked)
+        failed.add_metric([name], app.failed_revision is not None)
+        if (start_s := state.app_views[name].start_s) is not None:
+            start.add_metric([name], start_s)
+    return [replicas, desired, blocked, failed, start]

@@ -1,0 +1,68 @@
+"""Tokens. Only their hashes are stored; they are long and random, so a plain hash is enough."""
+
+import hashlib
+import secrets
+from pathlib import Path
+
+from towpath.controller.decide.records import TokenRecord
+from towpath.controller.decide.state import Refusal, State
+from towpath.model.status import Role, TokenInfo
+from towpath.system.errors import DaemonError
+from towpath.system.files import write_private
+
+MAX_TOKENS = 1000
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def saved_admin_token(directory: Path) -> str:
+    """The token of a controller that was given none, made at its first start."""
+    path = directory / "admin.token"
+    try:
+        if not path.exists():
+            write_private(path, f"{secrets.token_hex(24)}\n".encode())
+        token = path.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise DaemonError(f"Cannot use {path} ({error}); fix it or set TOWPATH_TOKEN.") from error
+    if not token:
+        raise DaemonError(f"{path} is empty; remove it to get a new token, or set TOWPATH_TOKEN.")
+    return token
+
+
+def find(state: State, token: str) -> TokenRecord | None:
+    hashed = digest(token)
+    record = state.tokens.get(hashed[: TokenRecord.ID_LENGTH])
+    return record if record and secrets.compare_digest(record.digest, hashed) else None
+
+
+def add(state: State, token: str, role: Role) -> TokenInfo:
+    record = TokenRecord(digest=digest(token), role=role, created_at=round(state.wall, 3))
+    state.put(record)
+    state.note("create token", f"{record.key} has the role {role}")
+    return TokenInfo(id=record.key, role=role, created_at=record.created_at, token=token)
+
+
+def create(state: State, role: Role) -> TokenInfo:
+    if len(state.tokens) >= MAX_TOKENS:
+        raise Refusal(409, f"A cluster has at most {MAX_TOKENS} tokens; revoke some first.")
+    return add(state, secrets.token_hex(24), role)
+
+
+def listed(state: State) -> list[TokenInfo]:
+    records = sorted(state.tokens.values(), key=lambda record: (record.created_at, record.key))
+    return [TokenInfo(id=r.key, role=r.role, created_at=r.created_at) for r in records]
+
+
+def revoke(state: State, token_id: str, own_token: str) -> None:
+    if (record := state.tokens.get(token_id)) is None:
+        raise Refusal(404, f"There is no token {token_id[:40]!r}; `towpath token list` shows ids.")
+    if record.digest == digest(own_token):
+        raise Refusal(
+            409,
+            "That is the controller's own token, which it would add again at its next start; "
+            "first restart it with another TOWPATH_TOKEN.",
+        )
+    state.drop(record)
+    state.note("revoke token", f"an operator revoked {token_id}")
