@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-import json
+import shlex
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -162,7 +162,7 @@ class Rig:
 
     def log(self):
         lines = (self.directory / "access.log").read_text().splitlines()
-        return [json.loads(line) for line in lines]
+        return [dict(field.split("=", 1) for field in shlex.split(line)) for line in lines]
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ async def test_a_post_that_reached_no_replica_goes_to_another(rig, size):
     async def upload():
         yield body
 
-    while not (rig.directory / "access.log").exists() or not rig.log()[-1]["retries"]:
+    while not (rig.directory / "access.log").exists() or rig.log()[-1]["retries"] == "0":
         reply = await rig.echo(method="POST", data=upload())
         assert reply["sha256"] == hashlib.sha256(body).hexdigest()
 

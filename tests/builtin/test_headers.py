@@ -40,11 +40,12 @@ async def test_a_trusted_proxys_forwarded_headers_are_believed(rig):
 async def test_a_request_id_is_kept_or_made_and_returned(rig):
     replica = await rig.replica()
     await rig.serve(replica)
-    responses = [await rig.ask(headers={"x-request-id": "mine"}), await rig.ask(), await rig.ask()]
+    responses = [await rig.ask(headers={"x-request-id": "mine"}), await rig.ask()]
+    responses.append(await rig.ask(headers={"x-request-id": "x" * 513}))
     returned = [response.headers["x-request-id"] for response in responses]
     assert returned == [request.headers["x-request-id"] for request in replica.seen]
     assert returned[0] == "mine"
-    assert len(set(returned)) == 3
+    assert [len(made) for made in set(returned[1:])] == [36, 36]
     assert (await rig.ask("/none", headers={"x-request-id": "4"})).headers["x-request-id"] == "4"
 
 
@@ -108,20 +109,20 @@ async def test_the_access_log_has_one_line_of_text_for_each_request(rig):
     replica = await rig.replica("app-1")
     await rig.serve(replica)
     await rig.ask("/-/healthz")
-    await rig.ask("/app/x?secret=1", headers={"x-request-id": 'a"b\\c'})
+    await rig.ask("/app/x?secret=1", headers={"x-request-id": 'a" status=1 \\c'})
     await rig.ask("/none")
     abandoned = rig.begin("/app/wait")
     await until(lambda: len(replica.seen) == 2)
     abandoned.cancel()
     await until(lambda: len(rig.log()) == 3)
     assert [(line["path"], line["status"], line["app"], line["replica"]) for line in rig.log()] == [
-        ("/app/x", 200, "app", "app-1"),
-        ("/none", 404, None, None),
-        ("/app/wait", None, "app", "app-1"),
+        ("/app/x", "200", "app", "app-1"),
+        ("/none", "404", "-", "-"),
+        ("/app/wait", "-1", "app", "app-1"),
     ]
     first = rig.log()[0]
-    assert first["request_id"] == 'a"b\\c'
-    assert 0 <= first["reply_ms"] <= first["total_ms"]
+    assert first["request_id"] == 'a" status=1 \\c'
+    assert 0 <= int(first["reply_ms"]) <= int(first["total_ms"])
 
 
 async def test_the_access_log_is_bounded_and_can_be_turned_off(rig):

@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 
 from aiohttp import web
@@ -21,26 +20,11 @@ class AccessLog:
         self._descriptor: int | None = None
 
     def write(self, request: web.BaseRequest, record: Record) -> None:
-        line = {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": record.request_id,
-            "client": request.remote,
-            "method": request.method,
-            "path": request.rel_url.raw_path,
-            "status": record.status,
-            "app": record.app,
-            "replica": record.server,
-            "retries": record.retries,
-            "bytes": record.body_bytes,
-            "queue_ms": round(record.queue_s * 1000),
-            "reply_ms": None if record.reply_s is None else round(record.reply_s * 1000),
-            "total_ms": round((time.monotonic() - record.started) * 1000),
-        }
         try:
             if self._descriptor is None:
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._descriptor = open_log(self._path)
-            os.write(self._descriptor, f"{json.dumps(line, separators=(',', ':'))}\n".encode())
+            os.write(self._descriptor, _line(request, record).encode())
             self.trouble = None
         except OSError as error:
             self._complain(error)
@@ -58,3 +42,18 @@ class AccessLog:
 
     def _complain(self, error: OSError) -> None:
         self.trouble = f"Cannot write the access log ({error.strerror}); fix the state directory."
+
+
+def _line(request: web.BaseRequest, record: Record) -> str:
+    """With HAProxy's fields, so that one parser reads both logs. -1 is what never happened."""
+    total_s = time.monotonic() - record.started
+    reply_ms = -1 if record.reply_s is None else round(record.reply_s * 1000)
+    return (
+        f"time={time.time() - total_s:.3f} client={request.remote} "
+        f"request_id={json.dumps(record.request_id)} app={record.app or '-'} "
+        f"replica={record.target or '-'} address={record.address or '-'} "
+        f"method={request.method} path={json.dumps(request.rel_url.raw_path)} "
+        f"status={record.status or -1} bytes={record.body_bytes} "
+        f"queue_ms={record.queue_s * 1000:.0f} reply_ms={reply_ms} total_ms={total_s * 1000:.0f} "
+        f"retries={record.retries}\n"
+    )

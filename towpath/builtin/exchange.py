@@ -36,7 +36,8 @@ class Record:
     request_id: str
     started: float
     app: str | None = None
-    server: str | None = None
+    target: str | None = None
+    address: str | None = None
     status: int | None = None
     """None if the client left before it got one."""
     retries: int = 0
@@ -127,8 +128,8 @@ class Exchange:
 
     async def _relay(self, attempt: Attempt) -> web.StreamResponse:
         record, began = self._record, time.monotonic()
-        record.server = attempt.target or attempt.address
-        self._tried.add(record.server)
+        record.target, record.address = attempt.target, attempt.address
+        self._tried.add(attempt.target or attempt.address)
         async with await self._send(attempt) as reply:
             if reply.status == 101 and not headers.wants_websocket(self._request.headers):
                 raise aiohttp.ClientPayloadError("The server switched protocols unasked.")

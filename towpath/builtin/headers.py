@@ -1,5 +1,6 @@
 """Which headers cross the proxy, and which it sets itself."""
 
+import uuid
 from collections.abc import Sequence
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Network, ip_address
@@ -7,6 +8,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 from multidict import CIMultiDict, CIMultiDictProxy
 
 REQUEST_ID = "x-request-id"
+MAX_REQUEST_ID = 512
 
 _HOP_BY_HOP = (
     *("connection", "keep-alive", "proxy-connection"),
@@ -16,6 +18,11 @@ _INTERNAL = ("x-towpath-",)
 _FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip")
 
 _parse_ip = lru_cache(maxsize=1024)(ip_address)
+
+
+def request_id(headers: CIMultiDictProxy[str]) -> str:
+    given = headers.get(REQUEST_ID, "")
+    return given if 0 < len(given) <= MAX_REQUEST_ID else str(uuid.uuid4())
 
 
 def is_trusted(client_ip: str, networks: Sequence[IPv4Network | IPv6Network]) -> bool:

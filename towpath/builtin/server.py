@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
@@ -11,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from towpath.builtin.access_log import AccessLog
 from towpath.builtin.exchange import Exchange, Record, Refusal
-from towpath.builtin.headers import REQUEST_ID
+from towpath.builtin.headers import REQUEST_ID, request_id
 from towpath.builtin.state import MAX_HEADER_BYTES, State
 from towpath.model.targets import GROUP_HEADER, REFUSED_HEADER
 
@@ -68,7 +67,7 @@ class Server:
         await self.state.session.close()
 
     async def public(self, request: web.BaseRequest) -> web.StreamResponse:
-        record = Record(request.headers.get(REQUEST_ID) or str(uuid.uuid4()), time.monotonic())
+        record = Record(request_id(request.headers), time.monotonic())
         path = request.rel_url.raw_path
         if path == HEALTH_PATH:
             return self._own(self._health(), record)
