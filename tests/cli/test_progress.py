@@ -1,0 +1,75 @@
+"""When `--wait` ends, and how."""
+
+import pytest
+
+from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_step
+from towpath.model.status import Change, Status
+
+
+def status(**fields):
+    return Status(
+        **{"cluster": "c", "state": "RUNNING", "time": 0, "apps": {}, "nodes": {}} | fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("action", "app", "verdict"),
+    [
+        ("rollout", {"settled": True}, "done"),
+        ("rollout", {"state": "CANARY", "settled": True}, "done"),
+        ("rollout", {}, "moving"),
+        ("rollout", {"blocked": True}, "blocked"),
+        ("rollout", {"settled": True, "revision": 1, "failed_revision": 2}, "failed"),
+        ("rollout", {"settled": True, "revision": 3}, "failed"),
+        ("rollout", None, "failed"),
+        ("deleted", {"state": "DELETING", "settled": True}, "moving"),
+        ("deleted", {"settled": True}, "failed"),
+        ("deleted", None, "done"),
+    ],
+)
+def test_a_change_is_done_only_when_it_is_what_is_served(action, app, verdict):
+    apps = {} if app is None else {"a": {"state": "RUNNING", "replicas": {}, "revision": 2} | app}
+    steps = app_steps(status(apps=apps), {"a": Change(action=action, revision=2)})
+    assert steps["a"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("goal", "state", "proxy", "verdict"),
+    [
+        ("DRAINED", "DRAINED", "DRAINED", "done"),
+        ("DRAINED", "DRAINING", "DRAINED", "moving"),
+        ("DRAINED", "ALIVE", "HEALTHY", "failed"),
+        ("ALIVE", "ALIVE", "STARTING", "moving"),
+        ("ALIVE", "ALIVE", "HEALTHY", "done"),
+        ("ALIVE", "ALIVE", "DISABLED", "done"),
+        ("ALIVE", "LOST", "HEALTHY", "blocked"),
+        ("ALIVE", "DRAINING", "HEALTHY", "failed"),
+    ],
+)
+def test_a_node_must_reach_its_goal(goal, state, proxy, verdict):
+    proxy = {"state": proxy, "pid": None, "reloads": 0}
+    node = {"state": state, "address": "127.0.0.1", "proxy": proxy, "settled": True}
+    assert node_step(status(nodes={"n": node}), "n", goal).verdict == verdict
+
+
+def test_a_shutdown_that_was_called_off_is_not_a_success():
+    assert shutdown_step(status(settled=True)).verdict == "failed"
+    assert shutdown_step(status(state="SHUT_DOWN", settled=True)).verdict == "done"
+
+
+def test_a_block_fails_the_wait_only_once_it_has_lasted():
+    tracker, blocked = Tracker(), {"a": Step("blocked", "no room")}
+    assert tracker.see(blocked, 0).failure is None
+    assert tracker.see({"a": Step("moving", "starting")}, 9).failure is None
+    assert tracker.see(blocked, 11).failure is None
+    assert tracker.see(blocked, 20).failure is None
+    assert tracker.see(blocked, 21).failure == "a cannot go on: no room"
+
+
+def test_progress_is_told_once_and_every_app_must_finish():
+    tracker, first = Tracker(), {"a": Step("done", "2/2"), "b": Step("moving", "0/1")}
+    assert tracker.see(first, 0).news == ["a: 2/2", "b: 0/1"]
+    again = tracker.see(first, 1)
+    assert (again.news, again.done) == ([], False)
+    last = tracker.see(first | {"b": Step("done", "1/1")}, 2)
+    assert (last.news, last.done) == (["b: 1/1"], True)
