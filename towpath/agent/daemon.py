@@ -18,6 +18,7 @@ from towpath.agent.api import Api
 from towpath.agent.decide.membership import Membership
 from towpath.agent.decide.routes import Routing
 from towpath.agent.decide.view import View
+from towpath.agent.frozen import killing_if_frozen
 from towpath.agent.node import Node
 from towpath.agent.resources import discover
 from towpath.config.settings import AgentSettings
@@ -175,7 +176,12 @@ async def _adopt_proxy(
     setup = ProxySetup(settings, directory / "proxy", address, port, notify)
     setup.directory.mkdir(mode=0o700, exist_ok=True)
     proxy = _proxy(setup)
-    reserved = await proxy.adopt()
+    try:
+        with killing_if_frozen(proxy):
+            reserved = await proxy.adopt()
+    except ProxyError as error:  # The driver repairs or replaces it.
+        log.warning("cannot read the running proxy", cause=str(error))
+        reserved = {}
     if not settings.peer_port and proxy.pid is None and not place.is_free(address, port):
         setup = replace(setup, peer_port=try_bind(address, 0))
         proxy = _proxy(setup)

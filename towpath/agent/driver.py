@@ -10,7 +10,7 @@ import structlog
 from towpath.agent.decide import pace
 from towpath.agent.decide.traffic import Traffic
 from towpath.agent.decide.view import View
-from towpath.agent.frozen import kill_frozen
+from towpath.agent.frozen import killing_if_frozen
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.model.proxy import Proxy, ProxyError, ProxyOptions, Sample
 from towpath.model.report import ProxyReport
@@ -19,9 +19,10 @@ log = structlog.get_logger()
 
 MAINTAIN_S = 1.0
 IDLE_AFTER_S = 0.5
-SLOW_CALL_S = 0.3
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.02, 2.0
 FAILED_SAMPLES_TO_DOUBT = 2
+
+Job = Callable[[], Awaitable[None]]
 
 
 class Driver:
@@ -53,11 +54,11 @@ class Driver:
         self._sample = Sample()
         self._sample_outdated = True
         self._failed_samples = 0
+        self._failed_job: Job | None = None
         self._retry_s = FIRST_RETRY_S
         self._sync_at = self._sample_at = self._maintain_at = 0.0
         self._sampled_at = self._told_at = 0.0
         self._let_go_at = self._active_at = time.monotonic()
-        self._check: asyncio.TimerHandle | None = None
 
     @property
     def wanted(self) -> bool:
@@ -88,17 +89,8 @@ class Driver:
     async def turn(self) -> AsyncIterator[Proxy]:
         """Sole use of the proxy. A turn that drags on is checked for a frozen process."""
         async with self._lock:
-            self._watch(first=True)
-            try:
+            with killing_if_frozen(self.proxy):
                 yield self.proxy
-            finally:
-                assert self._check
-                self._check.cancel()
-
-    def _watch(self, *, first: bool = False) -> None:
-        if not first:
-            kill_frozen(self.proxy.pid)
-        self._check = asyncio.get_running_loop().call_later(SLOW_CALL_S, self._watch)
 
     async def run(self) -> None:
         while True:
@@ -121,29 +113,45 @@ class Driver:
 
     def _fail(self, sentence: str) -> None:
         self.trouble.note(sentence)
-        self._sync_at = time.monotonic() + self._retry_s
+        # After a fault in anything but a sync or a stop, a sync may be the cure.
+        held_back = self._failed_job in (self._obey, self._stop)
+        self._sync_at = time.monotonic() + (self._retry_s if held_back else 0)
         self._retry_s = min(2 * self._retry_s, LONGEST_RETRY_S)
 
     async def _step(self) -> None:
         if not self.wanted:
-            await self._stop()
+            await self._do(self._stop)
             return
         if time.monotonic() >= self._sync_at:
             self._sync_at = 0
-            await self._obey_restart()
-            await self.sync()
-            self._retry_s = FIRST_RETRY_S
-            self.trouble.clear()
+            await self._do(self._obey)
         if self._options is None or self.proxy.pid is None:
             return
-        while self._to_cut:
-            await self.proxy.cut(self._to_cut.pop())
+        await self._do(self._cut)
         if time.monotonic() >= self._sample_at:
-            await self._measure()
+            await self._do(self._measure)
         if time.monotonic() >= self._maintain_at and not self._view.routing.stale:
             self._publish()
             self._maintain_at = time.monotonic() + MAINTAIN_S
-            await self.proxy.maintain()
+            await self._do(self.proxy.maintain)
+
+    async def _do(self, job: Job) -> None:
+        """A fault is over when the job that had it succeeds, not when any other does."""
+        try:
+            await job()
+        except Exception:
+            self._failed_job = job
+            raise
+        if job == self._failed_job:
+            self._recover()
+
+    def _recover(self) -> None:
+        self._failed_job, self._retry_s = None, FIRST_RETRY_S
+        self.trouble.clear()
+
+    async def _cut(self) -> None:
+        while self._to_cut:
+            await self.proxy.cut(self._to_cut.pop())
 
     async def sync(self) -> None:
         """Give the proxy what has changed. The caller has the turn."""
@@ -161,7 +169,7 @@ class Driver:
         if self._changed is None or self._changed:
             await self.proxy.sync(options, dict(self._view.routing.routes), self._changed)
             if not running:
-                log.info("proxy started", pid=self.proxy.pid)
+                self._recover()
         self._options, self._changed = options, set()
         self._cursor = cursor if options.synced else None
         if self._sample_outdated:
@@ -255,12 +263,14 @@ class Driver:
             self.applied, self.report = applied, report
             self._on_news()
 
-    async def _obey_restart(self) -> None:
-        if (assignment := self._view.assignment) is None:
-            return
-        before, self._restarts = self._restarts, assignment.proxy_restarts
-        if before is None or self._restarts <= before or self.proxy.pid is None:
-            return
+    async def _obey(self) -> None:
+        if assignment := self._view.assignment:
+            before, self._restarts = self._restarts, assignment.proxy_restarts
+            if before is not None and self._restarts > before and self.proxy.pid is not None:
+                await self._restart()
+        await self.sync()
+
+    async def _restart(self) -> None:
         if await self._answers():
             await self.sync()
             self._outdate_sample()
@@ -279,4 +289,4 @@ class Driver:
         if self.proxy.pid is not None:
             await self.proxy.stop()
             log.info("proxy stopped")
-        self.trouble.clear()
+        self._recover()

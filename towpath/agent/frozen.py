@@ -1,23 +1,48 @@
 """Ends a proxy that a signal or a debugger has stopped, since it cannot be asked to end."""
 
+import asyncio
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 
 import psutil
 import structlog
 
+from towpath.model.proxy import Proxy
 from towpath.system.process import ProcessId
 
 log = structlog.get_logger()
 
+SLOW_CALL_S = 0.25
 
-def kill_frozen(master: int | None) -> None:
+
+@contextmanager
+def killing_if_frozen(proxy: Proxy) -> Iterator[None]:
+    """Look at the proxy's processes for as long as the block drags on."""
+    loop = asyncio.get_running_loop()
+
+    def check(suspects: Set[ProcessId]) -> None:
+        nonlocal timer
+        frozen = _frozen(proxy.pid)
+        # Seen twice: when a whole node is resumed, the agent may wake a moment before its proxy.
+        for process in frozen & suspects:
+            log.warning("killing a frozen proxy process", pid=process.pid)
+            process.send(signal.SIGKILL)
+        timer = loop.call_later(SLOW_CALL_S, check, frozen)
+
+    timer = loop.call_later(SLOW_CALL_S, check, frozenset())
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _frozen(master: int | None) -> set[ProcessId]:
     if master is None or master == os.getpid():  # The built-in proxy: our children are replicas.
-        return
-    with suppress(psutil.NoSuchProcess):
-        workers = [worker.pid for worker in psutil.Process(master).children()]
-        for process in map(ProcessId.of, [*workers, master]):
-            if process and process.frozen:
-                log.warning("killing a frozen proxy process", pid=process.pid)
-                process.send(signal.SIGKILL)
+        return set()
+    try:
+        pids = [master, *(worker.pid for worker in psutil.Process(master).children())]
+    except psutil.NoSuchProcess:
+        return set()
+    return {process for process in map(ProcessId.of, pids) if process and process.frozen}
