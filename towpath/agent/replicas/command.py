@@ -9,13 +9,14 @@ _NAMES = "|".join(REPLICA_VARIABLES)
 _REFERENCE = re.compile(rf"\$(?:({_NAMES})\b|\{{({_NAMES})\}})")
 
 # As much of the shell's grammar as a plain sequence of commands needs, and no more.
-_WORD = r"""(?:[^\s'"\\;&|()`#<]|<(?!<)|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\`]|\\.)*+")++"""
-_TOKEN = re.compile(rf"(?:[ \t]|\\\n)*+(?:(?P<separator>&&|;|\n)|(?P<word>{_WORD}))", re.DOTALL)
+_WORD = r"""(?:[^\s'"\\;&|()`#<]|<(?!<)|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\`]|\\.)*")+"""
+_TOKEN = re.compile(rf"(?:[ \t]|\\\n)*(?:(?P<separator>&&|;|\n)|(?P<word>{_WORD}))", re.DOTALL)
+_UNCLOSED = re.compile(r"\$\([^)]*$|\$\{[^}]*$")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _NEEDS_THE_SHELL = re.compile(r"[!{}]|case|eval|for|if|trap|until|while")
 _BUILT_IN = re.compile(
-    r"[.:]|alias|break|cd|command|continue|exec|exit|export|hash|read|readonly|return|set|shift"
-    r"|source|time|times|type|ulimit|umask|unset|wait"
+    r"[.:]|alias|break|cd|command|continue|echo|exec|exit|export|hash|read|readonly|return|set"
+    r"|shift|source|time|times|type|ulimit|umask|unset|wait"
 )
 
 
@@ -41,12 +42,12 @@ def _with_exec(line: str) -> str:
         position = token.end()
         if token["separator"]:
             program = None
-        elif token["word"].count("${") > token["word"].count("}"):
+        elif _UNCLOSED.search(token["word"]):
             return line
         elif program is None and not _ASSIGNMENT.match(token["word"]):
             program = token
             if _NEEDS_THE_SHELL.fullmatch(token["word"]):
                 return line
-    if program is None or _BUILT_IN.fullmatch(program["word"]):
+    if program is None or _BUILT_IN.fullmatch(program["word"].strip("'\"")):
         return line
     return f"{line[: program.start('word')]}exec {line[program.start('word') :]}"

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -84,9 +85,10 @@ def read_env_file(run: RunSpec) -> dict[str, str]:
 
 def _text_of(path: Path) -> str:
     try:
-        # A named pipe must not hold up the agent.
-        with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
-            data = file.read(MAX_ENV_FILE_BYTES + 1) or b""
+        if not stat.S_ISREG(path.stat().st_mode):  # A named pipe would hold up the agent.
+            raise _unusable(f"{path} is not a regular file; name one")
+        with path.open("rb") as file:
+            data = file.read(MAX_ENV_FILE_BYTES + 1)
         if len(data) > MAX_ENV_FILE_BYTES:
             raise _unusable(f"{path} is larger than 1 MiB; keep only variables in it")
         return data.decode("utf-8-sig")

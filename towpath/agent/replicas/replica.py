@@ -59,13 +59,14 @@ class Replica:
 
     async def adopt(self) -> None:
         """Take over whatever an earlier agent left of this replica."""
-        record = self._record
-        if not (record.process and record.process.alive):
-            if leader := await asyncio.to_thread(record.family.unrecorded_leader, record.marker):
-                record.process, record.phase, record.info = leader, "starting", None
-                record.started_s = time.monotonic()
-                record.marker = variables_of(leader.pid).get(MARKER)
+        record, family, marker = self._record, self._record.family, self._record.marker
         process = record.process if record.process and record.process.alive else None
+        if not process and (process := await asyncio.to_thread(family.unrecorded_leader, marker)):
+            record.process, record.phase, record.info = process, "starting", None
+            record.started_s, record.marker = (
+                time.monotonic(),
+                variables_of(process.pid).get(MARKER),
+            )
         started_with = variables_of(process.pid) if process else {}
         secrets = [started_with.get(name, "") for name in record.secret_names]
         with suppress(CannotStart):
