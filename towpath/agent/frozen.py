@@ -21,6 +21,7 @@ SLOW_CALL_S = 0.25
 def killing_if_frozen(proxy: Proxy) -> Iterator[None]:
     """Look at the proxy's processes for as long as the block drags on."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def check(suspects: Set[ProcessId]) -> None:
         nonlocal timer
