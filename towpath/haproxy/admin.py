@@ -1,0 +1,110 @@
+"""HAProxy's sockets: the current worker's, and the master's, which also reaches old workers."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from towpath.haproxy.commands import Command
+from towpath.haproxy.replies import unexpected
+from towpath.model.proxy import ProxyError
+
+ADMIN_SOCKET = "admin.sock"
+MASTER_SOCKET = "master.sock"
+WAKE_SOCKET = "wake.sock"
+SILENCE_S = 3.0
+
+
+class Unreachable(ProxyError):
+    """HAProxy did not answer, as opposed to refusing a command."""
+
+
+@contextmanager
+def _short_path(directory: Path, name: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, whereas a state directory's has no such limit."""
+    descriptor = os.open(directory, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
+class Admin:
+    """Each call has a connection of its own, since an open one would keep an old worker alive."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    async def ask(self, lines: Sequence[str]) -> list[str]:
+        """The current worker's replies to these commands."""
+        if not lines:
+            return []
+        output = await self._exchange(ADMIN_SOCKET, "\n".join(["prompt", *lines, "quit\n"]))
+        # Only the prompt reliably ends a reply: some are followed by no blank line.
+        replies = output.split("\n> ")[1:-1]
+        if len(replies) != len(lines):
+            raise Unreachable("HAProxy closed its admin socket early; see haproxy.log.")
+        return [reply.strip() for reply in replies]
+
+    async def run(self, commands: Sequence[Command]) -> None:
+        replies = await self.ask([command.line for command in commands])
+        for command, reply in zip(commands, replies, strict=True):
+            if not command.succeeded(reply):
+                # The rest of the line may be a key or a pin.
+                raise unexpected(" ".join(command.line.split()[:3]), reply)
+
+    async def upload(self, line: str, payload: str) -> str:
+        """The reply to a command with a payload, which must have no blank line."""
+        return (await self._exchange(ADMIN_SOCKET, f"{line} <<\n{payload.strip()}\n\n")).strip()
+
+    async def ask_master(self, line: str) -> str:
+        return (await self._exchange(MASTER_SOCKET, f"{line}\n", half_close=True)).strip()
+
+    async def ask_worker(self, pid: int, lines: Sequence[str]) -> list[str]:
+        return [await self.ask_master(f"@!{pid} {line}") for line in lines]
+
+    async def _exchange(self, name: str, text: str, *, half_close: bool = False) -> str:
+        loop, chunks = asyncio.get_running_loop(), []
+        try:
+            async with asyncio.timeout(SILENCE_S) as deadline:
+                with _short_path(self._directory, name) as path:
+                    reader, writer = await asyncio.open_unix_connection(path)
+                try:
+                    writer.write(text.encode())
+                    if half_close:
+                        writer.write_eof()
+                    while chunk := await reader.read(2**18):
+                        chunks.append(chunk)
+                        deadline.reschedule(loop.time() + SILENCE_S)
+                finally:
+                    writer.transport.abort()
+        except OSError as error:
+            cause = error.strerror or f"no answer in {SILENCE_S:g} s"
+            raise Unreachable(
+                f"Cannot reach HAProxy at {self._directory / name} ({cause}); "
+                "see haproxy.log beside it."
+            ) from error
+        return b"".join(chunks).decode(errors="replace")
+
+
+class Doorbell:
+    """Where the Lua script sends a log line when it begins to hold a group's requests."""
+
+    def __init__(self, directory: Path, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        (directory / WAKE_SOCKET).unlink(missing_ok=True)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        with _short_path(directory, WAKE_SOCKET) as path:
+            self._socket.bind(path)
+        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read)
+
+    def _read(self) -> None:
+        with suppress(BlockingIOError):
+            if self._socket.recv(256).startswith(b"holding"):
+                self._ring()
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket.fileno())
+        self._socket.close()

@@ -1,0 +1,94 @@
+"""The proxy's certificates. HAProxy reads only checked copies, so a bad file never stops it."""
+
+import hashlib
+import os
+import re
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+
+from towpath.haproxy.admin import Admin
+from towpath.model.proxy import ProxyError
+from towpath.system.files import write_private
+
+MAX_BYTES = 2**18
+_COMMAND_BYTES = 15_000
+_BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----[A-Za-z0-9+/=\s]+-----END \1-----")
+
+
+class Certificate:
+    def __init__(self, source: Path, directory: Path) -> None:
+        self.name = f"cert-{hashlib.sha256(os.fsencode(source)).hexdigest()[:12]}.pem"
+        self.fault: str | None = None
+        self._source, self._copy = source, directory / self.name
+        self._seen: bytes | None = None
+
+    def prepare(self) -> None:
+        """Before a worker starts. An earlier copy will do if the file is bad."""
+        self._seen = None
+        if pem := self._changed():
+            write_private(self._copy, pem.encode(), durable=False)
+        if self.fault and not self._copy.exists():
+            raise ProxyError(self.fault)
+
+    async def renew(self, admin: Admin) -> bool:
+        """Give the worker the file if it has changed. True if only a reload can do that."""
+        if not (pem := self._changed()):
+            return False
+        if len(pem) > _COMMAND_BYTES:
+            return True
+        seen, self._seen = self._seen, None
+        reply = await admin.upload(f"set ssl cert {self.name}", pem)
+        if reply.startswith("Transaction"):
+            (reply,) = await admin.ask([f"commit ssl cert {self.name}"])
+        if "Success!" in reply:
+            write_private(self._copy, pem.encode(), durable=False)
+        else:
+            await admin.ask([f"abort ssl cert {self.name}"])
+            self._refuse(" ".join(reply.split())[:200])
+        self._seen = seen
+        return False
+
+    def _changed(self) -> str | None:
+        """The file as HAProxy should get it, if it is good and differs from the copy."""
+        try:
+            with self._source.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            self._seen = None
+            self._refuse(str(error.strerror))
+            return None
+        if data == self._seen:
+            return None
+        self.fault = None
+        # A blank line would end an admin command's payload, and the rest would run as commands.
+        blocks = "\n".join(block[0] for block in _BLOCK.finditer(data.decode("ascii", "replace")))
+        pem = "".join(f"{line.strip()}\n" for line in blocks.splitlines() if line.strip())
+        if len(data) > MAX_BYTES:
+            self._refuse(f"it is larger than {MAX_BYTES // 1024} KiB")
+        else:
+            self._check(pem)
+        self._seen = data
+        same = self._copy.exists() and self._copy.read_text() == pem
+        return None if self.fault or same else pem
+
+    def _check(self, pem: str) -> None:
+        descriptor = os.memfd_create("certificate")
+        with open(descriptor, "w") as file:
+            file.write(pem)
+            file.flush()
+            try:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.load_cert_chain(f"/proc/self/fd/{descriptor}", password="")
+            except ssl.SSLError as error:
+                self._refuse((error.reason or "no usable PEM").lower().replace("_", " "))
+
+    def _refuse(self, cause: str) -> None:
+        self.fault = (
+            f"Cannot use the certificate {self._source} ({cause}); "
+            "give a PEM file that holds a chain and its unencrypted key."
+        )
+
+
+def certificates(sources: Sequence[Path], directory: Path) -> list[Certificate]:
+    return [Certificate(source, directory) for source in dict.fromkeys(sources)]

@@ -1,0 +1,84 @@
+"""Admin commands that change a layout, each with the reply that means success."""
+
+import re
+from dataclasses import dataclass
+
+from towpath.config.units import split_address
+from towpath.haproxy.layout import Server, State
+from towpath.model.proxy import ProxyError
+
+# HAProxy closes half of the unused connections after each delay, and needs a few delays to
+# see that one is unused. These end the last within 2 s, before a replica's own timeout can.
+POOLING = {
+    "http": "pool-max-conn -1 pool-purge-delay 150ms",
+    "grpc": "pool-max-conn -1 pool-purge-delay 500ms",
+}
+
+_WORD = re.compile(r'[\w.:/|,~@+=%*"\[\]-]{1,8000}', re.ASCII)
+_NAME = re.compile(r"[\w.:-]{1,200}", re.ASCII)
+
+
+def word(text: str, pattern: re.Pattern[str] = _WORD) -> str:
+    """Text that means nothing but itself in a command or a map file."""
+    if not pattern.fullmatch(text):
+        raise ProxyError(
+            f"{text[:80]!r} has characters that cannot be given to HAProxy; "
+            "run the same Towpath release on the controller and this node."
+        )
+    return text
+
+
+def name(text: str) -> str:
+    """Text that means nothing but itself in the config file either."""
+    return word(text, _NAME)
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    success: str = ""
+    """A pattern for the whole reply."""
+
+    def succeeded(self, reply: str) -> bool:
+        return re.fullmatch(self.success, reply, re.DOTALL) is not None
+
+
+# A request reads its record and picks its server in one run of one thread. `del server` waits
+# for every thread to end its run, so after this no request acts on a record from before it.
+BARRIER = Command("del server pages/barrier", r".*No such server.*")
+
+
+def put_entry(map_name: str, key: str, value: str, *, exists: bool) -> Command:
+    return Command(f"{'set' if exists else 'add'} map {map_name} {word(key)} {word(value)}")
+
+
+def delete_entry(map_name: str, key: str) -> Command:
+    # A key that someone else added may have any characters.
+    return Command(f"del map {map_name} " + re.sub(r"([\\ ;<])", r"\\\1", key))
+
+
+def add_server(path: str, server: Server) -> Command:
+    return Command(
+        f"add server {path} {server.address} minconn {server.maxconn} maxconn {server.maxconn} "
+        + POOLING["http"],
+        r".*New server registered.*",
+    )
+
+
+def delete_server(path: str) -> Command:
+    return Command(f"del server {path}", r".*Server deleted.*")
+
+
+def set_address(path: str, address: str) -> Command:
+    ip, port = split_address(address)
+    return Command(
+        f"set server {path} addr {ip} port {port}", r"|.*(changed|no need to change|nothing).*"
+    )
+
+
+def set_maxconn(path: str, maxconn: int) -> Command:
+    return Command(f"set maxconn server {path} {maxconn}")
+
+
+def set_state(path: str, state: State) -> Command:
+    return Command(f"set server {path} state {state}")

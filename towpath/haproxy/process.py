@@ -1,0 +1,229 @@
+"""HAProxy's master process, which outlives the agent that started it."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from towpath.haproxy import replies
+from towpath.haproxy.admin import MASTER_SOCKET, Admin, Unreachable
+from towpath.haproxy.render import CONFIG
+from towpath.model.proxy import ProxyError
+from towpath.system.logfile import open_log
+from towpath.system.process import ProcessId
+
+ACCESS_LOG = "access.log"
+OWN_LOG = "haproxy.log"
+OLDEST = (2, 6)
+START_TIMEOUT_S = 30.0
+STOP_TIMEOUT_S = 2.0
+
+_REMEDY = "install HAProxy 2.6 or later (apt install haproxy), or name it with --haproxy-binary"
+
+
+def find_program(binary: str) -> str:
+    """The full path of an HAProxy that can do the job."""
+    # Distributions put it in sbin, which is not on an ordinary user's path.
+    search = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
+    if not (path := shutil.which(binary, path=search)):
+        raise ProxyError(f"Cannot find the program {binary}; {_REMEDY}.")
+    try:
+        output = subprocess.run(
+            [path, "-vv"], capture_output=True, text=True, errors="replace", timeout=10
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProxyError(f"Cannot run {path} ({error}); {_REMEDY}.") from error
+    version = re.match(r"HA-?Proxy version (\d+)\.(\d+)", output)
+    if not version:
+        raise ProxyError(f"{path} is not HAProxy; {_REMEDY}.")
+    if (int(version[1]), int(version[2])) < OLDEST:
+        raise ProxyError(f"{path} is HAProxy {version[1]}.{version[2]}, too old; {_REMEDY}.")
+    for feature in ("LUA", "OPENSSL"):
+        if not re.search(rf"\+{feature}\b", output):
+            raise ProxyError(f"{path} was built without USE_{feature}; {_REMEDY}.")
+    return str(Path(path).absolute())
+
+
+class Master:
+    def __init__(self, directory: Path, admin: Admin, on_exit: Callable[[], None]) -> None:
+        self._directory, self._admin, self._on_exit = directory, admin, on_exit
+        self._process: ProcessId | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self._process.alive else None
+
+    def adopt(self) -> bool:
+        for process in self._members():
+            with suppress(ProcessLookupError):
+                if os.getsid(process.pid) == process.pid:
+                    self._watch(process)
+                    return True
+        return False
+
+    async def start(self, program: str) -> None:
+        """Returns once a worker answers."""
+        log = self._directory / OWN_LOG
+        access, own = open_log(self._directory / ACCESS_LOG), open_log(log)
+        try:
+            offset = log.stat().st_size
+            self._child = subprocess.Popen(
+                [program, "-W", "-S", f"unix@{MASTER_SOCKET},mode,600", "-f", self._config],
+                stdin=subprocess.DEVNULL,
+                stdout=access,
+                stderr=own,
+                cwd=self._directory,
+                env=_environment(),
+                start_new_session=True,
+            )
+        finally:
+            os.close(access)
+            os.close(own)
+        if process := ProcessId.of(self._child.pid):
+            self._watch(process)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_TIMEOUT_S):
+                while self.pid:
+                    with suppress(ProxyError):
+                        if (await self.processes()).current and await self._admin.ask(
+                            ["show info"]
+                        ):
+                            return
+                    await asyncio.sleep(0.005)
+        await self.kill()
+        raise ProxyError(f"HAProxy did not start ({self._alerts(offset)}); see {log}.")
+
+    async def check(self, program: str, config: str) -> None:
+        checker = await asyncio.to_thread(
+            subprocess.run,
+            [program, "-c", "-f", config],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            cwd=self._directory,
+            env=_environment(),
+            timeout=START_TIMEOUT_S,
+        )
+        if checker.returncode:
+            raise ProxyError(
+                f"HAProxy refuses its new config ({replies.alerts(checker.stderr)}), and serves "
+                f"on with the old; see {self._directory / config}."
+            )
+
+    async def processes(self) -> replies.Processes:
+        return replies.processes(await self._admin.ask_master("show proc"))
+
+    async def reload(self) -> None:
+        """Returns once the new worker serves, and the one before it hands requests over."""
+        before, log = await self.processes(), self._directory / OWN_LOG
+        offset = log.stat().st_size if log.exists() else 0
+        if self._process:
+            self._process.send(signal.SIGUSR2)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(START_TIMEOUT_S):
+                while self.pid:
+                    await asyncio.sleep(0.01)
+                    # The master closes its socket while it executes itself anew.
+                    with suppress(ProxyError):
+                        now = await self.processes()
+                        if now.reloads > before.reloads and now.failed:
+                            break
+                        if now.current not in (None, before.current) and await self._yielded(
+                            before.current, now
+                        ):
+                            return
+        raise ProxyError(f"HAProxy could not reload ({self._alerts(offset)}); see {log}.")
+
+    async def _yielded(self, pid: int | None, now: replies.Processes) -> bool:
+        if pid in now.old and "Stopping: 1" not in await self._admin.ask_master(
+            f"@!{pid} show info"
+        ):
+            return False
+        return f"\nPid: {now.current}\n" in (await self._admin.ask(["show info"]))[0]
+
+    async def stop(self) -> None:
+        if self._process:
+            self.detach()
+            self._process.send(signal.SIGUSR1)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._process.exited(), STOP_TIMEOUT_S)
+        await self.kill()
+
+    async def kill(self) -> None:
+        """Workers too: one that is frozen outlives its master, and keeps the ports."""
+        self.detach()
+        while members := self._members():
+            for process in members:
+                process.send(signal.SIGKILL)
+            for process in members:
+                await self._exit_of(process)
+        if self._process:
+            await self._exit_of(self._process)
+        self._reap()
+        self._process = None
+
+    def detach(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+
+    @staticmethod
+    async def _exit_of(process: ProcessId) -> None:
+        process.send(signal.SIGKILL)
+        try:
+            await asyncio.wait_for(process.exited(), START_TIMEOUT_S)
+        except TimeoutError:
+            raise Unreachable(
+                f"HAProxy's process {process.pid} outlives SIGKILL; check this machine's disks."
+            ) from None
+
+    @property
+    def _config(self) -> str:
+        return str(self._directory / CONFIG)
+
+    def _members(self) -> list[ProcessId]:
+        """Found by their command line, so no pid is stored that could come to mean another."""
+        members = []
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                line = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+                if os.fsencode(self._config) in line and b"-W" in line:
+                    process = ProcessId.of(pid)
+                    if process and psutil.Process(pid).uids().real == os.getuid():
+                        members.append(process)
+        return members
+
+    def _watch(self, process: ProcessId) -> None:
+        async def watch() -> None:
+            await process.exited()
+            self._reap()
+            self._on_exit()
+
+        self.detach()
+        self._process = process
+        self._watcher = asyncio.create_task(watch(), name="haproxy-exit")
+
+    def _reap(self) -> None:
+        if self._child and self._child.poll() is not None:
+            self._child = None
+
+    def _alerts(self, offset: int) -> str:
+        with suppress(OSError), (self._directory / OWN_LOG).open("rb") as log:
+            log.seek(offset)
+            return replies.alerts(log.read(2**20).decode(errors="replace"))
+        return "its log cannot be read"
+
+
+def _environment() -> dict[str, str]:
+    """HAProxy gets no token, and no socket on which to speak to systemd in the agent's name."""
+    withheld = ("TOWPATH_", "HAPROXY_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(withheld)}

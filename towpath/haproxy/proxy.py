@@ -1,0 +1,377 @@
+"""HAProxy behind the interface that an agent drives."""
+
+import os
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+
+import structlog
+
+from towpath.config.settings import ClusterSettings
+from towpath.config.units import join_address
+from towpath.haproxy import commands
+from towpath.haproxy.admin import Admin, Doorbell, Unreachable
+from towpath.haproxy.certificates import certificates
+from towpath.haproxy.commands import Command
+from towpath.haproxy.diff import Differ
+from towpath.haproxy.files import write_files, writing
+from towpath.haproxy.layout import OWNERS, PINS, STATE, Layout
+from towpath.haproxy.process import ACCESS_LOG, OWN_LOG, Master, find_program
+from towpath.haproxy.records import Site
+from towpath.haproxy.render import CONFIG, Frame, listeners, render
+from towpath.haproxy.workers import Workers
+from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
+from towpath.system.logfile import rotate
+from towpath.system.network import try_bind
+
+log = structlog.get_logger()
+
+CANDIDATE = "candidate.cfg"
+AUDIT_INTERVAL_S = 10.0
+RELOAD_RETRY_S = 10.0
+UPKEEP_SHARE = 0.003
+"""The most of its time that the agent spends on audits, and ten times that on writing files."""
+_PORT_FLAGS = {"grpcs": "grpc-tls"}
+
+
+class HAProxy:
+    """See `towpath.model.proxy.Proxy` for what each method promises."""
+
+    def __init__(self, setup: ProxySetup) -> None:
+        self._setup, self._directory = setup, setup.directory.resolve()
+        agent = setup.agent
+        self._site = Site(agent.node, agent.zone, join_address(setup.address, setup.peer_port))
+        self._admin = Admin(self._directory)
+        self._master = Master(self._directory, self._admin, setup.notify)
+        self._workers = Workers(self._admin, self._site.peer_address)
+        self._doorbell: Doorbell | None = None
+        self._certificates = certificates(agent.tls_cert, self._directory)
+        self._differ = Differ(Layout.spare(agent.spare_backends), self._site)
+        self._trusted = False
+        """The worker has just what the layout says. If not, it is read before the next change."""
+        self._options: ProxyOptions | None = None
+        self._routes: dict[str, Route] = {}
+        self._addresses: Counter[str] = Counter()
+        self._frame: tuple[ClusterSettings, Frame] | None = None
+        self._reloads: Counter[str] = Counter()
+        self._faults: dict[str, str] = {}
+        self._unsaved = False
+        self._due = dict.fromkeys(("save", "audit", "reload"), 0.0)
+
+    @property
+    def pid(self) -> int | None:
+        return self._master.pid
+
+    @property
+    def reloads(self) -> Mapping[str, int]:
+        return dict(self._reloads)
+
+    @property
+    def warning(self) -> str | None:
+        faults = [*self._faults.values(), *(each.fault for each in self._certificates)]
+        return " ".join(filter(None, faults)) or None
+
+    async def adopt(self) -> dict[str, tuple[str, str]]:
+        if not self._master.adopt():
+            return {}
+        self._listen()
+        await self._workers.follow(await self._master.processes(), adopting=True)
+        await self._reread()
+        withdrawn = set(self._differ.withdrawn_pins())
+        pins = {pin: value.split("|") for pin, value in self._differ.layout.maps[PINS].items()}
+        return {pin: (fields[0], fields[1]) for pin, fields in pins.items() if pin not in withdrawn}
+
+    def preflight(self) -> None:
+        _ = self._program
+        if self.pid is None:
+            self._prepare_certificates()
+            self._check_ports(listeners(self._setup))
+
+    async def sync(
+        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+    ) -> None:
+        if not options.synced:
+            routes, changed = {}, None
+        if options != self._options:
+            changed = None
+        self._remember(options, routes, changed)
+        if self.pid is None:
+            await self._start()
+        else:
+            await self._converge(changed)
+
+    async def sample(self) -> Sample:
+        if self.pid is None:
+            return Sample()
+        await self._follow()
+        differ = self._differ
+        sample, readings = await self._workers.measure(differ, self._routes)
+        with self._changing():
+            cleanup = await self._workers.count_pins(differ, sample)
+            owners = {differ.layout.maps[OWNERS].get(backend) for backend in differ.leaving}
+            for backend in sorted(differ.leaving & readings.keys()):
+                cleanup += differ.reap(backend, readings[backend])
+            await self._send(cleanup)
+            await self._send(await self._workers.delete_servers(differ, readings))
+        if cleanup:  # A target may have been waiting for its requests in another backend to end.
+            await self._converge({key for key in owners if key in self._routes})
+        for backend in self._differ.leaving:
+            servers = self._differ.layout.backends[backend].values()
+            sample.known.update(server.address for server in servers if server.state != "maint")
+        sample.busy = {address for address in sample.busy if address not in self._addresses}
+        sample.known = {a for a in sample.known if a not in self._addresses} | sample.busy
+        return sample
+
+    async def maintain(self) -> None:
+        if self.pid is None or self._options is None:
+            return
+        with self._noting("logs"), writing(self._directory):
+            for name in (ACCESS_LOG, OWN_LOG):
+                rotate(self._directory / name, self._options.settings.log_file_size)
+        with self._noting("certificates"), writing(self._directory):
+            if not self._outdated and any([await c.renew(self._admin) for c in self._certificates]):
+                await self.reload("certificate")
+        if time.monotonic() >= self._due["audit"]:
+            with self._paced("audit", UPKEEP_SHARE, AUDIT_INTERVAL_S):
+                await self._audit()
+        if self._outdated:
+            await self._converge(set())
+        elif self._unsaved and self._trusted and time.monotonic() >= self._due["save"]:
+            with self._paced("save", UPKEEP_SHARE * 10), self._noting("files"):
+                write_files(self._directory, render(self._wanted_frame, self._differ.layout))
+                self._unsaved = False
+
+    async def running_on(self, group: str, target: str) -> int:
+        return await self._workers.running_on(group, target) if self.pid else 0
+
+    async def dispatching(self, pin: str) -> bool:
+        if self.pid is None:
+            return False
+        return (await self._workers.used_pins(commands.name(pin))).get(pin, False)
+
+    async def cut(self, ip: str) -> None:
+        if self.pid:
+            await self._workers.cut(ip)
+
+    async def reload(self, reason: str) -> None:
+        if self.pid is None or self._options is None:
+            raise ProxyError("HAProxy is not running yet, so there is nothing to reload.")
+        await self._check_new_ports()
+        self._prepare_certificates()
+        contents = self._rebuild()
+        config = contents.pop(CONFIG)
+        write_files(self._directory, contents | {CANDIDATE: config})
+        try:
+            await self._master.check(self._program, CANDIDATE)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ProxyError(f"Cannot check HAProxy's new config ({error}).") from error
+        with writing(self._directory):
+            (self._directory / CANDIDATE).replace(self._directory / CONFIG)
+        await self._master.reload()
+        self._reloads[reason] += 1
+        log.info("proxy reloaded", reason=reason)
+        await self._began()
+        if self._differ.layout.maps[PINS]:
+            spent = await self._workers.used_pins()
+            await self._admin.run([Command(f"set table pins key {p} data.gpc0 1") for p in spent])
+
+    async def stop(self, *, kill: bool = False) -> None:
+        if self.pid and not kill:
+            with suppress(ProxyError):  # There will be no successor to hand requests to.
+                await self._admin.run([commands.put_entry(STATE, "last", "yes", exists=False)])
+            await self._master.stop()
+        await self._master.kill()
+        await self.detach()
+
+    async def detach(self) -> None:
+        if self.pid and self._unsaved and self._trusted and not self._outdated:
+            with self._noting("files"):
+                write_files(self._directory, render(self._wanted_frame, self._differ.layout))
+        self._master.detach()
+        if self._doorbell:
+            self._doorbell.close()
+            self._doorbell = None
+
+    def _remember(
+        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+    ) -> None:
+        self._options = options
+        for key in {*self._routes, *routes} if changed is None else changed:
+            for address in _addresses(self._routes.pop(key, None)):
+                self._addresses[address] -= 1
+                if not self._addresses[address]:
+                    del self._addresses[address]
+            if route := routes.get(key):
+                self._routes[key] = route
+                self._addresses.update(_addresses(route))
+
+    async def _start(self) -> None:
+        await self._master.kill()
+        self.preflight()
+        write_files(self._directory, self._rebuild())
+        self._listen()
+        self._workers = Workers(self._admin, self._site.peer_address)
+        self._reloads.clear()
+        with writing(self._directory):
+            await self._master.start(self._program)
+        await self._began()
+        log.info("proxy started", pid=self.pid, groups=len(self._routes))
+
+    def _rebuild(self) -> dict[str, str]:
+        """Make the layout that of a new worker, and return the files for one."""
+        assert self._options is not None
+        self._trusted = False
+        layout, frame = self._differ.layout, self._wanted_frame
+        layout.maps[STATE]["frame"] = frame.fingerprint
+        self._differ = Differ(layout, self._site)
+        # Twice, since dropping what is leaving lets in the targets that waited for it.
+        for _ in range(2):
+            self._differ.update(self._options, self._routes, None)
+            if not self._differ.leaving:
+                break
+            self._differ.settle()
+        return render(frame, layout)
+
+    async def _began(self) -> None:
+        await self._workers.follow(await self._master.processes())
+        self._workers.current.layout = self._differ.layout
+        self._differ.layout.outgrown = self._unsaved = False
+        self._trusted = True
+        self._faults.pop("reload", None)
+        self._due["audit"] = time.monotonic() + AUDIT_INTERVAL_S
+
+    async def _converge(self, changed: set[str] | None) -> None:
+        """Bring the running worker to the routes, by commands if they can do it."""
+        if self._options is None:
+            return
+        if not self._trusted:
+            await self._reread()
+            changed = None
+        if self._differ.layout.outgrown:
+            return await self.reload("upgrade")
+        if self._outdated and time.monotonic() >= self._due["reload"]:
+            # The old settings are better than none, so routes go on changing if this fails.
+            with self._noting("reload"):
+                return await self.reload("settings")
+            self._due["reload"] = time.monotonic() + RELOAD_RETRY_S
+            return await self._converge(None)
+        trusted, self._trusted = changed is not None, False
+        batch = self._differ.update(self._options, self._routes, changed)
+        if self._differ.layout.outgrown:
+            return await self.reload("pool")
+        try:
+            await self._send(batch)
+        except Unreachable:
+            raise
+        except ProxyError as error:
+            log.warning("proxy refused a change", cause=str(error))
+            return await (self._converge(None) if trusted else self.reload("repair"))
+        self._trusted = True
+        return None
+
+    async def _send(self, batch: Sequence[Command]) -> None:
+        self._unsaved |= bool(batch)
+        await self._admin.run(batch)
+
+    async def _reread(self) -> None:
+        await self._workers.follow(await self._master.processes())
+        worker = self._workers.current
+        worker.layout = await worker.read_layout() or Layout.spare(self._setup.agent.spare_backends)
+        self._differ = Differ(worker.layout, self._site)
+
+    async def _follow(self) -> None:
+        """Catch up with a reload that someone else asked for, or a change that was cut short."""
+        if await self._workers.follow(await self._master.processes()):
+            self._trusted = False
+        if not self._trusted:
+            await self._converge(None)
+
+    async def _audit(self) -> None:
+        await self._follow()
+        if await self._workers.current.read_layout() != self._differ.layout:
+            log.warning("proxy drifted from its routes; repairing")
+            self._trusted = False
+            await self._converge(None)
+
+    @cached_property
+    def _program(self) -> str:
+        return find_program(self._setup.agent.haproxy_binary)
+
+    @property
+    def _wanted_frame(self) -> Frame:
+        assert self._options is not None
+        settings = self._options.settings
+        if not self._frame or (self._frame[0] is not settings and self._frame[0] != settings):
+            threads = self._setup.agent.threads or min(len(os.sched_getaffinity(0)), 8)
+            names = [certificate.name for certificate in self._certificates]
+            self._frame = settings, Frame.of(self._setup, settings, names, threads)
+        return self._frame[1]
+
+    @property
+    def _outdated(self) -> bool:
+        return self._differ.layout.maps[STATE].get("frame") != self._wanted_frame.fingerprint
+
+    def _listen(self) -> None:
+        if self._doorbell is None:
+            with writing(self._directory):
+                self._doorbell = Doorbell(self._directory, self._setup.notify)
+
+    def _prepare_certificates(self) -> None:
+        for certificate in self._certificates:
+            with writing(self._directory):
+                certificate.prepare()
+
+    async def _check_new_ports(self) -> None:
+        """A reload that cannot bind a new port closes the existing ones while it tries."""
+        own = await self._workers.current.read_ports()
+        wanted = listeners(self._setup)
+        self._check_ports({name: end for name, end in wanted.items() if end[1] not in own})
+
+    @staticmethod
+    def _check_ports(ends: Mapping[str, tuple[str, int]]) -> None:
+        for name, (ip, port) in ends.items():
+            try:
+                try_bind(ip, port)
+            except OSError as error:
+                raise ProxyError(
+                    f"Cannot listen on {join_address(ip, port)} ({error.strerror}); "
+                    f"free that port, or choose another with --{_PORT_FLAGS.get(name, name)}-port."
+                ) from error
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """If the block is cut short, the worker may have only some of the change."""
+        trusted, self._trusted = self._trusted, False
+        yield
+        self._trusted = trusted
+
+    @contextmanager
+    def _noting(self, subject: str) -> Iterator[None]:
+        """Turn a fault that does not stop traffic into a warning, until the block succeeds."""
+        before = self._faults.pop(subject, None)
+        try:
+            yield
+        except Unreachable:
+            raise
+        except ProxyError as error:
+            self._faults[subject] = str(error)
+            if before != str(error):
+                log.warning("proxy upkeep failed", subject=subject, cause=str(error))
+
+    @contextmanager
+    def _paced(self, job: str, share: float, least_s: float = 0) -> Iterator[None]:
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self._due[job] = time.monotonic() + max((time.thread_time() - began) / share, least_s)
+
+
+def _addresses(route: Route | None) -> Iterable[str]:
+    if route is None:
+        return ()
+    targets = [target.address for target in route.group.targets.values()]
+    return [*targets, route.home] if route.home else targets

@@ -1,0 +1,213 @@
+"""What a route should look like in HAProxy: its servers, and the map entries that lead to them."""
+
+import hashlib
+import ipaddress
+import json
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+from urllib.parse import quote
+
+from towpath.config.units import split_address
+from towpath.haproxy import commands
+from towpath.haproxy.layout import HOSTS, LISTS, RECORDS, ROUTES, UNLIMITED, Role, Server
+from towpath.model.proxy import ProxyError, ProxyOptions, Route
+from towpath.model.targets import TargetGroup, standing_pin
+
+Entries = dict[tuple[str, str], str]
+"""Values by map and key."""
+Placed = Mapping[Role, tuple[str, Mapping[str, str]]]
+"""By role, the backend and its servers' names by target."""
+
+_PIECE = 4000  # A command and its reply must each fit HAProxy's buffer.
+_MODES = {"least_requests": "*any", "local_first": "*near", "model": "*model"}
+
+
+class Site(NamedTuple):
+    """Where this proxy is."""
+
+    node: str
+    zone: str | None
+    peer_address: str
+
+
+class Record(NamedTuple):
+    """How to serve a request. The config and the Lua script read these fields by position."""
+
+    mode: str
+    """`-` goes straight to the backend. The others start with `*`, and pass through Lua."""
+    backend: str
+    prefix: str
+    """To strip from the path."""
+    group: str
+    server: str = ""
+    max_queued: int | str = ""
+    canary: str = ""
+    canary_percent: float | str = ""
+    busy_at: int | str = ""
+    hold_ms: int | str = ""
+    """Set if there is no server: how long to wait for another record."""
+    grpc_status: int | str = ""
+    reason: str = ""
+    """For the refusal after that wait, percent-encoded."""
+
+    def __str__(self) -> str:
+        return "|".join(map(str, self)).rstrip("|")
+
+
+def digest(text: str) -> str:
+    """As HAProxy's `sha1,hex`: any text as a map key of a fixed size."""
+    data = text.encode(errors="replace")
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest().upper()
+
+
+def pin_key(group: str, pin: str) -> str:
+    return f"{group}/{pin}/pin"
+
+
+def role_of(group: TargetGroup, target: str) -> Role:
+    canary = group.canary and group.targets[target].revision == group.canary.revision
+    return "canary" if canary else "main"
+
+
+def wanted_servers(route: Route, withheld: Collection[str]) -> dict[Role, list[Server]]:
+    """The servers that should take requests, by the backends that the group needs."""
+    group = route.group
+    wanted: dict[Role, list[Server]] = {"main": []}
+    if group.canary:
+        wanted["canary"] = []
+    if route.home:
+        wanted["home"] = [Server("home", _checked(route.home))]
+    reserved = Counter(route.reservations.values())
+    for id_, target in sorted(group.targets.items()):
+        limit = target.max_ongoing_requests or group.max_ongoing_requests
+        room = limit - reserved[id_] if limit else UNLIMITED
+        # A maxconn of 0 would mean no limit, so a target without room is left out.
+        if room > 0 and id_ not in route.avoid and id_ not in withheld:
+            server = Server(commands.name(id_), _checked(target.address), room)
+            wanted[role_of(group, id_)].append(server)
+    return wanted
+
+
+def _checked(address: str) -> str:
+    try:
+        ipaddress.ip_address(split_address(commands.word(address))[0].replace("%", " "))
+    except ValueError:
+        raise ProxyError(f"{address!r} is not an IP address and port; correct it.") from None
+    return address
+
+
+class GroupEntries:
+    """The map entries of one group, once its servers have their places."""
+
+    def __init__(
+        self, key: str, route: Route, placed: Placed, options: ProxyOptions, site: Site
+    ) -> None:
+        self._key, self._route, self._group = key, route, route.group
+        self._placed, self._options, self._site = placed, options, site
+        strips = self._group.protocol == "http" and self._group.strip_prefix
+        self._prefix = self._group.route_prefix.rstrip("/") if strips else ""
+
+    def all(self) -> Entries:
+        local = self._local()
+        records = {f"{self._key}/peer": local, self._key: self._entry(local), **self._pins()}
+        entries = {(RECORDS, key): str(record) for key, record in records.items()}
+        for name, items in self._choices():
+            entries |= _listed(name, items)
+        if self._group.protocol == "http":
+            entries |= self._routes()
+        return entries
+
+    def _record(self, mode: str, backend: str) -> Record:
+        cap = self._group.max_queued_requests
+        return Record(mode, backend, self._prefix, self._key, max_queued="" if cap is None else cap)
+
+    def _local(self) -> Record:
+        """For a request that this proxy hands to a replica itself."""
+        group = self._group
+        serving = [b for role, (b, names) in self._placed.items() if names and role != "home"]
+        if not serving:
+            return self._waiting()
+        record = self._record("-", serving[0])
+        if group.canary and len(serving) == 2:
+            share = group.canary.percent
+            record = record._replace(mode="*any", canary=serving[1], canary_percent=share)
+        if group.balance != "least_requests":
+            record = record._replace(mode=_MODES[group.balance], busy_at=group.busy_at or UNLIMITED)
+        return record
+
+    def _waiting(self) -> Record:
+        group = self._group
+        if group.targets.keys() - self._route.avoid:
+            # Every slot is taken by a reservation, or by requests in another backend.
+            wait_s = self._options.settings.queue_timeout if group.protocol == "http" else 0
+            status, reason = 8, f"Every replica of {group.app_name} is busy."
+        else:
+            wait_s = group.hold_s or 0
+            status, reason = 14, group.unavailable or f"{group.app_name} has no replica running."
+        return self._record(_MODES[group.balance], f"refuse_{group.protocol}")._replace(
+            hold_ms=round(wait_s * 1000), grpc_status=status, reason=quote(reason[:1000], safe="")
+        )
+
+    def _entry(self, local: Record) -> Record:
+        """For a request from outside. A waiting gRPC call would block the connection to a home."""
+        if self._route.home and (self._group.protocol == "http" or self._group.targets):
+            return self._record("-", self._placed["home"][0])
+        return local
+
+    def _pins(self) -> dict[str, Record]:
+        group, keys = self._group, self._options.keys
+        reserved = self._record("-", f"pinned_{group.protocol}")
+        pins = dict.fromkeys(self._route.reservations, reserved)
+        if keys:
+            for target in sorted(group.targets.keys() - self._route.avoid):
+                pins[standing_pin(keys.client, self._key, target)] = self._standing(target)
+        return {pin_key(self._key, pin): record for pin, record in pins.items()}
+
+    def _standing(self, target: str) -> Record:
+        if self._route.home not in (None, self._site.peer_address):
+            return self._record("-", self._placed["home"][0])
+        backend, names = self._placed[role_of(self._group, target)]
+        if target not in names:
+            return self._waiting()
+        must_not_queue = self._group.protocol == "grpc" and self._group.max_ongoing_requests
+        record = self._record("*free" if must_not_queue else "-", backend)
+        return record._replace(server=names[target])
+
+    def _choices(self) -> Iterator[tuple[str, list[str]]]:
+        """The lists of servers that Lua prefers among."""
+        if self._group.balance == "least_requests":
+            return
+        node, zone = self._site.node, self._site.zone
+        for role, (backend, names) in self._placed.items():
+            lists: dict[str, list[str]] = {}
+            for id_, name in names.items() if role != "home" else ():
+                target = self._group.targets[id_]
+                if self._group.balance == "model":
+                    tiers = ["all", *map(digest, dict.fromkeys(target.model_ids or ()))]
+                elif target.node == node:
+                    tiers = ["node"]
+                else:
+                    tiers = ["zone"] if zone and target.zone == zone else []
+                for tier in tiers:
+                    lists.setdefault(tier, []).append(f"{name}={zlib.crc32(id_.encode())}")
+            yield from ((f"{backend}/{tier}", items) for tier, items in lists.items())
+
+    def _routes(self) -> Entries:
+        group = self._group
+        hosts, prefix = group.hosts or [""], group.route_prefix.rstrip("/")
+        entries = {(HOSTS if host else ROUTES, f"{host}{prefix}/"): self._key for host in hosts}
+        app = json.dumps(group.app_name)
+        shown = (f"{json.dumps(host + group.route_prefix)}:{app}" for host in hosts)
+        return entries | _listed(f"{self._placed['main'][0]}/routes", shown)
+
+
+def _listed(name: str, items: Iterable[str]) -> Entries:
+    pieces: list[str] = []
+    for item in items:
+        if pieces and len(pieces[-1]) + len(item) < _PIECE:
+            pieces[-1] += f",{item}"
+        else:
+            pieces.append(item)
+    return {(LISTS, f"{name}/{number}"): piece for number, piece in enumerate(pieces, 1)}

@@ -1,0 +1,99 @@
+"""The files that a worker starts from."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.resources import files
+
+import jinja2
+
+from towpath.config.settings import ClusterSettings
+from towpath.config.units import join_address
+from towpath.haproxy.commands import POOLING
+from towpath.haproxy.layout import NOWHERE, UNLIMITED, Layout, pool_of
+from towpath.model import targets
+from towpath.model.proxy import ProxySetup
+
+CONFIG = "haproxy.cfg"
+SCRIPT = "routing.lua"
+
+
+@cache
+def _source(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["ms"] = lambda seconds: f"{max(round(seconds * 1000), 1)}ms"
+    return environment.from_string(_source(f"{CONFIG}.j2"))
+
+
+def listeners(setup: ProxySetup) -> dict[str, tuple[str, int]]:
+    """The IP and port of each frontend."""
+    public = {name: (setup.public_ip, port) for name, port in setup.public_ports.items()}
+    return public | {"peer": (setup.address, setup.peer_port)}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """All of the config but the pools: what only a reload can change."""
+
+    text: str
+
+    @classmethod
+    def of(
+        cls, setup: ProxySetup, settings: ClusterSettings, certificates: Sequence[str], threads: int
+    ) -> "Frame":
+        text = _template().render(
+            settings=settings,
+            threads=threads,
+            max_connections=setup.agent.max_connections,
+            binds={name: join_address(*end) for name, end in listeners(setup).items()},
+            certificates=certificates,
+            trusted=" ".join(str(net) for net in settings.trusted_proxies if "%" not in str(net)),
+            pooling=POOLING,
+            headers=targets,
+        )
+        return cls(text)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256((self.text + _source(SCRIPT)).encode()).hexdigest()[:16]
+
+
+def render(frame: Frame, layout: Layout) -> dict[str, str]:
+    """Contents by file name. Servers that are leaving are left out."""
+    maps = {
+        name: "".join([f"{key} {value}\n" for key, value in entries.items()])
+        for name, entries in layout.maps.items()
+    }
+    return maps | {SCRIPT: _source(SCRIPT), CONFIG: frame.text + _pools(layout)}
+
+
+def _pools(layout: Layout) -> str:
+    lines = []
+    for backend, servers in layout.backends.items():
+        pool = pool_of(backend)
+        if pool.role == "home":
+            lines.append(f"\nbackend {backend} from {pool.protocol}_homes")
+        else:
+            # A defaults section cannot hold these two.
+            lines += [
+                f"\nbackend {backend} from {pool.protocol}_replicas",
+                "    force-persist if { var(txn.pin) -m found }",
+                "    use-server %[var(txn.server)] if { var(txn.server) -m found }",
+            ]
+        for name, server in servers.items():
+            if server.state == "ready":
+                lines.append(f"    server {name} {server.address} maxconn {server.maxconn}")
+            elif pool.slots:
+                lines.append(f"    server {name} {NOWHERE} maxconn {UNLIMITED} disabled")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,157 @@
+"""Parsers for what HAProxy prints."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
+
+from towpath.haproxy.layout import (
+    EMPTY_SLOT,
+    NAMES,
+    NOWHERE,
+    Layout,
+    Server,
+    State,
+    in_pool,
+    pool_of,
+)
+from towpath.model.proxy import ProxyError
+
+CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
+
+
+class Row(NamedTuple):
+    """The traffic of a server or a backend. A backend's `running` includes all its queues."""
+
+    running: int = 0
+    queued: int = 0
+    requests: int = 0
+    unanswered: int = 0
+    responses: tuple[int, ...] = (0,) * len(CLASSES)
+    latency_ms: int = 0
+
+
+@dataclass
+class BackendRows:
+    total: Row = field(default_factory=Row)
+    servers: dict[str, Row] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Processes:
+    current: int | None
+    old: list[int]
+    reloads: int
+    failed: int
+
+
+class Held(NamedTuple):
+    waiting: int
+    refused: int
+    """Since the previous reading."""
+
+
+def unexpected(command: str, reply: str) -> ProxyError:
+    return ProxyError(
+        f"HAProxy answered {reply[:200]!r} to {command!r}; see haproxy.log in its directory."
+    )
+
+
+def _columns(reply: str, *names: str) -> Iterator[tuple[str, ...]]:
+    header, *lines = reply.splitlines() or [""]
+    if not header.startswith("# pxname,"):
+        raise unexpected("show stat", reply)
+    places = [header[2:].split(",").index(name) for name in names]
+    pick, needed = itemgetter(*places), max(places) + 1
+    return (pick(line.split(",", needed)) for line in lines if line)
+
+
+def activity(reply: str) -> dict[str, tuple[int, int]]:
+    """From `show stat` of backends alone: the requests that each has now, and has ever had."""
+    rows = _columns(reply, "pxname", "scur", "stot")
+    return {name: (int(now), int(ever)) for name, now, ever in rows if ever != "0"}
+
+
+def traffic(reply: str) -> dict[str, BackendRows]:
+    """From `show stat`, by backend."""
+    counts = ("scur", "qcur", "stot", "econ", "eresp", "qtime", "ctime", "rtime")
+    found: dict[str, BackendRows] = {}
+    for backend, name, *texts in _columns(
+        reply, "pxname", "svname", "type", *counts, *(f"hrsp_{name}" for name in CLASSES)
+    ):
+        kind, now, queued, ever, econ, eresp, *rest = (int(text or 0) for text in texts)
+        row = Row(now, queued, ever, econ + eresp, tuple(rest[3:]), sum(rest[:3]))
+        rows = found.setdefault(backend, BackendRows())
+        if kind == 1:
+            rows.total = row
+        elif kind == 2:
+            rows.servers[name] = row
+    return found
+
+
+def ports(reply: str) -> set[int]:
+    """From `show stat` of listeners alone: the TCP ports that they listen on."""
+    rows = _columns(reply, "pxname", "addr")
+    return {int(address.rpartition(":")[2]) for _, address in rows if ":" in address}
+
+
+def entries(reply: str) -> dict[str, str]:
+    """From `show map`. Of two entries with one key, HAProxy uses the older."""
+    found: dict[str, str] = {}
+    for line in reply.splitlines():
+        if not line.startswith("0x"):
+            raise unexpected("show map", reply)
+        key, _, value = line.partition(" ")[2].partition(" ")
+        found.setdefault(key, value)
+    return found
+
+
+def layout(backends: str, servers: str, maps: Mapping[str, str]) -> Layout:
+    """From `show backend`, `show stat` of servers alone, and `show map` of each map."""
+    found = {name: entries(reply) for name, reply in maps.items()}
+    pools: dict[str, dict[str, Server]] = {name: {} for name in backends.split() if in_pool(name)}
+    for backend, name, address, maxconn, status in _columns(
+        servers, "pxname", "svname", "addr", "slim", "status"
+    ):
+        if backend not in pools:
+            continue
+        state: State = "maint" if "MAINT" in status else "drain" if "DRAIN" in status else "ready"
+        target = found[NAMES].get(f"{backend}/{name}", "" if pool_of(backend).slots else name)
+        server = Server(target, address or NOWHERE, int(maxconn or 0), state)
+        pools[backend][name] = EMPTY_SLOT if server == EMPTY_SLOT else server
+    return Layout(pools, found)
+
+
+def processes(reply: str) -> Processes:
+    """From the master's `show proc`."""
+    master = re.search(r"^\d+ +master +(\d+)(?: \[failed: *(\d+)\])?", reply, re.MULTILINE)
+    if not master:
+        raise unexpected("show proc", reply)
+    current, old = (
+        [int(pid) for pid in re.findall(r"^(\d+) +worker ", part, re.MULTILINE)]
+        for part in reply.partition("# old workers")[::2]
+    )
+    return Processes(current[0] if current else None, old, int(master[1]), int(master[2] or 0))
+
+
+def held(reply: str) -> dict[str, Held]:
+    """From the Lua script's `show held`, by group."""
+    first, *lines = reply.splitlines() or [""]
+    if first != "# group waiting refused":
+        raise unexpected("show held", reply)
+    rows = (line.split() for line in lines if line)
+    return {group: Held(int(waiting), int(refused)) for group, waiting, refused in rows}
+
+
+def used_pins(reply: str) -> dict[str, bool]:
+    """From `show table`: for each pin that a request has used, whether it is still in flight."""
+    if not reply.startswith("# table:"):
+        raise unexpected("show table", reply)
+    return {pin: now != "0" for pin, now in re.findall(r"key=(\S+) .*conn_cur=(\d+)", reply)}
+
+
+def alerts(output: str) -> str:
+    """The cause of a failure, from HAProxy's standard error, as part of a sentence."""
+    lines = re.findall(r"^\[ALERT\] +\(\d+\) *: *(.*)", output, re.MULTILINE)
+    return (lines[0] if lines else output.strip()[-300:] or "no output").rstrip(".")

@@ -1,0 +1,113 @@
+"""From one worker's counters to its part of a sample."""
+
+from collections.abc import Container, Mapping
+
+from towpath.haproxy.layout import OWNERS, Layout, pool_of
+from towpath.haproxy.replies import CLASSES, BackendRows, Held, Row
+from towpath.model.proxy import GroupSample, Sample, Tally
+
+
+def _since(now: Row, before: Row) -> Row:
+    """Counters start again from zero when a server is added anew, or someone clears them."""
+    if now.requests < before.requests:
+        return now
+    return now._replace(
+        requests=now.requests - before.requests,
+        unanswered=max(now.unanswered - before.unanswered, 0),
+        responses=tuple(
+            max(a - b, 0) for a, b in zip(now.responses, before.responses, strict=True)
+        ),
+    )
+
+
+class Meter:
+    """Remembers a worker's counters, to tell what is new."""
+
+    def __init__(self, own_address: str) -> None:
+        self._own_address = own_address
+        self._before: dict[str, BackendRows] = {}
+
+    def stirred(self, activity: Mapping[str, tuple[int, int]]) -> set[str]:
+        """The backends that have had a request in them since they were last read."""
+        return {
+            backend
+            for backend, (running, requests) in activity.items()
+            if running
+            or (before := self._before.get(backend)) is None
+            or before.total.running
+            or before.total.requests != requests
+        }
+
+    def skip(self, rows: Mapping[str, BackendRows]) -> None:
+        """Count from here on: an earlier agent has told of what came before."""
+        self._before.update(rows)
+
+    def forget(self, backend: str, server: str) -> None:
+        if backend in self._before:
+            self._before[backend].servers.pop(server, None)
+
+    def add(self, sample: Sample, layout: Layout, readings: Mapping[str, BackendRows]) -> None:
+        for backend, rows in readings.items():
+            before = self._before.get(backend) or BackendRows()
+            self._before[backend] = rows
+            if (key := layout.maps[OWNERS].get(backend)) is None:
+                continue
+            servers = layout.backends[backend]
+            total = _since(rows.total, before.total)
+            fresh = {
+                servers[name]: _since(row, before.servers.get(name) or Row())
+                for name, row in rows.servers.items()
+                if name in servers and row.requests
+            }
+            sample.active += total.running
+            sample.arrived += total.requests
+            if pool_of(backend).role == "home":
+                for server, row in fresh.items():
+                    if server.address == self._own_address:  # Counted again at the peer port.
+                        sample.active -= min(row.running, total.running)
+                        sample.arrived -= min(row.requests, total.requests)
+            elif total.running or total.requests or any(total.responses):
+                group = sample.groups.setdefault(key, GroupSample())
+                _add_total(group, total, sum(row.queued for row in rows.servers.values()))
+                for server, row in fresh.items():
+                    _add_target(group, server.target, row)
+
+
+def _add_total(group: GroupSample, total: Row, pinned_waiting: int) -> None:
+    group.waiting += total.queued + pinned_waiting
+    group.requests += total.requests
+    group.responses.update({name: n for name, n in zip(CLASSES, total.responses, strict=True) if n})
+    if any(total.responses):
+        group.latency_s = max(group.latency_s or 0, total.latency_ms / 1000)
+
+
+def _add_target(group: GroupSample, target: str, row: Row) -> None:
+    errors = row.unanswered + row.responses[-1]
+    if row.running or row.requests or errors:
+        tally = group.targets.setdefault(target, Tally())
+        tally.running += row.running
+        tally.requests += row.requests
+        tally.errors += errors
+
+
+def add_held(sample: Sample, held: Mapping[str, Held], groups: Container[str]) -> None:
+    for key, (waiting, refused) in held.items():
+        sample.active += waiting
+        sample.arrived += refused
+        if key in groups and (waiting or refused):
+            group = sample.groups.setdefault(key, GroupSample())
+            group.waiting += waiting
+            group.requests += refused
+            if refused:
+                group.responses["5xx"] += refused
+
+
+def engaged(layout: Layout, readings: Mapping[str, BackendRows]) -> set[str]:
+    """The addresses that have a request, or may get one that is queued."""
+    addresses = set()
+    for backend, rows in readings.items():
+        for name, server in layout.backends.get(backend, {}).items():
+            row = rows.servers.get(name) or Row()
+            if row.running or row.queued or (server.state == "ready" and rows.total.queued):
+                addresses.add(server.address)
+    return addresses

@@ -1,0 +1,189 @@
+"""All the workers of one master, as one proxy: their traffic, and what they still hold on to."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
+from typing import TypeVar
+
+from towpath.config.units import join_address
+from towpath.haproxy import commands, traffic
+from towpath.haproxy.admin import Admin, Unreachable
+from towpath.haproxy.commands import Command
+from towpath.haproxy.diff import Differ
+from towpath.haproxy.layout import OWNERS, PINS, Layout, pool_of
+from towpath.haproxy.replies import BackendRows, Processes
+from towpath.haproxy.worker import Worker
+from towpath.model.proxy import GroupSample, ProxyError, Sample, Tally
+from towpath.system.process import ProcessId
+
+T = TypeVar("T")
+
+# HAProxy 2.6 can free a server that a request, slow to take its reply, still points to. So a
+# server that is switched off is deleted later, when its backend has no such request.
+DELETE_AFTER_S = 1.0
+DELETE_REGARDLESS_S = 300.0
+
+
+class Workers:
+    def __init__(self, admin: Admin, own_address: str) -> None:
+        self._admin, self._own_address = admin, own_address
+        self._current: Worker | None = None
+        self._old: dict[int, Worker] = {}
+        self._off_since: dict[tuple[str, str], float] = {}
+
+    @property
+    def current(self) -> Worker:
+        if self._current is None:
+            raise Unreachable("HAProxy has no worker; see haproxy.log in its directory.")
+        return self._current
+
+    async def follow(self, processes: Processes, *, adopting: bool = False) -> bool:
+        """Learn which workers there are. True if the current one is new."""
+        known = dict(self._old)
+        if self._current:
+            known[self._current.pid] = self._current
+        old = {pid: known.get(pid) or self._worker(pid) for pid in processes.old}
+        for pid, worker in old.items():
+            if pid not in self._old:
+                worker.old = True
+                worker.layout = await self._unless_gone(worker, Worker.read_layout) or Layout()
+        self._old = old
+        if processes.current is None:
+            raise Unreachable("HAProxy is between two workers; try again in a moment.")
+        if self._current and self._current.pid == processes.current:
+            return False
+        self._current = self._worker(processes.current)
+        self._off_since.clear()
+        if adopting:
+            async for worker, rows in self._each(Worker.read_traffic):
+                worker.meter.skip(rows)
+        return True
+
+    async def measure(
+        self, differ: Differ, groups: Container[str]
+    ) -> tuple[Sample, dict[str, BackendRows]]:
+        """With the current worker's rows. `busy` and `known` may have current targets too."""
+        sample = Sample()
+        # Held requests first: one that is released meanwhile is then seen twice, not never.
+        async for _, held in self._each(Worker.read_held):
+            traffic.add_held(sample, held, groups)
+        for worker in list(self._old.values()):
+            if (rows := await self._unless_gone(worker, Worker.read_traffic)) is not None:
+                worker.meter.add(sample, worker.layout, rows)
+                sample.busy |= traffic.engaged(worker.layout, rows)
+                sample.known |= worker.addresses
+        readings = await self.current.read_traffic(differ.leaving)
+        self.current.meter.add(sample, differ.layout, readings)
+        sample.busy |= traffic.engaged(differ.layout, readings)
+        return sample, readings
+
+    async def count_pins(self, differ: Differ, sample: Sample) -> list[Command]:
+        """Add reservations to the sample, and drop those that are withdrawn and finished."""
+        pins = differ.layout.maps[PINS]
+        used, withdrawn = await self.used_pins() if pins else {}, set(differ.withdrawn_pins())
+        cleanup = []
+        for pin, value in list(pins.items()):
+            key, target, ip, port = value.split("|")
+            finished = pin in withdrawn and not used.get(pin)
+            if finished:
+                cleanup += differ.forget_pin(pin)
+                if pin not in used:
+                    continue
+                cleanup.append(Command(f"clear table pins key {pin}", r".*"))
+            group = sample.groups.setdefault(key, GroupSample())
+            tally = group.targets.setdefault(target, Tally())
+            if finished:
+                tally.requests += 1
+                group.requests += 1
+                sample.arrived += 1
+            else:
+                tally.running += 1
+                sample.active += 1
+                sample.busy.add(join_address(ip, int(port)))
+        return cleanup
+
+    async def used_pins(self, only: str | None = None) -> dict[str, bool]:
+        used: dict[str, bool] = {}
+        async for _, pins in self._each(lambda worker: worker.read_pins(only)):
+            used |= {pin: flying or used.get(pin, False) for pin, flying in pins.items()}
+        return used
+
+    async def delete_servers(
+        self, differ: Differ, readings: Mapping[str, BackendRows]
+    ) -> list[Command]:
+        now, due, off_since = time.monotonic(), [], {}
+        for backend in differ.leaving & readings.keys():
+            if pool_of(backend).slots:
+                continue
+            rows = readings[backend]
+            placed = sum(row.running + row.queued for row in rows.servers.values())
+            lingering = rows.total.running > placed + rows.total.queued
+            for name, server in differ.layout.backends[backend].items():
+                if server.state == "maint":
+                    since = off_since[backend, name] = self._off_since.get((backend, name), now)
+                    if now - since >= (DELETE_REGARDLESS_S if lingering else DELETE_AFTER_S):
+                        due.append((backend, name))
+        self._off_since = off_since
+        deletions = [commands.delete_server(f"{backend}/{name}") for backend, name in due]
+        replies = await self._admin.ask([command.line for command in deletions])
+        cleanup = []
+        for place, command, reply in zip(due, deletions, replies, strict=True):
+            if command.succeeded(reply):  # Otherwise it still has idle connections.
+                cleanup += differ.deleted(*place)
+                self.current.meter.forget(*place)
+                del self._off_since[place]
+        return cleanup
+
+    async def running_on(self, group: str, target: str) -> int:
+        async def count(worker: Worker) -> int:
+            layout = worker.layout
+            backends = [b for role, b in layout.backends_of(group).items() if role != "home"]
+            return sum(
+                row.running + row.queued
+                for backend, rows in (await worker.read_backends(backends)).items()
+                for name, row in rows.servers.items()
+                if (server := layout.backends[backend].get(name)) and server.target == target
+            )
+
+        return sum([running async for _, running in self._each(count)])
+
+    async def cut(self, ip: str) -> None:
+        async def shut(worker: Worker) -> list[str]:
+            prefix = join_address(ip, 0).removesuffix("0")
+            return await worker.ask(
+                [
+                    f"shutdown sessions server {backend}/{name}"
+                    for backend, name, server in worker.layout.servers()
+                    if server.address.startswith(prefix) and backend in worker.layout.maps[OWNERS]
+                ]
+            )
+
+        async for worker, replies in self._each(shut):
+            if not worker.old and any(replies):
+                raise ProxyError(f"HAProxy did not end the requests on {ip}: {max(replies)}")
+
+    async def _each(
+        self, read: Callable[[Worker], Awaitable[T]]
+    ) -> AsyncIterator[tuple[Worker, T]]:
+        for worker in list(self._old.values()):
+            if (result := await self._unless_gone(worker, read)) is not None:
+                yield worker, result
+        yield self.current, await read(self.current)
+
+    async def _unless_gone(
+        self, worker: Worker, read: Callable[[Worker], Awaitable[T]]
+    ) -> T | None:
+        """An old worker may exit at any moment. One that lives and does not answer is a fault."""
+        try:
+            return await read(worker)
+        except ProxyError:
+            if process := ProcessId.of(worker.pid):
+                try:
+                    await asyncio.wait_for(process.exited(), 1)
+                except TimeoutError:
+                    return await read(worker)
+            self._old.pop(worker.pid, None)
+            return None
+
+    def _worker(self, pid: int) -> Worker:
+        return Worker(pid, self._admin, traffic.Meter(self._own_address))
