@@ -38,6 +38,10 @@ class Output:
             with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
                 rotated(self.path).unlink(missing_ok=True)
                 rotate(self.path, limit)
+                with rotated(self.path).open("r+b") as file:
+                    # What the cut left of a secret could not be recognised later.
+                    stump = file.read(self.mask.longest).partition(b"\n")[0]
+                    os.pwrite(file.fileno(), b"*" * len(stump), 0)
 
     def note(self, text: str) -> None:
         """Add a line of the agent's own, while the replica writes none."""

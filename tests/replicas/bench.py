@@ -1,0 +1,121 @@
+"""One node's `Replicas`, with real child processes and no controller."""
+
+import asyncio
+import itertools
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from tests.harness import web
+from tests.harness.processes import marked
+from tests.harness.waiting import PATIENCE_S
+from towpath.agent.replicas import Replicas
+from towpath.config.app import RunSpec
+from towpath.config.settings import ClusterSettings
+from towpath.model.assignment import ReplicaOrder
+from towpath.model.report import LogQuery
+
+HARNESS = Path(__file__).parent.parent / "harness"
+SERVER = shlex.join([sys.executable, "-S", str(HARNESS / "replica.py")])
+GRPC_SERVER = [sys.executable, str(HARNESS / "grpc_replica.py")]
+
+
+async def eventually(condition):
+    """The first true value of `condition`."""
+    async with asyncio.timeout(PATIENCE_S):
+        while not (value := condition()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+class Bench:
+    def __init__(self, directory, address, owner):
+        self.directory, self.address, self._owner = directory, address, owner
+        self.settings = ClusterSettings(health_interval=0.05, health_timeout=10, info_interval=0.05)
+        self.orders, self.stopping = {}, set()
+        self.history = []
+        """What `reports` gave at each notification."""
+        self._ports = itertools.count(30000)
+
+    async def open(self):
+        """Start an agent."""
+        self.replicas = Replicas(self.directory, node="n1", address=self.address, notify=self._note)
+        await self.replicas.adopt()
+
+    async def reopen(self):
+        await self.replicas.close()
+        await self.open()
+
+    def _note(self):
+        self.history.append(self.replicas.reports())
+
+    def assign(self):
+        self.replicas.assign(dict(self.orders), set(self.stopping), self.settings)
+
+    def run(self, command=SERVER, *, name="r1", order=None, **fields):
+        run = RunSpec(command=command, **fields)
+        ports = {protocol: next(self._ports) for protocol in run.protocols}
+        given = {"app": "chat", "revision": 1, "run": run, "ports": ports, **(order or {})}
+        self.orders[name] = ReplicaOrder(**given)
+        self.assign()
+
+    async def serve(self, *arguments, name="r1", **options):
+        self.run(*arguments, name=name, **options)
+        return await self.until(name, phase="healthy")
+
+    def drain(self, name="r1"):
+        del self.orders[name]
+        self.assign()
+
+    async def stop(self, name="r1"):
+        self.orders.pop(name, None)
+        self.stopping.add(name)
+        self.assign()
+        return await self.until(name, phase="stopped")
+
+    def report(self, name="r1"):
+        return self.replicas.reports()[name]
+
+    def seen(self, name="r1"):
+        return [reports[name] for reports in self.history if name in reports]
+
+    def phases(self, name="r1"):
+        return [phase for phase, _ in itertools.groupby(r.phase for r in self.seen(name))]
+
+    async def until(self, name="r1", **wanted):
+        """The first report from now on that has these values, however briefly."""
+        start = len(self.seen(name))
+
+        def found():
+            reports = [*self.seen(name)[start:], self.report(name)]
+            fitting = (r for r in reports if all(getattr(r, k) == v for k, v in wanted.items()))
+            return next(fitting, None)
+
+        try:
+            return await eventually(found)
+        except TimeoutError:
+            raise AssertionError(f"{self.report(name)} never had {wanted}") from None
+
+    def lines(self, app="chat", **query):
+        return [line.text for line in self.replicas.logs(app, LogQuery(**query)).lines]
+
+    def request(self, method, path, name="r1", **options):
+        port = self.report(name).ports["http"]
+        return web.request(method, f"http://{self.address}:{port}{path}", **options).json
+
+    def set(self, **values):
+        self.request("POST", "/_set", json=values)
+
+    def variables(self, name="r1"):
+        return self.request("GET", "/env", name)["env"]
+
+    def pids(self):
+        return {process.pid for process in marked(self._owner)} - {os.getpid()}
+
+    def record(self, name="r1"):
+        return self.directory / "replicas" / f"{name}.json"
+
+    def edit_record(self, **changes):
+        self.record().write_text(json.dumps(json.loads(self.record().read_text()) | changes))
