@@ -136,6 +136,7 @@ def _restore(settings: AgentSettings, saved: state.SavedState | None, path: Path
             view.take_groups(saved.groups, None, saved.cursor)
     except ValidationError as error:
         raise state.damaged(path) from error
+    view.behind = state.behind_marker(path).exists()
     return view
 
 

@@ -37,6 +37,7 @@ class Driver:
     ) -> None:
         self.proxy = proxy
         self.wakeup = Wakeup()
+        self.started = asyncio.Event()
         self.applied: str | None = None
         self.report = ProxyReport(pid=proxy.pid, idle=proxy.pid is None)
         """Always true of `applied`: the two change together."""
@@ -93,6 +94,7 @@ class Driver:
                 yield self.proxy
 
     async def run(self) -> None:
+        self.started.set()
         while True:
             async with self.turn():
                 try:
@@ -155,12 +157,16 @@ class Driver:
 
     async def sync(self) -> None:
         """Give the proxy what has changed. The caller has the turn."""
-        if not self.wanted:
-            raise ProxyError("This node runs no proxy.")
+        if self.wanted:
+            await self._sync()
+        if not self.wanted or self._options is None:
+            raise ProxyError("This node has no proxy that takes changes now.")
+
+    async def _sync(self) -> None:
         cursor, options = self._view.cursor, self._wanted_options()
         self._refresh()
         running = self.proxy.pid is not None
-        if running and self._options is None and not options.synced:
+        if running and self._options is None and (self._view.behind or not options.synced):
             return  # An adopted proxy knows more than this agent does.
         if not running or options != self._options:
             self._changed = None
@@ -268,7 +274,7 @@ class Driver:
             before, self._restarts = self._restarts, assignment.proxy_restarts
             if before is not None and self._restarts > before and self.proxy.pid is not None:
                 await self._restart()
-        await self.sync()
+        await self._sync()
 
     async def _restart(self) -> None:
         if await self._answers():

@@ -139,8 +139,8 @@ class Node:
         return refusal
 
     def _on_groups(self) -> None:
+        self.state_file.routes_changed()
         self.driver.wakeup.set()
-        self.state_file.changed()
 
     def _on_nodes(self) -> None:
         self.peers.wakeup.set()

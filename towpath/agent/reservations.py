@@ -43,6 +43,7 @@ class Reservations:
 
     async def reserve(self, pin: str, wish: Reservation) -> Outcome:
         """Take a slot, or renew one. Raises `ProxyError`, and then holds nothing new."""
+        await self._driver.started.wait()
         async with self._driver.turn() as proxy:
             if self._slots.spent(pin):
                 return Outcome.SPENT
@@ -62,6 +63,7 @@ class Reservations:
 
     async def release(self, pin: str) -> None:
         """The slot is free on return, unless its request still runs or the proxy is away."""
+        await self._driver.started.wait()
         async with self._driver.turn() as proxy:
             if self._withdraw(pin):
                 await self._settle(proxy, [pin])

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,11 @@ def damaged(path: Path) -> DaemonError:
     )
 
 
+def behind_marker(path: Path) -> Path:
+    """Exists while the proxy may have newer routes than the file, which must not undo them."""
+    return path.with_suffix(".behind")
+
+
 def load(path: Path) -> SavedState | None:
     """None only if there is no such file."""
     try:
@@ -84,11 +90,20 @@ class StateFile:
         self._snapshot = snapshot
         self._wakeup = Wakeup()
         self._dirty = False
+        self._marked = False
         self._writing: asyncio.Task[None] | None = None
 
     def changed(self) -> None:
         self._dirty = True
         self._wakeup.set()
+
+    def routes_changed(self) -> None:
+        """To call before the proxy gets them."""
+        if not self._marked:
+            self._marked = True
+            with suppress(OSError):  # An empty file fits on most full disks.
+                behind_marker(self._path).touch()
+        self.changed()
 
     async def run(self) -> None:
         while True:
@@ -121,3 +136,7 @@ class StateFile:
         else:
             self.cursor = state.cursor
             self.trouble.clear()
+            if self._marked and not self._dirty:
+                self._marked = False
+                with suppress(OSError):
+                    behind_marker(self._path).unlink()

@@ -20,6 +20,8 @@ class View:
         self.routing = routing
         self.cursor: str | None = None
         """Of the target groups. None while they are unknown, which is not the same as empty."""
+        self.behind = False
+        """The groups come from a file that the last agent had no time or room to update."""
         self.groups_document: Document = {}
         self.nodes: dict[str, Peer] = {}
         self.assignment: Assignment | None = None
@@ -46,6 +48,7 @@ class View:
         }
         self.routing.publish(changes)
         self.groups_document, self.cursor, self._in_step = document, cursor, True
+        self.behind = False
 
     def take_nodes(self, document: Mapping[str, Any]) -> None:
         self.nodes = {name: Peer.model_validate(peer) for name, peer in document.items()}
