@@ -124,11 +124,12 @@ async def test_requests_are_held_at_zero_and_wake_the_agent(rig):
     assert replica.received == 5 * 300_000
 
 
-async def test_a_hold_ends_with_its_cause(rig):
+@pytest.mark.parametrize("most", [0, 1])
+async def test_a_hold_ends_with_its_cause(rig, most):
     await rig.serve(hold_s=0.05, unavailable="Still starting.")
     assert await (await rig.ask()).text() == "Still starting.\n"
 
-    await rig.serve(hold_s=60, max_queued_requests=1)
+    await rig.serve(hold_s=60, max_queued_requests=most)
     held = rig.begin()
     await rig.sample_when(lambda sample: sample.active)
     surplus = await rig.ask()

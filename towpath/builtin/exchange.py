@@ -111,7 +111,10 @@ class Exchange:
             left_s = (group.hold_s or 0) - self._record.queue_s
             if left_s <= 0:
                 raise Refusal(503, group.unavailable or "No replica is available.")
-            if group.max_queued_requests is not None and waiting >= group.max_queued_requests:
+            # One may always wait, or nothing would wake the app.
+            if group.max_queued_requests is not None and waiting >= (
+                group.max_queued_requests or 1
+            ):
                 raise Refusal(503, "Too many requests are waiting.")
             await self._hold(left_s, first=not waiting)
         raise Refusal(503, "The app has been removed.")
