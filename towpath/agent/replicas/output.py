@@ -38,10 +38,13 @@ class Output:
             with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
                 rotated(self.path).unlink(missing_ok=True)
                 rotate(self.path, limit)
-                with rotated(self.path).open("r+b") as file:
-                    # What the cut left of a secret could not be recognised later.
-                    stump = file.read(self.mask.longest).partition(b"\n")[0]
-                    os.pwrite(file.fileno(), b"*" * len(stump), 0)
+                self._hide_stump()
+
+    def _hide_stump(self) -> None:
+        """Blank the line that a rotation has cut: half a secret would not be recognised."""
+        if self.mask.longest:
+            with rotated(self.path).open("r+b") as file:
+                os.pwrite(file.fileno(), b"*" * len(file.readline().rstrip()), 0)
 
     def note(self, text: str) -> None:
         """Add a line of the agent's own, while the replica writes none."""
