@@ -50,8 +50,9 @@ def _put(state: State, name: str, spec: AppSpec) -> Change:
     if old is None:
         app = AppRecord(name=name, spec=spec, revisions=[], current=0)
         return _store(state, None, with_new_revision(state, app, spec.run), "it was applied")
-    # An app that becomes autoscaled goes on from the count that it has.
-    app = old.but(spec=spec, scaled=old.count if old.spec.targets is None else 1)
+    app = old.but(spec=spec)
+    if isinstance(spec.replicas, Autoscaling):
+        app = app.but(scaled=old.count)  # It goes on from the count that it has.
     if dict(spec.run) != dict(old.spec.run):
         if old.stable and dict(spec.run) == dict(old.run(old.stable)):
             app = at_revision(app, old.stable)

@@ -41,7 +41,6 @@ class Plan:
     keep: list[Member]
     outgoing: list[Member]
     """Those that must serve a while longer."""
-    missing: int
 
 
 def share_of(setting: int | str, count: int, *, round_up: bool) -> int:
@@ -82,25 +81,27 @@ def plan(goal: Goal, members: Sequence[Member], lingering: int = 0) -> Plan:
     extra = _best_first([member for member in members if member.id not in kept])[::-1]
     extra.sort(key=lambda m: (m.ready, not m.lost, m.revision == goal.stable, not m.misplaced))
 
+    def moves(member: Member) -> bool:
+        return member.revision in goal.wanted and (member.misplaced or member.lost)
+
+    total = sum(goal.wanted.values())
     available = sum(member.proven for member in keep) + sum(member.ready for member in extra)
     retire: list[Member] = []
     outgoing: list[Member] = []
     for member in extra:
         # Only a change of revision may spend `unavailable`: a move always adds before it removes.
-        moves = member.revision in goal.wanted and (member.misplaced or member.lost)
-        floor = goal.count - (0 if moves else goal.unavailable)
-        if member.ready and available <= floor:
+        if member.ready and available <= (
+            total if moves(member) else goal.count - goal.unavailable
+        ):
             outgoing.append(member)
         else:
             retire.append(member)
             available -= member.ready
 
-    only_moves = all(member.revision in goal.wanted for member in outgoing)
-    surge = max(goal.surge, 1) if only_moves and outgoing else goal.surge
+    cap = goal.count + goal.surge
+    if outgoing and all(map(moves, outgoing)):
+        cap = max(cap, total + 1)
     present = len(keep) + sum(not member.lost for member in outgoing)
     leaving = lingering + sum(not member.lost for member in retire)
-    total = sum(goal.wanted.values())
-    room = max(goal.count + surge - present - leaving, total - present, 0)
-    if total > goal.count and only_moves and outgoing and not leaving:
-        room = max(room, total + 1 - present)
-    return Plan(short[:room], retire, keep, outgoing, len(short))
+    room = max(cap - present - leaving, total - present, 0)
+    return Plan(short[:room], retire, keep, outgoing)

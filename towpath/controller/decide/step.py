@@ -56,6 +56,7 @@ def review_all(state: State) -> None:
 
 def decide(state: State) -> None:
     """Work through the agenda. The edits wait in the journal to be stored."""
+    state.agenda.advance(state.now)
     while topics := state.agenda.take():
         for kind, name in topics:
             _RECONCILERS[kind](state, name)

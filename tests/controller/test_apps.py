@@ -1,0 +1,143 @@
+"""Commands and revisions, on a fake clock."""
+
+import pytest
+
+from tests.controller.world import World, spec
+from towpath.config.app import AppSpec
+from towpath.controller.decide import commands, reports
+from towpath.controller.decide.state import MAX_EVENTS, Refusal
+
+STATIC = AppSpec(targets=["10.9.9.9:80"])
+
+
+@pytest.fixture
+def world():
+    world = World()
+    world.apply(a=spec(replicas=2))
+    world.settle()
+    return world
+
+
+def versions(world):
+    return sorted(
+        process.order["run"]["env"]["VERSION"]
+        for node in world.nodes.values()
+        for name, process in node.processes.items()
+        if name in world.targets("a")
+    )
+
+
+def test_an_idle_cluster_and_a_repeated_apply_store_nothing(world):
+    stored = world.store
+    world.run(600)
+    assert world.apply(a=spec(replicas=2))["a"].action == "unchanged"
+    assert world.store is stored
+
+
+def test_routes_counts_and_limits_restart_nothing(world):
+    before = set(world.targets("a"))
+    change = world.apply(a=spec(replicas=3, route="/x", max_ongoing_requests=2))["a"]
+    world.settle()
+    assert (change.action, change.restarts) == ("updated", 0)
+    assert before < set(world.targets("a"))
+
+
+def test_an_apply_is_all_or_nothing_and_may_swap_routes(world):
+    with pytest.raises(Refusal, match="in use by app a") as refusal:
+        world.apply(b=spec(), c=spec(route="/a"))
+    assert (refusal.value.status, list(world.state.apps)) == (409, ["a"])
+    world.apply(b=spec())
+    world.apply(a=spec(route="/b"), b=spec(route="/a"))
+    assert world.state.claims == {"/a": {"b"}, "/b": {"a"}}
+
+
+def test_an_old_replica_leaves_only_after_the_new_one_was_healthy_for_min_healthy(world):
+    world.apply(a=spec(2, replicas=2))
+    world.run(5)
+    assert versions(world) == ["1", "1", "2"]
+    world.run(1)
+    assert versions(world).count("1") == 1
+
+
+def test_a_broken_revision_rolls_back_and_leaves_the_old_replicas(world):
+    before = set(world.targets("a"))
+    world.apply(a=spec(2, replicas=2, env={"BROKEN": "1"}))
+    world.settle()
+    app = world.app("a")
+    assert (app.failed_revision, app.revision, set(world.targets("a"))) == (2, 1, before)
+    assert "exited with code 1" in app.message
+
+
+def test_rollbacks_walk_back_through_revisions_that_served(world):
+    for version, env in [(2, {}), (3, {"BROKEN": "1"}), (4, {})]:
+        world.apply(a=spec(version, replicas=2, env=env))
+        world.settle()
+    for version in "21":
+        world.command(commands.rollback, "a")
+        world.settle()
+        assert versions(world) == [version] * 2
+    with pytest.raises(Refusal, match="no earlier revision"):
+        world.command(commands.rollback, "a")
+
+
+def test_a_canary_is_held_through_a_controller_restart_until_it_is_promoted(world):
+    world.apply(a=spec(2, replicas=2, canary="10%"))
+    world.settle()
+    world.start_controller()
+    world.run(300)
+    assert (world.app("a").state, versions(world)) == ("CANARY", ["1", "2"])
+    assert world.feeds.value("TARGET_GROUPS")["a/http"]["canary"] == {"revision": 2, "percent": 10}
+    world.command(commands.promote, "a")
+    world.settle()
+    assert versions(world) == ["2", "2"]
+
+
+def test_an_app_always_has_a_target_on_its_way_to_static_targets_and_back(world):
+    for new, count in [(STATIC, 1), (spec(2, replicas=2, env={"START": "4"}), 2)]:
+        world.apply(a=new)
+        for _ in range(30):
+            assert world.targets("a")
+            world.tick()
+        assert len(world.targets("a")) == count
+
+
+def test_an_idle_app_stops_and_a_waiting_request_or_a_client_wakes_it():
+    world = World()
+    world.apply(a=spec(replicas={"min": 0, "max": 3, "idle_after": 5}, env={"START": "20"}))
+    world.run(22)
+    assert world.app("a").state == "RUNNING"
+    world.run(10)
+    assert world.app("a").state == "IDLE"
+    world.nodes["n2"].waiting = {"a": 5}
+    world.run(1)
+    assert world.app("a").desired == 3
+    world.nodes["n2"].waiting = {}
+    world.run(40)
+    assert world.app("a").state == "IDLE"
+    world.command(reports.wake, "a")
+    assert world.app("a").desired == 1
+
+
+def test_an_app_is_not_scaled_down_while_a_live_proxy_is_unheard():
+    world = World()
+    world.apply(a=spec(replicas={"min": 0, "max": 3, "idle_after": 20}))
+    world.settle()
+    world.nodes["n3"].agent_runs = False
+    world.run(600)
+    assert world.app("a").desired == 1
+    world.nodes["n3"].agent_runs = True
+    world.run(25)
+    assert world.app("a").desired == 0
+
+
+def test_revisions_events_and_views_stay_bounded(world):
+    for version in range(2, 130):
+        world.apply(a=spec(version, replicas=2, min_healthy=0, max_surge=2))
+        world.settle()
+    assert len(world.state.apps["a"].revisions) == 10
+    assert len(world.feeds.value("EVENTS")) == len(world.state.events) == MAX_EVENTS
+    world.command(commands.delete, "a")
+    world.run(30)
+    state = world.state
+    left = (state.app_views, state.departures, state.healthy_since, state.placed_at, state.holds)
+    assert not any(left)

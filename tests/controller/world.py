@@ -1,0 +1,147 @@
+"""The controller's real decisions and feeds, on a fake clock, with simulated nodes."""
+
+from tests.controller.fake_nodes import FakeNode
+from towpath.config.app import AppSpec
+from towpath.config.settings import ClusterSettings
+from towpath.controller.decide import commands, nodes, proxies, reports, step
+from towpath.controller.decide.records import ClusterRecord, parse_records
+from towpath.controller.decide.state import Refusal, State
+from towpath.controller.decide.status import status
+from towpath.longpoll.host import Host
+from towpath.model.assignment import ClusterKeys
+
+TICK_S = 0.5
+
+
+def spec(version=1, *, env=None, **fields):
+    env = {"VERSION": str(version), **(env or {})}
+    return AppSpec.model_validate({"command": "serve", "env": env, **fields})
+
+
+class World:
+    """Nothing goes wrong here by itself; `Simulation` adds the faults."""
+
+    def __init__(self, node_count=3, **settings):
+        self.now = 0.0
+        self.settings = ClusterSettings(**settings)
+        self.nodes = {}
+        cluster = ClusterRecord(id="c", term=0, keys=ClusterKeys(peer="00", client="00"))
+        self.store = {cluster.path: cluster.text()}
+        self.state = self.feeds = None
+        self.start_controller()
+        for _ in range(node_count):
+            self.add_node()
+        self.run(4)
+
+    def add_node(self, **facts):
+        node = FakeNode.numbered(len(self.nodes) + 1, **facts)
+        self.nodes[node.name] = node
+        return node
+
+    def start_controller(self):
+        self.state = state = State(parse_records(self.store), self.settings, self.now, self.now)
+        state.put(state.cluster.but(term=state.cluster.term + 1))
+        self.commit()
+        self.feeds = Host("c", state.cluster.term)
+        step.review_all(state)
+        step.publish(state, self.feeds, everything=True)
+
+    def commit(self):
+        if writes := self.state.writes():
+            self.store = {path: text for path, text in (self.store | writes).items() if text}
+
+    def step(self):
+        """Whether the step was stored and published."""
+        step.decide(self.state)
+        self.commit()
+        step.publish(self.state, self.feeds)
+        return True
+
+    def command(self, function, *arguments, **options):
+        self.state.advance(self.now, self.now)
+        try:
+            result = function(self.state, *arguments, **options)
+        except Refusal:
+            self.state.undo()
+            raise
+        self.acknowledged = self.step()
+        return result
+
+    def apply(self, **specs):
+        return self.command(commands.apply, specs)
+
+    def deliver(self, name, report):
+        state = self.state
+        found = (self.feeds.position_of("TARGET_GROUPS", c) for c in (report.applied, report.saved))
+        applied, saved = (-1 if position is None else position for position in found)
+        admitted = reports.needs_admission(state, name, report)
+        if admitted:
+            nodes.admit(state, name, report.facts)
+        reports.take_report(state, name, report, applied, saved)
+        if admitted:
+            self.step()
+
+    def receive_groups(self, node):
+        node.groups, node.applied = (
+            self.feeds.value("TARGET_GROUPS"),
+            self.feeds.cursor("TARGET_GROUPS"),
+        )
+
+    def receive_assignment(self, node):
+        node.assignment = self.feeds.value(f"ASSIGNMENT/{node.name}") or node.assignment
+
+    def exchange(self, node):
+        self.receive_groups(node)
+        self.receive_assignment(node)
+        node.saved = (node.groups, node.applied)
+        node.advance(self.now)
+        self.deliver(node.name, node.report(self.now))
+
+    def check_proxies(self):
+        for name, record in self.state.nodes.items():
+            node = self.nodes[name]
+            if record.runs_proxy:
+                proxies.record_check(self.state, name, node.answer())
+            elif record.lost:
+                proxies.record_replica_check(self.state, name, node.on and node.reachable)
+
+    def settle_agenda(self):
+        for _ in range(50):
+            if self.state is None or self.state.agenda.next_at > self.now or not self.step():
+                return
+        raise AssertionError("The decisions do not come to rest")
+
+    def tick(self):
+        self.now += TICK_S
+        self.state.advance(self.now, self.now)
+        for node in self.nodes.values():
+            node.advance(self.now)
+            if node.on and node.agent_runs and node.reachable:
+                self.exchange(node)
+        if self.now % self.settings.proxy_check_interval == 0:
+            self.check_proxies()
+        self.settle_agenda()
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK_S)):
+            self.tick()
+
+    def status(self):
+        return status(self.state, with_output=True)
+
+    def app(self, name):
+        return self.status().apps[name]
+
+    def settle(self, limit_s=600):
+        for _ in range(round(limit_s / TICK_S)):
+            self.tick()
+            found = self.status()
+            if all(each.settled for each in [*found.apps.values(), found]):
+                return
+        raise AssertionError(f"Not settled after {limit_s}s: {self.status()}")
+
+    def targets(self, app):
+        return self.feeds.value("TARGET_GROUPS")[f"{app}/http"]["targets"]
+
+    def events(self, action):
+        return [event for event in self.state.events.values() if event.action == action]
