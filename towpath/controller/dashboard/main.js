@@ -35,22 +35,19 @@ function signIn(token) {
 
   const traffic = new Traffic();
   let status = null;
-  let trouble = null;
   const draw = () => status && showStatus(status, traffic);
-  const timer = setInterval(() => {
-    if (!status || trouble) return traffic.interrupt();
-    traffic.record(status.apps, performance.now() / 1000);
-    if (!document.hidden) draw();
-  }, 1000);
-  signal.addEventListener("abort", () => clearInterval(timer));
   element("filter").addEventListener("input", draw, { signal });
 
   const onValue = (value) => {
     if (!value.apps) return; // Not published yet.
     status = value;
+    traffic.record(status.apps, status.time);
     draw();
   };
-  const onTrouble = (sentence) => showConnection((trouble = sentence));
+  const onTrouble = (sentence) => {
+    if (sentence) traffic.interrupt();
+    showConnection(sentence);
+  };
   Promise.all([
     follow("STATUS", { token, signal, onValue, onTrouble }),
     follow("EVENTS", { token, signal, onValue: showEvents, onTrouble() {} }),

@@ -11,11 +11,14 @@ const WIDTH = 300;
 const HEIGHT = 60;
 
 export class Traffic {
+  #now = 0;
   #counts = new Map();
   #rates = new Map();
 
-  /** To be called about once a second. `now` is in seconds. */
+  /** `now` is the controller's time, in seconds. */
   record(apps, now) {
+    if (now < this.#now) [this.#counts, this.#rates] = [new Map(), new Map()];
+    this.#now = now;
     const [counts, rates] = [new Map(), new Map()];
     for (const [name, { requests, errors }] of Object.entries(apps)) {
       const earlier = this.#counts.get(name) ?? [];
@@ -37,7 +40,7 @@ export class Traffic {
     [this.#counts, this.#rates] = [counts, rates];
   }
 
-  /** Counts that arrive after a gap say nothing of when their requests came. */
+  /** After a gap, the counts may be another controller's. */
   interrupt() {
     this.#counts.clear();
   }

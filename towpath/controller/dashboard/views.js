@@ -17,6 +17,7 @@ const count = (number) => number.toLocaleString("en");
 const cell = (...content) => html("td", {}, ...content);
 const numberCell = (number) => html("td", { class: "number" }, count(number));
 const code = (text) => html("code", {}, text);
+const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? code(part) : part));
 const fact = (label, ...value) => html("div", {}, html("dt", {}, label), html("dd", {}, ...value));
 const running = (app) => Object.values(app.replicas).filter((r) => r.state === "RUNNING").length;
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -28,7 +29,7 @@ export const byName = (members) =>
 export const emptyRow = (columns, text) =>
   html("tr", {}, html("td", { colspan: columns, class: "muted" }, text));
 
-export const notice = (text) => html("p", { class: "notice warn" }, text);
+export const notice = (text) => html("p", { class: "notice warn" }, prose(text));
 
 export function totals(status, traffic) {
   const [apps, nodes] = [Object.values(status.apps), Object.values(status.nodes)];
@@ -69,8 +70,8 @@ export function appCard(name, app, traffic) {
     html(
       "div",
       { class: "remarks" },
-      app.message && html("p", { class: app.blocked ? "bad" : "" }, app.message),
-      app.notes.map((note) => html("p", { class: "muted" }, note)),
+      app.message && html("p", { class: app.blocked ? "bad" : "" }, prose(app.message)),
+      app.notes.map((note) => html("p", { class: "muted" }, prose(note))),
       revisions.length > 1 && rollout(revisions),
     ),
     replicaList(name, app),
@@ -105,7 +106,7 @@ function replicaList(name, app) {
     html(
       "tr",
       {},
-      cell(code(id), replica.message && html("p", { class: "muted" }, replica.message)),
+      cell(code(id), replica.message && html("p", { class: "muted" }, prose(replica.message))),
       cell(`${replica.node}:${replica.port}`),
       cell(badge(replica.state)),
       numberCell(replica.restarts),
@@ -132,7 +133,7 @@ export function nodeRow([name, node]) {
     "tr",
     { "data-node": name },
     cell(html("strong", {}, name), " ", html("span", { class: "muted" }, labels.join(", "))),
-    cell(badge(node.state), node.message && html("p", { class: "muted" }, node.message)),
+    cell(badge(node.state), node.message && html("p", { class: "muted" }, prose(node.message))),
     cell(code(node.address)),
     cell(node.zone),
     numberCell(node.replicas),
@@ -154,6 +155,6 @@ export function eventRow(event) {
     html("td", { class: "muted brief" }, today ? time.toLocaleTimeString() : time.toLocaleString()),
     html("td", { class: "brief" }, event.action),
     html("td", { class: "brief" }, code(subject)),
-    cell(event.reason),
+    cell(prose(event.reason)),
   );
 }
