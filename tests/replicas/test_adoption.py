@@ -134,7 +134,7 @@ async def test_full_disk_refuses_new_replicas_and_keeps_the_others(small_disk, b
 
     bench.run(server, name="r2")
     refused = await bench.until("r2", phase="backoff")
-    assert refused.failure.cause == "its record cannot be saved (No space left on device)"
+    assert refused.failure.cause == "cannot be recorded on disk (No space left on device)"
     assert bench.pids() == {first.pid}
 
     os.kill(first.pid, signal.SIGKILL)

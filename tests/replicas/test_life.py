@@ -47,11 +47,11 @@ async def test_crash_loop_reports_code_and_output_of_the_last_run(bench, tmp_pat
     ("command", "fields", "cause", "detail"),
     [
         ("no-such-program --x", {}, "exited with code 127 (command not found)", "no-such-program"),
-        (["no-such-program"], {}, "its command was not found", "no-such-program"),
-        (["/etc/passwd"], {}, "its command cannot be run (Permission denied)", "/etc/passwd"),
-        ("true", {"cwd": "/no/such"}, "its cwd cannot be entered", "/no/such"),
-        ("true", {"cwd": "~no-such-user/x"}, "its cwd cannot be entered", "~no-such-user"),
-        ("true", {"env_file": "/no/such"}, "its env_file cannot be used", "/no/such"),
+        (["no-such-program"], {}, "cannot find its command", "no-such-program"),
+        (["/etc/passwd"], {}, "cannot run its command (Permission denied)", "/etc/passwd"),
+        ("true", {"cwd": "/no/such"}, "cannot enter its cwd", "/no/such"),
+        ("true", {"cwd": "~no-such-user/x"}, "cannot enter its cwd", "~no-such-user"),
+        ("true", {"env_file": "/no/such"}, "cannot use its env_file", "/no/such"),
     ],
 )
 async def test_command_that_cannot_start_says_why(bench, command, fields, cause, detail):

@@ -102,4 +102,4 @@ def _text_of(path: Path) -> str:
 
 
 def _unusable(detail: str) -> CannotStart:
-    return CannotStart("its env_file cannot be used", f"{detail}.")
+    return CannotStart("cannot use its env_file", f"{detail}.")

@@ -4,7 +4,10 @@ from towpath.model.report import Failure
 
 
 class CannotStart(Exception):
-    """`cause` is for anyone, so it has no path. `detail` is for an admin, and has the remedy."""
+    """`cause` follows the words "the replica", and is for anyone, so it has no path.
+
+    `detail` is for an admin, and has the remedy.
+    """
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(detail)

@@ -7,8 +7,6 @@ limit. The last outlasts `env -i` and a rewritten process title.
 
 import asyncio
 import hashlib
-import os
-import resource
 import secrets
 import signal
 from collections import defaultdict
@@ -17,20 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from psutil import RLIMIT_LOCKS  # Linux has not enforced it since 2.4.25.
-
+from towpath.agent.replicas.census import Census, Entry, set_brand
 from towpath.system.process import ProcessId
-
-MARKER = "TOWPATH_RUN"
-
-
-def variables_of(pid: int) -> dict[str, str]:
-    """The environment that a process started with; empty if it is gone or not ours to read."""
-    try:
-        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-    except OSError:
-        return {}
-    return dict(entry.partition("=")[::2] for entry in entries)
 
 
 @dataclass(frozen=True)
@@ -46,46 +32,34 @@ class Family:
         return f"{self.name}-{secrets.token_hex(4)}"
 
     def brand(self, pid: int) -> None:
-        with suppress(OSError, ValueError):  # The other signs remain.
-            _, hard = resource.prlimit(pid, RLIMIT_LOCKS)
-            resource.prlimit(pid, RLIMIT_LOCKS, (int(self.name, 16), hard))
+        set_brand(pid, int(self.name, 16))
 
-    def _marks(self, pid: int) -> bool:
-        with suppress(OSError):
-            if resource.prlimit(pid, RLIMIT_LOCKS)[0] == int(self.name, 16):
-                return True
-        return variables_of(pid).get(MARKER, "").startswith(self.name)
+    def _marks(self, entry: Entry) -> bool:
+        return entry.brand == int(self.name, 16) or (entry.marker or "").startswith(self.name)
 
-    def members(self, leader: ProcessId | None = None) -> set[ProcessId]:
-        """Reads all of /proc, so it belongs in a thread.
-
-        Give `leader` only if it was alive a moment ago; later its pid may name another session.
-        """
+    def members(self, entries: list[Entry], leader: ProcessId | None = None) -> set[ProcessId]:
+        """Give `leader` only if it was alive a moment ago; later its pid may name any session."""
         session = leader.pid if leader and ProcessId.of(leader.pid) in (leader, None) else None
-        children: dict[int, list[ProcessId]] = defaultdict(list)
-        found = []
-        for pid in (int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()):
-            with suppress(OSError):
-                if pid == os.getpid() or not (process := ProcessId.of(pid)):
-                    continue
-                fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                children[int(fields[1])].append(process)
-                if int(fields[3]) == session or self._marks(pid):
-                    found.append(process)
-        for process in found:  # It grows, and so takes in every generation.
-            found += children.pop(process.pid, [])
-        return set(found)
+        children: dict[int, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            children[entry.parent].append(entry)
+        found = [entry for entry in entries if entry.session == session or self._marks(entry)]
+        for entry in found:  # It grows, and so takes in every generation.
+            found += children.pop(entry.process.pid, [])
+        return {entry.process for entry in found}
 
-    def unrecorded_leader(self, recorded_marker: str | None) -> ProcessId | None:
+    def unrecorded_leader(self, entries: list[Entry], recorded_marker: str | None) -> Entry | None:
         """The first process of a run that began, but whose pid did not reach the record."""
-        for process in sorted(self.members(), key=lambda p: (p.start_ticks, p.pid)):
-            with suppress(OSError):
-                marker = variables_of(process.pid).get(MARKER)
-                if os.getsid(process.pid) == process.pid and marker not in (None, recorded_marker):
-                    return process
-        return None
+        leaders = (
+            entry
+            for entry in entries
+            if self._marks(entry)
+            and entry.session == entry.process.pid
+            and entry.marker not in (None, recorded_marker)
+        )
+        return min(leaders, key=lambda entry: _birth(entry.process), default=None)
 
-    async def end(self, leader: ProcessId | None, grace_s: float) -> None:
+    async def end(self, census: Census, leader: ProcessId | None, grace_s: float) -> None:
         """SIGTERM, then SIGKILL after `grace_s`. Returns once no member is left."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + grace_s
@@ -93,7 +67,7 @@ class Family:
         while True:
             # One that was known only by its parent is not forgotten when that parent ends.
             known = {process for process in known if process.alive}
-            known |= await asyncio.to_thread(self.members, leader)
+            known |= self.members(await census.take(), leader)
             if not known:
                 return
             if (left_s := deadline - loop.time()) > 0:
@@ -103,10 +77,14 @@ class Family:
                 await _signal(known, (signal.SIGKILL,), 1)
 
 
+def _birth(process: ProcessId) -> tuple[int, int]:
+    return process.start_ticks, process.pid
+
+
 async def _signal(
     processes: Collection[ProcessId], numbers: Collection[signal.Signals], wait_s: float
 ) -> None:
-    for process in sorted(processes, key=lambda p: (p.start_ticks, p.pid)):  # Parents first.
+    for process in sorted(processes, key=_birth):  # Parents first.
         with suppress(PermissionError):  # It changed its user. Its parent may still end it.
             for number in numbers:
                 process.send(number)

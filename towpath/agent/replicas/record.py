@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from towpath.agent.replicas.census import list_processes
 from towpath.agent.replicas.family import Family
 from towpath.model.assignment import ReplicaOrder
 from towpath.model.report import Failure, Phase
@@ -57,7 +58,7 @@ def load(path: Path) -> Record | None:
             f"Cannot read {path} ({error.strerror}); let the agent's user read it."
         ) from error
     except ValidationError:
-        if members := Family.named_after(path).members():
+        if members := Family.named_after(path).members(list_processes()):
             pids = " ".join(str(pid) for pid in sorted(process.pid for process in members))
             raise DaemonError(
                 f"{path} is damaged, and the replica that it describes still runs; "

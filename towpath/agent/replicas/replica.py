@@ -10,9 +10,9 @@ from typing import Literal
 
 import structlog
 
+from towpath.agent.replicas.census import MARKER, variables_of
 from towpath.agent.replicas.environment import environment, read_env_file
 from towpath.agent.replicas.errors import CannotStart
-from towpath.agent.replicas.family import MARKER, variables_of
 from towpath.agent.replicas.health import restart_delay_s
 from towpath.agent.replicas.host import Host
 from towpath.agent.replicas.mask import Mask
@@ -59,14 +59,14 @@ class Replica:
 
     async def adopt(self) -> None:
         """Take over whatever an earlier agent left of this replica."""
-        record, family, marker = self._record, self._record.family, self._record.marker
+        record = self._record
         process = record.process if record.process and record.process.alive else None
-        if not process and (process := await asyncio.to_thread(family.unrecorded_leader, marker)):
-            record.process, record.phase, record.info = process, "starting", None
-            record.started_s, record.marker = (
-                time.monotonic(),
-                variables_of(process.pid).get(MARKER),
-            )
+        if not process:
+            entries = await self._host.census.take()
+            if leader := record.family.unrecorded_leader(entries, record.marker):
+                process = record.process = leader.process
+                record.phase, record.marker, record.info = "starting", leader.marker, None
+                record.started_s = time.monotonic()
         started_with = variables_of(process.pid) if process else {}
         secrets = [started_with.get(name, "") for name in record.secret_names]
         with suppress(CannotStart):
@@ -162,7 +162,7 @@ class Replica:
         except OSError as error:
             if not self._path.is_file():
                 raise CannotStart(
-                    f"its record cannot be saved ({error.strerror})",
+                    f"cannot be recorded on disk ({error.strerror})",
                     f"Cannot write {self._path} ({error.strerror}); "
                     "make room there or fix its permissions.",
                 ) from error
@@ -222,7 +222,7 @@ class Replica:
     async def _clear(self, grace_s: float) -> None:
         """End every process of the last run."""
         if self._run:
-            await self._record.family.end(self._run.process, grace_s)
+            await self._record.family.end(self._host.census, self._run.process, grace_s)
             self._run.reap()
             self._output.trim(self._host.settings.log_file_size)
             await asyncio.to_thread(self._output.scrub)
@@ -287,7 +287,7 @@ def _taken_port(address: str, order: ReplicaOrder) -> int | None:
             if error.errno == errno.EADDRINUSE:
                 return port
             raise CannotStart(
-                f"port {port} cannot be used ({error.strerror})",
+                f"cannot use port {port} ({error.strerror})",
                 f"Cannot listen on {address} port {port} ({error.strerror}); "
                 "check the agent's --address and the controller's port ranges.",
             ) from error

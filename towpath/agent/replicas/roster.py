@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from towpath.agent.replicas.census import Census
 from towpath.agent.replicas.family import Family
 from towpath.agent.replicas.host import Host
 from towpath.agent.replicas.logbook import Logbook
@@ -35,7 +36,9 @@ class Replicas:
         self._records = directory.absolute() / "replicas"
         self._logbook = Logbook(directory.absolute() / "logs", node)
         self._notify = notify
-        self._host = Host(node, address, Probes(address), self._logbook, ClusterSettings(), notify)
+        self._host = Host(
+            node, address, Probes(address), self._logbook, Census(), ClusterSettings(), notify
+        )
         self._replicas: dict[str, Replica] = {}
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._run: Mapping[str, ReplicaOrder] = {}

@@ -32,7 +32,7 @@ class Run:
             output = open_log(log)
         except OSError as error:
             raise CannotStart(
-                f"its log cannot be opened ({error.strerror})",
+                f"cannot open its log ({error.strerror})",
                 f"Cannot open {log} ({error.strerror}); make room there or fix its permissions.",
             ) from error
         try:
@@ -72,17 +72,17 @@ class Run:
 def _refusal(error: OSError, program: str, directory: Path) -> CannotStart:
     if error.filename == directory:
         return CannotStart(
-            f"its cwd cannot be entered ({error.strerror})",
+            f"cannot enter its cwd ({error.strerror})",
             f"Cannot enter {directory} ({error.strerror}); create it on this node or correct cwd.",
         )
     if isinstance(error, FileNotFoundError):
         return CannotStart(
-            "its command was not found",
+            "cannot find its command",
             f"{program!r} or its interpreter was not found; install it on this node, "
             "or give its full path.",
         )
     return CannotStart(
-        f"its command cannot be run ({error.strerror})",
+        f"cannot run its command ({error.strerror})",
         f"Cannot run {program!r} ({error.strerror}); check that the agent's user can run it "
         "with these arguments and variables.",
     )
