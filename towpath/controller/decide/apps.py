@@ -11,7 +11,7 @@ from towpath.controller.decide.placement import Placer, crowded, has_labels
 from towpath.controller.decide.records import AppRecord, ReplicaRecord
 from towpath.controller.decide.revisions import lasting_failure, make_stable, roll_back_if_failed
 from towpath.controller.decide.rollout import Goal, Member, Plan
-from towpath.controller.decide.state import State, Wait
+from towpath.controller.decide.state import AppView, State, Wait
 
 
 def reconcile_app(state: State, name: str) -> None:
@@ -35,7 +35,10 @@ def reconcile_app(state: State, name: str) -> None:
 
 def _forget_once_gone(state: State, name: str) -> None:
     """A deleted app stays in status until its replicas have ended and no proxy routes to it."""
-    if state.replicas_of(name) or name not in state.app_views:
+    if state.replicas_of(name):
+        state.app_views.setdefault(name, AppView())  # A new leader knows it only by them.
+        return
+    if name not in state.app_views:
         return
     position = state.departure(f"app/{name}", ("app", name)).position
     if position is None:

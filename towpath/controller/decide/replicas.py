@@ -122,6 +122,8 @@ def see_off(state: State, replica: ReplicaRecord) -> None:
             reason = f"drain_timeout passed while node {departure.held_by} still used it"
         state.put(replica.but(stage="stopping"))
         state.note("stop replica", reason, replica=replica)
+        # It may have ended while it drained, and then no further report would tell of it.
+        state.agenda.add("app", replica.app)
 
 
 def lingers(state: State, replica: ReplicaRecord) -> bool:
