@@ -122,11 +122,12 @@ class Cluster:
         self.settings |= settings
         self.agent_settings |= agent or {}
         started = [self.add_controller(wait=False) for _ in range(controllers)]
-        each = [{}] * nodes if isinstance(nodes, int) else nodes
-        joining = [self.add_node(wait=False, **own) for own in each]
         for controller in started:
             controller.wait_listening()
+        # An agent that starts before its controller reloads its proxy when it joins.
         self.wait(self.status, "a leader")
+        each = [{}] * nodes if isinstance(nodes, int) else nodes
+        joining = [self.add_node(wait=False, **own) for own in each]
         for node in joining:
             node.wait_ready()
         return self

@@ -45,7 +45,7 @@ def _cleared(cluster):
         cluster.others.pop().kill()
     for node in cluster.nodes.values():
         node.resume()
-    cluster.delete(*cluster.status()["apps"])
+    cluster.apply({}, prune=True)
     for node in cluster.nodes.values():
         if node.status()["state"] in ("DRAINING", "DRAINED"):
             node.undrain()

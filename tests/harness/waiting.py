@@ -1,11 +1,12 @@
 """Waiting on conditions. Deadlines are generous, because a passing test never meets them."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
-PATIENCE_S = 60
+PATIENCE_S = float(os.environ.get("HARNESS_PATIENCE_S", 60))
 
 
 def wait_for(
