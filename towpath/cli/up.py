@@ -88,15 +88,15 @@ async def _run(
         controller = await stack.enter_async_context(run_controller(settings.for_controller()))
         url, token = controller.url, controller.token
         api = await stack.enter_async_context(Api(url, token, settings.ca_file))
+        # Before the agent, which would otherwise begin with the specs of the last run.
+        await api.client_key()  # Unlike a write, it waits for a leader.
+        await api.resume()
+        changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
         agent = await stack.enter_async_context(run_agent(settings.for_agent(url, token)))
         stack.callback(remove_pointer)
         stack.push_async_callback(agent.stop_node)
         stack.callback(systemd.notify, "STOPPING=1")
         _point_here(url, token, settings.ca_file)
-
-        await api.healthz()
-        await api.resume()
-        changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
         systemd.notify("READY=1")
         await _introduce(api, changes, agent.http_url)
         await first_of(_serve(api, changes, signals), controller.wait(), agent.wait())
