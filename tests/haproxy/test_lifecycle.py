@@ -110,11 +110,12 @@ async def test_a_connection_to_an_old_worker_gets_the_new_routes(node, a, b):
     await node.echo("/app")
     await node.proxy.reload("test")
     await node.serve(route("app", [b]))
-    assert (await node.proxy.sample()).known == {a.address}
+    assert not (await node.proxy.sample()).known
+    assert len(workers(node)) == 2
     echo = await node.echo("/app/app/x", "POST")
     assert (echo["replica"], echo["path"]) == ("b", "/app/x")
     assert echo["headers"]["x-forwarded-for"] == "127.0.0.1"
-    await node.sampled(lambda sample: not sample.known)
+    await until(lambda: len(workers(node)) == 1)
 
 
 async def test_an_exhausted_pool_doubles_with_one_reload(new_node, a):

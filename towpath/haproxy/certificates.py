@@ -74,7 +74,7 @@ class Certificate:
 
     def _check(self, pem: str) -> None:
         descriptor = os.memfd_create("certificate")
-        with open(descriptor, "w") as file:
+        with os.fdopen(descriptor, "w") as file:
             file.write(pem)
             file.flush()
             try:

@@ -80,5 +80,19 @@ def set_maxconn(path: str, maxconn: int) -> Command:
     return Command(f"set maxconn server {path} {maxconn}")
 
 
+def enable(path: str, maxconn: int) -> list[Command]:
+    """Put a server into service, within its limit.
+
+    A server that becomes ready takes queued requests without counting them against its
+    `maxconn`. With no weight it takes none, and setting its `maxconn` then takes them properly.
+    """
+    return [
+        Command(f"set server {path} weight 0"),
+        set_state(path, "ready"),
+        Command(f"set server {path} weight 1"),
+        set_maxconn(path, maxconn),
+    ]
+
+
 def set_state(path: str, state: State) -> Command:
     return Command(f"set server {path} state {state}")

@@ -79,7 +79,7 @@ class Differ:
         if surplus:
             self._commands.append(commands.BARRIER)
         for backend, name in surplus:
-            self._set_state(backend, name, "drain")
+            self._lower(backend, name, "drain")
         return self._take()
 
     def reap(self, backend: str, rows: BackendRows) -> list[Command]:
@@ -88,10 +88,10 @@ class Differ:
         for name, server in servers.items():
             row = rows.servers.get(name)
             if server.state == "ready" and retired and not rows.total.queued:
-                self._set_state(backend, name, "drain")
-            if server.state == "drain" or (retired and not rows.total.running):
-                if not (row and (row.running or row.queued)):
-                    self._set_state(backend, name, "maint")
+                self._lower(backend, name, "drain")
+            unwanted = server.state == "drain" or (retired and not rows.total.running)
+            if unwanted and not (row and (row.running or row.queued)):
+                self._lower(backend, name, "maint")
         if retired and not rows.total.running:
             self._free(backend)
         self._review(backend)
@@ -137,7 +137,7 @@ class Differ:
             if servers and backend not in self.layout.maps[OWNERS]:
                 for name in servers:
                     if servers[name].state == "ready":
-                        self._set_state(backend, name, "drain")
+                        self._lower(backend, name, "drain")
                 self._review(backend)
 
     def _state(self, options: ProxyOptions) -> Entries:
@@ -200,8 +200,9 @@ class Differ:
             name = present.get((server.target, server.address)) or self._create(backend, server)
             if servers[name].maxconn != server.maxconn:
                 self._commands.append(commands.set_maxconn(f"{backend}/{name}", server.maxconn))
-                servers[name] = replace(servers[name], maxconn=server.maxconn)
-            self._set_state(backend, name, "ready")
+            if servers[name].state != "ready":
+                self._commands += commands.enable(f"{backend}/{name}", server.maxconn)
+            servers[name] = server
             names[server.target] = name
         unwanted = servers.keys() - names.values()
         surplus += [(backend, name) for name in sorted(unwanted) if servers[name].state == "ready"]
@@ -252,13 +253,12 @@ class Differ:
         if self.layout.maps[map_name].pop(key, None) is not None:
             self._commands.append(commands.delete_entry(map_name, key))
 
-    def _set_state(self, backend: str, name: str, state: State) -> None:
+    def _lower(self, backend: str, name: str, state: State) -> None:
         servers = self.layout.backends[backend]
         if servers[name].state != state:
             self._commands.append(commands.set_state(f"{backend}/{name}", state))
             servers[name] = replace(servers[name], state=state)
-            if state != "ready":
-                self.leaving.add(backend)
+            self.leaving.add(backend)
 
     def _free(self, backend: str) -> None:
         self.retired.discard(backend)

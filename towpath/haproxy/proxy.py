@@ -170,12 +170,14 @@ class HAProxy:
             raise ProxyError(f"Cannot check HAProxy's new config ({error}).") from error
         with writing(self._directory):
             (self._directory / CANDIDATE).replace(self._directory / CONFIG)
+        # A worker that is stopping forgets the pins whose requests have ended.
+        spent = await self._workers.used_pins() if self._differ.layout.maps[PINS] else {}
         await self._master.reload()
         self._reloads[reason] += 1
         log.info("proxy reloaded", reason=reason)
         await self._began()
         if self._differ.layout.maps[PINS]:
-            spent = await self._workers.used_pins()
+            spent |= await self._workers.used_pins()
             await self._admin.run([Command(f"set table pins key {p} data.gpc0 1") for p in spent])
 
     async def stop(self, *, kill: bool = False) -> None:
@@ -246,7 +248,7 @@ class HAProxy:
     async def _converge(self, changed: set[str] | None) -> None:
         """Bring the running worker to the routes, by commands if they can do it."""
         if self._options is None:
-            return
+            return None
         if not self._trusted:
             await self._reread()
             changed = None

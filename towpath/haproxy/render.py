@@ -11,7 +11,7 @@ import jinja2
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy.commands import POOLING
-from towpath.haproxy.layout import NOWHERE, UNLIMITED, Layout, pool_of
+from towpath.haproxy.layout import Layout, pool_of
 from towpath.model import targets
 from towpath.model.proxy import ProxySetup
 
@@ -92,8 +92,9 @@ def _pools(layout: Layout) -> str:
                 "    use-server %[var(txn.server)] if { var(txn.server) -m found }",
             ]
         for name, server in servers.items():
+            line = f"    server {name} {server.address} maxconn {server.maxconn}"
             if server.state == "ready":
-                lines.append(f"    server {name} {server.address} maxconn {server.maxconn}")
+                lines.append(line)
             elif pool.slots:
-                lines.append(f"    server {name} {NOWHERE} maxconn {UNLIMITED} disabled")
+                lines.append(f"{line} disabled")
     return "\n".join(lines) + "\n"

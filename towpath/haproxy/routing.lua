@@ -129,9 +129,11 @@ end)
 
 -- A server's requests, or nil if it is busy. It may have been deleted since the list was read.
 local function load_of(txn, backend, name, busy_at)
-    local path = backend .. "/" .. name
-    local found, running = pcall(txn.f.srv_conn, txn.f, path)
-    if found and running < busy_at and txn.f:srv_conn_free(path) ~= 0 then return running end
+    -- HAProxy 2.6 overwrites the slash in the string that it is given, so each call gets its own.
+    local found, running = pcall(txn.f.srv_conn, txn.f, backend .. "/" .. name)
+    if not found or running >= busy_at then return nil end
+    local still_found, free = pcall(txn.f.srv_conn_free, txn.f, backend .. "/" .. name)
+    if still_found and free ~= 0 then return running end
 end
 
 local function least_loaded(txn, backend, tier, busy_at)

@@ -18,6 +18,9 @@ class Worker:
         self.pid, self.meter = pid, meter
         self.layout = Layout()
         self.old = False
+        self.finished = False
+        """It is old and has no request. Idle clients may keep it alive, but it hands all that
+        they send to its successor, and so never speaks to a target again."""
         self._admin = admin
 
     async def ask(self, lines: Sequence[str]) -> list[str]:
@@ -48,7 +51,8 @@ class Worker:
 
     async def read_backends(self, backends: Collection[str]) -> dict[str, BackendRows]:
         scopes = ["-1"] if len(backends) > _ONE_BY_ONE else sorted(backends)
-        kinds, found = _BACKEND_ROWS | _SERVER_ROWS, {}
+        kinds = _BACKEND_ROWS | _SERVER_ROWS
+        found: dict[str, BackendRows] = {}
         for reply in await self.ask([f"show stat {scope} {kinds} -1" for scope in scopes]):
             found |= replies.traffic(reply)
         return {backend: found[backend] for backend in backends if backend in found}

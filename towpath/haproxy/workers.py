@@ -46,7 +46,8 @@ class Workers:
         for pid, worker in old.items():
             if pid not in self._old:
                 worker.old = True
-                worker.layout = await self._unless_gone(worker, Worker.read_layout) or Layout()
+                layout = await self._unless_gone(worker, Worker.read_layout)
+                worker.layout = layout or Layout()
         self._old = old
         if processes.current is None:
             raise Unreachable("HAProxy is between two workers; try again in a moment.")
@@ -65,13 +66,16 @@ class Workers:
         """With the current worker's rows. `busy` and `known` may have current targets too."""
         sample = Sample()
         # Held requests first: one that is released meanwhile is then seen twice, not never.
-        async for _, held in self._each(Worker.read_held):
+        for worker in [worker for worker in self._old.values() if not worker.finished]:
+            held = await self._unless_gone(worker, Worker.read_held) or {}
+            rows = await self._unless_gone(worker, Worker.read_traffic) or {}
             traffic.add_held(sample, held, groups)
-        for worker in list(self._old.values()):
-            if (rows := await self._unless_gone(worker, Worker.read_traffic)) is not None:
-                worker.meter.add(sample, worker.layout, rows)
-                sample.busy |= traffic.engaged(worker.layout, rows)
+            worker.meter.add(sample, worker.layout, rows)
+            sample.busy |= traffic.engaged(worker.layout, rows)
+            if any(each.total.running for each in rows.values()):
                 sample.known |= worker.addresses
+            worker.finished = not held and not rows
+        traffic.add_held(sample, await self.current.read_held(), groups)
         readings = await self.current.read_traffic(differ.leaving)
         self.current.meter.add(sample, differ.layout, readings)
         sample.busy |= traffic.engaged(differ.layout, readings)

@@ -1,0 +1,204 @@
+"""gRPC through a real HAProxy, with a real client and server."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from tests.haproxy.rig import KEYS, route, until
+from towpath.model.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
+
+Code = grpc.StatusCode
+LARGE = [("grpc.max_receive_message_length", 2**23), ("grpc.use_local_subchannel_pool", 1)]
+
+
+class Service:
+    def __init__(self, id_):
+        self.id, self.gate = id_, asyncio.Event()
+        self.running, self.peers = 0, set()
+
+    async def start(self):
+        methods = {
+            "Say": grpc.unary_unary_rpc_method_handler(self.say),
+            "Chat": grpc.stream_stream_rpc_method_handler(self.chat),
+        }
+        handler = grpc.method_handlers_generic_handler("test.Echo", methods)
+        self.server = grpc.aio.server(handlers=[handler], options=LARGE)
+        self.target = Target(ip="127.0.0.1", port=self.server.add_insecure_port("127.0.0.1:0"))
+        self.address = self.target.address
+        await self.server.start()
+        return self
+
+    async def say(self, message, context):
+        self.peers.add(context.peer())
+        if message == b"wait":
+            self.running += 1
+            await self.gate.wait()
+            self.running -= 1
+        if message == b"fail":
+            await context.abort(Code.INVALID_ARGUMENT, "as asked")
+        return message if len(message) > 100 else self.id.encode()
+
+    async def chat(self, messages, context):
+        async for message in messages:
+            yield message
+
+
+@pytest.fixture
+async def services():
+    started = [await Service(id_).start() for id_ in "ab"]
+    yield started
+    for service in started:
+        await service.server.stop(None)
+
+
+@pytest.fixture
+async def connect():
+    channels = {}
+
+    def channel(address):
+        if address not in channels:
+            options = [*LARGE, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
+            channels[address] = grpc.aio.insecure_channel(address, options)
+        return channels[address]
+
+    yield channel
+    for each in channels.values():
+        await each.close()
+
+
+def app(replicas=(), name="app", **fields):
+    return route(name, replicas, protocol="grpc", **fields)
+
+
+def say(channel, message=b"hello", **metadata):
+    return channel.unary_unary("/test.Echo/Say")(
+        message, metadata=tuple(metadata.items()), timeout=30
+    )
+
+
+async def failure(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    return caught.value.code(), caught.value.details()
+
+
+async def test_calls_are_routed_by_metadata_which_one_app_does_not_need(node, services, connect):
+    a, b = services
+    await node.serve(app([a]))
+    channel = connect(node.grpc)
+    assert await say(channel) == b"a"
+    assert (await failure(say(channel, application="other")))[0] == Code.NOT_FOUND
+    await node.serve(app([b], "other"))
+    assert await say(channel, application="other") == b"b"
+    assert await say(channel, application="app") == b"a"
+    assert (await failure(say(channel)))[0] == Code.NOT_FOUND
+    await node.serve(without=["app/grpc"])
+    assert await say(channel) == b"b"
+    assert await failure(say(channel, b"fail")) == (Code.INVALID_ARGUMENT, "as asked")
+    assert "app=other replica=b " in (node.directory / "access.log").read_text()
+
+
+async def test_calls_share_connections_and_may_be_large(node, services, connect):
+    a, _ = services
+    await node.serve()
+    await node.serve(app([a]))
+    channel, message = connect(node.grpc), b"x" * 2**22
+    for _ in range(30):
+        await say(channel)
+    assert len(a.peers) < 10
+    assert await asyncio.gather(*(say(channel, message) for _ in range(3))) == [message] * 3
+
+
+async def test_the_proxys_own_errors_are_statuses(new_node, services, connect):
+    a, b = services
+    node = new_node({"request_timeout": 1, "retries": 0})
+    await node.serve(synced=False)
+    channel = connect(node.grpc)
+    assert (await failure(say(channel)))[0] == Code.UNAVAILABLE
+    await b.server.stop(None)
+    await node.serve(
+        app([a]), app([b], "dead"), app(name="none", unavailable="100% gone."), synced=True
+    )
+    assert await failure(say(channel, application="none")) == (Code.UNAVAILABLE, "100% gone.")
+    assert await failure(say(channel, application="dead")) == (
+        Code.UNAVAILABLE,
+        "No replica could take the call.",
+    )
+    assert await failure(say(channel, b"wait", application="app")) == (
+        Code.DEADLINE_EXCEEDED,
+        "The replica did not answer within request_timeout.",
+    )
+
+
+async def test_changes_and_a_reload_fail_no_call_and_cut_no_stream(node, services, connect):
+    a, b = services
+    await node.serve(app([a]))
+    channel = connect(node.grpc)
+    chat = channel.stream_stream("/test.Echo/Chat")()
+    await chat.write(b"first")
+    assert await chat.read() == b"first"
+    for number in range(20):
+        serving = (b, a)[number % 2]
+        await node.serve(app([serving]))
+        await node.proxy.sample()
+        assert await say(channel) == serving.id.encode()
+    assert node.proxy.reloads == {}
+    await node.proxy.reload("test")
+    await node.serve(app([b]))
+    assert await say(channel) == b"b"
+    assert (await node.proxy.sample()).busy == {a.address}
+    await chat.write(b"last")
+    assert await chat.read() == b"last"
+    await chat.done_writing()
+    await node.sampled(lambda sample: not sample.known)
+
+
+async def test_more_targets_than_slots_reload_once_and_are_adopted(node, services, connect):
+    a, _ = services
+    many = [Service(f"r{number}") for number in range(20)]
+    for each in many:
+        each.target = a.target
+    await node.serve(app(many[:16]))
+    await node.serve(app(many))
+    assert node.proxy.reloads == {"pool": 1}
+    await node.restart_agent()
+    await node.serve(app(many[5:6]))
+    await say(connect(node.grpc))
+    assert (await node.proxy.sample()).groups["app/grpc"].targets.keys() == {"r5"}
+    assert node.proxy.reloads == {}
+
+
+async def test_a_limited_call_is_held_where_it_entered_and_never_queues(
+    new_node, services, connect
+):
+    a, _ = services
+    home, entry = new_node(), new_node(node="n2")
+    limit = {"max_ongoing_requests": 1, "home": home.peer, "hold_s": 60}
+    for node in (home, entry):
+        await node.serve(app(**limit))
+    held = say(connect(entry.grpc), b"wait")
+    await entry.waiting("app/grpc", 1)
+    await entry.proxy.reload("test")
+    for node in (entry, home):
+        await node.serve(app([a], **limit))
+    await until(lambda: a.running)
+    for node in (entry, home):
+        assert (await failure(say(connect(node.grpc))))[0] == Code.RESOURCE_EXHAUSTED
+    pin = {GROUP_HEADER: "app/grpc", PIN_HEADER: standing_pin(KEYS.client, "app/grpc", "a")}
+    assert (await failure(say(connect(home.peer), **pin)))[0] == Code.RESOURCE_EXHAUSTED
+    a.gate.set()
+    assert await held == b"a"
+
+
+async def test_a_reservation_admits_one_call(node, services, connect):
+    a, _ = services
+    await node.serve(app([a], max_ongoing_requests=1, home=node.peer, reservations={"f" * 32: "a"}))
+    pin = {GROUP_HEADER: "app/grpc", PIN_HEADER: "f" * 32}
+    assert (await failure(say(connect(node.grpc))))[0] == Code.RESOURCE_EXHAUSTED
+    assert await say(connect(node.peer), **pin) == b"a"
+    for each in (pin, pin | {PIN_HEADER: "0" * 32}):
+        assert await failure(say(connect(node.peer), **each)) == (
+            Code.UNAVAILABLE,
+            "The pin is unknown or has been used.",
+        )
