@@ -136,3 +136,23 @@ async def test_only_silence_times_out(rig, replica):
         assert await socket.receive_str() == "outlived it"
         assert (await socket.receive(timeout=30)).type is aiohttp.WSMsgType.CLOSED
     assert len(replica.seen) == 2
+
+
+async def test_an_upload_cut_short_does_not_look_complete(rig, replica):
+    head = b"POST /app HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n"
+    async with rig.raw(head + b"4\r\nhalf\r\n"):
+        await until(lambda: replica.received == 4)
+    await until(lambda: replica.seen[0].transport is None)
+    assert not replica.seen[0].content.is_eof()
+
+
+async def test_a_replica_can_refuse_an_upload_before_its_end(rig, replica):
+    async def refuse(request):
+        return web.Response(status=413)
+
+    replica.answer = refuse
+    head = b"POST /app HTTP/1.1\r\nHost: h\r\nContent-Length: 1000000\r\n\r\n"
+    async with rig.raw(head + b"start") as (reader, _):
+        assert b" 413 " in await reader.readline()
+    replica.answer = None
+    assert (await rig.echo("/app/next"))["path"] == "/next"

@@ -17,7 +17,8 @@ let session = new AbortController();
 function signOut(reason = "") {
   session.abort();
   sessionStorage.removeItem(TOKEN_KEY);
-  for (const id of ["notices", "totals", "apps", "nodes", "events", "cluster"]) show(element(id), []);
+  for (const id of ["notices", "totals", "apps", "nodes", "events", "cluster"])
+    show(element(id), []);
   main.hidden = element("sign-out").hidden = element("connection").hidden = true;
   element("sign-in").hidden = false;
   element("refusal").textContent = reason;
@@ -25,7 +26,7 @@ function signOut(reason = "") {
 }
 
 function signIn(token) {
-  if (!/^[ -~]+$/.test(token)) return signOut("That is not a token: it has characters that none has.");
+  if (!/^[ -~]+$/.test(token)) return signOut("A token has only ASCII characters; copy it again.");
   session.abort();
   session = new AbortController();
   const { signal } = session;
@@ -67,7 +68,11 @@ function showStatus(status, traffic) {
   main.hidden = false;
   show(element("cluster"), [new Text(`cluster ${status.cluster}`)]);
   const state = status.state.toLowerCase().replace("_", " ");
-  const notes = [status.state !== "RUNNING" && `The cluster is ${state}.`, status.message, ...status.notes];
+  const notes = [
+    status.state !== "RUNNING" && `The cluster is ${state}.`,
+    status.message,
+    ...status.notes,
+  ];
   show(element("notices"), notes.filter(Boolean).map(notice));
   show(element("totals"), totals(status, traffic));
   showApps(status.apps, traffic);
@@ -81,8 +86,10 @@ function showApps(apps, traffic) {
   const cards = matches.slice(0, MOST_APPS).map(([name, app]) => appCard(name, app, traffic));
   show(element("apps"), cards);
   let rest = "";
-  if (matches.length > MOST_APPS) rest = `${matches.length - MOST_APPS} more; filter by name to see them.`;
-  else if (!matches.length) rest = wanted ? "No app has such a name." : "No apps yet. Add some with towpath apply.";
+  if (matches.length > MOST_APPS)
+    rest = `${matches.length - MOST_APPS} more; filter by name to see them.`;
+  else if (!matches.length)
+    rest = wanted ? "No app has such a name." : "No apps yet. Add some with towpath apply.";
   element("apps-rest").textContent = rest;
 }
 

@@ -70,7 +70,9 @@ export class Traffic {
           "aria-label": `Requests per second, ${caption}`,
         },
         peak > 0 && [
-          svg("polygon", { points: `${x(points[0])},${HEIGHT} ${line("requests")} ${WIDTH},${HEIGHT}` }),
+          svg("polygon", {
+            points: `${x(points[0])},${HEIGHT} ${line("requests")} ${WIDTH},${HEIGHT}`,
+          }),
           svg("polyline", { class: "requests", points: line("requests") }),
         ],
         points.some((point) => point.errors) &&
@@ -79,7 +81,11 @@ export class Traffic {
       html(
         "figcaption",
         {},
-        html("span", {}, span < 90 ? `last ${Math.round(span)} s` : `last ${Math.round(span / 60)} min`),
+        html(
+          "span",
+          {},
+          span < 90 ? `last ${Math.round(span)} s` : `last ${Math.round(span / 60)} min`,
+        ),
         html("span", {}, peak > 0 ? caption : "no requests"),
       ),
     );

@@ -17,7 +17,8 @@ const count = (number) => number.toLocaleString("en");
 const cell = (...content) => html("td", {}, ...content);
 const numberCell = (number) => html("td", { class: "number" }, count(number));
 const code = (text) => html("code", {}, text);
-const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? code(part) : part));
+const prose = (text) =>
+  text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? code(part) : part));
 const fact = (label, ...value) => html("div", {}, html("dt", {}, label), html("dd", {}, ...value));
 const running = (app) => Object.values(app.replicas).filter((r) => r.state === "RUNNING").length;
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -80,7 +81,12 @@ export function appCard(name, app, traffic) {
 
 function table(attributes, columns, rows) {
   const head = columns.map(([title, kind = ""]) => html("th", { class: kind }, title));
-  return html("table", attributes, html("thead", {}, html("tr", {}, head)), html("tbody", {}, rows));
+  return html(
+    "table",
+    attributes,
+    html("thead", {}, html("tr", {}, head)),
+    html("tbody", {}, rows),
+  );
 }
 
 function rollout(revisions) {
@@ -112,7 +118,8 @@ function replicaList(name, app) {
       numberCell(replica.restarts),
     ),
   );
-  if (all.length > replicas.length) rows.push(emptyRow(4, `and ${all.length - replicas.length} more`));
+  if (all.length > replicas.length)
+    rows.push(emptyRow(4, `and ${all.length - replicas.length} more`));
   return html(
     "details",
     { "data-app": name },
@@ -120,7 +127,9 @@ function replicaList(name, app) {
       "summary",
       {},
       `${running(app)} of ${app.desired} replicas running `,
-      replicas.map(([id, { state }]) => html("i", { class: `dot ${tone(state)}`, title: `${id}: ${state}` })),
+      replicas.map(([id, { state }]) =>
+        html("i", { class: `dot ${tone(state)}`, title: `${id}: ${state}` }),
+      ),
     ),
     table({}, [["Replica"], ["At"], ["State"], ["Restarts", "number"]], rows),
   );
