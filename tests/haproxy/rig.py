@@ -37,6 +37,11 @@ async def until(check, timeout_s=20):
             await asyncio.sleep(0.02)
 
 
+async def more(outcomes, count):
+    goal = len(outcomes) + count
+    await until(lambda: len(outcomes) >= goal)
+
+
 def route(app, replicas=(), *, protocol="http", avoid=(), home=None, reservations=None, **fields):
     fields.setdefault("route_prefix", f"/{app}")
     targets = {replica.id: replica.target for replica in replicas}

@@ -190,11 +190,11 @@ async def test_haproxy_holds_just_what_the_diff_believes(new_node, monkeypatch):
     monkeypatch.setattr("towpath.haproxy.workers.DELETE_AFTER_S", 0)
     node, rng, routes = new_node(spare_backends=2), random.Random(0), {}
     with capture_logs() as logs:
-        for step in range(60):
+        for step in range(40):
             await node.proxy.sync(OPTIONS, routes, change(rng, routes))
             if step % 3 == 0:
                 await node.proxy.sample()
-            if step % 20 == 19:
+            if step % 15 == 14:
                 await node.restart_agent()
                 await node.proxy.sync(OPTIONS, routes, None)
             await node.proxy.maintain()

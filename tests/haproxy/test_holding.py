@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.haproxy.rig import load, route, until
+from tests.haproxy.rig import load, more, route
 
 
 async def test_a_request_is_held_wakes_the_agent_and_is_served(node, a):
@@ -74,5 +74,5 @@ async def test_requests_that_come_as_the_last_replica_leaves_are_served(node, a)
         for _ in range(20):
             await node.serve(route("app", hold_s=60))
             await node.serve(route("app", [a], hold_s=60))
-            await until(lambda served=len(outcomes): len(outcomes) > served)
+            await more(outcomes, 1)
     assert set(outcomes) == {200}

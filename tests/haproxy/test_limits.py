@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.haproxy.rig import KEYS, load, route, until
+from tests.haproxy.rig import KEYS, load, more, route, until
 from towpath.model.targets import (
     GROUP_HEADER,
     KEY_HEADER,
@@ -126,7 +126,7 @@ async def test_moving_or_reloading_the_home_fails_nothing(home, entry, a):
         await entry.serve(limited(entry, [a]))
         await entry.sampled(lambda sample: home.peer not in sample.known)
         await home.proxy.stop(kill=True)
-        await until(lambda served=len(outcomes): len(outcomes) > served + 5)
+        await more(outcomes, 5)
     assert set(outcomes) == {200}
 
 

@@ -178,7 +178,7 @@ class Differ:
     def _withheld(self, route: Route, owned: Mapping[Role, str]) -> set[str]:
         """Limited targets that change backends, and would have their limit in both meanwhile."""
         group = route.group
-        if not group.max_ongoing_requests or "canary" not in owned:
+        if not group.max_ongoing_requests or not (group.canary or "canary" in owned):
             return set()
         return {
             server.target
