@@ -57,6 +57,10 @@ def test_openai_model_list_works_as_it_is():
     assert parse_info(body, Mask()) == ReplicaInfo(model_ids=["org/a:q4", "z"])
 
 
+def test_replica_may_have_nothing_to_say():
+    assert parse_info(b"{}", Mask()) == ReplicaInfo()
+
+
 def test_nulls_and_secrets_are_not_published():
     body = b'{"stats": {"a": null, "b": NaN, "c": {"d": 1e999}}, "metadata": {"k": ["x hunter22"]}}'
     info = parse_info(body, Mask(["hunter22"]))

@@ -68,7 +68,7 @@ def read_env_file(run: RunSpec) -> dict[str, str]:
     """Errors name a line, and never quote it."""
     if run.env_file is None:
         return {}
-    path = working_directory(run) / _path(run.env_file)
+    path = (working_directory(run) / _path(run.env_file)).absolute()
     variables = {}
     for binding in parse_stream(io.StringIO(_text_of(path), newline=None)):
         name, value, (source, line) = binding.key, binding.value, binding.original

@@ -27,7 +27,7 @@ class _Model(BaseModel):
 
 
 class _Reply(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, extra="allow")
 
     model_ids: Annotated[list[str], Field(fail_fast=True)] | None = None
     data: Annotated[list[_Model], Field(fail_fast=True)] | None = None  # OpenAI's /v1/models
@@ -45,7 +45,7 @@ def parse_info(body: bytes, mask: Mask) -> ReplicaInfo:
         if not problem["loc"]:
             raise BadInfo("the reply is not a JSON object; check the info path") from None
         raise BadInfo(f"{problem['loc'][0]} in the reply is wrong: {problem['msg']}") from None
-    if not reply.model_fields_set:
+    if reply.model_extra and reply.model_fields_set.isdisjoint(_Reply.model_fields):
         raise BadInfo("the reply has none of model_ids, data, stats and metadata; add one")
     ids = reply.model_ids
     if ids is None and reply.data is not None:
