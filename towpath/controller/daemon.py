@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -42,6 +43,9 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     shared = settings.store != "sqlite"
     if shared and not settings.token:
         raise DaemonError("Controllers on etcd need one admin token; set TOWPATH_TOKEN for each.")
+    # Each subscriber holds a connection, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(settings.state_dir, "controller"))
         server_tls, client_tls = _tls(settings)
