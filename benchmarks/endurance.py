@@ -1,0 +1,113 @@
+"""Half an hour of changes and faults under load, watching for anything that grows.
+
+The controller, and n1's agent and HAProxy, are never restarted, as that would hide a leak.
+"""
+
+import os
+import random
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.figure import Figure
+from benchmarks.measure import MIB, memory_mib
+from tests.harness.apps import http_app
+from tests.harness.cluster import Cluster
+from tests.harness.load import Load
+
+MINUTES = float(os.environ.get("ENDURANCE_MINUTES", 30))
+NOISE = 1.05
+"""Growth is anything beyond this."""
+
+
+def _change(cluster: Cluster, generator: random.Random, turn: int) -> None:
+    other = cluster.nodes[generator.choice(["n2", "n3"])]
+    match turn % 9:
+        case 0:
+            cluster.deploy("a", http_app(turn, replicas=3))
+        case 1:
+            cluster.scale("a", generator.choice([2, 4, 6]))
+            cluster.scale("a", 3)
+        case 2:
+            cluster.deploy(f"brief{turn}", http_app(max_ongoing_requests=2))
+            assert cluster.node.get(f"/brief{turn}").status == 200
+            cluster.delete(f"brief{turn}")
+        case 3:
+            generator.choice(cluster.replicas("a")).signal(signal.SIGKILL)
+        case 4:
+            other.restart(kill=True)
+        case 5:
+            other.signal_haproxy(signal.SIGKILL)
+        case 6:
+            other.drain()
+            other.undrain()
+        case 7:
+            other.reload()
+        case 8:
+            cluster.controller.pause()
+            time.sleep(1)
+            cluster.controller.resume()
+
+
+def _sample(cluster: Cluster) -> dict[tuple[str, str], float]:
+    controller, agent = (psutil.Process(each.pid) for each in (cluster.controller, cluster.node))
+    haproxy = cluster.node.haproxy()
+    directories = (cluster.controller.state_dir, cluster.node.state_dir)
+    files = [entry for directory in directories for entry in _sizes(directory)]
+    return {
+        ("The controller's memory", "MiB"): memory_mib([controller]),
+        ("An agent's memory", "MiB"): memory_mib([agent]),
+        ("HAProxy's memory", "MiB"): memory_mib(haproxy),
+        ("Their open files", ""): sum(each.num_fds() for each in (controller, agent, *haproxy)),
+        ("Processes of all nodes", ""): len(cluster.leftovers()),
+        ("HAProxy's servers", ""): _servers(cluster),
+        ("Files on disk", ""): len(files),
+        ("Disk", "MiB"): sum(files) / MIB,
+    }
+
+
+def _sizes(directory: Path) -> list[int]:
+    return [path.stat().st_size for path in directory.rglob("*") if path.is_file()]
+
+
+def _servers(cluster: Cluster) -> int:
+    with socket.socket(socket.AF_UNIX) as admin:
+        admin.connect(str(cluster.node.state_dir / "proxy" / "admin.sock"))
+        admin.sendall(b"show servers state\n")
+        return sum(line[:1].isdigit() and " " in line for line in admin.makefile())
+
+
+def _at_rest(cluster: Cluster) -> bool:
+    app = cluster.app("a")
+    return (
+        app["settled"] and [each["state"] for each in app["replicas"].values()] == ["RUNNING"] * 3
+    )
+
+
+def run() -> Iterator[Figure]:
+    generator, samples = random.Random(1), []
+    with Cluster(quick=False) as cluster:
+        # Small logs reach their bound within the first minutes.
+        cluster.start(nodes=3, min_drain_period=1, log_file_size="64KiB")
+        cluster.deploy("a", http_app(replicas=3))
+        began, turn = time.monotonic(), 0
+        with Load(cluster.node.url, "/a", app="a") as load:
+            while (minutes := (time.monotonic() - began) / 60) < MINUTES:
+                _change(cluster, generator, turn := turn + 1)
+                time.sleep(1)
+                cluster.wait(partial(_at_rest, cluster), "the app to settle")
+                samples.append((minutes, cluster.wait(partial(_sample, cluster))))
+    first = [sample for minutes, sample in samples if minutes < MINUTES / 6]
+    last = [sample for minutes, sample in samples if minutes >= MINUTES * 5 / 6]
+    for key in first[0]:
+        early, late = ([median(sample[key] for sample in part)] for part in (first, last))
+        yield Figure(*key, late, f"First {MINUTES / 6:g} minutes", early, at_most=NOISE)
+    yield Figure(f"Changes and faults in {MINUTES:g} minutes", "", [turn])
+    yield Figure("Requests", "", [len(load.outcomes)])
+    yield Figure("Of which failed, with replicas killed", "", [len(load.failures)])
