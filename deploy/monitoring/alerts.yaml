@@ -1,0 +1,65 @@
+groups:
+  - name: towpath
+    rules:
+      - alert: TowpathControllerDown
+        expr: max(up{role="controller"}) < 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No controller leads. Traffic goes on, but nothing can change or be replaced.
+      - alert: TowpathStoreRefusesWrites
+        expr: increase(towpath_store_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The controller cannot store changes. `towpath status` names the cause.
+      - alert: TowpathNodeDown
+        expr: towpath_node_up + towpath_node_draining < 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} does not report. Restart it, or forget the node.
+      - alert: TowpathProxyNotHealthy
+        expr: abs(towpath_proxy_status - 2) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The proxy on {{ $labels.node }} is STARTING or UNHEALTHY. Run `towpath doctor`.
+      - alert: TowpathAgentCannotSave
+        expr: towpath_agent_state_saved < 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} cannot write its state. Check its disk.
+      - alert: TowpathAppBlocked
+        expr: towpath_app_blocked > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.app }} cannot go on until somebody acts. `towpath status` says why."
+      - alert: TowpathAppRolledBack
+        expr: towpath_app_rolled_back > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The last change to {{ $labels.app }} failed, and was rolled back.
+      - alert: TowpathAppLacksReplicas
+        expr: >-
+          max by (app) (towpath_replicas_desired)
+          - max by (app) (towpath_replicas{state="RUNNING"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} has fewer running replicas than it should."
+      - alert: TowpathAppErrors
+        expr: >-
+          sum by (app) (rate(towpath_app_responses_total{class="5xx"}[5m]))
+          / sum by (app) (rate(towpath_app_responses_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of the answers of {{ $labels.app }} are errors.
+      - alert: TowpathAppQueues
+        expr: sum by (app) (min_over_time(towpath_app_waiting_requests[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.app }} always wait. Add replicas, or raise its limit.
