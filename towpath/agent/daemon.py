@@ -49,8 +49,8 @@ class Agent:
         try:
             ended.pop().result()
         except DaemonError:
-            if self._node.driver.blank:
-                await self._node.driver.halt()
+            if self._node.view.membership.cluster is None:
+                await self._node.driver.halt()  # This agent started it, and it has no route.
             raise
 
     async def stop_node(self) -> None:

@@ -66,11 +66,6 @@ class Driver:
         assignment = self._view.assignment
         return not self._halted and (assignment is None or assignment.proxy != "off")
 
-    @property
-    def blank(self) -> bool:
-        """This agent started the proxy, and has never had a route to give it."""
-        return self._options is not None and not self._options.synced
-
     def look(self) -> None:
         """The proxy has exited, or holds a request."""
         self._sample_at = min(self._sample_at, self._sampled_at + 2 * pace.QUICKEST_S)

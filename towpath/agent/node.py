@@ -89,6 +89,7 @@ class Node:
     async def adopt(self) -> None:
         """Take over the replicas, and carry out the saved orders."""
         await self.replicas.adopt()
+        self.reporter.inherited = bool(self.driver.proxy.pid or self.replicas.reports())
         self._obey()
         self._review_replicas()
 

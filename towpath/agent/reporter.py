@@ -49,6 +49,8 @@ class Reporter:
         self._view, self._traffic = view, traffic
         self._compose, self._admit = compose, admit
         self._term: int | None = None
+        self.inherited = False
+        """The agent found a proxy or replicas running, and must not leave them."""
 
     async def run(self) -> None:
         """Raises `DaemonError` if the node is refused while it has nothing to serve."""
@@ -71,7 +73,7 @@ class Reporter:
             if reason := self._admit(receipt.cluster, receipt.term):
                 raise _Undelivered(reason, refused=True)
         except _Undelivered as error:
-            if error.refused and self._view.membership.cluster is None:
+            if error.refused and self._view.membership.cluster is None and not self.inherited:
                 raise DaemonError(str(error)) from None
             if error.refused:
                 self.admitted.clear()
