@@ -1,0 +1,57 @@
+"""An installed Towpath runs the example, with no help from the checkout."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import web
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def wheel(directory):
+    """By way of the source distribution, which must therefore be whole too."""
+    run(sys.executable, "-m", "build", "--outdir", directory / "dist", ROOT, cwd=directory)
+    (built,) = (directory / "dist").glob("*.whl")
+    return built
+
+
+def git_url(directory):
+    """The working tree as one commit, so that uncommitted changes are tested too."""
+    run("git", "init", "--quiet", "--bare", "towpath.git", cwd=directory)
+    git = ["git", f"--git-dir={directory / 'towpath.git'}", f"--work-tree={ROOT}"]
+    for setting in ("user.name=test", "user.email=test@localhost", "commit.gpgsign=false"):
+        git += ["-c", setting]
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "commit", "--quiet", "--no-verify", "--message", "Working tree", cwd=ROOT)
+    return f"git+file://{directory / 'towpath.git'}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_a_clean_install_serves_the_example(cluster, tmp_path, source):
+    python, towpath = tmp_path / "venv/bin/python", tmp_path / "venv/bin/towpath"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--no-compile", source(tmp_path), cwd=tmp_path)
+    found = run(python, "-c", "import towpath.client as c; print(c.__file__)", cwd=tmp_path)
+    assert Path(found.strip()).is_relative_to(tmp_path)
+
+    example = shutil.copytree(ROOT / "examples/hello", tmp_path / "hello")
+    ip = cluster.new_address()
+    flags = ["--address", ip, "--listen", f"{ip}:7400"]
+    up = cluster.spawn("up", towpath, "up", example / "apps.yaml", *flags)
+    cluster.wait(lambda: web.request("GET", f"http://{ip}:8000/hello").text.startswith("Hello"))
+    page = web.request("GET", f"http://{ip}:7400/")
+    assert (page.status, page.headers.get_content_type()) == (200, "text/html")
+    up.stop(signal.SIGINT)
+    assert cluster.leftovers() == []
