@@ -60,8 +60,9 @@ class App:
             if not deadline.expired():
                 raise
             obstacle = choice.obstacle if choice else Choice.UNHEARD
-            if trouble := self._link.trouble:
-                obstacle += f" (the client's copy may be old: {trouble.rstrip('.')})"
-            raise NoReplica(
+            error = NoReplica(
                 f"No replica of {self.name} was chosen within {timeout_s:g}s: {obstacle}."
-            ) from None
+            )
+            if trouble := self._link.trouble:
+                error.add_note(f"The client's copy of the cluster may be old. {trouble}")
+            raise error from None

@@ -96,7 +96,7 @@ class Link:
             try:
                 take(update.value)
             except ValidationError:
-                self._not_understood = f"{key} is not understood, so upgrade this client"
+                self._not_understood = f"The feed {key} is not understood; upgrade this client."
             news, self._news = self._news, asyncio.Event()
             news.set()
 
@@ -104,7 +104,7 @@ class Link:
         """A controller that has lost its state knows no apps, which does not mean they are gone."""
         self._cluster = self._cluster or cluster
         if cluster != self._cluster:
-            return "the controller now leads another cluster, so open a new Client"
+            return "The controller now leads another cluster; open a new Client."
         return None
 
     def _take_nodes(self, document: Document) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -68,5 +69,10 @@ def prefer_model(replicas: Sequence[Replica], model_id: str, busy_at: int | None
     return less_loaded_of_two(replicas)
 
 
-def _affinity(model_id: str, replica_id: str) -> bytes:
-    return hashlib.sha256(f"{replica_id}/{model_id}".encode()).digest()
+def _affinity(model_id: str, replica_id: str) -> int:
+    """The score that a proxy's routing.lua gives: SplitMix64's finalizer, as a signed number."""
+    model = hashlib.sha1(model_id.encode(), usedforsecurity=False).digest()[:4]
+    score = int.from_bytes(model) << 32 | zlib.crc32(replica_id.encode())
+    score = (score ^ score >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    score = (score ^ score >> 27) * 0x94D049BB133111EB % 2**64
+    return int.from_bytes((score ^ score >> 31).to_bytes(8), signed=True)
