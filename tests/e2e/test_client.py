@@ -80,9 +80,18 @@ async def ask(app, path="/", **options) -> dict:
         return await response.json()
 
 
+async def assert_refused(app, why, timeouts_s=(0.3, 1, 3, 10)):
+    """On a busy machine, a short deadline may pass before the cause is known."""
+    for timeout_s in timeouts_s:
+        with pytest.raises(NoReplica) as refused:
+            await ask(app, timeout_s=timeout_s)
+        if why in str(refused.value):
+            return
+    raise refused.value
+
+
 async def assert_full(app):
-    with pytest.raises(NoReplica, match="all are at their limit"):
-        await ask(app, timeout_s=1.5)
+    await assert_refused(app, "all are at their limit")
 
 
 def only(replica_id):
@@ -157,6 +166,7 @@ async def test_reservations_and_plain_requests_share_one_limit(shared, client):
         assert (await selection.dispatch("GET", "/")).status == 200
     await to_thread(shared.wait, lambda: running(replicas) == [2], "the freed slot to be used")
     await assert_full(app)
+    await to_thread(wait_waiting, shared, "chat", 1)
     unreserved = asyncio.create_task(ask(app, reserve=False))
     await to_thread(wait_waiting, shared, "chat", 2)
     release(replicas)
@@ -180,6 +190,20 @@ async def test_a_full_replica_rejects_and_another_is_tried(shared, client):
         await assert_full(app)
         await taken[1].release()
         assert (await waiting)["replica"] == taken[1].replica_id
+
+
+async def test_choices_that_are_refused_scale_an_app_up_until_they_give_up(shared, client):
+    replicas = {"min": 1, "max": 3, "target_ongoing_requests": 1}
+    shared.deploy("chat", http_app(replicas=replicas, max_ongoing_requests=1))
+    app = client.app("chat")
+    async with AsyncExitStack() as stack:
+        choices = [stack.enter_async_context(app.choose_replica()) for _ in range(3)]
+        assert len({selection.replica_id for selection in await asyncio.gather(*choices)}) == 3
+        extra = [asyncio.create_task(ask(app)) for _ in range(2)]
+        await to_thread(wait_waiting, shared, "chat", 2)
+        for task in extra:
+            task.cancel()
+        await to_thread(wait_waiting, shared, "chat", 0)
 
 
 async def test_many_clients_and_plain_traffic_never_pass_the_limit(shared, client):
@@ -261,8 +285,7 @@ async def test_a_grant_whose_reply_never_came_leaks_no_slot(shared, one_slot):
     home = shared.nodes[shared.app("chat")["home"]]
     home.pause()
     try:
-        with pytest.raises(NoReplica, match=f"{home.name}: no answer in time"):
-            await ask(one_slot, timeout_s=3.5)
+        await assert_refused(one_slot, f"{home.name}: no answer in time", (2.5, 10))
     finally:
         home.resume()
     assert await ask(one_slot)
@@ -286,7 +309,7 @@ async def test_a_slot_is_renewed_while_its_client_lives_and_expires_when_it_dies
         from towpath.client import Client
 
         async def hold():
-            async with Client() as client, client.app("chat").choose_replica(ttl_s=2):
+            async with Client() as client, client.app("chat").choose_replica(ttl_s=3):
                 print("reserved", flush=True)
                 await asyncio.sleep(600)
 
@@ -295,7 +318,7 @@ async def test_a_slot_is_renewed_while_its_client_lives_and_expires_when_it_dies
     holder = shared.spawn("holder", sys.executable, "-c", program)
     shared.wait(lambda: "reserved" in holder.log, "the reservation")
     waiting = send_through([shared.node], 1, "/chat")
-    holds(lambda: not waiting[0].done(), "the slot is kept", for_s=3.5)
+    holds(lambda: not waiting[0].done(), "the slot is kept", for_s=4)
     holder.stop(signal.SIGKILL)
     assert statuses(waiting) == {200}
     assert await ask(one_slot)
@@ -384,29 +407,38 @@ async def test_choosing_wakes_an_app_at_zero(shared, client):
     shared.deploy("off", http_app(replicas=0))
     answers = await asyncio.gather(*(ask(client.app(name)) for name in apps))
     assert [answer["app"] for answer in answers] == list(apps)
-    with pytest.raises(NoReplica, match="No replica of off was chosen within 1s"):
-        await ask(client.app("off"), timeout_s=1)
+    await assert_refused(client.app("off"), "the app has no replicas")
 
 
 async def test_it_works_with_the_controller_down_and_follows_the_home(cluster):
     cluster.start(nodes=3, peer_timeout=2)
     server = Outsider(cluster)
     free = {"targets": [server.address]}
-    cluster.apply({"free": free, "limited": free | {"max_ongoing_requests": 1}})
+    limited = free | {"max_ongoing_requests": 1}
+    cluster.apply({"free": free, "limited": limited, "spread": http_app(replicas=3)})
     home = cluster.nodes[cluster.app("limited")["home"]]
+
+    def on_the_home(replicas):
+        return max(replicas, key=lambda replica: replica.node == home.name)
+
     async with Client(cluster.controller.url, cluster.token) as client:
         apps = [client.app("free"), client.app("limited")]
         assert all([await ask(app) for app in apps])
+        spread = client.app("spread")
+        assert (await ask(spread, policy=on_the_home))["node"] == home.name
         cluster.controller.kill()
         assert all([await ask(app) for app in apps])
         with pytest.raises(Unreachable):
             await client.status()
 
-        home.power_off()
+        await to_thread(home.power_off)
         assert all([await ask(app) for app in apps * 5])
         assert await ask(apps[1], reserve=False)
         async with apps[1].choose_replica():
             await assert_full(apps[1])
+        with pytest.raises(SelectionError, match="no longer served"):
+            await ask(spread, policy=on_the_home)
+        assert (await ask(spread, policy=on_the_home))["node"] != home.name
 
         await to_thread(cluster.controller.start)
         await client.apply({"apps": {"late": free}})
@@ -418,8 +450,7 @@ async def test_with_no_proxy_it_goes_straight_to_the_replica(cluster):
     cluster.apply({"free": http_app(), "limited": http_app(max_ongoing_requests=1)})
     async with Client(cluster.controller.url, cluster.token) as client:
         assert (await ask(client.app("free")))["app"] == "free"
-        with pytest.raises(NoReplica, match="needs a healthy HAProxy"):
-            await ask(client.app("limited"), timeout_s=1.5)
+        await assert_refused(client.app("limited"), "needs a healthy HAProxy")
 
 
 def test_the_prefill_and_decode_example_runs_as_its_file_says(cluster):

@@ -70,7 +70,7 @@ class Node:
         self.driver = Driver(
             proxy, view, self.traffic, answers=self._proxy_answers, on_news=self.reporter.wakeup.set
         )
-        self.reservations = Reservations(name, view.routing, self.driver)
+        self.reservations = Reservations(name, view.routing, self.driver, self.traffic.choosers)
         self.peers = Peers(
             peer_session,
             name,

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import structlog
 
+from towpath.agent.decide.choosers import GONE_AFTER_S, Choosers
 from towpath.agent.decide.routes import Routing
 from towpath.agent.decide.slots import stand_in
 from towpath.agent.driver import Driver
@@ -29,9 +30,9 @@ class Outcome(Enum):
 
 
 class Reservations:
-    def __init__(self, node: str, routing: Routing, driver: Driver) -> None:
+    def __init__(self, node: str, routing: Routing, driver: Driver, choosers: Choosers) -> None:
         self._node, self._routing, self._driver = node, routing, driver
-        self._slots = routing.slots
+        self._slots, self._choosers = routing.slots, choosers
         self._adopted: set[str] = set()
         self._wakeup = Wakeup()
 
@@ -59,7 +60,14 @@ class Reservations:
             home, limit = self._routing.home(group), group.max_ongoing_requests
             if home is None or home.node != self._node or limit is None:
                 return Outcome.NOT_HOME
-            return await self._take(proxy, pin, wish, limit)
+            outcome = await self._take(proxy, pin, wish, limit)
+        if wish.chooser and outcome is Outcome.FULL:
+            if not self._choosers:
+                self._wakeup.set()
+            self._choosers.refused(wish.chooser, group.app_name, time.monotonic())
+        elif wish.chooser and outcome is Outcome.HELD:
+            self._choosers.served(wish.chooser)
+        return outcome
 
     async def release(self, pin: str) -> None:
         """The slot is free on return, unless its request still runs or the proxy is away."""
@@ -73,6 +81,7 @@ class Reservations:
         """Expire slots, and free the withdrawn ones as their requests end."""
         while True:
             await self._wakeup.rest(self._rest_s())
+            self._choosers.expire(time.monotonic())
             expired = self._slots.expired(time.monotonic())
             if not expired and not self._withdrawn():
                 continue
@@ -86,7 +95,8 @@ class Reservations:
     def _rest_s(self) -> float | None:
         now = time.monotonic()
         slots = self._slots.by_pin.values()
-        return min((RECHECK_S if s.withdrawn else s.expires_at - now for s in slots), default=None)
+        due_s = [RECHECK_S if slot.withdrawn else slot.expires_at - now for slot in slots]
+        return min([*due_s, GONE_AFTER_S / 2] if self._choosers else due_s, default=None)
 
     def _withdrawn(self) -> list[str]:
         return [pin for pin, slot in self._slots.by_pin.items() if slot.withdrawn]

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import secrets
 import time
 from dataclasses import dataclass
 
@@ -47,6 +48,7 @@ class Choice:
         self._link = link
         self._view = view
         self._wish = wish
+        self._id = secrets.token_hex(8)
         self._draw = random.uniform(0, 100)
         self._refused: set[str] = set()
         self._missing_since: float | None = None
@@ -136,7 +138,9 @@ class Choice:
 
     async def _ask_homes(self, group: TargetGroup, target_id: str) -> Lease | None:
         link, key = self._link, group_key(group.app_name, group.protocol)
-        reservation = Reservation(group=key, target=target_id, ttl_s=self._wish.ttl_s)
+        reservation = Reservation(
+            group=key, target=target_id, ttl_s=self._wish.ttl_s, chooser=self._id
+        )
         answers = []
         for home in self._view.homes(group):
             if link.closed:

@@ -134,6 +134,8 @@ class Reservation(Wire):
     group: str
     target: str
     ttl_s: float = Field(10, gt=0, le=300)
+    chooser: str | None = Field(None, max_length=64)
+    """The same in each try of one choice, which counts as a waiting request while it is refused."""
 
 
 class LogLine(Wire):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from towpath.agent.decide.choosers import Choosers
 from towpath.model.proxy import GroupSample, Sample
 from towpath.model.report import AppTraffic, Counts
 from towpath.model.targets import Target, TargetGroup
@@ -34,6 +35,7 @@ class Traffic:
         self.now: Mapping[str, GroupSample] = {}
         """The last sample, by group key."""
         self.totals: dict[str, Totals] = {}
+        self.choosers = Choosers()
         self._unsent: dict[str, _Unsent] = {}
         self._departed: dict[str, Target] = {}
 
@@ -59,7 +61,7 @@ class Traffic:
     def take(self) -> dict[str, AppTraffic]:
         """By app. The counts start again from zero, unless they are given back."""
         running: dict[str, Counter[str]] = {}
-        waiting: Counter[str] = Counter()
+        waiting = self.choosers.by_app()
         for key, measured in self.now.items():
             app = key.partition("/")[0]
             if measured.waiting:
