@@ -16,4 +16,5 @@ scrape_configs:
       - url: http://127.0.0.1:7400/v1/sd/prometheus
         refresh_interval: 30s
         authorization:
+          type: Bearer  # Prometheus 2.42 has no default for it here.
           credentials_file: towpath.token

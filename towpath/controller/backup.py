@@ -66,7 +66,7 @@ def restored(state: State, records: list[Record], *, force: bool) -> list[Record
             f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",
         )
     return [
-        record.but(term=max(record.term, state.cluster.term))
+        record.but(term=max(record.term, state.cluster.term), restored=True)
         if isinstance(record, ClusterRecord)
         else record
         for record in records

@@ -55,8 +55,8 @@ class Controller:
             while True:
                 try:
                     await self._lead(await self._recover(await self.store.lead()))
-                except LeadershipLost as error:
-                    log.warning("stopped leading", cause=str(error))
+                except* (LeadershipLost, Refusal) as ended:
+                    log.warning("stopped leading", cause=str(ended.exceptions[0]))
         except UnreadableRecords as error:
             raise DaemonError(f"The stored state cannot be used: {error}.") from error
         except StoreError as error:
@@ -112,8 +112,6 @@ class Controller:
                 self.settled.set()
                 await leader.run()
                 raise LeadershipLost("Its records were replaced.")
-        except* (LeadershipLost, Refusal) as ended:
-            raise LeadershipLost(str(ended.exceptions[0])) from None
         finally:
             self.term = None
             self.settled.clear()

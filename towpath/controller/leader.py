@@ -40,6 +40,7 @@ class Leader:
         self.feeds = Host(state.cluster.id, state.cluster.term)
         self.trouble: str | None = None
         """Why the last step could not be stored."""
+        self.routes_known = not state.cluster.restored
         self.on_node: Callable[[str], None] = lambda name: None
         """Called when a node's proxy should be checked at once."""
         self.on_cluster: Callable[[ClusterRecord], None] = lambda cluster: None
@@ -207,7 +208,7 @@ class Leader:
 
     def _publish(self) -> None:
         edits = step.publish(self.state, self.feeds)
-        self._retry_at = 0
+        self._retry_at, self.routes_known = 0, not self.state.cluster.restored
         self._metrics.published(self.feeds.position(TARGET_GROUPS), self.state.measurements)
         self.state.measurements.clear()
         for old, new in edits:

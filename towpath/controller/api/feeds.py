@@ -48,6 +48,8 @@ async def watch(call: Call) -> web.Response:
         raise Refusal(404, f"There is no key {key[:100]!r}; use one of {keys}.")
     if family == targets.ASSIGNMENT:
         call.require("agent")
+    if family == targets.TARGET_GROUPS and not call.leader.routes_known:
+        raise Refusal(503, "A backup was restored, and nodes have yet to report; try again.")
     wait_s = _seconds(query.get("wait", _DEFAULT_WAIT_S))
     await call.term.sampled.polled(key)
     try:

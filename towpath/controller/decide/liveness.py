@@ -17,6 +17,8 @@ def most_are_silent(state: State) -> bool:
 def reconcile_liveness(state: State, _: str = "") -> None:
     timeout_s = state.settings.node_timeout
     overdue = [name for name in _present(state) if state.silence(name) >= timeout_s]
+    if state.cluster.restored:
+        _await_reports(state, overdue)
     if _suspects_itself(state, bool(overdue)):
         state.agenda.add_at(state.now + state.settings.report_interval / 2, "liveness")
         return
@@ -26,6 +28,15 @@ def reconcile_liveness(state: State, _: str = "") -> None:
     if present := _present(state):
         left_s = timeout_s - max(state.silence(name) for name in present)
         state.agenda.add_at(state.now + max(left_s, 0.001), "liveness")
+
+
+def _await_reports(state: State, overdue: list[str]) -> None:
+    """A backup may name a port that has since gone to another app, which only its node knows."""
+    for name in _present(state):
+        if state.node_views[name].report is None and name not in overdue:
+            state.agenda.add_after(name, ("liveness", ""))
+            return
+    state.put(state.cluster.but(restored=False))
 
 
 def _suspects_itself(state: State, overdue: bool) -> bool:

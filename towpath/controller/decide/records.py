@@ -49,6 +49,8 @@ class ClusterRecord(Record):
     logging: Logging = Logging()
     shutdown: Literal["no", "proxies", "replicas", "done"] = "no"
     """What a shutdown is stopping now."""
+    restored: bool = False
+    """The records come from a backup, and nodes have yet to say what really runs."""
     shut_down_at: float = 0
     """A controller that starts later than this brings the cluster back."""
 

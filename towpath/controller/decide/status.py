@@ -85,6 +85,13 @@ def _shutdown_wait(state: State) -> Wait | None:
     return None
 
 
+def _none_serves(state: State) -> tuple[int, str] | None:
+    """A node that lacks every change, if proxies are wanted and not one of them runs."""
+    wanted = [name for name, node in state.nodes.items() if node.runs_proxy and not node.lost]
+    running = any(state.node_views[name].proxy.pid for name in wanted)
+    return (-1, wanted[0]) if wanted and not running else None
+
+
 def _ports_held(state: State) -> Mapping[str | None, int]:
     departures = (state.departures.get(hold.path) for hold in state.holds.values())
     return Counter(departure.held_by for departure in departures if departure)
@@ -97,7 +104,7 @@ def status(
     present = state.apps.keys() | state.app_views.keys()
     if not apps and not nodes:
         apps, nodes = present, state.nodes
-    behind, held = slowest(state), _ports_held(state) if nodes else {}
+    behind, held = _none_serves(state) or slowest(state), _ports_held(state) if nodes else {}
     wait = _shutdown_wait(state)
     notes = []
     if state.suspicious_since is not None:

@@ -1,0 +1,104 @@
+"""Metrics as a real Prometheus sees them with the shipped files, and logs."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode
+
+from ruamel.yaml import YAML
+
+from tests.harness import web
+from tests.harness.apps import http_app
+from tests.harness.load import Load
+
+SHIPPED = Path(__file__).parents[2] / "deploy" / "monitoring"
+
+
+def promtool(*arguments, text=None):
+    done = subprocess.run(["promtool", *arguments], input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done
+
+
+def shipped_queries():
+    """Alerts lose their final comparison, which a healthy cluster does not meet."""
+    rules = YAML(typ="safe").load(SHIPPED / "alerts.yaml")["groups"][0]["rules"]
+    panels = json.loads((SHIPPED / "grafana.json").read_text())["panels"]
+    queries = [re.sub(r" (<|>|==) [\d.]+$", "", rule["expr"]) for rule in rules]
+    queries += [target["expr"] for panel in panels for target in panel["targets"]]
+    return [each.replace("$__rate_interval", "1m").replace("$app", ".*") for each in queries]
+
+
+def start_prometheus(cluster):
+    directory = shutil.copytree(SHIPPED, cluster.directory / "monitoring")
+    token = cluster.cli("token", "create", "--role", "reader").stdout
+    (directory / "towpath.token").write_text(token)
+    config = directory / "prometheus.yaml"
+    text = config.read_text().replace("http://127.0.0.1:7400", cluster.controller.url)
+    config.write_text(re.sub(r"interval: \d+s", "interval: 2s", text))
+    promtool("check", "config", config)
+    listen = f"{cluster.new_address()}:9090"
+    flags = [f"--config.file={config}", f"--web.listen-address={listen}"]
+    cluster.spawn("prometheus", "prometheus", *flags, f"--storage.tsdb.path={directory}/data")
+
+    def query(expression):
+        reply = web.request(
+            "GET", f"http://{listen}/api/v1/query?{urlencode({'query': expression})}"
+        )
+        return reply.json["data"]["result"] if reply.status == 200 else []
+
+    return query
+
+
+def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(cluster):
+    cluster.start(nodes=2)
+    query = start_prometheus(cluster)
+    cluster.deploy("a", http_app(replicas=2))
+    with Load(cluster.urls, "/a", pause_s=0.1):
+        cluster.wait(lambda: len(query("up == 1")) == 3, "the controller and both agents")
+        for expression in shipped_queries():
+            cluster.wait(lambda e=expression: query(e), expression)
+    for url in (cluster.controller.url, cluster.node.agent_url):
+        headers = {"Authorization": f"Bearer {cluster.token}"}
+        promtool(
+            "check", "metrics", text=web.request("GET", f"{url}/metrics", headers=headers).text
+        )
+    assert len(query("towpath_proxy_status == 2")) == 2
+    assert query('towpath_app_responses_total{app="a", class="2xx"} > 0')
+    assert not query("ALERTS")
+
+    cluster.put("a", http_app(command="exit 1"))
+    cluster.wait(lambda: query('ALERTS{alertname="TowpathAppRolledBack", app="a"}'), "an alert")
+    cluster.delete("a")
+    cluster.nodes["n2"].drain()
+    cluster.wait(lambda: query('towpath_proxy_status{node="n2"} == 5'), "DRAINED")
+    assert query("towpath_proxy_shutdown_seconds_count == 1")
+    cluster.nodes["n2"].stop()
+    cluster.wait(lambda: cluster.api("DELETE", "/v1/nodes/n2").status == 200, "n2 to be forgotten")
+    for label in ('app="a"', 'node="n2"'):
+        left = f'{{__name__=~"towpath_.*", {label}}}'
+        cluster.wait(lambda left=left: not query(left), f"the series with {label} to end")
+
+
+def test_access_logs_name_the_request_and_log_settings_change_while_running(cluster):
+    cluster.start()
+    cluster.deploy("a", http_app())
+    replica = cluster.node.get("/a/x", headers={"x-request-id": "traced-1"}).json["replica"]
+    access_log = cluster.node.state_dir / "proxy" / "access.log"
+    line = cluster.wait(lambda: re.search(".*traced-1.*", access_log.read_text()), "a log line")[0]
+    assert f" app=a replica={replica} " in line and " total_ms=" in line
+
+    def is_json(daemon):
+        return daemon.log.splitlines()[-1].startswith("{")
+
+    daemons = (cluster.controller, cluster.node)
+    assert all(map(is_json, daemons))
+    cluster.call("PUT", "/v1/logging", {"format": "text"})
+    cluster.scale("a", 2)
+    cluster.wait(lambda: not any(map(is_json, daemons)), "readable logs")
+    cluster.call("PUT", "/v1/logging", {"level": "error"})
+    cluster.scale("a", 3)
+    before = [daemon.log for daemon in daemons]
+    cluster.scale("a", 4)
+    assert [daemon.log for daemon in daemons] == before

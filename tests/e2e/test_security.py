@@ -1,0 +1,115 @@
+"""TLS, tokens and secrets, from the outside."""
+
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import trustme
+
+from tests.harness.apps import REPLICA, http_app
+from tests.harness.load import Load
+
+
+def issue(authority, path, *names):
+    draft = path.with_suffix(".new")
+    authority.issue_cert(*names).private_key_and_cert_chain_pem.write_to_path(draft)
+    draft.replace(path)
+    return path
+
+
+def authority_in(directory, name="ca.pem"):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(directory / name)
+    return authority, directory / name
+
+
+def test_agents_and_clients_verify_the_controllers_certificate(cluster):
+    authority, ca_file = authority_in(cluster.directory)
+    _, other_ca = authority_in(cluster.directory, "other.pem")
+    address = cluster.new_address()
+    pem = issue(authority, cluster.directory / "api.pem", address)
+    cluster.start(listen=f"{address}:7400", api_cert=pem, ca_file=ca_file)
+    cluster.deploy("a", http_app())
+    assert cluster.controller.url.startswith("https://")
+    assert "RUNNING" in cluster.cli("status").stdout
+
+    refused = cluster.cli("status", check=False, env={"TOWPATH_CA_FILE": str(other_ca)})
+    assert refused.returncode and "certificate" in refused.stderr
+    stranger = cluster.add_node(wait=False, ca_file=other_ca)
+    cluster.wait(lambda: "certificate" in stranger.log, "the agent to refuse the certificate")
+    assert list(cluster.status()["nodes"]) == ["n1"]
+
+
+def test_an_api_beyond_loopback_without_tls_is_warned_of(cluster, network):
+    cluster.start(nodes=0)
+    assert "beyond loopback without TLS" in cluster.controller.log
+
+
+def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(cluster):
+    authority, ca_file = authority_in(cluster.directory)
+    pems = [issue(authority, cluster.directory / f"{n}.pem", f"{n}.test") for n in ("one", "two")]
+    cluster.start(agent={"tls_cert": pems})
+    cluster.deploy("a", http_app())
+    node = cluster.node
+
+    def curl(host, trusted):
+        command = ["curl", "-s", "--noproxy", "*", "--cacert", trusted, "-w", " %{http_version}"]
+        command += ["--resolve", f"{host}:8443:{node.address}", f"https://{host}:8443/a"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+
+    for host in ("one.test", "two.test"):
+        assert '"x-forwarded-proto": "https"' in (answer := curl(host, ca_file))
+        assert answer.endswith(" 2")
+    assert cluster.watch("PROXIES")["value"]["https"]["n1"]["port"] == 8443
+
+    renewer, renewed_ca = authority_in(cluster.directory, "renewed.pem")
+    issue(renewer, pems[1], "two.test")
+    cluster.wait(lambda: curl("two.test", renewed_ca).endswith(" 2"), "the new certificate")
+    served = ssl.get_server_certificate((node.address, 8443))
+    pems[0].write_text(served)  # It has no key.
+    cluster.wait(lambda: "one.pem" in node.status()["message"], "the refusal to show in status")
+    assert curl("one.test", ca_file).endswith(" 2")
+    assert node.status()["proxy"]["reloads"] == 0
+
+
+def test_tokens_rotate_under_load_and_wrong_ones_lock_nobody_out(cluster):
+    cluster.start()
+    cluster.deploy("a", http_app())
+    old, new = (cluster.call("POST", "/v1/tokens", {"role": "agent"}) for _ in range(2))
+    with Load(cluster.urls, "/a", app="a") as load, ThreadPoolExecutor() as pool:
+        for token in (old, new):
+            cluster.node.env["TOWPATH_TOKEN"] = token["token"]
+            cluster.node.restart()
+        cursor = cluster.watch("TARGET_GROUPS")["cursor"]
+        poll = pool.submit(
+            cluster.api, "GET", f"/v1/watch/TARGET_GROUPS?cursor={cursor}", token=old["token"]
+        )
+        cluster.call("DELETE", f"/v1/tokens/{old['id']}")
+        cluster.scale("a", 2)
+        assert poll.result().status == 401
+    load.assert_clean()
+
+    cluster.wait(lambda: cluster.api("GET", "/v1/status", token="wrong").status == 429, "a 429")
+    assert cluster.api("GET", "/v1/status", token=new["token"]).status == 200
+    (own,) = (
+        each for each in cluster.call("GET", "/v1/tokens")["tokens"] if each["role"] == "admin"
+    )
+    assert cluster.api("DELETE", f"/v1/tokens/{own['id']}").status == 409
+
+
+def test_a_secret_from_an_env_file_reaches_the_replica_and_nothing_else(cluster):
+    secret, env_file = "correct-horse-battery", cluster.directory / "secrets.env"
+    env_file.write_text(f"API_KEY={secret}\n")
+    cluster.start()
+    talkative = f"echo key is $API_KEY; exec {' '.join(REPLICA)}"
+    cluster.deploy("a", http_app(command=talkative, env_file=str(env_file)))
+    cluster.put("b", {"command": "echo key is $API_KEY; exit 1", "env_file": str(env_file)})
+    cluster.wait(lambda: "key is" in cluster.app("b")["message"], "the crash to show")
+
+    environment = cluster.node.get("/a/env").text
+    assert secret in environment and cluster.token not in environment
+    seen = [cluster.cli("logs", app).stdout for app in "ab"]
+    assert all("key is" in text for text in seen)
+    paths = ["/v1/status", "/v1/backup", "/v1/watch/ASSIGNMENT/n1", "/v1/watch/EVENTS"]
+    seen += [cluster.api("GET", path).text for path in paths]
+    assert secret not in "".join([*seen, cluster.controller.log, cluster.node.log])
