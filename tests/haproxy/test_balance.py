@@ -1,10 +1,11 @@
 """Preferring the replica that has a model, or the one that is near."""
 
 import asyncio
+import json
 
 from tests.haproxy.rig import route, until
 
-MODEL = 'org/name:tag; "é" #1'
+MODEL = 'org/name:tag; "é模😀" \\u1234 #1'
 
 
 async def replica_for(node, model):
@@ -25,7 +26,8 @@ async def test_a_loaded_model_is_found_by_either_header_or_the_body(node, a, b, 
             {"headers": {"x-model-id": MODEL}},
             {"headers": {"serve_multiplexed_model_id": MODEL}, "json": {"model": "unloaded"}},
             {"json": {"prompt": "x" * 10_000, "model": "other"}},
-            {"data": f'{{"model": "{MODEL.replace(chr(34), chr(92) + chr(34))}"}}'.encode()},
+            {"data": json.dumps({"model": MODEL}, ensure_ascii=False).encode()},
+            {"data": json.dumps({"model": MODEL}).replace("/", "\\/").encode()},
             {"json": {"model": MODEL}},
             {"data": late_body(), "headers": {"content-type": "application/json"}},
         ):
@@ -34,9 +36,9 @@ async def test_a_loaded_model_is_found_by_either_header_or_the_body(node, a, b, 
 
 async def test_a_request_that_names_no_model_is_served_all_the_same(node, a, b):
     await node.serve(route("app", [a, b], balance="model", busy_at=4))
-    json = {"content-type": "application/json"}
+    as_json = {"content-type": "application/json"}
     for body in (b"", b"{", b"[1]", b'{"model": 5}', b'{"model": {}}', b"\xff", b"{" * 200_000):
-        assert (await node.echo("/app", "POST", data=body, headers=json))["size"] == len(body)
+        assert (await node.echo("/app", "POST", data=body, headers=as_json))["size"] == len(body)
     assert a.seen and b.seen
     assert "runtime error" not in (node.directory / "haproxy.log").read_text()
 

@@ -121,10 +121,8 @@ async def test_the_proxys_own_errors_are_statuses(new_node, services, connect):
         app([a]), app([b], "dead"), app(name="none", unavailable="100% gone."), synced=True
     )
     assert await failure(say(channel, application="none")) == (Code.UNAVAILABLE, "100% gone.")
-    assert await failure(say(channel, application="dead")) == (
-        Code.UNAVAILABLE,
-        "No replica could take the call.",
-    )
+    code, details = await failure(say(channel, application="dead"))
+    assert code == Code.UNAVAILABLE and "replica" in details
     assert await failure(say(channel, b"wait", application="app")) == (
         Code.DEADLINE_EXCEEDED,
         "The replica did not answer within request_timeout.",

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.haproxy.rig import load, more, route
 
 
@@ -17,13 +19,15 @@ async def test_a_request_is_held_wakes_the_agent_and_is_served(node, a):
     await node.waiting("app/http", 0)
 
 
-async def test_a_hold_outlasts_the_other_timeouts(new_node, a):
+@pytest.mark.parametrize("limited", [False, True])
+async def test_a_hold_outlasts_the_other_timeouts(new_node, a, limited):
     short = ("header_timeout", "request_timeout", "queue_timeout", "keep_alive_timeout")
     node = new_node(dict.fromkeys(short, 1))
-    await node.serve(route("app", hold_s=60), route("clock", hold_s=1.5))
+    limit = {"max_ongoing_requests": 1, "home": node.peer} if limited else {}
+    await node.serve(route("app", hold_s=60, **limit), route("clock", hold_s=1.5))
     held = node.begin("/app", data=b"x", headers={"connection": "close"})
     assert await node.status("/clock", headers={"connection": "close"}) == 503
-    await node.serve(route("app", [a]))
+    await node.serve(route("app", [a], **limit))
     assert (await held).status == 200
 
 
@@ -42,9 +46,11 @@ async def test_a_request_whose_client_has_gone_reaches_no_replica(node, a):
     await node.serve(route("app", hold_s=60))
     with node.raw("POST /app/abandoned HTTP/1.1\r\nhost: x\r\ncontent-length: 1\r\n\r\nx"):
         await node.waiting("app/http", 1)
-    await node.waiting("app/http", 0)
+    wanted = node.begin("/app/wanted")
+    await node.fetch("/-/healthz")
     await node.serve(route("app", [a]))
-    await node.echo("/app/wanted")
+    await wanted
+    await node.sampled(lambda sample: not sample.active)
     assert a.seen == ["/wanted"]
 
 

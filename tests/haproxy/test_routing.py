@@ -96,6 +96,7 @@ CLAIMS = {
     "x-forwarded-host": "outer.test",
     "x-forwarded-prefix": "/outer",
     "forwarded": "for=192.0.2.1",
+    "x-real-ip": "192.0.2.1",
     "x-towpath-pin": "0" * 32,
 }
 
@@ -110,7 +111,7 @@ async def test_forwarded_headers_are_believed_only_from_a_trusted_proxy(new_node
         "x-forwarded-host": node.url.removeprefix("http://"),
         "x-forwarded-prefix": "/app",
     }
-    believed = {name: value for name, value in CLAIMS.items() if "forwarded" in name}
+    believed = {name: value for name, value in CLAIMS.items() if "towpath" not in name}
     believed["x-forwarded-for"] += ", 127.0.0.1"
     believed["x-forwarded-prefix"] += "/app"
     for given, expected in (({}, own), (CLAIMS, believed if len(trusted) == 2 else own)):
@@ -279,6 +280,18 @@ async def test_a_sample_counts_what_is_new(node, a):
     a.gate.set()
     await slow
     await node.sampled(lambda sample: not sample.groups)
+
+
+async def test_among_many_apps_a_sample_misses_none(new_node, a):
+    node = new_node(spare_backends=128)
+    await node.serve(*(route(f"app{number:03}", [a]) for number in range(120)))
+    for app in ("app119", "app003", "app118", "app003", None, "app050"):
+        await node.fetch("/-/healthz")
+        if app:
+            await node.echo(f"/{app}")
+        groups = (await node.proxy.sample()).groups
+        counted = {key: group.requests for key, group in groups.items() if group.requests}
+        assert counted == ({f"{app}/http": 1} if app else {})
 
 
 async def test_a_canary_gets_its_share_whatever_the_counts(node, a, b, new_replica):

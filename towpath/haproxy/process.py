@@ -8,6 +8,7 @@ import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -94,9 +95,7 @@ class Master:
             async with asyncio.timeout(START_TIMEOUT_S):
                 while self.pid:
                     with suppress(ProxyError):
-                        if (await self.processes()).current and await self._admin.ask(
-                            ["show info"]
-                        ):
+                        if await self._serving() == (await self.processes()).current:
                             return
                     await asyncio.sleep(0.005)
         await self.kill()
@@ -120,7 +119,15 @@ class Master:
             )
 
     async def processes(self) -> replies.Processes:
-        return replies.processes(await self._admin.ask_master("show proc"))
+        found = replies.processes(await self._admin.ask_master("show proc"))
+        if found.current is None and found.failed:
+            # After a failed reload, the worker that serves on is listed among the old ones.
+            pid = await self._serving()
+            return replace(found, current=pid, old=[old for old in found.old if old != pid])
+        return found
+
+    async def _serving(self) -> int:
+        return replies.pid(*await self._admin.ask(["show info"]))
 
     async def reload(self) -> None:
         """Returns once the new worker serves, and the one before it hands requests over."""
@@ -135,20 +142,18 @@ class Master:
                     # The master closes its socket while it executes itself anew.
                     with suppress(ProxyError):
                         now = await self.processes()
-                        if now.reloads > before.reloads and now.failed:
+                        if now.failed > before.failed:
                             break
-                        if now.current not in (None, before.current) and await self._yielded(
-                            before.current, now
-                        ):
+                        if await self._replaced(before.current, now):
                             return
         raise ProxyError(f"HAProxy could not reload ({self._alerts(offset)}); see {log}.")
 
-    async def _yielded(self, pid: int | None, now: replies.Processes) -> bool:
-        if pid in now.old and "Stopping: 1" not in await self._admin.ask_master(
-            f"@!{pid} show info"
-        ):
+    async def _replaced(self, worker: int | None, now: replies.Processes) -> bool:
+        if now.current in (None, worker) or await self._serving() != now.current:
             return False
-        return f"\nPid: {now.current}\n" in (await self._admin.ask(["show info"]))[0]
+        if worker not in now.old:
+            return True
+        return "Stopping: 1" in await self._admin.ask_master(f"@!{worker} show info")
 
     async def stop(self) -> None:
         if self._process:

@@ -78,8 +78,8 @@ class HAProxy:
         if not self._master.adopt():
             return {}
         self._listen()
-        await self._workers.follow(await self._master.processes(), adopting=True)
         await self._reread()
+        await self._workers.skip_history()
         withdrawn = set(self._differ.withdrawn_pins())
         pins = {pin: value.split("|") for pin, value in self._differ.layout.maps[PINS].items()}
         return {pin: (fields[0], fields[1]) for pin, fields in pins.items() if pin not in withdrawn}
@@ -293,7 +293,7 @@ class HAProxy:
 
     async def _audit(self) -> None:
         await self._follow()
-        if await self._workers.current.read_layout() != self._differ.layout:
+        if not await self._workers.current.has_layout():
             log.warning("proxy drifted from its routes; repairing")
             self._trusted = False
             await self._converge(None)

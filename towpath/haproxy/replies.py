@@ -1,7 +1,7 @@
 """Parsers for what HAProxy prints."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
@@ -42,8 +42,8 @@ class BackendRows:
 class Processes:
     current: int | None
     old: list[int]
-    reloads: int
     failed: int
+    """Reloads since the last that succeeded."""
 
 
 class Held(NamedTuple):
@@ -71,6 +71,11 @@ def activity(reply: str) -> dict[str, tuple[int, int]]:
     """From `show stat` of backends alone: the requests that each has now, and has ever had."""
     rows = _columns(reply, "pxname", "scur", "stot")
     return {name: (int(now), int(ever)) for name, now, ever in rows if ever != "0"}
+
+
+def taken(reply: str) -> int:
+    """From `show stat` of frontends alone: the requests that they have ever had."""
+    return sum(int(count or 0) for _, count in _columns(reply, "pxname", "req_tot"))
 
 
 def traffic(reply: str) -> dict[str, BackendRows]:
@@ -107,12 +112,13 @@ def entries(reply: str) -> dict[str, str]:
     return found
 
 
-def layout(backends: str, servers: str, maps: Mapping[str, str]) -> Layout:
+def layout(backends: str, servers: Iterable[str], maps: Mapping[str, str]) -> Layout:
     """From `show backend`, `show stat` of servers alone, and `show map` of each map."""
     found = {name: entries(reply) for name, reply in maps.items()}
     pools: dict[str, dict[str, Server]] = {name: {} for name in backends.split() if in_pool(name)}
-    for backend, name, address, maxconn, status in _columns(
-        servers, "pxname", "svname", "addr", "slim", "status"
+    columns = ("pxname", "svname", "addr", "slim", "status")
+    for backend, name, address, maxconn, status in (
+        row for reply in servers for row in _columns(reply, *columns)
     ):
         if backend not in pools:
             continue
@@ -125,14 +131,21 @@ def layout(backends: str, servers: str, maps: Mapping[str, str]) -> Layout:
 
 def processes(reply: str) -> Processes:
     """From the master's `show proc`."""
-    master = re.search(r"^\d+ +master +(\d+)(?: \[failed: *(\d+)\])?", reply, re.MULTILINE)
+    master = re.search(r"^\d+ +master +\d+(?: \[failed: *(\d+)\])?", reply, re.MULTILINE)
     if not master:
         raise unexpected("show proc", reply)
     current, old = (
         [int(pid) for pid in re.findall(r"^(\d+) +worker ", part, re.MULTILINE)]
         for part in reply.partition("# old workers")[::2]
     )
-    return Processes(current[0] if current else None, old, int(master[1]), int(master[2] or 0))
+    return Processes(current[0] if current else None, old, int(master[1] or 0))
+
+
+def pid(reply: str) -> int:
+    """From `show info`."""
+    if not (found := re.search(r"^Pid: (\d+)$", reply, re.MULTILINE)):
+        raise unexpected("show info", reply)
+    return int(found[1])
 
 
 def held(reply: str) -> dict[str, Held]:

@@ -168,11 +168,26 @@ local function first_by_hash(txn, backend, digest, busy_at)
     return best
 end
 
+-- json_query fails on "\/", and decodes "\u" rightly only for ASCII. So the rest is decoded first.
+local function decoded(json)
+    return (json:gsub([[\\]], [[\u005c]])
+        :gsub([[\/]], "/")
+        :gsub([[\u([dD][89abAB]%x%x)\u([dD][c-fC-F]%x%x)]], function(high, low)
+            return utf8.char(0x10000 + (tonumber(high, 16) % 1024 << 10) + tonumber(low, 16) % 1024)
+        end)
+        :gsub([[\u(%x%x%x%x)]], function(digits)
+            local point = tonumber(digits, 16)
+            return point >= 0x80 and utf8.char(point)
+        end))
+end
+
 local function model_of(txn)
     local model = txn.f:req_fhdr("serve_multiplexed_model_id") or txn.f:req_fhdr("x-model-id")
     if not model then
         local body = txn.f:req_body()
-        model = body and body:find("^%s*{") and txn.c:json_query(body, "$.model")
+        if not body or not body:find("^%s*{") then return nil end
+        if body:find("\\", 1, true) then body = decoded(body) end
+        model = txn.c:json_query(body, "$.model")
     end
     return type(model) == "string" and model ~= "" and model or nil
 end

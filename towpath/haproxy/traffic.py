@@ -39,7 +39,6 @@ class Meter:
         }
 
     def skip(self, rows: Mapping[str, BackendRows]) -> None:
-        """Count from here on: an earlier agent has told of what came before."""
         self._before.update(rows)
 
     def forget(self, backend: str, server: str) -> None:

@@ -1,16 +1,21 @@
 """Reading one HAProxy worker, the current or an old one that is finishing its requests."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 
 from towpath.haproxy import replies
 from towpath.haproxy.admin import Admin
-from towpath.haproxy.layout import FORMAT, MAPS, STATE, Layout, in_pool
+from towpath.haproxy.layout import FORMAT, MAPS, OWNERS, STATE, Layout, in_pool
 from towpath.haproxy.replies import BackendRows, Held
 from towpath.haproxy.traffic import Meter
 
-_BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 2, 4, 8
+_FRONTEND_ROWS, _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 1, 2, 4, 8
 _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
+_NEWEST = 8
+_PAGES = ("pages", "pages_grpc")
+_LIST_EVERY_S = 10.0
 
 
 class Worker:
@@ -22,6 +27,10 @@ class Worker:
         """It is old and has no request. Idle clients may keep it alive, but it hands all that
         they send to its successor, and so never speaks to a target again."""
         self._admin = admin
+        self._seen: dict[str, tuple[int, int]] = {}
+        self._gap: int | None = None
+        self._listed_at = 0.0
+        self._holding = False
 
     async def ask(self, lines: Sequence[str]) -> list[str]:
         if self.old:
@@ -41,13 +50,67 @@ class Worker:
         backends, servers, *maps = await self.ask(
             ["show backend", f"show stat -1 {_SERVER_ROWS} -1", *(f"show map {m}" for m in MAPS)]
         )
-        return replies.layout(backends, servers, dict(zip(MAPS, maps, strict=True)))
+        return replies.layout(backends, [servers], dict(zip(MAPS, maps, strict=True)))
+
+    async def has_layout(self) -> bool:
+        """Whether it holds what we believe. Backends that no group owns are left unread."""
+        owned = self.layout.maps[OWNERS]
+        if len(owned) > _ONE_BY_ONE:
+            return await self.read_layout() == self.layout
+        found = await self.ask(
+            [*(f"show map {m}" for m in MAPS), *(f"show stat {b} {_SERVER_ROWS} -1" for b in owned)]
+        )
+        maps = dict(zip(MAPS, found, strict=False))
+        live = replies.layout(" ".join(owned), found[len(MAPS) :], maps)
+        believed = {backend: self.layout.backends.get(backend) for backend in owned}
+        return live.maps == self.layout.maps and live.backends == believed
 
     async def read_traffic(self, also: Collection[str] = ()) -> dict[str, BackendRows]:
         """The rows of the backends that have had requests lately, and of those in `also`."""
-        (listing,) = await self.ask([f"show stat -1 {_BACKEND_ROWS} -1"])
-        activity = {name: row for name, row in replies.activity(listing).items() if in_pool(name)}
-        return await self.read_backends({*self.meter.stirred(activity), *also})
+        owned = self.layout.maps[OWNERS]
+        if self.old or len(owned) > _ONE_BY_ONE:
+            activity = await self._activity_of_many()
+        else:
+            activity = await self._activity(owned)
+        stirred = self.meter.stirred({b: row for b, row in activity.items() if in_pool(b)})
+        return await self.read_backends({*stirred, *also})
+
+    async def read_history(self) -> dict[str, BackendRows]:
+        """The rows of every backend that has ever had a request, whoever owned it."""
+        return await self.read_backends(list(filter(in_pool, await self._activity(["-1"]))))
+
+    async def _activity(self, scopes: Iterable[str]) -> dict[str, tuple[int, int]]:
+        listings = await self.ask([f"show stat {scope} {_BACKEND_ROWS} -1" for scope in scopes])
+        return {b: row for listing in listings for b, row in replies.activity(listing).items()}
+
+    async def _activity_of_many(self) -> dict[str, tuple[int, int]]:
+        """Listing thousands of backends is slow, and the next change of routes waits for it.
+
+        It is not needed if the likely backends account for all that the frontends have taken.
+        """
+        fresh = time.monotonic() - self._listed_at < _LIST_EVERY_S
+        if fresh and not self.old and len(likely := self._likely()) < _ONE_BY_ONE:
+            activity, gap = await self._accounted([*likely, *_PAGES])
+            if gap is not None and gap == self._gap:
+                return activity
+        if self.old:
+            return await self._activity(["-1"])
+        activity, self._gap = await self._accounted(["-1"])
+        self._listed_at = time.monotonic()
+        return activity
+
+    def _likely(self) -> set[str]:
+        newest = islice(reversed(self.layout.maps[OWNERS]), _NEWEST)
+        return {*newest, *(backend for backend, (running, _) in self._seen.items() if running)}
+
+    async def _accounted(self, scopes: list[str]) -> tuple[dict[str, tuple[int, int]], int | None]:
+        """With the count of requests that no backend accounts for, unless more came meanwhile."""
+        frontends = [f"show stat -1 {_FRONTEND_ROWS} -1"]
+        before = replies.taken(*await self.ask(frontends))
+        activity = await self._activity(scopes)
+        steady = before == replies.taken(*await self.ask(frontends))
+        self._seen |= activity
+        return activity, before - sum(ever for _, ever in self._seen.values()) if steady else None
 
     async def read_backends(self, backends: Collection[str]) -> dict[str, BackendRows]:
         scopes = ["-1"] if len(backends) > _ONE_BY_ONE else sorted(backends)
@@ -61,7 +124,11 @@ class Worker:
         return replies.ports((await self.ask([f"show stat -1 {_LISTENER_ROWS} -1"]))[0])
 
     async def read_held(self) -> dict[str, Held]:
-        return replies.held((await self.ask(["show held"]))[0])
+        held = replies.held(*await self.ask(["show held"]))
+        if held or self._holding:  # These enter a backend long after the frontend counted them.
+            self._listed_at = 0.0
+        self._holding = bool(held)
+        return held
 
     async def read_pins(self, only: str | None = None) -> dict[str, bool]:
         """For each pin that has been used here, whether its request is in flight."""

@@ -37,7 +37,7 @@ class Workers:
             raise Unreachable("HAProxy has no worker; see haproxy.log in its directory.")
         return self._current
 
-    async def follow(self, processes: Processes, *, adopting: bool = False) -> bool:
+    async def follow(self, processes: Processes) -> bool:
         """Learn which workers there are. True if the current one is new."""
         known = dict(self._old)
         if self._current:
@@ -55,10 +55,12 @@ class Workers:
             return False
         self._current = self._worker(processes.current)
         self._off_since.clear()
-        if adopting:
-            async for worker, rows in self._each(Worker.read_traffic):
-                worker.meter.skip(rows)
         return True
+
+    async def skip_history(self) -> None:
+        """Count from here on: an earlier agent has told of what came before."""
+        async for worker, rows in self._each(Worker.read_history):
+            worker.meter.skip(rows)
 
     async def measure(
         self, differ: Differ, groups: Container[str]
