@@ -1,6 +1,7 @@
 """The loop that keeps the proxy in step with the routes, and knows what it really has."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -127,7 +128,8 @@ class Driver:
         await self._do(self._cut)
         if time.monotonic() >= self._sample_at:
             await self._do(self._measure)
-        if time.monotonic() >= self._maintain_at and not self._view.routing.stale:
+        change_waits = self._view.routing.stale and not self._sync_at
+        if time.monotonic() >= self._maintain_at and not change_waits:
             self._publish()
             self._maintain_at = time.monotonic() + MAINTAIN_S
             await self._do(self.proxy.maintain)
@@ -171,11 +173,11 @@ class Driver:
             await self.proxy.sync(options, dict(self._view.routing.routes), self._changed)
             if not running:
                 self._recover()
+            if self._sample_outdated:
+                self._sample_at = 0
+                self.wakeup.set()
         self._options, self._changed = options, set()
         self._cursor = cursor if options.synced else None
-        if self._sample_outdated:
-            self._sample_at = 0
-            self.wakeup.set()
 
     def _wanted_options(self) -> ProxyOptions:
         view = self._view
@@ -199,15 +201,16 @@ class Driver:
 
     def _outdate_sample(self) -> None:
         """A change that only adds leaves `busy` and `known` true, and is confirmed without one."""
-        self._sample_outdated = True
+        self._sample_outdated, self._sample_at = True, 0
         self._let_go_at = time.monotonic()
 
     async def _measure(self) -> None:
         began = time.monotonic()
-        self._sample_at = began + pace.BUSY_S
+        self._sampled_at, self._sample_at = began, math.inf
         try:
             sample = await self.proxy.sample()
-        except ProxyError:
+        except Exception:
+            self._sample_at = time.monotonic() + self._retry_s
             self._failed_samples += 1
             if self._failed_samples >= FAILED_SAMPLES_TO_DOUBT and not await self._answers():
                 await self._kill("it answers neither its admin socket nor its port")
@@ -222,8 +225,8 @@ class Driver:
             since_let_go_s=now - self._let_go_at,
             resting_s=self._view.settings.report_interval,
         )
-        # Sampling a large proxy takes a fifth of the clock at most.
-        self._sample_at = now + max(interval_s, min(4 * (now - began), 1))
+        # Sampling a large proxy takes a fifth of the clock at most, unless a `look` came meanwhile.
+        self._sample_at = min(self._sample_at, now + max(interval_s, min(4 * (now - began), 1)))
 
     def _take(self, sample: Sample, now: float) -> None:
         waited, had_traffic = self._traffic.waiting_apps, bool(self._sample.groups)

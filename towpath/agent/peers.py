@@ -17,6 +17,7 @@ from towpath.model.targets import Peer
 log = structlog.get_logger()
 
 REPLICAS_TRIED = 3
+MOST_PROBES_PER_S = 200
 
 
 class Peers:
@@ -83,7 +84,10 @@ class Peers:
             if peer := self._view.nodes.get(name):
                 await self._probe(peer)
                 self._act(peer)
-            await asyncio.sleep(began + self._view.settings.peer_check_interval - time.monotonic())
+            interval_s = self._view.settings.peer_check_interval
+            if not self.standings[name].suspect:
+                interval_s = max(interval_s, len(self.standings) / MOST_PROBES_PER_S)
+            await asyncio.sleep(began + interval_s - time.monotonic())
 
     async def _probe(self, peer: Peer, *, first: bool = False) -> None:
         before = self.standings[peer.node]
