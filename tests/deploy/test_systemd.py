@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.sources import load_settings
 
 CONTROLLER, AGENT = "towpath-controller.service", "towpath-agent.service"
+API = "http://127.0.0.1:7400"
 APPS = """
 apps:
   hello:
@@ -73,17 +73,22 @@ def machine(network, tmp_path):
 
 
 def towpath(token, *arguments):
-    env = os.environ | {"TOWPATH_CONTROLLER": "http://127.0.0.1:7400", "TOWPATH_TOKEN": token}
+    env = os.environ | {"TOWPATH_CONTROLLER": API, "TOWPATH_TOKEN": token}
     command = [Path(sys.prefix, "bin/towpath"), *arguments]
     return subprocess.check_output(command, env=env, text=True, timeout=120).strip()
 
 
 def running(token):
     """The pids of the proxy and the replica, once the agent reports both."""
-    status = json.loads(towpath(token, "status", "--json"))
-    [replica] = status["apps"]["hello"]["replicas"].values()
+    status = web.request(
+        "GET", f"{API}/v1/status", headers={"Authorization": f"Bearer {token}"}
+    ).json
+    replicas = list(status["apps"]["hello"]["replicas"].values())
+    assert len(replicas) == 1
+    replica = replicas[0]
     proxy = status["nodes"]["n1"]["proxy"]
     assert (proxy["state"], replica["state"]) == ("HEALTHY", "RUNNING")
+    assert proxy["pid"] and replica["pid"]
     return proxy["pid"], replica["pid"]
 
 
@@ -102,6 +107,7 @@ def test_the_units_commands_serve_port_80_without_root_and_restart_without_a_gap
     assert web.request("GET", "http://127.0.0.1/hello").text.startswith("Hello from hello-")
     pids = wait_for(lambda: running(admin))
     assert {psutil.Process(pid).uids().effective for pid in pids} == {agent.uid}
+    assert all("Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text() for pid in pids)
     assert agent.uid not in (0, controller.uid)
     assert {"video", "render"} < set(machine.path("/var/cache/towpath/groups").read_text().split())
     inherited = machine.path("/var/lib/towpath/environment").read_text()

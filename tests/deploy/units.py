@@ -1,7 +1,7 @@
 """Runs the shipped units' commands as systemd would, as far as that can be done without it.
 
-Applied: the users, the environment, the directories, the read-only file system, the capabilities
-and the notify socket. Not applied: control groups, and the system call and kernel restrictions.
+Applied: the users, the environment, the directories, the read-only file system, the capabilities,
+the system call filter and the notify socket. Not applied: control groups and kernel protections.
 """
 
 import os
@@ -15,6 +15,7 @@ from contextlib import suppress
 from dotenv import dotenv_values
 
 from tests.deploy.sandbox import ROOT, Sandbox, mount
+from tests.deploy.seccomp import write_filter
 from tests.harness.waiting import wait_for
 
 UNITS = ROOT / "deploy/systemd"
@@ -84,11 +85,13 @@ class Service(Sandbox):
             machine.directory,
             shlex.split(unit["ExecStart"]),
             env=env,
-            options=self._file_system(machine, unit, groups[0]),
+            options=[*self._file_system(machine, unit, groups[0]), "--seccomp", "9"],
             uid=self.uid,
             groups=groups,
             capabilities=unit["AmbientCapabilities"].split(),
         )
+        write_filter(unit, calls := machine.directory / f"{name}.bpf")
+        self.command = ["sh", "-c", 'exec "$@" 9<"$0"', calls, *self.command]
 
     def start(self):
         self._heard.clear()
