@@ -52,6 +52,13 @@ def test_a_node_must_reach_its_goal(goal, state, proxy, verdict):
     assert node_step(status(nodes={"n": node}), "n", goal).verdict == verdict
 
 
+def test_nothing_is_served_by_a_cluster_that_is_shut_down():
+    apps = {"a": {"state": "STOPPED", "replicas": {}, "settled": True}}
+    changes = {"a": Change(action="updated"), "b": Change(action="deleted")}
+    steps = app_steps(status(state="SHUT_DOWN", apps=apps), changes)
+    assert [step.verdict for step in steps.values()] == ["failed", "done"]
+
+
 def test_a_shutdown_that_was_called_off_is_not_a_success():
     assert shutdown_step(status(settled=True)).verdict == "failed"
     assert shutdown_step(status(state="SHUT_DOWN", settled=True)).verdict == "done"

@@ -116,7 +116,8 @@ def test_a_token_has_its_role_until_it_is_revoked(shared):
     assert "admin" in failure(shared, "drain", "n1", env=reader)
     listed = shared.cli("token", "list").stdout
     assert reader["TOWPATH_TOKEN"] not in listed
-    shared.cli("token", "revoke", listed.splitlines()[1].split()[0])
+    (token_id,) = [line.split()[0] for line in listed.splitlines() if "reader" in line]
+    shared.cli("token", "revoke", token_id)
     assert "refused the token; check TOWPATH_TOKEN" in failure(shared, "status", env=reader)
 
 
@@ -176,11 +177,13 @@ def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
 
 
 def test_a_wait_outlasts_a_restart_of_the_controller(cluster):
-    cluster.start(nodes=0)
-    waiting = cluster.spawn_cli("apply", cluster.app_file({"a": http_app()}), "--wait")
+    cluster.start(nodes=1)
+    file = cluster.app_file({"a": http_app(env={"UNHEALTHY": "1"})})
+    waiting = cluster.spawn_cli("apply", file, "--wait")
     cluster.wait(lambda: "0/1 ready" in waiting.log)
     cluster.controller.restart(kill=True)
-    cluster.add_node()
+    cluster.wait(lambda: cluster.replicas("a", None)[0].stats())
+    cluster.replicas("a", None)[0].set(healthy=True)
     assert waiting.exit_code() == 0, waiting.log
     assert cluster.node.get("/a").status == 200
 

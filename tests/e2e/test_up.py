@@ -133,8 +133,9 @@ def test_up_without_a_file_takes_apps_and_exits_after_a_shutdown(cluster, projec
     project.cli("apply", project.file, "--wait")
     assert project.get("/a").status == 200
     project.cli("shutdown")
-    assert cluster.leftovers() == []
+    assert not up.running
     assert up.exit_code() == 0
+    assert cluster.leftovers() == []
 
 
 def test_an_app_that_cannot_start_is_explained_and_can_be_fixed(project):

@@ -1,11 +1,18 @@
 """The commands that change nodes, one or all."""
 
+import asyncio
+from contextlib import suppress
+
 import click
 
 from towpath.cli.connection import connected
 from towpath.cli.output import say
 from towpath.cli.waiting import timeout_option, wait_for_node, wait_for_shutdown, wait_options
 from towpath.client.api import Api
+from towpath.client.errors import TowpathError
+from towpath.client.local import read_pointer
+
+UP_EXIT_S = 30.0
 
 
 @click.command()
@@ -62,6 +69,10 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
     await api.shutdown()
     await wait_for_shutdown(api, timeout_s)
     say("Every proxy and replica has stopped; the apps are kept.")
+    # A local `up` holds its ports until it exits, and a script may start the next one at once.
+    with suppress(TowpathError, TimeoutError):
+        if (local := read_pointer()) and local.url == api.url:
+            await asyncio.wait_for(local.owner.exited(), UP_EXIT_S)
 
 
 @click.command()

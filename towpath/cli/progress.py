@@ -58,7 +58,13 @@ def _step(progress: Progress, summary: str, *, arrived: bool = True) -> Step:
 
 
 def app_steps(status: Status, changes: Mapping[str, Change]) -> dict[str, Step]:
-    return {name: _app_step(status.apps.get(name), change) for name, change in changes.items()}
+    stopped = Step("failed", "the cluster is shut down; `towpath resume` starts it again.")
+    return {
+        name: _app_step(status.apps.get(name), change)
+        if status.state == "RUNNING" or change.action == "deleted"
+        else stopped
+        for name, change in changes.items()
+    }
 
 
 def _app_step(app: AppStatus | None, change: Change) -> Step:

@@ -64,15 +64,13 @@ async def create(api: Api, role: Role) -> None:
 @json_option
 @connected
 async def list_tokens(api: Api, as_json: bool) -> None:
-    """List the tokens that were made, without their secrets."""
+    """List the tokens, without their secrets."""
     tokens = await api.tokens()
     if as_json:
         say_json({"tokens": [each.document() for each in tokens]})
-    elif tokens:
-        rows = [{"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)} for t in tokens]
-        say_table(list(rows[0]), rows)
     else:
-        say("No tokens yet; make one with `towpath token create --role ROLE`.")
+        rows = [{"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)} for t in tokens]
+        say_table(["ID", "ROLE", "CREATED"], rows)
 
 
 @token.command()

@@ -16,6 +16,7 @@ from towpath.cli.daemons import with_state_dir
 from towpath.cli.files import FILE
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
+from towpath.cli.progress import node_step
 from towpath.cli.service import Signals, first_of, run_service
 from towpath.cli.waiting import statuses, wait_for_apps
 from towpath.client.api import Api
@@ -31,7 +32,7 @@ from towpath.system import systemd
 
 GRACE_S = 10.0
 """How long requests in flight get after Ctrl-C."""
-LINGER_S = 1.0
+LINGER_S = 2.0
 """How long the API outlives a shutdown, so that whoever asked for it hears of its end."""
 
 
@@ -99,7 +100,9 @@ async def _run(
         _point_here(url, token, settings.ca_file)
         systemd.notify("READY=1")
         await _introduce(api, changes, agent.http_url)
-        await first_of(_serve(api, changes, signals), controller.wait(), agent.wait())
+        await first_of(
+            _serve(api, settings.node, changes, signals), controller.wait(), agent.wait()
+        )
 
 
 def _point_here(url: str, token: str, ca_file: Path | None) -> None:
@@ -128,8 +131,8 @@ async def _introduce(api: Api, changes: Mapping[str, Change], proxy_url: str) ->
             say(f"{name}: gRPC on the proxy's gRPC port, with metadata application={name}")
 
 
-async def _serve(api: Api, changes: Mapping[str, Change], signals: Signals) -> None:
-    if await first_of(signals.next(), _until_shut_down(api, changes)) == 1:
+async def _serve(api: Api, node: str, changes: Mapping[str, Change], signals: Signals) -> None:
+    if await first_of(signals.next(), _until_shut_down(api, node, changes)) == 1:
         await first_of(signals.next(), asyncio.sleep(LINGER_S))
         return
     with suppress(OSError):  # After SIGHUP there is no terminal to write to.
@@ -153,7 +156,8 @@ async def _shutdown_ends(api: Api) -> bool:
     return False
 
 
-async def _until_shut_down(api: Api, changes: Mapping[str, Change]) -> None:
+async def _until_shut_down(api: Api, node: str, changes: Mapping[str, Change]) -> None:
+    await _node_joins(api, node)
     await _report_start(api, changes)
     # Events, unlike the status, cost nothing to follow while nothing happens.
     async for _ in api.subscribe(EVENTS):
@@ -162,12 +166,26 @@ async def _until_shut_down(api: Api, changes: Mapping[str, Change]) -> None:
             return
 
 
+async def _node_joins(api: Api, name: str) -> None:
+    """Until then, the apps' status would ask for an agent to be started."""
+    async with aclosing(statuses(api, node=name)) as source:
+        async for status in source:
+            if status.state != "RUNNING":
+                return
+            if name in status.nodes and node_step(status, name, "ALIVE").verdict in (
+                "done",
+                "failed",
+            ):
+                return
+
+
 async def _report_start(api: Api, changes: Mapping[str, Change]) -> None:
     """An app that fails does not end `up`: the others serve, and a fix can be applied."""
     try:
         await wait_for_apps(api, changes, None)
     except click.ClickException as failure:
-        note(f"Error: {failure}")
-        note("Still running; `towpath apply FILE` applies a fix, and Ctrl-C stops everything.")
+        if (await api.status()).state == "RUNNING":
+            note(f"Error: {failure}")
+            note("Still running; `towpath apply FILE` applies a fix, and Ctrl-C stops everything.")
     else:
         say("Ready. Ctrl-C stops everything.")
