@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
+from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.service import run_daemon
 from towpath.client.local import state_home
@@ -26,7 +27,8 @@ def with_state_dir(settings: S, name: str) -> S:
 def controller(**options: Any) -> None:
     """Run a controller, which keeps the apps and places them."""
     settings = with_state_dir(settings_from(ControllerSettings, options), "controller")
-    from towpath.controller.daemon import run_controller
+    with loading():
+        from towpath.controller.daemon import run_controller
 
     run_daemon(settings, run_controller(settings))
 
@@ -41,6 +43,7 @@ def agent(**options: Any) -> None:
     """
     settings = settings_from(AgentSettings, options)
     settings = with_state_dir(settings, f"agent-{settings.node}")
-    from towpath.agent.daemon import run_agent
+    with loading():
+        from towpath.agent.daemon import run_agent
 
     run_daemon(settings, run_agent(settings))

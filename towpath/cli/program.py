@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from towpath.cli.loading import loading
 from towpath.cli.output import note
 from towpath.config.errors import ConfigError, nearest
 from towpath.system.errors import DaemonError
@@ -52,7 +53,9 @@ class _Commands(click.Group):
 
 
 def _command(name: str) -> click.Command:
-    command: click.Command = getattr(importlib.import_module(f"towpath.cli.{_MODULES[name]}"), name)
+    with loading():
+        module = importlib.import_module(f"towpath.cli.{_MODULES[name]}")
+    command: click.Command = getattr(module, name)
     return command
 
 

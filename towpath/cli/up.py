@@ -14,6 +14,7 @@ import click
 from towpath.cli.apps import send_file, show_changes
 from towpath.cli.daemons import with_state_dir
 from towpath.cli.files import FILE
+from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
 from towpath.cli.progress import node_step
@@ -81,8 +82,9 @@ def _move_to(directory: Path, settings: UpSettings) -> UpSettings:
 async def _run(
     settings: UpSettings, apps: tuple[AppFile, Document] | None, prune: bool, signals: Signals
 ) -> None:
-    from towpath.agent.daemon import run_agent
-    from towpath.controller.daemon import run_controller
+    with loading():
+        from towpath.agent.daemon import run_agent
+        from towpath.controller.daemon import run_controller
 
     # A signal waits until all has started, so that there is only one way down.
     async with AsyncExitStack() as stack:
