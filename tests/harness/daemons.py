@@ -139,7 +139,9 @@ class Node(TowpathDaemon):
             status, location = self.status(), self.cluster.controller.settings.get("proxy_location")
             if location == "disabled" or (location and not self._in(location)):
                 return status["state"] == "ALIVE"
-            return status["proxy"]["state"] == "HEALTHY" and self.get("/-/healthz").status == 200
+            # The controller may find it healthy before the agent has told of it.
+            healthy = status["proxy"]["state"] == "HEALTHY" and status["proxy"]["pid"]
+            return healthy and self.get("/-/healthz").status == 200
 
         self.cluster.wait(ready, f"{self.name} to be ready")
         assert self.running, f"{self.name} exited with code {self.exit_code()}:\n{self.log}"
