@@ -1,10 +1,11 @@
 """Commands and revisions, on a fake clock."""
 
 import pytest
+from pydantic import ValidationError
 
 from tests.controller.world import World, spec
 from towpath.config.app import AppSpec
-from towpath.controller.decide import commands, reports
+from towpath.controller.decide import commands, nodes, reports
 from towpath.controller.decide.state import MAX_EVENTS, Refusal
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])
@@ -141,3 +142,47 @@ def test_revisions_events_and_views_stay_bounded(world):
     state = world.state
     left = (state.app_views, state.departures, state.healthy_since, state.placed_at, state.holds)
     assert not any(left)
+
+
+def test_an_app_has_all_of_idle_after_once_it_is_ready():
+    world = World()
+    world.apply(a=spec(replicas={"min": 0, "max": 1, "idle_after": 20}, env={"START": "19"}))
+    world.settle()
+    world.run(19)
+    assert world.app("a").state == "RUNNING"
+
+
+def test_an_app_made_again_under_its_name_inherits_no_load():
+    world = World()
+    app = spec(replicas={"min": 1, "max": 9})
+    world.apply(a=app)
+    world.settle()
+    world.nodes["n1"].waiting = {"a": 6}
+    world.nodes["n1"].requests.append(("10.0.0.1:30000", "a", world.now + 30))
+    world.run(2)
+    world.command(commands.delete, "a")
+    world.nodes["n1"].waiting = {}
+    world.run(2)
+    world.apply(a=app)
+    world.settle()
+    assert (world.app("a").desired, world.app("a").waiting, world.app("a").requests) == (1, 0, 0)
+
+
+def test_the_load_of_a_forgotten_node_is_forgotten():
+    world = World()
+    world.apply(a=spec(replicas={"min": 1, "max": 2, "scale_down_after": 20}))
+    world.nodes["n3"].waiting = {"a": 4}
+    world.run(30)
+    world.nodes["n3"].power_off()
+    world.run(6)
+    world.command(nodes.forget, "n3")
+    world.run(25)
+    assert world.app("a").desired == 1
+
+
+@pytest.mark.parametrize("fields", [{"canary": "99.9999999%"}, {"memory": "9999999TB"}])
+def test_a_spec_that_could_not_be_read_back_is_not_stored(world, fields):
+    with pytest.raises((Refusal, ValidationError), match=next(iter(fields))):
+        world.apply(a=spec(**fields))
+    world.start_controller()
+    assert world.state.apps["a"].spec == spec(replicas=2)

@@ -76,3 +76,8 @@ def test_an_app_at_zero_stays_there_until_a_request_waits():
     count, memory = autoscale(CONFIG, 0, None, load=0, certain=True, now=0)
     assert count == 0
     assert autoscale(CONFIG, count, memory, load=1, certain=True, now=1)[0] == 1
+
+
+def test_the_smallest_target_asks_for_no_more_than_max():
+    config = Autoscaling(max=3, target_ongoing_requests=1e-320)
+    assert autoscale(config, 1, None, load=1, certain=True, now=0)[0] == 3

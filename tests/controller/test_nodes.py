@@ -165,3 +165,10 @@ def test_a_node_that_clashes_with_the_others_is_refused(name, facts, remedy):
     world = World(1)
     with pytest.raises(Refusal, match=remedy):
         world.command(nodes.admit, name, world.nodes["n1"].facts.model_copy(update=facts))
+
+
+def test_facts_that_could_not_be_read_back_are_not_stored():
+    world = World(1)
+    facts = world.nodes["n1"].facts.model_copy(update={"cpus": float("inf")})
+    with pytest.raises(Refusal, match="cpus"):
+        world.command(nodes.admit, "n1", facts)

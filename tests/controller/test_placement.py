@@ -116,3 +116,29 @@ def test_what_does_not_fit_says_what_is_short():
     assert "short of CPUs (needs 1.5, 0.5 free)" in world.app("a").message
     assert "short of memory (needs 2048MiB, 1024MiB free)" in world.app("b").message
     assert "no node has the labels k=v" in world.app("c").message
+
+
+def readdress(node, address):
+    node.facts = node.facts.model_copy(update={"address": address})
+
+
+def test_a_replica_follows_its_node_to_a_new_address_with_no_room_to_surge():
+    world = world_of({"gpus": ["0"]})
+    world.apply(a=spec(gpus=1))
+    world.settle()
+    readdress(world.nodes["n1"], "10.0.9.9")
+    world.run(10)
+    assert [target["ip"] for target in world.targets("a").values()] == ["10.0.9.9"]
+
+
+def test_a_node_that_takes_over_an_address_gets_no_port_that_a_proxy_knows_there():
+    world = world_of({"labels": {"k": "a"}}, {})
+    world.apply(a=spec(node_labels={"k": "a"}))
+    world.settle()
+    world.nodes["n2"].agent_runs = False
+    readdress(world.nodes["n1"], "10.0.9.9")
+    readdress(world.add_node(labels={"k": "b"}), "10.0.0.1")
+    world.apply(b=spec(node_labels={"k": "b"}))
+    world.run(4)
+    assert ("10.0.0.1:30000", "a") in world.nodes["n2"].may_send_to()
+    assert [target["port"] for target in world.targets("b").values()] == [30001]

@@ -1,5 +1,6 @@
 """An app's status: its state, and in one sentence what it waits for."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from towpath.controller.decide.features import unsupported
@@ -58,21 +59,26 @@ def _lag(state: State, position: int, slowest: tuple[int, str] | None) -> Wait |
     node = slowest[1]
     if state.silent(node):
         remedy = f"restart its agent, or stop its proxy and run `towpath forget {node}`"
-        return Wait(
-            f"node {node} is silent, and lacks the change; {remedy}", state.nodes[node].lost
-        )
+        return Wait(f"node {node} is silent, and lacks the change; {remedy}", state.overdue(node))
     if error := state.node_views[node].proxy.error:
         return Wait(f"the proxy on node {node} cannot apply the change: {error}", True)
     return Wait(f"the proxy on node {node} has yet to apply the change")
 
 
+def stranded(state: State, replicas: Iterable[ReplicaRecord]) -> Wait | None:
+    """Replicas that can be neither started nor stopped, on a node that is not declared lost."""
+    for replica in replicas:
+        if state.overdue(node := replica.node) and not state.nodes[node].lost:
+            remedy = f"restart its agent, or run `towpath forget {node}`"
+            return Wait(f"node {node} is silent; {remedy}", True)
+    return None
+
+
 def _trouble(state: State, wanted: list[ReplicaRecord], output: bool) -> Wait | None:
     """The most telling thing about the replicas that are not ready."""
-    found = None
-    for replica in wanted:
+    found, unready = None, [replica for replica in wanted if not replica.ready]
+    for replica in unready:
         report = state.report_of(replica)
-        if replica.ready:
-            continue
         if failure := lasting_failure(state, replica):
             return Wait(f"replica {replica.id} {_told(failure, output)}", True)
         if report and report.failure and report.phase != "unhealthy":
@@ -81,11 +87,27 @@ def _trouble(state: State, wanted: list[ReplicaRecord], output: bool) -> Wait | 
             found = Wait(f"node {replica.node} is silent")
         elif found is None and report and report.phase == "unhealthy":
             found = Wait(f"replica {replica.id} fails its health check")
-    return found
+    return stranded(state, unready) or found
 
 
-def _state(state: State, app: AppRecord, wanted: list[ReplicaRecord], failing: bool) -> AppState:
+def app_wait(
+    state: State, name: str, slowest: tuple[int, str] | None = None, *, with_output: bool = False
+) -> Wait | None:
+    view, replicas = state.app_views[name], state.replicas_of(name)
+    if name not in state.apps:
+        departure = state.departures.get(f"app/{name}")
+        lag = _lag(state, departure.position or 0, slowest) if departure else None
+        return lag or stranded(state, replicas) or Wait("its replicas are leaving")
+    wait = view.wait or _lag(state, view.position, slowest)
+    wanted = [replica for replica in replicas if replica.stage == "wanted"]
+    if wait and (trouble := _trouble(state, wanted, with_output)):
+        return Wait(f"{wait.reason}; {trouble.reason}", wait.blocked or trouble.blocked)
+    return wait
+
+
+def _state(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> AppState:
     wait = state.app_views[app.name].wait
+    failing = any(not replica.ready and lasting_failure(state, replica) for replica in wanted)
     ready = sum(replica.ready for replica in wanted)
     if state.cluster.shutdown in ("replicas", "done"):
         return "STOPPED"
@@ -135,18 +157,12 @@ def app_status(
     app, view = state.apps.get(name), state.app_views[name]
     running, replicas = view.running(), state.replicas_of(name)
     shown = {r.id: _replica(state, r, running.get(r.id, 0), with_output) for r in replicas}
+    wait = app_wait(state, name, slowest, with_output=with_output)
+    message, blocked = (wait.reason, wait.blocked) if wait else ("", False)
     if app is None:
-        departure = state.departures.get(f"app/{name}")
-        lag = _lag(state, departure.position or 0, slowest) if departure else None
-        lag = lag or Wait("its replicas are leaving")
-        return AppStatus(state="DELETING", replicas=shown, message=lag.reason, blocked=lag.blocked)
+        return AppStatus(state="DELETING", replicas=shown, message=message, blocked=blocked)
 
     wanted = [replica for replica in replicas if replica.stage == "wanted"]
-    trouble = _trouble(state, wanted, with_output)
-    wait = view.wait or _lag(state, view.position, slowest)
-    if wait and trouble:
-        wait = Wait(f"{wait.reason}; {trouble.reason}", wait.blocked or trouble.blocked)
-    message = wait.reason if wait else ""
     if app.failed:
         told = _told(app.failed.failure, with_output)
         message = f"revision {app.failed.number} was rolled back, as it {told}"
@@ -156,10 +172,10 @@ def app_status(
             "until `towpath promote` or `towpath rollback`"
         )
     return AppStatus(
-        state=_state(state, app, wanted, bool(trouble and trouble.blocked)),
+        state=_state(state, app, wanted),
         message=message,
         settled=wait is None,
-        blocked=bool(wait and wait.blocked),
+        blocked=blocked,
         replicas=shown,
         desired=len(app.spec.targets) if app.spec.targets is not None else app.count,
         route=app.spec.route_prefix(name) if "http" in app.protocols else None,

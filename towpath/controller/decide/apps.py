@@ -35,10 +35,11 @@ def reconcile_app(state: State, name: str) -> None:
 
 def _forget_once_gone(state: State, name: str) -> None:
     """A deleted app stays in status until its replicas have ended and no proxy routes to it."""
-    if state.replicas_of(name):
-        state.app_views.setdefault(name, AppView())  # A new leader knows it only by them.
+    leaving = state.replicas_of(name)
+    if not leaving and name not in state.app_views:
         return
-    if name not in state.app_views:
+    state.app_views[name] = AppView()  # An app that takes the name inherits no figures.
+    if leaving:
         return
     position = state.departure(f"app/{name}", ("app", name)).position
     if position is None:
@@ -59,9 +60,9 @@ def _autoscale(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> App
     # An app is not idle before it has had the chance to serve.
     warming = any(not replica.served and not lasting_failure(state, replica) for replica in wanted)
     warming |= app.count > 0 and (not wanted or (app.rolling and not app.in_canary))
+    if warming and app.name not in state.short:
+        view.touch(state.now + state.settings.report_interval)
     memory = view.autoscaler
-    if memory and warming and app.name not in state.short:
-        memory = memory.touched(state.now + state.settings.report_interval)
     count, after = autoscale(config, app.count, memory, load=load, certain=True, now=state.now)
     if count < app.count and (unheard := _unheard_proxy(state)):
         count, after = autoscale(config, app.count, memory, load=load, certain=False, now=state.now)
@@ -104,7 +105,6 @@ def _member(state: State, app: AppRecord, replica: ReplicaRecord, running: int) 
         since, _ = state.healthy_since.get(replica.id, (math.inf, 0))
         if not (proven := state.now >= since + app.spec.min_healthy):
             state.agenda.add_at(since + app.spec.min_healthy, "app", app.name)
-    fits = has_labels(node, app.spec.node_labels) and replica.ip == node.facts.address
     return Member(
         id=replica.id,
         revision=replica.revision,
@@ -113,7 +113,7 @@ def _member(state: State, app: AppRecord, replica: ReplicaRecord, running: int) 
         node=replica.node,
         zone=node.facts.zone or "",
         running=running,
-        misplaced=replica.moving or node.draining or not fits,
+        misplaced=replica.moving or node.draining or not has_labels(node, app.spec.node_labels),
         lost=node.lost,
     )
 
@@ -160,7 +160,7 @@ def _why_leaving(state: State, app: AppRecord, goal: Goal, member: Member) -> st
     if state.replicas[member.id].moving:
         return "it has been replaced on a node where the app had fewer"
     if member.misplaced:
-        return "its node's labels or address no longer fit"
+        return "its node's labels no longer fit"
     return f"revision {member.revision} needs only {goal.wanted[member.revision]}"
 
 

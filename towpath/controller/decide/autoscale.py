@@ -17,10 +17,6 @@ class Autoscaler:
     peaks: tuple[tuple[int, float], ...] = ()
     """Higher needs, each with the time at which it ended. Needs fall as times rise."""
 
-    def touched(self, now: float) -> "Autoscaler":
-        """After a request that began and ended between two samples."""
-        return Autoscaler(self.need, self.busy, now, self.peaks)
-
     def next_change(self, config: Autoscaling) -> float:
         """When the count would fall if the load stayed as it is."""
         times = [ended + config.scale_down_after for _, ended in self.peaks[:1]]
@@ -45,7 +41,7 @@ def autoscale(
     """
     memory = memory or Autoscaler(count, False, now)
     least = max(config.min, min(count, 1))
-    need = min(max(math.ceil(load / config.target_ongoing_requests), least), config.max)
+    need = math.ceil(min(max(load / config.target_ongoing_requests, least), config.max))
     if not certain:
         need = max(need, count)
     busy = load > 0 or not certain

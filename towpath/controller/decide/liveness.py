@@ -15,31 +15,29 @@ def most_are_silent(state: State) -> bool:
 
 
 def reconcile_liveness(state: State, _: str = "") -> None:
-    timeout_s = state.settings.node_timeout
-    overdue = [name for name in _present(state) if state.silence(name) >= timeout_s]
     if state.cluster.restored:
-        _await_reports(state, overdue)
-    if _suspects_itself(state, bool(overdue)):
+        _await_reports(state)
+    if _suspects_itself(state):
         state.agenda.add_at(state.now + state.settings.report_interval / 2, "liveness")
         return
-    for name in overdue:
-        if state.silence(name) >= timeout_s:
+    for name in _present(state):
+        if state.overdue(name):
             _lose(state, name)
     if present := _present(state):
-        left_s = timeout_s - max(state.silence(name) for name in present)
+        left_s = state.settings.node_timeout - max(state.silence(name) for name in present)
         state.agenda.add_at(state.now + max(left_s, 0.001), "liveness")
 
 
-def _await_reports(state: State, overdue: list[str]) -> None:
+def _await_reports(state: State) -> None:
     """A backup may name a port that has since gone to another app, which only its node knows."""
     for name in _present(state):
-        if state.node_views[name].report is None and name not in overdue:
+        if state.node_views[name].report is None and not state.overdue(name):
             state.agenda.add_after(name, ("liveness", ""))
             return
     state.put(state.cluster.but(restored=False))
 
 
-def _suspects_itself(state: State, overdue: bool) -> bool:
+def _suspects_itself(state: State) -> bool:
     if not most_are_silent(state):
         if state.suspicious_since is not None:
             # The rest get a whole timeout of their own to find the way back.
@@ -47,7 +45,7 @@ def _suspects_itself(state: State, overdue: bool) -> bool:
             state.note("resume decisions", "most nodes report again")
         return False
     if state.suspicious_since is None:
-        if not overdue:
+        if not any(map(state.overdue, _present(state))):
             return False
         state.suspicious_since = state.now
         state.note("suspend decisions", "most nodes fell silent at once")
@@ -62,11 +60,7 @@ def _suspects_itself(state: State, overdue: bool) -> bool:
 def _lose(state: State, name: str) -> None:
     state.put(state.nodes[name].but(lost=True))
     state.note("lose node", f"it has been silent for {state.silence(name):.0f}s", node=name)
-    view = state.node_views[name]
-    for app in view.report.traffic if view.report else ():
-        if app in state.apps:
-            state.app_views[app].traffic.pop(name, None)
-            state.agenda.add("app", app)
+    state.forget_traffic(name)
     for replica in state.replicas_on(name):
         state.agenda.add("app", replica.app)
     state.agenda.add("node", name)

@@ -52,7 +52,7 @@ def admit(state: State, name: str, facts: NodeFacts) -> None:
     old = state.nodes.get(name)
     if old is None or old.facts != facts:
         _check_newcomer(state, name, facts)
-    state.put(old.but(facts=facts, lost=False) if old else NodeRecord(name=name, facts=facts))
+    state.put_checked((old or NodeRecord(name=name, facts=facts)).but(facts=facts, lost=False))
     if old is None:
         state.note("add node", f"its agent reported from {facts.address}", node=name)
     elif old.lost:
@@ -113,6 +113,7 @@ def forget(state: State, name: str) -> None:
     for replica in state.replicas_on(name):
         replicas.remove(state, replica)
     state.drop(node)
+    state.forget_traffic(name)
     state.note("forget node", "an operator asked", node=name)
     state.agenda.add("homes")
     state.agenda.add("shutdown")

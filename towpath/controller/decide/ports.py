@@ -21,7 +21,8 @@ def free_port(state: State, node: NodeRecord, protocol: Protocol) -> int | None:
     facts = node.facts
     taken = {facts.agent_port, facts.peer_port, *facts.public_ports.values()}
     taken.update(hold.port for hold in state.holds_at(facts.address))
-    taken.update(port for each in state.replicas_on(node.name) for port in each.ports.values())
+    for replica in (*state.replicas_on(node.name), *state.replicas_at(facts.address)):
+        taken.update(replica.ports.values())
     return next((p for p in ports_in(range_of(state.settings, protocol)) if p not in taken), None)
 
 

@@ -123,7 +123,7 @@ def _while_draining(state: State, node: NodeRecord) -> Move | None:
     view, name = state.node_views[node.name], node.name
     state.agenda.add_after(name, ("node", name))
     if not view.proxy.draining:
-        view.wait = Wait("its agent has not yet begun to drain the proxy", state.silent(name))
+        view.wait = Wait("its agent has not yet begun to drain the proxy")
         return None
     # The period runs from when `/-/healthz` really fails.
     since = state.departure(node.path, ("node", name)).since
@@ -133,6 +133,8 @@ def _while_draining(state: State, node: NodeRecord) -> Move | None:
         return None
     if node.draining and state.cluster.shutdown == "no" and state.count_on(name):
         return None
+    if state.silent(name):
+        return None  # Its last word on requests is old, and nobody would stop the proxy.
     if (user := _who_forwards(state, node)) is None and view.proxy.idle:
         return DRAINED, "it is idle"
     # One endless connection must not hold a node forever.

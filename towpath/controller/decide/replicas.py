@@ -37,6 +37,7 @@ def retire(state: State, replica: ReplicaRecord, drain_timeout_s: float, reason:
     state.put(replica.but(stage=stage, ready=False, drain_timeout_s=drain_timeout_s))
     state.note("drain replica" if replica.served else "stop replica", reason, replica=replica)
     state.agenda.add("app", replica.app)
+    state.room_appeared()  # Not yet, but what waits for room may no longer be blocked.
 
 
 def remove(state: State, replica: ReplicaRecord) -> None:
@@ -51,6 +52,10 @@ def remove(state: State, replica: ReplicaRecord) -> None:
 def observe(state: State, app: AppRecord, replica: ReplicaRecord) -> None:
     """Publish or withdraw a wanted replica, by what its node says."""
     node, view = state.nodes[replica.node], state.node_views[replica.node]
+    if replica.ip != node.facts.address:
+        # Its agent now starts and probes it at the new address, so health says nothing of this one.
+        retire(state, replica, app.spec.drain_timeout, "its node has another address")
+        return
     if node.lost:
         # Only its agent may have gone, so it serves on until it is replaced or stops answering.
         alive = answers(state, node) if node.runs_proxy else view.replicas_answer
@@ -91,6 +96,8 @@ def _publish(state: State, app: AppRecord, replica: ReplicaRecord, report: Repli
         info = ReplicaInfo(model_ids=report.info.model_ids, metadata=report.info.metadata)
     if not replica.ready or info != replica.info:
         state.put(replica.but(ready=True, served=True, info=info))
+    if not replica.served:
+        state.app_views[app.name].touch(state.now)
     if not replica.ready:
         state.note("publish replica", "it passed its health check", replica=replica)
     if (placed_at := state.placed_at.pop(replica.id, None)) is not None:

@@ -32,7 +32,8 @@ def take_report(state: State, name: str, report: Report, applied: int, saved: in
     if _outdated(state, name, report):
         return
     view = state.node_views[name]
-    last, was_silent = view.report, state.silent(name)
+    # Not `state.silent`, which a pause or the end of a suspicion clears without waking anything.
+    last, was_silent = view.report, state.now - view.seen_at > state.silent_after_s
     news = last is None or was_silent or last.proxy != report.proxy
     news |= (applied, saved) != (view.applied, view.saved)
     view.report, view.seen_at, view.applied, view.saved = report, state.now, applied, saved
@@ -77,8 +78,8 @@ def _take_traffic(state: State, node: str, name: str, traffic: AppTraffic | None
             + traffic.revisions.get(kept.number, Counts())
             for kept in app.revisions
         }
-        if view.autoscaler and traffic.total.requests:
-            view.autoscaler = view.autoscaler.touched(state.now)
+        if traffic.total.requests:
+            view.touch(state.now)  # They may have begun and ended between two samples.
     if isinstance(app.spec.replicas, Autoscaling):
         state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
 
@@ -87,6 +88,5 @@ def wake(state: State, name: str) -> None:
     """A client waits for a replica without sending a request, which counts as one that came."""
     view = state.app_views[name]
     if view.autoscaler:
-        view.autoscaler = view.autoscaler.touched(state.now)
         view.woken = True
         state.agenda.add("app", name)

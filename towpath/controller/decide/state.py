@@ -6,10 +6,10 @@ No time is stored. A new leader starts every timer afresh, which only ever makes
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import JsonValue, ValidationError
 
 from towpath.config.settings import ClusterSettings
 from towpath.controller.decide.agenda import Agenda, Topic
@@ -86,6 +86,11 @@ class AppView:
     def waiting(self) -> int:
         return sum(traffic.waiting for traffic in self.traffic.values())
 
+    def touch(self, now: float) -> None:
+        """The app's idle time begins no sooner than this."""
+        if self.autoscaler:
+            self.autoscaler = replace(self.autoscaler, active_at=now)
+
     def running(self) -> dict[str, int]:
         counts: dict[str, int] = defaultdict(int)
         for traffic in self.traffic.values():
@@ -111,6 +116,7 @@ class State(Tables):
     ) -> None:
         super().__init__(records)
         self.settings, self.now, self.wall = settings, now, wall
+        self.silent_after_s = 2.5 * settings.report_interval
         self.agenda = Agenda()
         self.node_views: defaultdict[str, NodeView] = defaultdict(
             lambda: NodeView(self.now, self.now)
@@ -142,7 +148,22 @@ class State(Tables):
 
     def silent(self, node: str) -> bool:
         """It has missed two reports."""
-        return self.nodes[node].lost or self.silence(node) > 2.5 * self.settings.report_interval
+        return self.nodes[node].lost or self.silence(node) > self.silent_after_s
+
+    def overdue(self, node: str) -> bool:
+        """It is lost, or would be if this controller did not suspect itself."""
+        return self.nodes[node].lost or self.silence(node) >= self.settings.node_timeout
+
+    def put_checked(self, record: Record) -> None:
+        """For values from outside. A record that cannot be read back would stop the next leader."""
+        try:
+            record.model_validate_json(record.text())
+        except ValidationError as error:
+            name = error.errors()[0]["loc"][-1]
+            raise Refusal(
+                422, f"The {name} of {record.key} is too large or too precise to store; round it."
+            ) from None
+        self.put(record)
 
     def report_of(self, replica: ReplicaRecord) -> ReplicaReport | None:
         report = self.node_views[replica.node].report
@@ -158,6 +179,11 @@ class State(Tables):
         for app in sorted(self.short):
             self.agenda.add("app", app)
         self.short.clear()
+
+    def forget_traffic(self, node: str) -> None:
+        for app, view in self.app_views.items():
+            if view.traffic.pop(node, None):
+                self.agenda.add("app", app)
 
     def new_replica_id(self, app: str) -> str:
         while True:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Literal
 
 from towpath.config.units import join_address
-from towpath.controller.decide.app_status import app_status
+from towpath.controller.decide.app_status import app_status, app_wait, stranded
 from towpath.controller.decide.confirm import may_route, slowest
 from towpath.controller.decide.proxies import why_unwanted
 from towpath.controller.decide.records import NodeRecord
@@ -18,21 +18,22 @@ _CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", 
 
 def _replicas_wait(state: State, node: NodeRecord) -> Wait | None:
     there = state.replicas_on(node.name)
-    for replica in there:
-        wait = state.app_views[replica.app].wait
-        if replica.stage == "wanted" and wait and wait.blocked:
-            return Wait(f"app {replica.app}: {wait.reason}", True)
-    return Wait(f"replicas that have yet to leave it: {len(there)}") if there else None
+    if not there:
+        return None
+    for app in sorted({replica.app for replica in there if replica.stage == "wanted"}):
+        if (wait := app_wait(state, app)) and wait.blocked:
+            return Wait(f"app {app}: {wait.reason}", True)
+    return stranded(state, there) or Wait(f"replicas that have yet to leave it: {len(there)}")
 
 
 def _proxy_wait(state: State, node: NodeRecord) -> Wait | None:
     view, unwanted = state.node_views[node.name], why_unwanted(state, node)
-    if unwanted and node.lost:
-        return (
-            Wait("its agent is lost and its proxy runs", True) if may_route(state, node) else None
-        )
     if unwanted and not may_route(state, node):
-        return None if view.report else Wait("it has yet to report")
+        if view.report or node.lost:
+            return None
+        return Wait("it has yet to report", state.overdue(node.name))
+    if unwanted and state.silent(node.name):
+        return Wait("its agent does not report, and its proxy may run", state.overdue(node.name))
     if not unwanted and node.proxy is ProxyState.HEALTHY:
         return Wait("its proxy has yet to stop draining") if view.proxy.draining else None
     if view.proxy.error:
@@ -48,7 +49,7 @@ def _node(state: State, node: NodeRecord, ports_held: int) -> NodeStatus:
         shown = "DRAINING" if wait else "DRAINED"
     elif state.silent(node.name):
         shown = "LOST" if node.lost else "SILENT"
-        wait = Wait("its agent does not report", node.lost)
+        wait = Wait("its agent does not report", state.overdue(node.name))
     parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
     if ports_held and node.lost:
         parts.append(f"it holds back {ports_held} ports until it returns or is forgotten")
@@ -81,7 +82,8 @@ def _shutdown_wait(state: State) -> Wait | None:
         wait = _proxy_wait(state, state.nodes[left[0]]) or Wait("its proxy has yet to stop")
         return Wait(f"node {left[0]}: {wait.reason}", wait.blocked)
     if state.cluster.shutdown in ("proxies", "replicas"):
-        return Wait(f"replicas that have yet to stop: {len(state.replicas)}")
+        stopping = Wait(f"replicas that have yet to stop: {len(state.replicas)}")
+        return stranded(state, state.replicas.values()) or stopping
     return None
 
 

@@ -19,7 +19,7 @@ from towpath.controller.decide.records import (
     TokenRecord,
 )
 from towpath.controller.decide.shutdown import reconcile_shutdown
-from towpath.controller.decide.state import State
+from towpath.controller.decide.state import State, Wait
 from towpath.controller.decide.tables import Edit
 from towpath.model.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
 
@@ -65,7 +65,10 @@ def decide(state: State) -> None:
 
 def abandon(state: State) -> None:
     """The journal could not be stored."""
+    apps, _, _ = _touched(state, state.journal)
     state.undo()
+    for name in apps & state.apps.keys():
+        state.app_views[name].wait = Wait("the controller cannot store its next step", True)
     for name in state.node_views.keys() - state.nodes.keys():
         del state.node_views[name]
     for key in state.unstamped:
@@ -169,5 +172,3 @@ def _forget_views(state: State, edits: Iterable[Edit]) -> None:
         elif isinstance(old, NodeRecord):
             state.node_views.pop(old.name, None)
             state.departures.pop(f"home/{old.name}", None)
-            for view in state.app_views.values():
-                view.traffic.pop(old.name, None)

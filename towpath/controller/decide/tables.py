@@ -50,7 +50,8 @@ class Tables:
             EventRecord.TABLE: self.events,
             PortHold.TABLE: self.holds,
         }
-        self._of_app, self._on_node, self._holds_at = Index(), Index(), Index()
+        self._of_app, self._on_node, self._at_ip = Index(), Index(), Index()
+        self._holds_at = Index()
         self.journal: list[Edit] = []
         for record in records:
             self._swap(None, record)
@@ -60,6 +61,10 @@ class Tables:
 
     def replicas_on(self, node: str) -> list[ReplicaRecord]:
         return list(self._on_node.get(node, {}).values())
+
+    def replicas_at(self, ip: str) -> list[ReplicaRecord]:
+        """Not always those of the node that has this address now."""
+        return list(self._at_ip.get(ip, {}).values())
 
     def count_on(self, node: str) -> int:
         return len(self._on_node.get(node, ()))
@@ -113,6 +118,7 @@ class Tables:
             case ReplicaRecord():
                 self._of_app[record.app][record.id] = record
                 self._on_node[record.node][record.id] = record
+                self._at_ip[record.ip][record.id] = record
             case PortHold():
                 self._holds_at[record.ip][record.key] = record
             case AppRecord():
@@ -126,6 +132,7 @@ class Tables:
             case ReplicaRecord():
                 self._of_app.discard(record.app, record)
                 self._on_node.discard(record.node, record)
+                self._at_ip.discard(record.ip, record)
             case PortHold():
                 self._holds_at.discard(record.ip, record)
             case AppRecord():
