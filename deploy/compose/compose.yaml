@@ -4,8 +4,6 @@
 #   docker compose up --build --detach
 #   curl http://127.0.0.1:8001/hello
 
-name: towpath
-
 x-environment: &environment
   TOWPATH_TOKEN: ${TOWPATH_TOKEN:?set it to a long random string}
   TOWPATH_CONTROLLER: http://controller:7400
