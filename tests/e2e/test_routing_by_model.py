@@ -167,9 +167,11 @@ def test_a_model_spills_over_at_busy_at_without_a_limit(shared):
     shared.deploy("chat", telling(balance="model", replicas=2, busy_at=3))
     loaded, other = replicas = shared.replicas("chat")
     tell_models(shared, "chat", loaded, ["m"])
-    shared.settle("chat")
-    sent = send_through([shared.node], 5, "/chat?hold", json={"model": "m"})
-    shared.wait(lambda: sum(running(replicas)) == 5, "all to run")
+    body, sent = {"model": "m"}, []
+    shared.wait(lambda: served_by([shared.node], "/chat", json=body) == {loaded.id}, "the proxy")
+    for _ in range(5):
+        sent.append(later(shared.node.post, "/chat?hold", json=body))
+        shared.wait(lambda: sum(running(replicas)) == len(sent), "the request to run")
     assert running([loaded, other]) == [3, 2]
     release(replicas)
     assert statuses(sent) == {200}
