@@ -4,6 +4,7 @@ import asyncio
 
 import grpc
 import pytest
+import trustme
 
 from tests.haproxy.rig import KEYS, route, until
 from towpath.model.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
@@ -97,6 +98,17 @@ async def test_calls_are_routed_by_metadata_which_one_app_does_not_need(node, se
     assert await say(channel) == b"b"
     assert await failure(say(channel, b"fail")) == (Code.INVALID_ARGUMENT, "as asked")
     assert "app=other replica=b " in (node.directory / "access.log").read_text()
+
+
+async def test_calls_pass_over_tls(new_node, services, tmp_path):
+    authority, path = trustme.CA(), tmp_path / "site.pem"
+    node = new_node(tls_cert=[path])
+    authority.issue_cert(node.ip).private_key_and_cert_chain_pem.write_to_path(path)
+    await node.serve(app(services[:1]))
+    credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    direct = [("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.secure_channel(f"{node.ip}:19443", credentials, direct) as channel:
+        assert await say(channel) == b"a"
 
 
 async def test_calls_share_connections_and_may_be_large(node, services, connect):

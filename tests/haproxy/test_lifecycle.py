@@ -227,6 +227,14 @@ async def test_a_frozen_worker_is_an_error_and_can_be_killed(node, a, monkeypatc
     assert await node.status("/new") == 200
 
 
+async def test_a_frozen_master_does_not_hide_a_worker_that_serves(node, a):
+    await node.serve(route("app", [a]))
+    os.kill(node.proxy.pid, signal.SIGSTOP)
+    await until(lambda: psutil.Process(node.proxy.pid).status() == "stopped")
+    await node.echo("/app")
+    assert (await node.proxy.sample()).arrived == 1
+
+
 async def test_a_busy_port_is_named_with_its_flag(node):
     with socket.create_server((node.ip, 18000)), pytest.raises(ProxyError, match="--http-port"):
         node.proxy.preflight()

@@ -1,7 +1,7 @@
 """Private. Target groups in, a running HAProxy out.
 
-`records`, `layout`, `diff`, `render`, `replies` and `traffic` are pure. `admin`, `process`,
-`worker` and `certificates` touch sockets, processes and files, and `proxy` joins the two.
+`layout`, `records`, `diff`, `commands`, `render`, `replies`, `routes` and `traffic` are pure. The
+others touch sockets, processes and files, and `proxy` joins the two.
 """
 
 from towpath.haproxy.proxy import HAProxy

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import re
-import shutil
 import signal
 import subprocess
 from collections.abc import Callable
@@ -22,34 +20,8 @@ from towpath.system.process import ProcessId
 
 ACCESS_LOG = "access.log"
 OWN_LOG = "haproxy.log"
-OLDEST = (2, 6)
 START_TIMEOUT_S = 30.0
 STOP_TIMEOUT_S = 2.0
-
-_REMEDY = "install HAProxy 2.6 or later (apt install haproxy), or name it with --haproxy-binary"
-
-
-def find_program(binary: str) -> str:
-    """The full path of an HAProxy that can do the job."""
-    # Distributions put it in sbin, which is not on an ordinary user's path.
-    search = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
-    if not (path := shutil.which(binary, path=search)):
-        raise ProxyError(f"Cannot find the program {binary}; {_REMEDY}.")
-    try:
-        output = subprocess.run(
-            [path, "-vv"], capture_output=True, text=True, errors="replace", timeout=10
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ProxyError(f"Cannot run {path} ({error}); {_REMEDY}.") from error
-    version = re.match(r"HA-?Proxy version (\d+)\.(\d+)", output)
-    if not version:
-        raise ProxyError(f"{path} is not HAProxy; {_REMEDY}.")
-    if (int(version[1]), int(version[2])) < OLDEST:
-        raise ProxyError(f"{path} is HAProxy {version[1]}.{version[2]}, too old; {_REMEDY}.")
-    for feature in ("LUA", "OPENSSL"):
-        if not re.search(rf"\+{feature}\b", output):
-            raise ProxyError(f"{path} was built without USE_{feature}; {_REMEDY}.")
-    return str(Path(path).absolute())
 
 
 class Master:
@@ -119,6 +91,8 @@ class Master:
             )
 
     async def processes(self) -> replies.Processes:
+        if self._process and self._process.frozen:  # Its worker may well be serving.
+            self._process.send(signal.SIGCONT)
         found = replies.processes(await self._admin.ask_master("show proc"))
         if found.current is None and found.failed:
             # After a failed reload, the worker that serves on is listed among the old ones.

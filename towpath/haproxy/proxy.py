@@ -2,9 +2,8 @@
 
 import os
 import subprocess
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
@@ -19,13 +18,15 @@ from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
 from towpath.haproxy.files import write_files, writing
 from towpath.haproxy.layout import OWNERS, PINS, STATE, Layout
-from towpath.haproxy.process import ACCESS_LOG, OWN_LOG, Master, find_program
+from towpath.haproxy.process import ACCESS_LOG, OWN_LOG, Master
+from towpath.haproxy.program import check_ports, find_program
 from towpath.haproxy.records import Site
 from towpath.haproxy.render import CONFIG, Frame, listeners, render
+from towpath.haproxy.routes import Routes
+from towpath.haproxy.upkeep import Upkeep
 from towpath.haproxy.workers import Workers
 from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
 from towpath.system.logfile import rotate
-from towpath.system.network import try_bind
 
 log = structlog.get_logger()
 
@@ -34,7 +35,6 @@ AUDIT_INTERVAL_S = 10.0
 RELOAD_RETRY_S = 10.0
 UPKEEP_SHARE = 0.003
 """The most of its time that the agent spends on audits, and ten times that on writing files."""
-_PORT_FLAGS = {"grpcs": "grpc-tls"}
 
 
 class HAProxy:
@@ -53,13 +53,11 @@ class HAProxy:
         self._trusted = False
         """The worker has just what the layout says. If not, it is read before the next change."""
         self._options: ProxyOptions | None = None
-        self._routes: dict[str, Route] = {}
-        self._addresses: Counter[str] = Counter()
+        self._routes = Routes()
         self._frame: tuple[ClusterSettings, Frame] | None = None
         self._reloads: Counter[str] = Counter()
-        self._faults: dict[str, str] = {}
+        self._upkeep = Upkeep()
         self._unsaved = False
-        self._due = dict.fromkeys(("save", "audit", "reload"), 0.0)
 
     @property
     def pid(self) -> int | None:
@@ -71,7 +69,7 @@ class HAProxy:
 
     @property
     def warning(self) -> str | None:
-        faults = [*self._faults.values(), *(each.fault for each in self._certificates)]
+        faults = [*self._upkeep.faults.values(), *(each.fault for each in self._certificates)]
         return " ".join(filter(None, faults)) or None
 
     async def adopt(self) -> dict[str, tuple[str, str]]:
@@ -88,7 +86,7 @@ class HAProxy:
         _ = self._program
         if self.pid is None:
             self._prepare_certificates()
-            self._check_ports(listeners(self._setup))
+            check_ports(listeners(self._setup))
 
     async def sync(
         self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
@@ -97,7 +95,8 @@ class HAProxy:
             routes, changed = {}, None
         if options != self._options:
             changed = None
-        self._remember(options, routes, changed)
+        self._options = options
+        self._routes.update(routes, changed)
         if self.pid is None:
             await self._start()
         else:
@@ -108,7 +107,7 @@ class HAProxy:
             return Sample()
         await self._follow()
         differ = self._differ
-        sample, readings = await self._workers.measure(differ, self._routes)
+        sample, readings = await self._workers.measure(differ, self._routes.by_group)
         with self._changing():
             cleanup = await self._workers.count_pins(differ, sample)
             owners = {differ.layout.maps[OWNERS].get(backend) for backend in differ.leaving}
@@ -117,30 +116,30 @@ class HAProxy:
             await self._send(cleanup)
             await self._send(await self._workers.delete_servers(differ, readings))
         if cleanup:  # A target may have been waiting for its requests in another backend to end.
-            await self._converge({key for key in owners if key in self._routes})
+            await self._converge({key for key in owners if key in self._routes.by_group})
         for backend in self._differ.leaving:
             servers = self._differ.layout.backends[backend].values()
             sample.known.update(server.address for server in servers if server.state != "maint")
-        sample.busy = {address for address in sample.busy if address not in self._addresses}
-        sample.known = {a for a in sample.known if a not in self._addresses} | sample.busy
+        sample.busy = self._routes.former(sample.busy)
+        sample.known = self._routes.former(sample.known) | sample.busy
         return sample
 
     async def maintain(self) -> None:
         if self.pid is None or self._options is None:
             return
-        with self._noting("logs"), writing(self._directory):
+        with self._upkeep.noting("logs"), writing(self._directory):
             for name in (ACCESS_LOG, OWN_LOG):
                 rotate(self._directory / name, self._options.settings.log_file_size)
-        with self._noting("certificates"), writing(self._directory):
+        with self._upkeep.noting("certificates"), writing(self._directory):
             if not self._outdated and any([await c.renew(self._admin) for c in self._certificates]):
                 await self.reload("certificate")
-        if time.monotonic() >= self._due["audit"]:
-            with self._paced("audit", UPKEEP_SHARE, AUDIT_INTERVAL_S):
+        if self._upkeep.due("audit"):
+            with self._upkeep.paced("audit", UPKEEP_SHARE, AUDIT_INTERVAL_S):
                 await self._audit()
         if self._outdated:
             await self._converge(set())
-        elif self._unsaved and self._trusted and time.monotonic() >= self._due["save"]:
-            with self._paced("save", UPKEEP_SHARE * 10), self._noting("files"):
+        elif self._unsaved and self._trusted and self._upkeep.due("save"):
+            with self._upkeep.paced("save", UPKEEP_SHARE * 10), self._upkeep.noting("files"):
                 write_files(self._directory, render(self._wanted_frame, self._differ.layout))
                 self._unsaved = False
 
@@ -190,25 +189,12 @@ class HAProxy:
 
     async def detach(self) -> None:
         if self.pid and self._unsaved and self._trusted and not self._outdated:
-            with self._noting("files"):
+            with self._upkeep.noting("files"):
                 write_files(self._directory, render(self._wanted_frame, self._differ.layout))
         self._master.detach()
         if self._doorbell:
             self._doorbell.close()
             self._doorbell = None
-
-    def _remember(
-        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
-    ) -> None:
-        self._options = options
-        for key in {*self._routes, *routes} if changed is None else changed:
-            for address in _addresses(self._routes.pop(key, None)):
-                self._addresses[address] -= 1
-                if not self._addresses[address]:
-                    del self._addresses[address]
-            if route := routes.get(key):
-                self._routes[key] = route
-                self._addresses.update(_addresses(route))
 
     async def _start(self) -> None:
         await self._master.kill()
@@ -220,18 +206,18 @@ class HAProxy:
         with writing(self._directory):
             await self._master.start(self._program)
         await self._began()
-        log.info("proxy started", pid=self.pid, groups=len(self._routes))
+        log.info("proxy started", pid=self.pid, groups=len(self._routes.by_group))
 
     def _rebuild(self) -> dict[str, str]:
         """Make the layout that of a new worker, and return the files for one."""
         assert self._options is not None
-        self._trusted = False
+        self._trusted, self._unsaved = False, True
         layout, frame = self._differ.layout, self._wanted_frame
         layout.maps[STATE]["frame"] = frame.fingerprint
         self._differ = Differ(layout, self._site)
         # Twice, since dropping what is leaving lets in the targets that waited for it.
         for _ in range(2):
-            self._differ.update(self._options, self._routes, None)
+            self._differ.update(self._options, self._routes.by_group, None)
             if not self._differ.leaving:
                 break
             self._differ.settle()
@@ -242,8 +228,8 @@ class HAProxy:
         self._workers.current.layout = self._differ.layout
         self._differ.layout.outgrown = self._unsaved = False
         self._trusted = True
-        self._faults.pop("reload", None)
-        self._due["audit"] = time.monotonic() + AUDIT_INTERVAL_S
+        self._upkeep.faults.pop("reload", None)
+        self._upkeep.postpone("audit", AUDIT_INTERVAL_S)
 
     async def _converge(self, changed: set[str] | None) -> None:
         """Bring the running worker to the routes, by commands if they can do it."""
@@ -254,14 +240,14 @@ class HAProxy:
             changed = None
         if self._differ.layout.outgrown:
             return await self.reload("upgrade")
-        if self._outdated and time.monotonic() >= self._due["reload"]:
+        if self._outdated and self._upkeep.due("reload"):
             # The old settings are better than none, so routes go on changing if this fails.
-            with self._noting("reload"):
+            with self._upkeep.noting("reload"):
                 return await self.reload("settings")
-            self._due["reload"] = time.monotonic() + RELOAD_RETRY_S
+            self._upkeep.postpone("reload", RELOAD_RETRY_S)
             return await self._converge(None)
         trusted, self._trusted = changed is not None, False
-        batch = self._differ.update(self._options, self._routes, changed)
+        batch = self._differ.update(self._options, self._routes.by_group, changed)
         if self._differ.layout.outgrown:
             return await self.reload("pool")
         try:
@@ -330,18 +316,7 @@ class HAProxy:
         """A reload that cannot bind a new port closes the existing ones while it tries."""
         own = await self._workers.current.read_ports()
         wanted = listeners(self._setup)
-        self._check_ports({name: end for name, end in wanted.items() if end[1] not in own})
-
-    @staticmethod
-    def _check_ports(ends: Mapping[str, tuple[str, int]]) -> None:
-        for name, (ip, port) in ends.items():
-            try:
-                try_bind(ip, port)
-            except OSError as error:
-                raise ProxyError(
-                    f"Cannot listen on {join_address(ip, port)} ({error.strerror}); "
-                    f"free that port, or choose another with --{_PORT_FLAGS.get(name, name)}-port."
-                ) from error
+        check_ports({name: end for name, end in wanted.items() if end[1] not in own})
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -349,31 +324,3 @@ class HAProxy:
         trusted, self._trusted = self._trusted, False
         yield
         self._trusted = trusted
-
-    @contextmanager
-    def _noting(self, subject: str) -> Iterator[None]:
-        """Turn a fault that does not stop traffic into a warning, until the block succeeds."""
-        before = self._faults.pop(subject, None)
-        try:
-            yield
-        except Unreachable:
-            raise
-        except ProxyError as error:
-            self._faults[subject] = str(error)
-            if before != str(error):
-                log.warning("proxy upkeep failed", subject=subject, cause=str(error))
-
-    @contextmanager
-    def _paced(self, job: str, share: float, least_s: float = 0) -> Iterator[None]:
-        began = time.thread_time()
-        try:
-            yield
-        finally:
-            self._due[job] = time.monotonic() + max((time.thread_time() - began) / share, least_s)
-
-
-def _addresses(route: Route | None) -> Iterable[str]:
-    if route is None:
-        return ()
-    targets = [target.address for target in route.group.targets.values()]
-    return [*targets, route.home] if route.home else targets

@@ -15,7 +15,7 @@ _FRONTEND_ROWS, _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 1, 2, 4, 8
 _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
 _NEWEST = 8
 _PAGES = ("pages", "pages_grpc")
-_LIST_EVERY_S = 10.0
+_LIST_EVERY_S = 30.0
 
 
 class Worker:

@@ -1,6 +1,7 @@
 """All the workers of one master, as one proxy: their traffic, and what they still hold on to."""
 
 import asyncio
+import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
 from typing import TypeVar
@@ -184,6 +185,8 @@ class Workers:
             return await read(worker)
         except ProxyError:
             if process := ProcessId.of(worker.pid):
+                if process.frozen:
+                    process.send(signal.SIGCONT)
                 try:
                     await asyncio.wait_for(process.exited(), 1)
                 except TimeoutError:
