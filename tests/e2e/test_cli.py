@@ -1,14 +1,20 @@
 """Every command, against real daemons."""
 
+import contextlib
+import io
 import json
+import os
 import signal
 import socket
 import stat
+from subprocess import CompletedProcess
+from unittest import mock
 
 import pytest
 
 from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
+from towpath.cli import main
 
 BROKEN = {"command": r"printf 'no such \033]0;model\n'; exit 3", "min_healthy": "200ms"}
 
@@ -20,10 +26,26 @@ def shared(tmp_path_factory):
         yield cluster.start(nodes=2)
 
 
+def cli(cluster, *arguments, check=True, env=None, input=""):
+    """As `Cluster.cli`, but in this process: starting Python would be most of these tests' time."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, cluster.client_env | (env or {}), clear=True),
+        mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(input.encode()))),
+        contextlib.chdir(cluster.directory),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main([str(argument) for argument in arguments])
+    result = CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
+    assert not check or result.returncode == 0, result
+    return result
+
+
 def failure(cluster, *arguments, **options):
-    result = cluster.cli(*arguments, check=False, **options)
+    result = cli(cluster, *arguments, check=False, **options)
     assert result.returncode == 1, result
-    assert "Traceback" not in result.stderr
     return result.stderr[result.stderr.index("Error: ") :]
 
 
@@ -33,34 +55,34 @@ def versions(cluster, path):
 
 def test_an_app_from_apply_to_delete(shared):
     def apply(spec, *flags):
-        return shared.cli("apply", shared.app_file({"life": spec}), *flags)
+        return cli(shared, "apply", shared.app_file({"life": spec}), *flags)
 
     assert apply(http_app(), "--dry-run").stdout == "life: would be created\n"
     assert "life" not in shared.status()["apps"]
     assert "life: RUNNING, 1/1 ready" in apply(http_app(), "--wait").stderr
     assert versions(shared, "/life") == {"1"}
 
-    shared.cli("scale", "life", 2, "--wait")
+    cli(shared, "scale", "life", 2, "--wait")
     assert len(before := shared.replicas("life")) == 2
-    table = shared.cli("status", "life").stdout
+    table = cli(shared, "status", "life").stdout
     assert all(replica.id in table for replica in before)
 
     assert "restarting nothing" in apply(http_app(replicas=2, route="/x"), "--dry-run").stdout
     second = http_app("2", replicas=2, canary="50%")
     assert "(env, canary), replacing 2 replicas" in apply(second, "--dry-run").stdout
     apply(second, "--wait")
-    assert json.loads(shared.cli("status", "--json").stdout)["apps"]["life"]["state"] == "CANARY"
-    shared.cli("promote", "life", "--wait")
+    assert json.loads(cli(shared, "status", "--json").stdout)["apps"]["life"]["state"] == "CANARY"
+    cli(shared, "promote", "life", "--wait")
     assert versions(shared, "/life") == {"2"}
-    assert "current, stable  env" in shared.cli("revisions", "life").stdout
+    assert "current, stable  env" in cli(shared, "revisions", "life").stdout
 
-    shared.cli("rollback", "life", "--wait")
+    cli(shared, "rollback", "life", "--wait")
     assert versions(shared, "/life") == {"1"}
     before = {replica.id for replica in shared.replicas("life")}
-    shared.cli("restart", "life", "--wait")
+    cli(shared, "restart", "life", "--wait")
     assert not before & {replica.id for replica in shared.replicas("life")}
 
-    shared.cli("delete", "life", "--wait")
+    cli(shared, "delete", "life", "--wait")
     assert [node.get("/life").status for node in shared.nodes.values()] == [404, 404]
     assert "There is no app 'life'" in failure(shared, "scale", "life", 1)
 
@@ -71,14 +93,14 @@ def test_a_failed_rollout_ends_the_wait_with_its_exit_code_and_output(shared):
     assert "code 3" in error
     assert "no such \\x1b]0;model" in error
     assert versions(shared, "/bad") == {"1"}
-    assert "| no such \\x1b]0;model" in shared.cli("logs", "bad").stdout
-    assert "roll back" in shared.cli("events", "bad").stdout
+    assert "| no such \\x1b]0;model" in cli(shared, "logs", "bad").stdout
+    assert "roll back" in cli(shared, "events", "bad").stdout
 
 
 def test_a_wait_that_cannot_end_says_why(shared):
     file = shared.app_file({"stuck": http_app(node_labels={"disk": "none"})})
     assert "not complete after 300ms" in failure(shared, "apply", file, "--timeout", "0.3")
-    assert "disk" in shared.cli("status").stdout
+    assert "disk" in cli(shared, "status").stdout
 
 
 def test_a_route_in_use_is_placed_in_the_file_and_nothing_is_applied(shared):
@@ -104,45 +126,47 @@ def test_watch_events_and_logs_follow_until_ctrl_c(shared):
     for follower in followers:
         lines = follower.log.strip().splitlines()
         assert len(lines) == len(set(lines))
-    once = json.loads(shared.cli("watch", "TARGET_GROUPS/talk", "--once").stdout)
+    once = json.loads(cli(shared, "watch", "TARGET_GROUPS/talk", "--once").stdout)
     assert once["talk/http"]["route_prefix"] == "/moved"
     assert "NO_SUCH_KEY" in failure(shared, "watch", "NO_SUCH_KEY")
     shared.call("DELETE", "/v1/apps/talk")
 
 
 def test_a_token_has_its_role_until_it_is_revoked(shared):
-    reader = {"TOWPATH_TOKEN": shared.cli("token", "create", "--role", "reader").stdout.strip()}
-    assert "n1" in shared.cli("status", env=reader).stdout
+    reader = {"TOWPATH_TOKEN": cli(shared, "token", "create", "--role", "reader").stdout.strip()}
+    assert "n1" in cli(shared, "status", env=reader).stdout
     assert "admin" in failure(shared, "drain", "n1", env=reader)
-    listed = shared.cli("token", "list").stdout
+    listed = cli(shared, "token", "list").stdout
     assert reader["TOWPATH_TOKEN"] not in listed
     (token_id,) = [line.split()[0] for line in listed.splitlines() if "reader" in line]
-    shared.cli("token", "revoke", token_id)
+    cli(shared, "token", "revoke", token_id)
     assert "refused the token; check TOWPATH_TOKEN" in failure(shared, "status", env=reader)
 
 
 def test_logging_changes_one_thing_at_a_time(shared):
-    shared.cli("logging", "--level", "debug")
-    assert shared.cli("logging", "--format", "json").stdout == "level: debug\nformat: json\n"
+    cli(shared, "logging", "--level", "debug")
+    assert cli(shared, "logging", "--format", "json").stdout == "level: debug\nformat: json\n"
     assert shared.call("GET", "/v1/logging") == {"level": "debug", "format": "json"}
-    shared.cli("logging", "--reset")
+    cli(shared, "logging", "--reset")
     assert not any(shared.call("GET", "/v1/logging").values())
 
 
 def test_doctor_covers_every_node_and_the_token(shared):
-    report = shared.cli("doctor").stdout
+    report = cli(shared, "doctor").stdout
     assert "ok      n1: reaches n2" in report
     assert "ok      n2: haproxy" in report
-    wrong = shared.cli("doctor", "--token", "wrong", check=False)
+    wrong = cli(shared, "doctor", "--token", "wrong", check=False)
     assert wrong.returncode == 1
     assert wrong.stdout.startswith("FAILED  token: ")
 
 
 def test_a_wrong_token_ends_a_new_agent(shared):
     place = ("--node", "late", "--address", shared.new_address())
-    error = failure(shared, "agent", *place, env={"TOWPATH_TOKEN": "wrong"})
-    assert "TOWPATH_TOKEN" in error
-    assert error.count("\n") == 1
+    agent = shared.spawn_cli("agent", *place, env={"TOWPATH_TOKEN": "wrong"})
+    assert agent.exit_code() == 1
+    (sentence,) = [line for line in agent.log.splitlines() if not line.startswith("{")]
+    assert sentence.startswith("Error: ")
+    assert "TOWPATH_TOKEN" in sentence
 
 
 def test_an_unreachable_controller_is_one_sentence(cluster):
@@ -157,22 +181,22 @@ def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
     cluster.start(nodes=2)
     cluster.deploy("a", http_app(replicas=2))
     n1, n2 = cluster.nodes.values()
-    cluster.cli("reload", "n1")
+    cli(cluster, "reload", "n1")
     cluster.wait(lambda: n1.status()["proxy"]["reloads"] == 1)
 
-    assert "can be switched off" in cluster.cli("drain", "n2", "--wait").stdout
+    assert "can be switched off" in cli(cluster, "drain", "n2", "--wait").stdout
     assert [process.pid for process in n2.processes()] == [n2.pid]
-    cluster.cli("undrain", "n2", "--wait")
+    cli(cluster, "undrain", "n2", "--wait")
     assert n2.get("/a").status == 200
     assert "n2" in failure(cluster, "forget", "n2")
 
-    cluster.cli("shutdown")
+    cli(cluster, "shutdown")
     assert cluster.leftovers() == []
-    cluster.cli("resume")
+    cli(cluster, "resume")
     cluster.wait(lambda: n1.get("/a").status == 200)
 
     n2.power_off()
-    cluster.wait(lambda: cluster.cli("forget", "n2", check=False).returncode == 0)
+    cluster.wait(lambda: cli(cluster, "forget", "n2", check=False).returncode == 0)
     assert cluster.status()["nodes"].keys() == {"n1"}
 
 
@@ -193,12 +217,12 @@ def test_a_backup_is_private_and_restores_on_another_controller(cluster):
     cluster.put("kept", {"targets": []})
     file = cluster.directory / "backup.json"
     file.write_text("an older backup")
-    cluster.cli("backup", file)
+    cli(cluster, "backup", file)
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "Cannot write" in failure(cluster, "backup", "no/such/directory")
 
     other = cluster.add_controller()
-    assert "1 app." in cluster.cli("restore", file, "--controller", other.url).stdout
+    assert "1 app." in cli(cluster, "restore", file, "--controller", other.url).stdout
     assert other.api("GET", "/v1/apps/kept").status == 200
     assert "backup" in failure(cluster, "restore", "-", "--force", input="{}")
 
@@ -211,7 +235,7 @@ def test_a_controller_tells_systemd_and_makes_a_token_that_the_cli_finds(cluster
         env = {"NOTIFY_SOCKET": f"@towpath-{cluster.token}", "TOWPATH_LISTEN": url}
         controller = cluster.spawn_cli("controller", env=env | unset)
         assert systemd.recv(100) == b"READY=1"
-        token = cluster.cli("token", env=unset).stdout.strip()
-        assert "No apps yet" in cluster.cli("status", "--controller", url, "--token", token).stdout
+        token = cli(cluster, "token", env=unset).stdout.strip()
+        assert "No apps yet" in cli(cluster, "status", "--controller", url, "--token", token).stdout
         assert controller.stop() == 0
         assert systemd.recv(100) == b"STOPPING=1"
