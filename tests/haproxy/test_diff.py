@@ -164,9 +164,9 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
         worker.run(differ.update(OPTIONS, routes, None))
         changed = change(rng, routes)
 
-    differ.update(OPTIONS, routes, changed)
-    differ.settle()
-    differ.update(OPTIONS, routes, None)
+    for scope in (changed, None):
+        differ.update(OPTIONS, routes, scope)
+        differ.settle()
     for key, route in routes.items():
         limit, reserved = route.group.max_ongoing_requests, set(route.reservations.values())
         wanted = route.group.targets.keys() - route.avoid - (reserved if limit == 1 else set())

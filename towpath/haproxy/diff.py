@@ -48,8 +48,10 @@ class Differ:
         self.layout = layout
         self.leaving: set[str] = set()
         """Backends with something to remove once its requests have ended."""
-        self.retired: set[str] = set()
-        """Backends that no record names any more."""
+        self._closed: set[str] = set()
+        """Backends that no record names. Their servers stay ready until their queues are empty."""
+        self._retired: set[str] = set()
+        """Those of them that their groups no longer need."""
         self._site = site
         self._entries: dict[str, Collection[tuple[str, str]]] = {}
         self._grpc_groups: set[str] = set()
@@ -84,10 +86,10 @@ class Differ:
 
     def reap(self, backend: str, rows: BackendRows) -> list[Command]:
         """Switch off the servers of a leaving backend that have no request, and free it."""
-        servers, retired = self.layout.backends[backend], backend in self.retired
+        servers, retired = self.layout.backends[backend], backend in self._retired
         for name, server in servers.items():
             row = rows.servers.get(name)
-            if server.state == "ready" and retired and not rows.total.queued:
+            if server.state == "ready" and backend in self._closed and not rows.total.queued:
                 self._lower(backend, name, "drain")
             unwanted = server.state == "drain" or (retired and not rows.total.running)
             if unwanted and not (row and (row.running or row.queued)):
@@ -121,13 +123,13 @@ class Differ:
         for backend in sorted(self.leaving):
             servers = self.layout.backends[backend]
             for name, server in list(servers.items()):
-                if server.state != "ready" or backend in self.retired:
+                if server.state != "ready" or backend in self._closed:
                     self._delete(NAMES, f"{backend}/{name}")
                     if pool_of(backend).slots:
                         servers[name] = EMPTY_SLOT
                     else:
                         del servers[name]
-            if backend in self.retired:
+            if backend in self._retired:
                 self._free(backend)
         self.leaving.clear()
         self._take()
@@ -158,8 +160,8 @@ class Differ:
         owned = self.layout.backends_of(key)
         wanted = wanted_servers(route, self._withheld(route, owned)) if route else {}
         for role in owned.keys() - wanted.keys():
-            # Its servers stay ready for now, to serve the requests that are queued in it.
-            self.retired.add(owned[role])
+            self._closed.add(owned[role])
+            self._retired.add(owned[role])
             self.leaving.add(owned[role])
         self._grpc_groups.discard(key)
         if route is None:
@@ -170,8 +172,14 @@ class Differ:
         for role, servers in wanted.items():
             backend = owned.get(role) or self.layout.claim(key, Pool(route.group.protocol, role))
             self._put(OWNERS, backend, key)
-            self.retired.discard(backend)
-            placed[role] = backend, self._fill(backend, servers, surplus)
+            self._retired.discard(backend)
+            if servers or not (route.group.canary or "canary" in owned):
+                self._closed.discard(backend)
+                placed[role] = backend, self._fill(backend, servers, surplus)
+            else:  # The other revision's replicas cannot take what is queued here.
+                self._closed.add(backend)
+                self._review(backend)
+                placed[role] = backend, {}
         route = replace(route, reservations=self._reserve(key, route))
         return GroupEntries(key, route, placed, options, self._site).all()
 
@@ -261,14 +269,17 @@ class Differ:
             self.leaving.add(backend)
 
     def _free(self, backend: str) -> None:
-        self.retired.discard(backend)
+        self._retired.discard(backend)
+        self._closed.discard(backend)
         self.layout.release(self.layout.maps[OWNERS][backend], backend)
         self._delete(OWNERS, backend)
 
     def _review(self, backend: str) -> None:
-        at_rest = ("ready", "maint") if pool_of(backend).slots else ("ready",)
+        at_rest = set() if backend in self._closed else {"ready"}
+        if pool_of(backend).slots:
+            at_rest.add("maint")
         servers = self.layout.backends[backend].values()
-        if backend in self.retired or any(server.state not in at_rest for server in servers):
+        if backend in self._retired or any(server.state not in at_rest for server in servers):
             self.leaving.add(backend)
         else:
             self.leaving.discard(backend)

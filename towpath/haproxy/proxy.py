@@ -215,7 +215,7 @@ class HAProxy:
         layout, frame = self._differ.layout, self._wanted_frame
         layout.maps[STATE]["frame"] = frame.fingerprint
         self._differ = Differ(layout, self._site)
-        # Twice, since dropping what is leaving lets in the targets that waited for it.
+        # Again, since dropping what is leaving lets in the targets that waited for it.
         for _ in range(2):
             self._differ.update(self._options, self._routes.by_group, None)
             if not self._differ.leaving:
