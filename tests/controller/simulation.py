@@ -129,6 +129,8 @@ class Simulation(World):
         for act in [*acts, self.settle_agenda]:
             if self.state:
                 act()
+        if self.state and self.now % 10 == 0 and self.state.agenda.next_at > self.now:
+            self.check_nothing_is_missed()
 
     def exchange(self, node):
         if not self.chance(0.4):
@@ -230,7 +232,8 @@ class Simulation(World):
         published = {
             name
             for group in self.feeds.value("TARGET_GROUPS").values()
-            for name in group["targets"]
+            for name, target in group["targets"].items()
+            if "node" in target
         }
         replicas = [self.stored(path) for path in self.store if path.startswith("replica/")]
         ready = {replica["id"] for replica in replicas if replica["ready"]}
@@ -241,6 +244,12 @@ class Simulation(World):
             for key, stage in (("run", "wanted"), ("stop", "stopping")):
                 kept = {r["id"] for r in replicas if (r["node"], r["stage"]) == (node, stage)}
                 require(set(assignment.get(key, ())) == kept, rule, f"{node}: {key} differs")
+
+    def check_nothing_is_missed(self):
+        step.review_all(self.state)
+        step.decide(self.state)
+        require(not self.state.writes(), "events wake the loop", self.state.writes())
+        step.publish(self.state, self.feeds)
 
     def check_promises(self):
         for name, count in self.promised.items():
@@ -269,7 +278,11 @@ class Simulation(World):
         for name, node in self.nodes.items():
             # A proxy that has only just come back cannot yet be known to be live.
             since = self.answering_since.get(name)
-            if since and self.now - since > 2 * self.settings.proxy_check_interval:
+            if (
+                node.proxy_runs
+                and since
+                and self.now - since > 2 * self.settings.proxy_check_interval
+            ):
                 used = node.uses().intersection(replica.addresses)
                 require(not used, "received is not applied", f"{name} still uses {replica.id}")
 

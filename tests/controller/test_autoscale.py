@@ -78,6 +78,7 @@ def test_an_app_at_zero_stays_there_until_a_request_waits():
     assert autoscale(CONFIG, count, memory, load=1, certain=True, now=1)[0] == 1
 
 
-def test_the_smallest_target_asks_for_no_more_than_max():
-    config = Autoscaling(max=3, target_ongoing_requests=1e-320)
-    assert autoscale(config, 1, None, load=1, certain=True, now=0)[0] == 3
+@pytest.mark.parametrize(("target", "load"), [(1e-320, 1), (2, 10**400)], ids=["target", "load"])
+def test_extreme_figures_ask_for_no_more_than_max(target, load):
+    config = Autoscaling(max=3, target_ongoing_requests=target)
+    assert autoscale(config, 1, None, load=load, certain=True, now=0)[0] == 3

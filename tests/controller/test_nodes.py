@@ -3,7 +3,7 @@
 import pytest
 
 from tests.controller.world import World, spec
-from towpath.controller.decide import nodes, shutdown
+from towpath.controller.decide import commands, nodes, shutdown
 from towpath.controller.decide.proxies import record_check
 from towpath.controller.decide.state import Refusal
 
@@ -68,6 +68,19 @@ def test_a_silent_agent_is_not_a_failed_proxy_and_its_lone_replica_serves_on():
     assert (lost(world), proxy(world).state, len(world.targets("a"))) == (["n1"], "HEALTHY", 1)
 
 
+def test_a_proxy_that_came_back_during_a_pause_is_not_taken_for_dead():
+    world = World(2)
+    world.apply(a=spec())
+    world.settle()
+    world.nodes["n2"].reachable = world.nodes["n2"].agent_runs = False
+    world.run(20)
+    world.nodes["n2"].reachable = True
+    world.now += 20 - world.now % 2
+    world.command(commands.scale, "a", 0)
+    world.run(10)
+    assert [replica.state for replica in world.app("a").replicas.values()] == ["DRAINING"]
+
+
 def test_only_three_failed_checks_in_a_row_restart_a_proxy():
     world = World(1)
     for check in ["refused", "silent", "answered", "refused", "silent"]:
@@ -111,6 +124,22 @@ def test_replicas_with_nowhere_to_go_keep_serving():
     node = world.status().nodes["n1"]
     assert node.blocked and "nowhere to go" in node.message
     assert (len(world.targets("a")), node.proxy.state) == (1, "DRAINING")
+
+
+def test_a_replica_with_nowhere_to_go_outlives_a_failed_check():
+    world = World(1)
+    world.apply(a=spec())
+    world.settle()
+    world.command(nodes.set_draining, "n1", True)
+    [(name, process)] = world.nodes["n1"].processes.items()
+    process.started_at = world.now + 3
+    world.run(2)
+    assert not world.targets("a")
+    world.run(60)
+    assert list(world.targets("a")) == [name]
+    world.add_node()
+    world.run(30)
+    assert world.status().nodes["n1"].state == "DRAINED"
 
 
 def test_a_shutdown_stops_proxies_before_replicas_and_keeps_specs():

@@ -125,10 +125,10 @@ def _converge(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> Wait
     leaving = [replica for replica in state.replicas_of(app.name) if replica.stage != "wanted"]
     lingering = sum(replicas.lingers(state, replica) for replica in leaving)
     plan = rollout.plan(goal, members, lingering)
-    for member in plan.retire:
-        reason = _why_leaving(state, app, goal, member)
-        replicas.retire(state, state.replicas[member.id], app.spec.drain_timeout, reason)
-    no_room = _place(state, app, plan)
+    # A replica that only has to move may recover where it is, so it waits for a place to go.
+    _retire(state, app, goal, [member for member in plan.retire if not _may_recover(goal, member)])
+    if not (no_room := _place(state, app, plan)):
+        _retire(state, app, goal, [member for member in plan.retire if _may_recover(goal, member)])
     view.may_be_uneven |= bool(plan.start or plan.retire)
 
     proven = sum(member.proven for member in plan.keep)
@@ -146,6 +146,16 @@ def _converge(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> Wait
     if lingering or plan.retire:
         return Wait("old replicas are leaving")
     return _spread(state, app, plan.keep) if view.may_be_uneven else None
+
+
+def _may_recover(goal: Goal, member: Member) -> bool:
+    return member.misplaced and member.revision in goal.wanted and not (member.ready or member.lost)
+
+
+def _retire(state: State, app: AppRecord, goal: Goal, members: list[Member]) -> None:
+    for member in members:
+        reason = _why_leaving(state, app, goal, member)
+        replicas.retire(state, state.replicas[member.id], app.spec.drain_timeout, reason)
 
 
 def _why_leaving(state: State, app: AppRecord, goal: Goal, member: Member) -> str:

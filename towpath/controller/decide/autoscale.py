@@ -41,7 +41,9 @@ def autoscale(
     """
     memory = memory or Autoscaler(count, False, now)
     least = max(config.min, min(count, 1))
-    need = math.ceil(min(max(load / config.target_ongoing_requests, least), config.max))
+    target = config.target_ongoing_requests
+    # Bounded before it is divided, so that no figure can overflow.
+    need = min(max(math.ceil(min(load, config.max * target) / target), least), config.max)
     if not certain:
         need = max(need, count)
     busy = load > 0 or not certain

@@ -139,7 +139,10 @@ class State(Tables):
 
     def advance(self, now: float, wall: float) -> None:
         if now - self.now > MAX_STEP_GAP_S + self.settings.report_interval:
-            self.listening_since = now  # This process was paused, so the silence was its own.
+            # This process was paused, so the silence was its own, and its checks are old.
+            self.listening_since = now
+            for view in self.node_views.values():
+                view.failed_checks = 0
         self.now, self.wall = now, wall
         self.agenda.advance(now)
 
