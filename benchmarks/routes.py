@@ -6,7 +6,8 @@ from functools import partial
 
 from benchmarks.baselines import PORT, BareHAProxy, Traefik, nginx
 from benchmarks.figure import Figure
-from benchmarks.measure import seconds_of, until_served
+from benchmarks.measure import seconds_of, until, until_served
+from tests.harness import web
 from tests.harness.cluster import Cluster
 
 ROUNDS = 15
@@ -27,6 +28,8 @@ def run() -> Iterator[Figure]:
         few.start().apply(dict.fromkeys(names[:10], app))
         many.start().apply(dict.fromkeys(names, app))
         others = {"bare": BareHAProxy(few, backend), "traefik": Traefik(few, backend, names[:10])}
+        others["bare"].route(names[:10])
+        until(lambda: web.request("GET", f"{others['bare'].url}/new").status == 503)
         times: dict[str, list[float]] = {name: [] for name in ("few", "many", *others)}
         for turn in range(ROUNDS):
             new = f"new{turn:02}"

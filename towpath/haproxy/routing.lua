@@ -69,7 +69,7 @@ end
 -- All wake together, in the order they came, and less often the more they are.
 local function nap_ms(now)
     local interval = 10
-    while interval * 14 < held and interval < 1000 do interval = interval * 2 end
+    while interval * 8 < held and interval < 1000 do interval = interval * 2 end
     return interval - now % interval
 end
 
