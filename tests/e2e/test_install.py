@@ -4,9 +4,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.harness import web
 
@@ -37,10 +40,27 @@ def git_url(directory):
     return f"git+file://{directory / 'towpath.git'}"
 
 
+def lend(requirements, site, extras=()):
+    """Link in these and what they need, and nothing else that the tests have installed.
+
+    pip would spend minutes of a busy machine on finding the same releases again.
+    """
+    for needed in map(Requirement, requirements):
+        if needed.marker and not any(needed.marker.evaluate({"extra": e}) for e in ("", *extras)):
+            continue
+        installed = metadata.distribution(needed.name)
+        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(installed.locate_file(top))
+        lend(installed.requires or [], site, needed.extras)
+
+
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_a_clean_install_serves_the_example(cluster, tmp_path, source):
     python, towpath = tmp_path / "venv/bin/python", tmp_path / "venv/bin/towpath"
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lend(project["dependencies"], next(tmp_path.glob("venv/lib/*/site-packages")))
     pip = [sys.executable, "-m", "pip", "--python", python]
     run(*pip, "install", "--no-compile", source(tmp_path), cwd=tmp_path)
     found = run(python, "-c", "import towpath.client as c; print(c.__file__)", cwd=tmp_path)
