@@ -1,6 +1,6 @@
 import pytest
 
-from towpath.agent.decide.verdicts import CUT_AFTER_S, Round, Standing, Verdict, hears_half
+from towpath.agent.decide.verdicts import CUT_AFTER_S, Round, Standing, Verdict, may_depose
 
 TIMEOUT_S = 2
 WELL = Round(agent_answered=True, proxy_answered=True)
@@ -68,4 +68,12 @@ def test_requests_are_cut_on_a_node_long_gone_and_never_on_a_frozen_one():
     [(0, 0, True), (1, 1, True), (2, 1, True), (2, 2, False), (3, 2, True), (4, 3, False)],
 )
 def test_half_of_the_cluster_counts_the_node_itself(peers, unheard, enough):
-    assert hears_half(peers, unheard) is enough
+    standings = [after((1, NOTHING))] * unheard + [after((1, WELL))] * (peers - unheard)
+    assert may_depose(standings, 1, TIMEOUT_S) is enough
+
+
+def test_a_node_whose_network_has_just_healed_deposes_no_home():
+    gone = after((1, NOTHING), (2, NOTHING))
+    back = after((10, WELL), start=gone)
+    assert not may_depose([gone, back], 10.1, TIMEOUT_S)
+    assert may_depose([gone, back], 10 + TIMEOUT_S, TIMEOUT_S)

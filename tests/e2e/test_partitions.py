@@ -131,12 +131,15 @@ def test_a_home_that_was_cut_off_does_not_take_the_traffic_back(cluster, network
     home = cluster.nodes[cluster.app("chat")["home"]]
     others = [node for node in cluster.nodes.values() if node is not home]
     replicas, lost = cluster.replicas("chat"), replica_on(home)
+    term = cluster.watch("TARGET_GROUPS")["value"]["chat/http"]["home_term"]
     cluster.controller.kill()
     network.isolate(home.host)
     shunned(cluster, others, "/chat", lost, in_a_row=4)
+    cluster.wait(lambda: home.log.count('"gone"') == 2, "the home to miss both peers")
     network.heal()
     cluster.wait(lambda: "home proxy moved" in home.log, "the old home to hear of its successor")
-    cluster.wait(lambda: all(reaches(node, lost) for node in others[:1]), "its replica's return")
+    cluster.wait(lambda: home.log.count('"alive"') == 2, "it to hear both peers")
+    cluster.wait(lambda: reaches(others[0], lost), "its replica's return")
 
     with Load(cluster.urls, "/chat?delay=0.02", workers=8, pause_s=0) as load:
         replies = [
@@ -147,3 +150,4 @@ def test_a_home_that_was_cut_off_does_not_take_the_traffic_back(cluster, network
     load.assert_clean()
     assert {reply["running"] for reply in replies} == {1}
     assert all(replica.stats()["requests"] for replica in replicas)
+    assert cluster.watch("TARGET_GROUPS")["value"]["chat/http"]["home_term"] == term + 1

@@ -9,7 +9,7 @@ import aiohttp
 import structlog
 
 from towpath.agent import probes
-from towpath.agent.decide.verdicts import Outage, Round, Standing, Verdict, hears_half
+from towpath.agent.decide.verdicts import Outage, Round, Standing, Verdict, may_depose
 from towpath.agent.decide.view import View
 from towpath.agent.wakeup import Wakeup
 from towpath.model.targets import Peer
@@ -109,7 +109,8 @@ class Peers:
 
     def _act(self, peer: Peer) -> None:
         standing, routing, now = self.standings[peer.node], self._view.routing, time.monotonic()
-        if standing.proxy.lasting and hears_half(len(self.standings), len(routing.outage.nodes)):
+        timeout_s = self._view.settings.peer_timeout
+        if standing.proxy.lasting and may_depose(self.standings.values(), now, timeout_s):
             self._on_homes(routing.depose_homes(now))
         if not standing.abandoned(now):
             self._abandoned.discard(peer.node)

@@ -1,5 +1,7 @@
 """What an agent makes of its probes of another node."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
@@ -54,6 +56,7 @@ class Standing:
     node: Silence
     proxy: Silence
     last: Round = Round(agent_answered=True)
+    returned_at: float = -math.inf
 
     @classmethod
     def trusted(cls, now: float) -> Self:
@@ -66,10 +69,12 @@ class Standing:
         return cls(Silence(now, lasting=True), Silence(now, lasting=True), Round())
 
     def after(self, probe: Round, now: float, timeout_s: float) -> "Standing":
+        alive = probe.verdict is Verdict.ALIVE
         return Standing(
-            self.node.after(probe.verdict is Verdict.ALIVE, now, timeout_s),
+            self.node.after(alive, now, timeout_s),
             self.proxy.after(probe.proxy_answered is not False, now, timeout_s),
             probe,
+            now if alive and self.node.lasting and self.node.misses else self.returned_at,
         )
 
     @property
@@ -96,6 +101,12 @@ class Outage:
     """Nodes whose proxy is silent."""
 
 
-def hears_half(peers: int, unheard: int) -> bool:
-    """Whether a node is in touch with at least half of the cluster, itself included."""
-    return 2 * (1 + peers - unheard) >= 1 + peers
+def may_depose(peers: Collection[Standing], now: float, timeout_s: float) -> bool:
+    """Whether this node's word on a silent home should bind the others.
+
+    It must hear half of the cluster, itself included. When its own network fails or heals, its
+    peers go or return one by one, and what it sees in between counts for nothing.
+    """
+    heard = sum(peer.last.verdict is Verdict.ALIVE for peer in peers)
+    steady = all(now - peer.returned_at >= timeout_s for peer in peers)
+    return steady and 2 * (1 + heard) >= 1 + len(peers)
