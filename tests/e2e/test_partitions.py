@@ -118,7 +118,8 @@ def test_a_rollout_waits_for_a_proxy_that_serves_but_cannot_reach_the_controller
         cluster.wait(lambda: deaf.status()["state"] == "LOST", "the node to count as lost")
         cluster.wait(lambda: old.id not in cluster.targets("chat"), "the new revision")
         load.more(40)
-        assert deaf.get("/chat").json["pid"] == old.pid
+        # The answer to a poll that was already open may have told it of the new replica too.
+        cluster.wait(lambda: reaches(deaf, old), "the old replica to be still in use")
         network.heal()
         cluster.settle("chat")
         cluster.wait(lambda: deaf.get("/chat").json["version"] == "2", "it to catch up")
