@@ -58,7 +58,7 @@ def admit(state: State, name: str, facts: NodeFacts) -> None:
     elif old.lost:
         state.note("readmit node", "it reports again", node=name)
     state.node_views[name].seen_at = state.now
-    state.agenda.add_at(state.now + state.settings.node_timeout, "liveness")
+    state.agenda.add("liveness")
     state.agenda.add("homes")
     state.agenda.news_of(name)
     _review(state, name)

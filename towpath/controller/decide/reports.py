@@ -42,6 +42,7 @@ def take_report(state: State, name: str, report: Report, applied: int, saved: in
         view.busy, view.known = frozenset(report.proxy.busy), frozenset(report.proxy.known)
         state.agenda.news_of(name)
     if was_silent:
+        state.agenda.add("liveness")
         state.room_appeared()
         state.agenda.add_at(state.now + state.settings.report_interval, "spread")
     if last is None or last.replicas != report.replicas:
