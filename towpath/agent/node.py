@@ -200,7 +200,7 @@ class Node:
     async def _proxy_answers(self) -> bool:
         address, port = self.facts.address, self.facts.peer_port
         timeout_s = self.view.settings.proxy_check_interval
-        return await probes.proxy_answers(self.peer_session, address, port, timeout_s)
+        return await probes.proxy_answers(self.peer_session, address, port, timeout_s, once=True)
 
     def _report(self) -> Report:
         return Report(

@@ -25,10 +25,14 @@ async def accepts(ip: str, port: int, timeout_s: float) -> bool:
 
 
 async def proxy_answers(
-    session: aiohttp.ClientSession, ip: str, port: int, timeout_s: float
+    session: aiohttp.ClientSession, ip: str, port: int, timeout_s: float, *, once: bool = False
 ) -> bool:
-    """Any answer counts: a proxy that drains, or has no routes yet, is alive."""
-    return await _get(session, f"{join_address(ip, port)}/-/healthz", {}, timeout_s) is not None
+    """Any answer counts: a proxy that drains, or has no routes yet, is alive.
+
+    `once` closes the connection, which would otherwise keep a worker alive after a reload.
+    """
+    place, headers = f"{join_address(ip, port)}/-/healthz", {"Connection": "close"} if once else {}
+    return await _get(session, place, headers, timeout_s) is not None
 
 
 async def ask_agent(
