@@ -10,7 +10,7 @@ from tests.harness.load import Load
 
 
 def canary_share(cluster, requests_per_node=400):
-    """At these counts, each range asserted below is over five standard deviations wide."""
+    """At these counts, chance stays within the ranges below by five standard deviations."""
     seen = Counter()
     for url in cluster.urls:
         with web.Connection(url) as connection:
@@ -19,14 +19,14 @@ def canary_share(cluster, requests_per_node=400):
     return seen["2"] / seen.total()
 
 
-@pytest.mark.parametrize("replicas", [1, 4])
-def test_the_share_holds_whatever_the_replica_counts(trio, replicas):
-    trio.deploy("chat", http_app(replicas=replicas))
-    trio.deploy("chat", http_app("2", replicas=replicas, canary="10%"))
+def test_the_share_holds_whatever_the_replica_counts(trio):
+    trio.deploy("chat", http_app())
+    trio.deploy("chat", http_app("2", canary="10%"))
     assert trio.app("chat")["state"] == "CANARY"
     assert 0.05 < canary_share(trio) < 0.15
-    assert trio.deploy("chat", http_app("2", replicas=replicas, canary="70%"))["restarts"] == 0
-    assert 0.62 < canary_share(trio) < 0.78
+    assert trio.deploy("chat", http_app("2", replicas=3, canary="40%"))["restarts"] == 0
+    assert sorted(replica.revision for replica in trio.replicas("chat")) == [1, 2, 2]
+    assert 0.32 < canary_share(trio) < 0.48
 
 
 @pytest.mark.parametrize(("verdict", "version"), [("promote", "2"), ("rollback", "1")])

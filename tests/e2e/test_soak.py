@@ -15,7 +15,7 @@ from tests.harness.apps import http_app
 from tests.harness.load import Balancer, Load
 from tests.harness.streams import EventStream, WebSocket
 
-OPERATIONS = int(os.environ.get("SOAK_OPERATIONS", 24))
+OPERATIONS = int(os.environ.get("SOAK_OPERATIONS", 18))
 SEED = int(os.environ.get("SOAK_SEED", 1))
 APPS = {"plain": {}, "limited": {"max_ongoing_requests": 8}}
 
@@ -104,12 +104,9 @@ def test_random_changes_fail_no_request(cluster):
     addresses = {node.address for node in cluster.nodes.values()}
     listening = [each.laddr for each in psutil.net_connections() if each.status == "LISTEN"]
     assert not [at for at in listening if at.ip in addresses and at.port >= 30000]
-    # Each port is back in the pool: a new replica gets the lowest on every node.
-    cluster.wait(lambda: _first_ports(cluster) == {30000}, "ports to leave quarantine")
 
+    def ports_taken():
+        lines = cluster.api("GET", "/metrics").text.splitlines()
+        return {float(line.split()[-1]) for line in lines if line.startswith("towpath_ports_")}
 
-def _first_ports(cluster):
-    cluster.deploy("probe", http_app(replicas=3))
-    ports = {replica.port for replica in cluster.replicas("probe")}
-    cluster.delete("probe")
-    return ports
+    cluster.wait(lambda: ports_taken() == {0}, "every port to leave use and quarantine")

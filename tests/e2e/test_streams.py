@@ -100,16 +100,17 @@ def test_only_request_timeout_cuts_a_slow_reply(cluster, proxy):
     others = ("header_timeout", "keep_alive_timeout", "queue_timeout", "connect_timeout")
     cluster.start(agent={"proxy": proxy}, request_timeout=5, **dict.fromkeys(others, 1))
     cluster.deploy("chat", http_app())
-    with (
-        ThreadPoolExecutor() as threads,
-        EventStream(cluster.urls, "/chat", interval_s=1.5) as events,
-        WebSocket(cluster.urls, "/chat", interval_s=1.5) as socket,
-    ):
+    streams = [kind(cluster.urls, "/chat", interval_s=1.5) for kind in (EventStream, WebSocket)]
+    for stream in streams:
+        stream.start()
+    with ThreadPoolExecutor() as threads:
         slow = threads.submit(cluster.node.post, "/chat?delay=2")
         never = threads.submit(cluster.node.post, "/chat?hold")
     assert (slow.result().status, never.result().status) == (200, 504)
-    events.assert_clean()
-    socket.assert_clean()
+    for stream in streams:
+        stream.stop()
+        stream.assert_clean()
+        assert stream.messages > 1
 
 
 def test_posts_5_s_apart_never_meet_uvicorn_closing_an_idle_connection(single, tmp_path):
