@@ -28,7 +28,7 @@ class Costs:
 
 async def _settled(link: Link, apps: list[str]) -> None:
     """An app is settled only when every agent has reported its last change as applied."""
-    async with asyncio.timeout(300):
+    async with asyncio.timeout(120):
         for app in apps:
             while not json.loads(await link.ask(f"GET /v1/status?app={app}"))["apps"][app][
                 "settled"

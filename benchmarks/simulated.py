@@ -9,6 +9,7 @@ import json
 import random
 import re
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,8 +18,8 @@ from tests.harness.cluster import Cluster
 PEER_PORT = 17402
 _CURSOR = re.compile(rb'"cursor": ?"([^"]+)"')
 _LENGTH = re.compile(rb"(?i)content-length: (\d+)")
-_BROKEN = (OSError, asyncio.IncompleteReadError)
-_HEAD_BYTES = 200
+_BROKEN = (OSError, asyncio.IncompleteReadError, RuntimeError)  # uvloop's, for a closed socket.
+_HEAD_BYTES = 1000
 
 
 class Link:
@@ -27,6 +28,7 @@ class Link:
     def __init__(self, address: str, token: str) -> None:
         self._host, _, self._port = address.partition(":")
         self._headers = f"HTTP/1.1\r\nhost: {address}\r\nauthorization: Bearer {token}\r\n"
+        self._headers += "accept-encoding: gzip\r\n"
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self.received = 0
         """Bytes of the last reply, with its headers."""
@@ -49,7 +51,8 @@ class Link:
                     left -= len(await reader.read(left) or await reader.readexactly(left))
                 if head.startswith(b"HTTP/1.1 200"):
                     self.received = len(head) + length
-                    return kept
+                    packed = b"Content-Encoding: gzip" in head
+                    return zlib.decompressobj(31).decompress(kept, keep or 0) if packed else kept
             self.close()
             await asyncio.sleep(random.uniform(0.25, 1))
 

@@ -69,7 +69,7 @@ class Simulation(World):
         self.check_published()
 
     def step(self):
-        step.decide(self.state)
+        self.decide()
         if self.chance(0.01):
             step.abandon(self.state)
             return False

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from tests.controller.world import World, spec
 from towpath.config.app import AppSpec
-from towpath.controller.decide import commands, nodes, reports
+from towpath.controller.decide import commands, nodes, replicas, reports, step
 from towpath.controller.decide.state import MAX_EVENTS, Refusal
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])
@@ -186,3 +186,21 @@ def test_a_spec_that_could_not_be_read_back_is_not_stored(world, fields):
         world.apply(a=spec(**fields))
     world.start_controller()
     assert world.state.apps["a"].spec == spec(replicas=2)
+
+
+def test_a_fault_in_one_apps_decisions_holds_up_no_other(world, monkeypatch):
+    def start(state, app, *others):
+        replica = real(state, app, *others)
+        assert app.name != "cursed"
+        return replica
+
+    real = replicas.start
+    with monkeypatch.context() as patched:
+        patched.setattr(replicas, "start", start)
+        patched.setattr(world, "decide", lambda: step.decide(world.state))
+        world.apply(cursed=spec(), b=spec())
+        world.run(3)
+        assert (world.app("cursed").blocked, world.app("cursed").replicas) == (True, {})
+        assert world.app("b").state == "RUNNING"
+    world.settle()
+    assert world.app("cursed").state == "RUNNING"

@@ -50,9 +50,13 @@ class World:
         if writes := self.state.writes():
             self.store = {path: text for path, text in (self.store | writes).items() if text}
 
+    def decide(self):
+        for _, fault in step.decide(self.state):
+            raise fault
+
     def step(self):
         """Whether the step was stored and published."""
-        step.decide(self.state)
+        self.decide()
         self.commit()
         step.publish(self.state, self.feeds)
         return True

@@ -1,5 +1,6 @@
 """Several controllers on a real etcd, and backups between the two stores."""
 
+import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +55,13 @@ def test_any_controller_serves_and_changes_go_on_when_the_leader_ends(cluster, e
         poll = pool.submit(follower.api, "GET", path)
         put_through(cluster, follower, "b", http_app())
         assert poll.result().json["patches"][0]["b/http"]["route_prefix"] == "/b"
+
+    cluster.put("wide", {"targets": [f"{follower.address}:{n + 1}" for n in range(500)]})
+    plain = follower.api("GET", "/v1/watch/TARGET_GROUPS/wide")
+    packed = follower.api(
+        "GET", "/v1/watch/TARGET_GROUPS/wide", headers={"Accept-Encoding": "gzip"}
+    )
+    assert gzip.decompress(packed.body) == plain.body
 
     with Load(cluster.urls, "/a", app="a") as load:
         for version, end in enumerate(["kill", "stop"], 2):

@@ -12,6 +12,9 @@ from towpath.controller.decide.records import NodeRecord
 from towpath.controller.decide.state import Check
 from towpath.controller.leader import Leader
 
+MOST_PER_S = 100
+"""In a large cluster, a proxy that passed its last check waits longer for the next."""
+
 
 class Checks:
     def __init__(self, leader: Leader, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup):
@@ -29,7 +32,7 @@ class Checks:
         state, hurry = self._leader.state, self._hurry[name]
         while node := state.nodes.get(name):
             hurry.clear()
-            next_at = asyncio.get_running_loop().time() + self._interval_s
+            began = asyncio.get_running_loop().time()
             since = state.node_views[name].proxy_since
             if node.runs_proxy:
                 news = partial(record_check, name=name, check=await self._ask(node))
@@ -39,9 +42,15 @@ class Checks:
             if name in state.nodes and state.node_views[name].proxy_since == since:
                 self._leader.observe(news)
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(next_at):
+                async with asyncio.timeout_at(began + self._pause_s(name)):
                     await hurry.wait()
         del self._hurry[name]
+
+    def _pause_s(self, name: str) -> float:
+        state = self._leader.state
+        node = state.nodes.get(name)
+        well = node and not node.lost and state.node_views[name].check == "ready"
+        return max(self._interval_s, len(state.nodes) / MOST_PER_S if well else 0)
 
     async def _ask(self, node: NodeRecord) -> Check:
         try:

@@ -16,6 +16,7 @@ from aiohttp import web
 from towpath.config.settings import ControllerSettings
 from towpath.config.units import join_address, split_address
 from towpath.controller import tokens
+from towpath.controller.api.listener import accept_all
 from towpath.controller.api.server import make_app
 from towpath.controller.controller import Controller
 from towpath.controller.store import StoreError, open_store
@@ -70,7 +71,9 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         stack.push_async_callback(_end, task)
         if not shared:
             await _first_of(task, controller.settled)
-        await web.SockSite(runner, listener, ssl_context=server_tls, backlog=4096).start()
+        assert runner.server is not None
+        accepting = asyncio.create_task(accept_all(listener, runner.server, server_tls))
+        stack.push_async_callback(_end, accepting)
         log.info("controller listening", url=local_url, state_dir=str(settings.state_dir))
         yield RunningController(local_url, token, task)
 

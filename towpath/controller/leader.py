@@ -159,7 +159,8 @@ class Leader:
         began = time.perf_counter()
         try:
             results = [(command, self._carry_out(command)) for command in commands]
-            step.decide(state)
+            for (kind, name), fault in step.decide(state):
+                log.error("a decision failed", kind=kind, name=name, exc_info=fault)
             self._metrics.reconcile.observe(time.perf_counter() - began)
             if writes := state.writes():
                 await self._store.commit(writes)

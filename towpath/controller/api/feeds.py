@@ -1,7 +1,9 @@
 """Routes that tell what the cluster is doing."""
 
+import gzip
 import json
 import math
+from functools import lru_cache
 
 from aiohttp import web
 from yarl import URL
@@ -23,6 +25,7 @@ _KEYS = (targets.TARGET_GROUPS, targets.PROXIES, targets.NODES, targets.EVENTS, 
 _FAMILIES = (targets.TARGET_GROUPS, targets.LOAD, targets.ASSIGNMENT)
 _DEFAULT_WAIT_S = 30
 _LONGEST_NAME = 63
+_COMPRESS_BYTES = 16 * 1024
 
 
 @route("GET /v1/status", "reader", Status, app="string", node="string")
@@ -58,7 +61,18 @@ async def watch(call: Call) -> web.Response:
         raise Refusal(503, NOT_LEADING) from None
     if call.token_id not in call.leader.state.tokens:
         raise Refusal(401, "The token has been revoked; use another.")
+    if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):
+        headers = {"Content-Encoding": "gzip"}
+        return web.Response(
+            body=_compressed(reply), content_type="application/json", headers=headers
+        )
     return web.Response(body=reply, content_type="application/json")
+
+
+@lru_cache(maxsize=8)
+def _compressed(reply: bytes) -> bytes:
+    """Once for all subscribers. After a restart, every node asks for the same large snapshot."""
+    return gzip.compress(reply, compresslevel=3)
 
 
 def _seconds(text: str | float) -> float:

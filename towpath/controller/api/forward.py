@@ -13,8 +13,8 @@ from towpath.controller.controller import Controller
 from towpath.controller.decide.state import Refusal
 
 FORWARDED = "x-towpath-forwarded"
-_PASSED_ON = ("Authorization", "Content-Type", "Content-Length")
-_PASSED_BACK = ("Content-Type", "Retry-After", "WWW-Authenticate")
+_PASSED_ON = ("Authorization", "Content-Type", "Content-Length", "Accept-Encoding")
+_PASSED_BACK = ("Content-Type", "Content-Encoding", "Retry-After", "WWW-Authenticate")
 _TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
 _LOOK_AGAIN_S = 0.5
 
@@ -47,6 +47,8 @@ async def _exchange(
         data=request.content if request.can_read_body else None,
         timeout=_TIMEOUT,
         allow_redirects=False,
+        auto_decompress=False,
+        skip_auto_headers=["Accept-Encoding"],
     ) as response:
         headers = {
             name: response.headers[name] for name in _PASSED_BACK if name in response.headers

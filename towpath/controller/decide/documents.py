@@ -74,24 +74,24 @@ def groups(state: State, name: str) -> dict[str, Document | None]:
     """Both of an app's possible groups, with None for one that it does not have."""
     app = state.apps.get(name)
     return {
-        group_key(name, protocol): _group(state, app, protocol).document()
+        group_key(name, protocol): _group(state, app, protocol)
         if app and protocol in app.protocols
         else None
         for protocol in PROTOCOLS
     }
 
 
-def _group(state: State, app: AppRecord, protocol: Protocol) -> TargetGroup:
+def _group(state: State, app: AppRecord, protocol: Protocol) -> Document:
     spec, limit = app.spec, app.spec.max_ongoing_requests
     targets = _static_targets(app, protocol) | _replica_targets(state, app, protocol)
     hold_s, unavailable = _without_target(state, app, bool(targets))
     homes = [peer(state.nodes[node]) for node in app.homes if node in state.nodes]
     balanced = spec.balance == "least_requests"
-    return TargetGroup(
+    group = TargetGroup(
         app_name=app.name,
         protocol=protocol,
         route_prefix=spec.route_prefix(app.name),
-        targets=targets,
+        targets={},
         hosts=spec.hosts or None,
         strip_prefix=spec.strip_prefix,
         balance=spec.balance,
@@ -106,9 +106,10 @@ def _group(state: State, app: AppRecord, protocol: Protocol) -> TargetGroup:
         hold_s=hold_s,
         unavailable=unavailable,
     )
+    return group.document() | {"targets": targets}
 
 
-def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Target]:
+def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
     """Those of the stable revision serve on until replicas have taken over from them."""
     revision = app.current if app.spec.targets is not None else app.stable
     if revision is None or (revision != app.current and app.count == 0):
@@ -117,28 +118,35 @@ def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Target]:
     endpoints = map(split_address, run.targets or []) if protocol in run.protocols else ()
     limit = app.spec.max_ongoing_requests
     return {
-        f"{ip}:{port}": Target(ip=ip, port=port, max_ongoing_requests=limit)
+        f"{ip}:{port}": Target(ip=ip, port=port, max_ongoing_requests=limit).document()
         for ip, port in endpoints
     }
 
 
-def _replica_targets(state: State, app: AppRecord, protocol: Protocol) -> dict[str, Target]:
-    stats = state.app_views[app.name].stats
-    return {
-        replica.id: Target(
-            ip=replica.ip,
-            port=replica.ports[protocol],
-            node=replica.node,
-            zone=state.nodes[replica.node].facts.zone,
-            revision=replica.revision,
-            max_ongoing_requests=app.spec.max_ongoing_requests,
-            model_ids=replica.info.model_ids if replica.info else None,
-            metadata=replica.info.metadata if replica.info else None,
-            stats=stats.get(replica.id),
-        )
-        for replica in state.replicas_of(app.name)
-        if replica.ready and protocol in replica.ports
-    }
+def _replica_targets(state: State, app: AppRecord, protocol: Protocol) -> dict[str, Document]:
+    """A target is drawn anew only when its sources change, so one change among many is cheap."""
+    view, limit = state.app_views[app.name], app.spec.max_ongoing_requests
+    before, drawn = view.drawn.get(protocol, {}), {}
+    for replica in state.replicas_of(app.name):
+        if replica.ready and protocol in replica.ports:
+            zone, stats = state.nodes[replica.node].facts.zone, view.stats.get(replica.id)
+            sources, last = (replica, zone, limit, stats), before.get(replica.id)
+            if last is None or last[0] != sources:
+                target = Target(
+                    ip=replica.ip,
+                    port=replica.ports[protocol],
+                    node=replica.node,
+                    zone=zone,
+                    revision=replica.revision,
+                    max_ongoing_requests=limit,
+                    model_ids=replica.info.model_ids if replica.info else None,
+                    metadata=replica.info.metadata if replica.info else None,
+                    stats=stats,
+                )
+                last = sources, target.document()
+            drawn[replica.id] = last
+    view.drawn[protocol] = drawn
+    return {name: document for name, (_, document) in drawn.items()}
 
 
 def _without_target(state: State, app: AppRecord, served: bool) -> tuple[float | None, str | None]:

@@ -1,6 +1,7 @@
 """Taking in a node's report. It changes no record, only what is known and what is due."""
 
 from towpath.config.app import Autoscaling
+from towpath.controller.decide.records import ReplicaRecord
 from towpath.controller.decide.state import Refusal, State
 from towpath.model.report import AppTraffic, Counts, ReplicaReport, Report
 
@@ -59,10 +60,19 @@ def _take_replicas(
     state: State, node: str, old: dict[str, ReplicaReport] | None, new: dict[str, ReplicaReport]
 ) -> None:
     for replica in state.replicas_on(node):
-        if old is None or old.get(replica.id) != new.get(replica.id):
+        report = new.get(replica.id)
+        if not (
+            _as_stored(state, replica, report) if old is None else old.get(replica.id) == report
+        ):
             state.agenda.add("app", replica.app)
     if not new.keys() <= state.replicas.keys():
         state.agenda.add("node", node)
+
+
+def _as_stored(state: State, replica: ReplicaRecord, report: ReplicaReport | None) -> bool:
+    """Most of what a new leader hears is no news."""
+    serves = replica.ready and report is not None and report.phase == "healthy" and not report.info
+    return serves and not state.apps[replica.app].rolling
 
 
 def _take_traffic(state: State, node: str, name: str, traffic: AppTraffic | None) -> None:

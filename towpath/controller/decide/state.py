@@ -7,7 +7,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import JsonValue, ValidationError
 
@@ -81,6 +81,8 @@ class AppView:
     """As published, by replica."""
     stats_at: float = float("-inf")
     start_s: float | None = None
+    drawn: dict[str, dict[str, tuple[object, dict[str, Any]]]] = field(default_factory=dict)
+    """By protocol and replica: what its target was drawn from, and the result."""
 
     @property
     def waiting(self) -> int:

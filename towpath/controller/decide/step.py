@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from towpath.controller.decide import documents
-from towpath.controller.decide.agenda import Kind
+from towpath.controller.decide.agenda import Kind, Topic
 from towpath.controller.decide.apps import reconcile_app
 from towpath.controller.decide.homes import review_homes
 from towpath.controller.decide.liveness import reconcile_liveness
@@ -23,6 +23,9 @@ from towpath.controller.decide.state import State, Wait
 from towpath.controller.decide.tables import Edit
 from towpath.model.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
 
+_FAULT_RETRY_S = 5.0
+_MOST_FAULTS = 100
+"""In one step. A topic that fails may have put itself on the agenda again."""
 _RECONCILERS: Mapping[Kind, Callable[[State, str], None]] = {
     "liveness": reconcile_liveness,
     "node": reconcile_node,
@@ -54,26 +57,45 @@ def review_all(state: State) -> None:
         state.agenda.add("ports", ip)
 
 
-def decide(state: State) -> None:
-    """Work through the agenda. The edits wait in the journal to be stored."""
+def decide(state: State) -> list[tuple[Topic, Exception]]:
+    """Work through the agenda. The edits wait in the journal to be stored.
+
+    A fault in deciding about one app or node is undone and returned, and holds up no other.
+    """
+    faults = []
     state.agenda.advance(state.now)
     while topics := state.agenda.take():
         for kind, name in topics:
-            _RECONCILERS[kind](state, name)
+            edits, departures = len(state.journal), len(state.unstamped)
+            try:
+                _RECONCILERS[kind](state, name)
+            except Exception as error:
+                _undo(state, edits, departures)
+                state.agenda.add_at(state.now + _FAULT_RETRY_S, kind, name)
+                faults.append(((kind, name), error))
+                if kind == "app":
+                    state.app_views[name].wait = Wait("the controller failed; see its log", True)
+                if len(faults) >= _MOST_FAULTS:
+                    raise
     state.trim_events()
+    return faults
+
+
+def _undo(state: State, edits: int, departures: int) -> None:
+    state.undo(edits)
+    for key in state.unstamped[departures:]:
+        state.departures.pop(key, None)
+    del state.unstamped[departures:]
 
 
 def abandon(state: State) -> None:
     """The journal could not be stored."""
     apps, _, _ = _touched(state, state.journal)
-    state.undo()
+    _undo(state, 0, 0)
     for name in apps & state.apps.keys():
         state.app_views[name].wait = Wait("the controller cannot store its next step", True)
     for name in state.node_views.keys() - state.nodes.keys():
         del state.node_views[name]
-    for key in state.unstamped:
-        state.departures.pop(key, None)
-    state.unstamped.clear()
     state.placed_at = {name: at for name, at in state.placed_at.items() if name in state.replicas}
     review_all(state)
 
