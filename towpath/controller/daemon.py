@@ -1,6 +1,7 @@
 """Starting and stopping a controller."""
 
 import asyncio
+import gc
 import ipaddress
 import resource
 import socket
@@ -47,6 +48,8 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     # Each subscriber holds a connection, and the usual soft limit is 1,024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Thousands of waiting polls make collections long, and few of their objects are garbage.
+    gc.set_threshold(10_000)
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(settings.state_dir, "controller"))
         server_tls, client_tls = _tls(settings)

@@ -1,6 +1,7 @@
 """How a route is declared. One table feeds the server, the role check and `/openapi.json`."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -55,13 +56,12 @@ class Call:
 
 
 async def read(request: web.Request, limit: int) -> bytes:
-    too_large = Refusal(413, f"The body is larger than {limit // 2**20} MiB; send less at once.")
-    if (request.content_length or 0) > limit:
-        raise too_large
-    try:
-        return await request.clone(client_max_size=limit).read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+    if limit != request.client_max_size:
+        request = request.clone(client_max_size=limit)
+    with suppress(web.HTTPRequestEntityTooLarge):
+        if (request.content_length or 0) <= limit:
+            return await request.read()
+    raise Refusal(413, f"The body is larger than {limit // 2**20} MiB; send less at once.")
 
 
 Handler = Callable[[Call], Awaitable[BaseModel | web.StreamResponse]]

@@ -13,7 +13,7 @@ from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
 from towpath.controller.api.openapi import describe
-from towpath.controller.api.routing import Call, Route, Routes, json_response
+from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Route, Routes, json_response
 from towpath.controller.controller import Controller, Term
 from towpath.controller.decide.state import Refusal
 from towpath.model.status import Problem
@@ -120,7 +120,7 @@ async def _unknown(request: web.Request) -> web.Response:
 
 
 def make_app(controller: Controller) -> web.Application:
-    app, server = web.Application(), _Server(controller)
+    app, server = web.Application(client_max_size=MAX_BODY_BYTES), _Server(controller)
     for each in ROUTES:
         app.router.add_route(each.method, each.path, _explained(partial(server.serve, each)))
     app.router.add_get("/healthz", _explained(server.health))

@@ -1,0 +1,65 @@
+"""What earlier releases stored must open whole. Each folder holds samples of one format version.
+
+Never change a sample: a new format gets a new folder. All are of one cluster, whose app `web` is
+in a canary. etcd.json has etcd's keys and values, in base64.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.harness import web
+from tests.harness.etcd import Etcd
+from towpath.agent import state
+from towpath.agent.replicas import record
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
+def samples(request):
+    return request.param
+
+
+def assert_whole(cluster):
+    apps = cluster.wait(lambda: cluster.call("GET", "/v1/apps"))["apps"]
+    assert apps["old"]["targets"] == ["127.0.0.1:8080"]
+    assert (apps["web"]["canary"], apps["web"]["max_ongoing_requests"]) == ("10%", 4)
+    revisions = cluster.call("GET", "/v1/apps/web/revisions")
+    assert (revisions["stable"], revisions["current"]) == (1, 2)
+    assert [each["run"]["env"]["GREETING"] for each in revisions["revisions"]] == ["grüß", "hello"]
+    status = cluster.api("GET", "/v1/status", token="sample-admin-token").json
+    assert sorted(each["revision"] for each in status["apps"]["web"]["replicas"].values()) == [1, 2]
+    assert (status["nodes"]["n1"]["zone"], status["nodes"]["n1"]["labels"]) == (
+        "east",
+        {"tier": "web"},
+    )
+    assert "start rollout" in {event["action"] for event in cluster.events()}
+
+
+def test_a_sqlite_store_opens(cluster, samples):
+    (cluster.directory / "c1").mkdir()
+    shutil.copy(samples / "state.db", cluster.directory / "c1")
+    assert_whole(cluster.start(nodes=0))
+
+
+def test_a_backup_is_restored(cluster, samples):
+    cluster.start(nodes=0).cli("restore", samples / "cluster.backup")
+    assert_whole(cluster)
+
+
+def test_an_etcd_store_opens(cluster, samples):
+    with Etcd(cluster.directory / "etcd") as etcd:
+        for key, value in json.loads((samples / "etcd.json").read_text()).items():
+            url = f"http://{etcd.members[0].address}/v3/kv/put"
+            assert web.request("POST", url, json={"key": key, "value": value}).status == 200
+        assert_whole(cluster.start(nodes=0, store=etcd.store("towpath")))
+
+
+def test_an_agents_files_open(samples):
+    saved = state.load(samples / "agent.json")
+    assert saved.groups["web/http"]["targets"].keys() == saved.assignment.run.keys()
+    assert (saved.identity.node, len(saved.assignment.run)) == ("n1", 2)
+    replica = record.load(samples / "replica.json")
+    assert (replica.order.app, replica.phase) == ("web", "healthy")
+    assert replica.order in saved.assignment.run.values()
