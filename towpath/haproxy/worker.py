@@ -16,6 +16,7 @@ _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
 _NEWEST = 8
 _PAGES = ("pages", "pages_grpc")
 _LIST_EVERY_S = 30.0
+_TRIES = 3
 
 
 class Worker:
@@ -90,7 +91,7 @@ class Worker:
         """
         fresh = time.monotonic() - self._listed_at < _LIST_EVERY_S
         if fresh and not self.old and len(likely := self._likely()) < _ONE_BY_ONE:
-            activity, gap = await self._accounted([*likely, *_PAGES])
+            activity, gap = await self._accounted(list(likely))
             if gap is not None and gap == self._gap:
                 return activity
         if self.old:
@@ -105,12 +106,28 @@ class Worker:
 
     async def _accounted(self, scopes: list[str]) -> tuple[dict[str, tuple[int, int]], int | None]:
         """With the count of requests that no backend accounts for, unless more came meanwhile."""
-        frontends = [f"show stat -1 {_FRONTEND_ROWS} -1"]
-        before = replies.taken(*await self.ask(frontends))
+        before = await self._taken()
         activity = await self._activity(scopes)
-        steady = before == replies.taken(*await self.ask(frontends))
-        self._seen |= activity
-        return activity, before - sum(ever for _, ever in self._seen.values()) if steady else None
+        self._seen |= {backend: row for backend, row in activity.items() if backend not in _PAGES}
+        if before is None or before != await self._taken():
+            return activity, None
+        return activity, before - sum(ever for _, ever in self._seen.values())
+
+    async def _taken(self) -> int | None:
+        """All requests so far but those for pages, which peers' probes never stop asking for.
+
+        None if the count of those would not stand still while the frontends were read.
+        """
+        pages = [f"show stat {backend} {_BACKEND_ROWS} -1" for backend in _PAGES]
+        for _ in range(_TRIES):
+            found = await self.ask([*pages, f"show stat -1 {_FRONTEND_ROWS} -1", *pages])
+            before, after = (
+                sum(ever for reply in part for _, ever in replies.activity(reply).values())
+                for part in (found[: len(pages)], found[-len(pages) :])
+            )
+            if before == after:
+                return replies.taken(found[len(pages)]) - before
+        return None
 
     async def read_backends(self, backends: Collection[str]) -> dict[str, BackendRows]:
         scopes = ["-1"] if len(backends) > _ONE_BY_ONE else sorted(backends)
