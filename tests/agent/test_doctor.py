@@ -12,6 +12,18 @@ def test_the_installed_haproxy_passes_and_a_missing_or_old_one_has_a_remedy(tmp_
         assert "Install HAProxy" in haproxy_version(binary).remedy
 
 
+def test_haproxy_is_found_in_sbin_as_the_agent_finds_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert haproxy_version("haproxy").ok
+
+
+def test_an_haproxy_without_lua_does_not_pass(tmp_path):
+    plain = tmp_path / "plain"
+    plain.write_text("#!/bin/sh\necho HAProxy version 3.0.1; echo Feature list : -LUA +OPENSSL\n")
+    plain.chmod(0o755)
+    assert "USE_LUA" in haproxy_version(str(plain)).detail
+
+
 def test_the_file_limit_must_cover_the_connections():
     assert file_limit(AgentSettings(), 4096).ok
     assert "LimitNOFILE" in file_limit(AgentSettings(), 1024).remedy

@@ -1,9 +1,7 @@
 """This node's part of `towpath doctor`."""
 
 import asyncio
-import re
 import resource
-import subprocess
 from pathlib import Path
 
 from towpath.agent import probes
@@ -13,7 +11,6 @@ from towpath.config.units import join_address, ports_in
 from towpath.model.status import Finding
 from towpath.model.targets import Peer
 
-OLDEST_HAPROXY = (2, 6)
 USUAL_CONNECTIONS = 2000
 SPARE_FILES = 96
 DEADLINE_S = 2.0
@@ -40,16 +37,14 @@ def _finding(check: str, ok: bool, detail: str, remedy: str) -> Finding:
 
 
 def haproxy_version(binary: str) -> Finding:
+    from towpath.haproxy.program import Unfit, find_program  # Not loaded for the built-in proxy.
+
     remedy = "Install HAProxy 2.6 or later, or name it with --haproxy-binary."
     try:
-        banner = subprocess.run([binary, "-v"], capture_output=True, timeout=DEADLINE_S).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return _finding("haproxy", False, f"Cannot run {binary}: {error}.", remedy)
-    found = re.search(rb"HA-?Proxy version ((\d+)\.(\d+)[\w.]*)", banner)
-    if found is None:
-        return _finding("haproxy", False, f"{binary} -v shows no HAProxy version.", remedy)
-    recent = (int(found[2]), int(found[3])) >= OLDEST_HAPROXY
-    return _finding("haproxy", recent, f"HAProxy is version {found[1].decode()}.", remedy)
+        version = find_program(binary).version
+    except Unfit as error:
+        return _finding("haproxy", False, f"{error.cause}.", remedy)
+    return _finding("haproxy", True, f"HAProxy is version {version}.", remedy)
 
 
 def file_limit(settings: AgentSettings, limit: int) -> Finding:

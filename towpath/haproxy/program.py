@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from towpath.config.units import join_address
 from towpath.model.proxy import ProxyError
@@ -14,30 +15,42 @@ from towpath.system.network import try_bind
 OLDEST = (2, 6)
 
 _PORT_FLAGS = {"grpcs": "grpc-tls"}
-_REMEDY = "install HAProxy 2.6 or later (apt install haproxy), or name it with --haproxy-binary"
 
 
-def find_program(binary: str) -> str:
-    """The full path of an HAProxy that can do the job."""
+class Unfit(ProxyError):
+    remedy = "install HAProxy 2.6 or later (apt install haproxy), or name it with --haproxy-binary"
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; {self.remedy}.")
+        self.cause = cause
+
+
+class Program(NamedTuple):
+    path: str
+    version: str
+
+
+def find_program(binary: str) -> Program:
+    """An HAProxy that can do the job, or else `Unfit`."""
     # Distributions put it in sbin, which is not on an ordinary user's path.
     search = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
     if not (path := shutil.which(binary, path=search)):
-        raise ProxyError(f"Cannot find the program {binary}; {_REMEDY}.")
+        raise Unfit(f"Cannot find the program {binary}")
     try:
         output = subprocess.run(
             [path, "-vv"], capture_output=True, text=True, errors="replace", timeout=10
         ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ProxyError(f"Cannot run {path} ({error}); {_REMEDY}.") from error
-    version = re.match(r"HA-?Proxy version (\d+)\.(\d+)", output)
+        raise Unfit(f"Cannot run {path} ({error})") from error
+    version = re.match(r"HA-?Proxy version ((\d+)\.(\d+)[\w.]*)", output)
     if not version:
-        raise ProxyError(f"{path} is not HAProxy; {_REMEDY}.")
-    if (int(version[1]), int(version[2])) < OLDEST:
-        raise ProxyError(f"{path} is HAProxy {version[1]}.{version[2]}, too old; {_REMEDY}.")
+        raise Unfit(f"{path} is not HAProxy")
+    if (int(version[2]), int(version[3])) < OLDEST:
+        raise Unfit(f"{path} is HAProxy {version[1]}, too old")
     for feature in ("LUA", "OPENSSL"):
         if not re.search(rf"\+{feature}\b", output):
-            raise ProxyError(f"{path} was built without USE_{feature}; {_REMEDY}.")
-    return str(Path(path).absolute())
+            raise Unfit(f"{path} was built without USE_{feature}")
+    return Program(str(Path(path).absolute()), version[1])
 
 
 def check_ports(listeners: Mapping[str, tuple[str, int]]) -> None:

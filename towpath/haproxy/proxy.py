@@ -286,7 +286,7 @@ class HAProxy:
 
     @cached_property
     def _program(self) -> str:
-        return find_program(self._setup.agent.haproxy_binary)
+        return find_program(self._setup.agent.haproxy_binary).path
 
     @property
     def _wanted_frame(self) -> Frame:
