@@ -140,7 +140,8 @@ class Etcd:
         self._client_flags.append("--user=root:root")
 
     def _set_up_tls(self, directory):
-        authority, server_file = trustme.CA(), directory / "server.pem"
+        authority = self.authority = trustme.CA()
+        server_file = directory / "server.pem"
         authority.cert_pem.write_to_path(self.ca_file)
         server = authority.issue_cert(*(member.host for member in self.members))
         server.private_key_and_cert_chain_pem.write_to_path(server_file)

@@ -88,6 +88,20 @@ async def test_tls_is_verified_in_both_directions(stores, tmp_path):
             assert "TLS settings" in lacking.trouble
 
 
+async def test_with_logins_a_client_certificate_must_have_no_common_name(stores, tmp_path):
+    login = {"etcd_user": "towpath", "etcd_password": "hunter2"}
+    with Etcd(tmp_path / "etcd", tls=True, flags=["--bcrypt-cost=4"]) as etcd:
+        etcd.require_login("towpath", "hunter2", prefix="towpath")
+        named = etcd.authority.issue_cert("controller.test", common_name="towpath")
+        named.private_key_and_cert_chain_pem.write_to_path(named_file := tmp_path / "named.pem")
+        settings = login | {"etcd_ca_file": etcd.ca_file}
+        with pytest.raises(StoreError, match="no common name"):
+            await asyncio.wait_for(
+                stores(etcd.store(), etcd_cert=named_file, **settings).lead(), 30
+            )
+        assert await stores(etcd.store(), etcd_cert=etcd.client_file, **settings).lead() == {}
+
+
 async def test_logins_are_made_renewed_and_refused(stores, tmp_path):
     login = {"etcd_user": "towpath", "etcd_password": "hunter2"}
     with Etcd(tmp_path / "etcd", flags=["--bcrypt-cost=4"]) as etcd:

@@ -202,6 +202,9 @@ class Gateway:
             )
         if "too large" in str(error) or "larger than max" in str(error):
             remedy = "raise its --max-request-bytes to 512 KiB or more"
+        elif "CommonName of client" in str(error):
+            # With logins on, the gateway turns such a certificate away.
+            remedy = "give --etcd-cert a certificate with no common name, and log in by --etcd-user"
         elif error.code == _PERMISSION_DENIED:
             remedy = "give --etcd-user a role that may read and write the store's prefix"
         elif error.code == _INVALID_ARGUMENT:
