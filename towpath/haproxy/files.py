@@ -1,29 +1,78 @@
-"""HAProxy's directory."""
+"""HAProxy's directory: what a worker starts from, and its logs."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
-from towpath.model.proxy import ProxyError
+from towpath.config.settings import ClusterSettings
+from towpath.haproxy.admin import Admin
+from towpath.haproxy.certificates import certificates
+from towpath.haproxy.process import ACCESS_LOG, OWN_LOG
+from towpath.haproxy.render import CONFIG, Frame
+from towpath.model.proxy import ProxyError, ProxySetup
 from towpath.system.files import write_private
+from towpath.system.logfile import rotate
+
+CANDIDATE = "candidate.cfg"
 
 
-@contextmanager
-def writing(directory: Path) -> Iterator[None]:
-    try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise ProxyError(
-            f"Cannot use HAProxy's directory {directory} ({error.strerror}); "
-            "free space there, or fix its permissions."
-        ) from error
+class Files:
+    def __init__(self, setup: ProxySetup) -> None:
+        self.directory = setup.directory.resolve()
+        self._setup = setup
+        self._certificates = certificates(setup.agent.tls_cert, self.directory)
+        self._frame: tuple[ClusterSettings, Frame] | None = None
 
+    @property
+    def faults(self) -> list[str]:
+        return [each.fault for each in self._certificates if each.fault]
 
-def write_files(directory: Path, contents: Mapping[str, str]) -> None:
-    """They need not outlast a power cut: every start writes them again."""
-    with writing(directory):
-        for name, text in contents.items():
-            path, data = directory / name, text.encode()
-            if not path.exists() or path.read_bytes() != data:
-                write_private(path, data, durable=False)
+    def frame(self, settings: ClusterSettings) -> Frame:
+        if not self._frame or (self._frame[0] is not settings and self._frame[0] != settings):
+            threads = self._setup.agent.threads or min(len(os.sched_getaffinity(0)), 8)
+            names = [certificate.name for certificate in self._certificates]
+            self._frame = settings, Frame.of(self._setup, settings, names, threads)
+        return self._frame[1]
+
+    def write(self, contents: Mapping[str, str]) -> None:
+        """They need not outlast a power cut: every start writes them again."""
+        with self.writing():
+            for name, text in contents.items():
+                path, data = self.directory / name, text.encode()
+                if not path.exists() or path.read_bytes() != data:
+                    write_private(path, data, durable=False)
+
+    async def write_checked(
+        self, contents: Mapping[str, str], check: Callable[[str], Awaitable[None]]
+    ) -> None:
+        """The config stays as it was if `check`, which is given the new one's name, raises."""
+        self.write({CANDIDATE if name == CONFIG else name: text for name, text in contents.items()})
+        await check(CANDIDATE)
+        with self.writing():
+            (self.directory / CANDIDATE).replace(self.directory / CONFIG)
+
+    def prepare_certificates(self) -> None:
+        for certificate in self._certificates:
+            with self.writing():
+                certificate.prepare()
+
+    async def renew_certificates(self, admin: Admin) -> bool:
+        """True if only a reload can give the worker one of them."""
+        with self.writing():
+            return any([await certificate.renew(admin) for certificate in self._certificates])
+
+    def rotate_logs(self, limit: int) -> None:
+        with self.writing():
+            for name in (ACCESS_LOG, OWN_LOG):
+                rotate(self.directory / name, limit)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise ProxyError(
+                f"Cannot use HAProxy's directory {self.directory} ({error.strerror}); "
+                "free space there, or fix its permissions."
+            ) from error

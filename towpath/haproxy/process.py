@@ -15,6 +15,7 @@ from towpath.haproxy import replies
 from towpath.haproxy.admin import MASTER_SOCKET, Admin, Unreachable
 from towpath.haproxy.render import CONFIG
 from towpath.model.proxy import ProxyError
+from towpath.system import systemd
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
 
@@ -74,16 +75,19 @@ class Master:
         raise ProxyError(f"HAProxy did not start ({self._alerts(offset)}); see {log}.")
 
     async def check(self, program: str, config: str) -> None:
-        checker = await asyncio.to_thread(
-            subprocess.run,
-            [program, "-c", "-f", config],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            cwd=self._directory,
-            env=_environment(),
-            timeout=START_TIMEOUT_S,
-        )
+        try:
+            checker = await asyncio.to_thread(
+                subprocess.run,
+                [program, "-c", "-f", config],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                cwd=self._directory,
+                env=_environment(),
+                timeout=START_TIMEOUT_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ProxyError(f"Cannot check HAProxy's new config ({error}).") from error
         if checker.returncode:
             raise ProxyError(
                 f"HAProxy refuses its new config ({replies.alerts(checker.stderr)}), and serves "
@@ -204,5 +208,5 @@ class Master:
 
 def _environment() -> dict[str, str]:
     """HAProxy gets no token, and no socket on which to speak to systemd in the agent's name."""
-    withheld = ("TOWPATH_", "HAPROXY_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
+    withheld = ("TOWPATH_", "HAPROXY_", "LISTEN_", *systemd.VARIABLES)
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)}

@@ -1,36 +1,30 @@
 """HAProxy behind the interface that an agent drives."""
 
-import os
-import subprocess
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import structlog
 
-from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import commands
 from towpath.haproxy.admin import Admin, Doorbell, Unreachable
-from towpath.haproxy.certificates import certificates
 from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
-from towpath.haproxy.files import write_files, writing
+from towpath.haproxy.files import Files
 from towpath.haproxy.layout import OWNERS, PINS, STATE, Layout
-from towpath.haproxy.process import ACCESS_LOG, OWN_LOG, Master
+from towpath.haproxy.process import Master
 from towpath.haproxy.program import check_ports, find_program
 from towpath.haproxy.records import Site
-from towpath.haproxy.render import CONFIG, Frame, listeners, render
+from towpath.haproxy.render import Frame, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.haproxy.workers import Workers
 from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
-from towpath.system.logfile import rotate
 
 log = structlog.get_logger()
 
-CANDIDATE = "candidate.cfg"
 AUDIT_INTERVAL_S = 10.0
 RELOAD_RETRY_S = 10.0
 UPKEEP_SHARE = 0.003
@@ -41,20 +35,18 @@ class HAProxy:
     """See `towpath.model.proxy.Proxy` for what each method promises."""
 
     def __init__(self, setup: ProxySetup) -> None:
-        self._setup, self._directory = setup, setup.directory.resolve()
+        self._setup, self._files = setup, Files(setup)
         agent = setup.agent
         self._site = Site(agent.node, agent.zone, join_address(setup.address, setup.peer_port))
-        self._admin = Admin(self._directory)
-        self._master = Master(self._directory, self._admin, setup.notify)
+        self._admin = Admin(self._files.directory)
+        self._master = Master(self._files.directory, self._admin, setup.notify)
         self._workers = Workers(self._admin, self._site.peer_address)
         self._doorbell: Doorbell | None = None
-        self._certificates = certificates(agent.tls_cert, self._directory)
         self._differ = Differ(Layout.spare(agent.spare_backends), self._site)
         self._trusted = False
         """The worker has just what the layout says. If not, it is read before the next change."""
         self._options: ProxyOptions | None = None
         self._routes = Routes()
-        self._frame: tuple[ClusterSettings, Frame] | None = None
         self._reloads: Counter[str] = Counter()
         self._upkeep = Upkeep()
         self._unsaved = False
@@ -69,8 +61,7 @@ class HAProxy:
 
     @property
     def warning(self) -> str | None:
-        faults = [*self._upkeep.faults.values(), *(each.fault for each in self._certificates)]
-        return " ".join(filter(None, faults)) or None
+        return " ".join([*self._upkeep.faults.values(), *self._files.faults]) or None
 
     async def adopt(self) -> dict[str, tuple[str, str]]:
         if not self._master.adopt():
@@ -85,7 +76,7 @@ class HAProxy:
     def preflight(self) -> None:
         _ = self._program
         if self.pid is None:
-            self._prepare_certificates()
+            self._files.prepare_certificates()
             check_ports(listeners(self._setup))
 
     async def sync(
@@ -127,11 +118,10 @@ class HAProxy:
     async def maintain(self) -> None:
         if self.pid is None or self._options is None:
             return
-        with self._upkeep.noting("logs"), writing(self._directory):
-            for name in (ACCESS_LOG, OWN_LOG):
-                rotate(self._directory / name, self._options.settings.log_file_size)
-        with self._upkeep.noting("certificates"), writing(self._directory):
-            if not self._outdated and any([await c.renew(self._admin) for c in self._certificates]):
+        with self._upkeep.noting("logs"):
+            self._files.rotate_logs(self._options.settings.log_file_size)
+        with self._upkeep.noting("certificates"):
+            if not self._outdated and await self._files.renew_certificates(self._admin):
                 await self.reload("certificate")
         if self._upkeep.due("audit"):
             with self._upkeep.paced("audit", UPKEEP_SHARE, AUDIT_INTERVAL_S):
@@ -140,7 +130,7 @@ class HAProxy:
             await self._converge(set())
         elif self._unsaved and self._trusted and self._upkeep.due("save"):
             with self._upkeep.paced("save", UPKEEP_SHARE * 10), self._upkeep.noting("files"):
-                write_files(self._directory, render(self._wanted_frame, self._differ.layout))
+                self._files.write(render(self._wanted_frame, self._differ.layout))
                 self._unsaved = False
 
     async def running_on(self, group: str, target: str) -> int:
@@ -159,16 +149,8 @@ class HAProxy:
         if self.pid is None or self._options is None:
             raise ProxyError("HAProxy is not running yet, so there is nothing to reload.")
         await self._check_new_ports()
-        self._prepare_certificates()
-        contents = self._rebuild()
-        config = contents.pop(CONFIG)
-        write_files(self._directory, contents | {CANDIDATE: config})
-        try:
-            await self._master.check(self._program, CANDIDATE)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise ProxyError(f"Cannot check HAProxy's new config ({error}).") from error
-        with writing(self._directory):
-            (self._directory / CANDIDATE).replace(self._directory / CONFIG)
+        self._files.prepare_certificates()
+        await self._files.write_checked(self._rebuild(), partial(self._master.check, self._program))
         # A worker that is stopping forgets the pins whose requests have ended.
         spent = await self._workers.used_pins() if self._differ.layout.maps[PINS] else {}
         await self._master.reload()
@@ -190,7 +172,7 @@ class HAProxy:
     async def detach(self) -> None:
         if self.pid and self._unsaved and self._trusted and not self._outdated:
             with self._upkeep.noting("files"):
-                write_files(self._directory, render(self._wanted_frame, self._differ.layout))
+                self._files.write(render(self._wanted_frame, self._differ.layout))
         self._master.detach()
         if self._doorbell:
             self._doorbell.close()
@@ -199,11 +181,11 @@ class HAProxy:
     async def _start(self) -> None:
         await self._master.kill()
         self.preflight()
-        write_files(self._directory, self._rebuild())
+        self._files.write(self._rebuild())
         self._listen()
         self._workers = Workers(self._admin, self._site.peer_address)
         self._reloads.clear()
-        with writing(self._directory):
+        with self._files.writing():
             await self._master.start(self._program)
         await self._began()
         log.info("proxy started", pid=self.pid, groups=len(self._routes.by_group))
@@ -291,12 +273,7 @@ class HAProxy:
     @property
     def _wanted_frame(self) -> Frame:
         assert self._options is not None
-        settings = self._options.settings
-        if not self._frame or (self._frame[0] is not settings and self._frame[0] != settings):
-            threads = self._setup.agent.threads or min(len(os.sched_getaffinity(0)), 8)
-            names = [certificate.name for certificate in self._certificates]
-            self._frame = settings, Frame.of(self._setup, settings, names, threads)
-        return self._frame[1]
+        return self._files.frame(self._options.settings)
 
     @property
     def _outdated(self) -> bool:
@@ -304,13 +281,8 @@ class HAProxy:
 
     def _listen(self) -> None:
         if self._doorbell is None:
-            with writing(self._directory):
-                self._doorbell = Doorbell(self._directory, self._setup.notify)
-
-    def _prepare_certificates(self) -> None:
-        for certificate in self._certificates:
-            with writing(self._directory):
-                certificate.prepare()
+            with self._files.writing():
+                self._doorbell = Doorbell(self._files.directory, self._setup.notify)
 
     async def _check_new_ports(self) -> None:
         """A reload that cannot bind a new port closes the existing ones while it tries."""
