@@ -124,7 +124,7 @@ class Cluster:
         started = [self.add_controller(wait=False) for _ in range(controllers)]
         for controller in started:
             controller.wait_listening()
-        # An agent that starts before its controller reloads its proxy when it joins.
+        # An agent that starts first has the default timeouts, and would reload to get ours.
         self.wait(self.status, "a leader")
         each = [{}] * nodes if isinstance(nodes, int) else nodes
         joining = [self.add_node(wait=False, **own) for own in each]
