@@ -80,3 +80,14 @@ def test_progress_is_told_once_and_every_app_must_finish():
     assert (again.news, again.done) == ([], False)
     last = tracker.see(first | {"b": Step("done", "1/1")}, 2)
     assert (last.news, last.done) == (["b: 1/1"], True)
+
+
+def test_a_traceback_is_shown_once_when_the_wait_fails():
+    def crashed(output):
+        return {"a": Step("blocked", f"exited with code 3; last output: {output}")}
+
+    tracker = Tracker()
+    assert tracker.see(crashed("Traceback\npid 1"), 0).news == ["a: exited with code 3"]
+    assert tracker.see(crashed("Traceback\npid 2"), 1).news == []
+    assert tracker.see(crashed("no such file"), 2).news[0].endswith("last output: no such file")
+    assert tracker.see(crashed("Traceback\npid 3"), 10).failure.endswith("Traceback\npid 3")

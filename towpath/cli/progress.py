@@ -40,10 +40,15 @@ class Tracker:
                 failure = failure or f"{name}: {step.text}"
             elif now - self._blocked_since.get(name, now) >= BLOCKED_FOR_S:
                 failure = failure or f"{name} cannot go on: {step.text}"
-            elif self._said.get(name) != step.text:
-                self._said[name] = step.text
-                news.append(f"{name}: {step.text}")
+            elif self._said.get(name) != (line := _one_line(step.text)):
+                self._said[name] = line
+                news.append(f"{name}: {line}")
         return Outlook(news, all(step.verdict == "done" for step in steps.values()), failure)
+
+
+def _one_line(text: str) -> str:
+    """A traceback differs at each try, so it is left for the error that ends the wait."""
+    return text.partition("; last output: ")[0] if "\n" in text else text
 
 
 def ready(app: AppStatus) -> str:
