@@ -190,6 +190,7 @@ def test_anchors_share_fields_and_own_fields_win(read):
         (app() + "  b:\n    command: y\n    route: /a/\n", "6: apps.b.route: /a is already"),
         (app("targets: [127.0.0.1:1]"), "2: apps.a: command cannot go with targets"),
         (app() + "  replicas: 2\n", "4: apps.replicas: is a field of an app; indent it"),
+        ("# Mine\na:\n  command: x\n", "2: a: is an app; indent it under a line that says apps:"),
         (app() + "\treplicas: 2\n", "4: is not valid YAML at column 1"),
         ("```yaml\n" + app(), "1: is not valid YAML at column 1"),
         (app("health: a: b"), "4: is not valid YAML at column 14"),
@@ -229,6 +230,7 @@ def test_a_mistake_in_json_is_named_likewise(refusal, old, new, start):
 def test_white_space_that_only_looks_right_is_named(refusal):
     assert "replace the tab" in refusal(app() + "\troute: /a\n")
     assert "no-break space on line 5" in refusal(app("env:", "  A:\xa01", "  B: 2"))
+    assert "has no-break spaces" in refusal(app().replace("  ", "\xa0\xa0"))
 
 
 def test_one_route_may_serve_different_hosts(read):

@@ -31,6 +31,10 @@ def _meaningful(tree: object) -> object:
     top = {key: value for key, value in tree.items() if not key.startswith(_IGNORED)}
     if isinstance(apps := top.get("apps"), dict):
         top["apps"] = {name: _without_blanks(name, app) for name, app in apps.items()}
+    if "apps" not in top:
+        for name, app in top.items():
+            if isinstance(app, dict) and app.keys() & {"command", "targets"}:
+                raise ConfigError("is an app; indent it under a line that says apps:", (name,))
     return top
 
 

@@ -77,6 +77,8 @@ def _problem(error: ErrorDetails, model: type[BaseModel], location: Location) ->
 
 def _unknown_field(model: type[BaseModel], location: Location) -> str:
     name, known = str(location[-1]), fields_at(model, location[:-1])
+    if "\xa0" in name:
+        return "has no-break spaces, as text from a web page may; replace them with ordinary ones"
     if match := nearest(name, known):
         return f"unknown field; did you mean {match}?"
     if len(known) <= 8:
