@@ -102,3 +102,20 @@ def test_every_command_is_documented_with_flags_that_it_has():
 def test_the_committed_schema_is_current(towpath):
     committed = json.loads(page("app.schema.json"))
     assert json.loads(towpath("schema").out) == committed, "towpath schema > docs/app.schema.json"
+
+
+def anchors(path):
+    prose = re.sub(r"(?s)```.*?```", "", path.read_text())
+    headings = re.findall(r"(?m)^#+ (.+)$", prose)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    root, broken = DOCS.parent, []
+    for source in [root / "README.md", *DOCS.glob("*.md"), *root.glob("examples/*/*.md")]:
+        for link in re.findall(r"(?<!!)\[[^]]*\]\((?!https?:)([^)]+)\)", source.read_text()):
+            name, _, anchor = link.partition("#")
+            target = source.parent / name if name else source
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{source.name}: {link}")
+    assert not broken
