@@ -21,7 +21,7 @@ HELD = 1000
 
 
 def _up_s() -> float:
-    with Cluster() as cluster:
+    with Cluster(quick=False) as cluster:
         ip = cluster.new_address()
         flags = ["--listen", f"{ip}:7400", "--address", ip]
         up = partial(cluster.spawn_cli, "up", HELLO, *flags)

@@ -100,6 +100,8 @@ class Cluster:
             "HARNESS_JOURNAL": str(self.directory / "journal"),
             "XDG_STATE_HOME": str(self.directory / "xdg"),
         }
+        if quick:  # Tests trust only their own CAs, and loading the system's slows every start.
+            self.env["SSL_CERT_FILE"] = os.devnull
         self._loopback = Loopback()
         self._numbers = itertools.count(1)
         atexit.register(self.close)

@@ -177,7 +177,7 @@ def app_status(
         settled=wait is None,
         blocked=blocked,
         replicas=shown,
-        desired=len(app.spec.targets) if app.spec.targets is not None else app.count,
+        desired=app.count,
         route=app.spec.route_prefix(name) if "http" in app.protocols else None,
         hosts=app.spec.hosts,
         revision=app.current,

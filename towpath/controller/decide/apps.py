@@ -142,7 +142,12 @@ def _converge(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> Wait
     if no_room:
         return no_room
     if not complete:
-        return Wait(f"{proven} of {sum(goal.wanted.values())} replicas are ready")
+        which = (
+            "new replicas have been healthy for min_healthy"
+            if app.rolling
+            else "replicas are ready"
+        )
+        return Wait(f"{proven} of {sum(goal.wanted.values())} {which}")
     if lingering or plan.retire:
         return Wait("old replicas are leaving")
     return _spread(state, app, plan.keep) if view.may_be_uneven else None

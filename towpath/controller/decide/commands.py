@@ -22,14 +22,14 @@ def find(state: State, name: str) -> AppRecord:
 
 
 def apply(state: State, specs: Mapping[str, AppSpec], *, prune: bool = False) -> dict[str, Change]:
+    if not prune and len(state.apps) + sum(name not in state.apps for name in specs) > MAX_APPS:
+        raise Refusal(422, f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
     changes = {name: _put(state, name, spec) for name, spec in specs.items()}
     for name in sorted(state.apps.keys() - specs.keys()) if prune else ():
         changes[name] = delete(state, name)
     # Checked last, so that two apps can swap routes.
     for name in specs:
         _check_route(state, state.apps[name])
-    if len(state.apps) > MAX_APPS:
-        raise Refusal(422, f"A cluster has at most {MAX_APPS} apps; delete some first.")
     resume(state)
     return changes
 
