@@ -140,6 +140,19 @@ def test_a_call_past_the_limit_is_refused_on_every_node_and_blocks_no_other(shar
     assert ask_grpc(replica, "Stats")["peak"] == 2
 
 
+def test_large_replies_and_errors_keep_their_status_on_the_way_from_a_home(shared, channels):
+    shared.deploy("echo", grpc_app(max_ongoing_requests=100))
+    generator = random.Random(0)
+    for _ in range(20):
+        sizes = [generator.randrange(100_000, 1_000_000) for _ in channels * 4]
+        calls = [unary(each, LARGE[:size]) for each, size in zip(channels * 4, sizes, strict=True)]
+        assert [len(call.result()) for call in calls] == sizes
+    for each in channels:
+        with pytest.raises(RpcError) as refused:
+            stream(each, "unary_unary", "Missing", b"")
+        assert refused.value.code() == StatusCode.UNIMPLEMENTED
+
+
 def test_a_stream_has_no_gap_and_one_worker_through_fifty_changes(shared, channels):
     shared.deploy("echo", grpc_app())
     workers = [node.haproxy() for node in shared.nodes.values()]
@@ -191,6 +204,7 @@ def silent_server(cluster):
         server.stop(None).wait()
 
 
+@pytest.mark.extended
 def test_a_silent_replica_gives_deadline_exceeded_and_a_dead_one_unavailable(
     cluster, silent_server
 ):

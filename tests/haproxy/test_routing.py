@@ -352,10 +352,19 @@ async def test_the_access_log_names_request_app_and_replica_and_is_bounded(new_n
         fields.items() >= {"app": "app", "replica": "a", "path": "/app/x", "status": "200"}.items()
     )
     assert fields["request_id"] == 'say "hi" status=1' and int(fields["total_ms"]) >= 0
-    for _ in range(60):
-        await node.fetch("/app")
-    await node.proxy.maintain()
-    assert path.stat().st_size < 4096 >= path.with_name("access.log.1").stat().st_size
+    await node.proxy.stop()
+    await node.serve(route("app", [a]))
+    for turn in range(3):
+        await node.fetch(f"/app/turn{turn}")
+        await until(lambda turn=turn: f"turn{turn}" in path.read_text())
+        assert path.read_text().startswith(line if turn == 0 else "time=")
+        assert path.stat().st_size < 4096
+        for _ in range(60):
+            await node.fetch("/app")
+        await node.fetch("/app/last")
+        await until(lambda: "/app/last" in path.read_text())
+        await node.proxy.maintain()
+        assert path.with_name("access.log.1").stat().st_size == 4096
 
 
 async def test_text_that_could_be_a_command_never_reaches_haproxy(node, a, new_replica):

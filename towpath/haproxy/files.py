@@ -61,10 +61,11 @@ class Files:
         with self.writing():
             return any([await certificate.renew(admin) for certificate in self._certificates])
 
-    def rotate_logs(self, limit: int) -> None:
+    def rotate_logs(self, limit: int) -> bool:
+        """Whether the access log was rotated, so that HAProxy must go back to its start."""
         with self.writing():
-            for name in (ACCESS_LOG, OWN_LOG):
-                rotate(self.directory / name, limit)
+            rotate(self.directory / OWN_LOG, limit)
+            return rotate(self.directory / ACCESS_LOG, limit)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -119,7 +119,8 @@ class HAProxy:
         if self.pid is None or self._options is None:
             return
         with self._upkeep.noting("logs"):
-            self._files.rotate_logs(self._options.settings.log_file_size)
+            if self._files.rotate_logs(self._options.settings.log_file_size):
+                await self._admin.ask(["rewind log"])
         with self._upkeep.noting("certificates"):
             if not self._outdated and await self._files.renew_certificates(self._admin):
                 await self.reload("certificate")

@@ -125,6 +125,16 @@ core.register_cli({ "show", "held" }, "show held : waiting and refused requests"
     applet:send(table.concat(lines))
 end)
 
+-- The access log --------------------------------------------------------------------------------
+
+-- HAProxy turns off O_APPEND on its standard output, so after a truncation it would write on at
+-- its old offset, behind a hole. Every worker shares that offset.
+core.register_cli({ "rewind", "log" }, "rewind log : empty the access log", function()
+    io.stdout:seek("set", 0)
+    local file = io.open("access.log", "w")
+    if file then file:close() end
+end)
+
 -- Preferred servers -----------------------------------------------------------------------------
 
 -- A server's requests, or nil if it is busy. It may have been deleted since the list was read.

@@ -13,23 +13,27 @@ from towpath.system.files import write_private
 
 def open_log(path: Path) -> int:
     """A descriptor for a child's output. Appending keeps a truncated file from growing holes."""
-    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    os.lseek(descriptor, 0, os.SEEK_END)  # For a child that turns appending off, as HAProxy does.
+    return descriptor
 
 
 def rotated(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
-def rotate(path: Path, limit: int) -> None:
+def rotate(path: Path, limit: int) -> bool:
     """Move the last `limit` bytes of a file that has passed that size to its `.1` file.
 
-    What is written in the instant between the read and the truncation is lost.
+    Returns whether it did. What is written in the instant between the read and the truncation is lost.
     """
     with suppress(FileNotFoundError):
         if path.stat().st_size <= limit:
-            return
+            return False
         with path.open("r+b") as file:
             file.seek(-limit, os.SEEK_END)
             tail = file.read(limit) + file.read(limit)
             file.truncate(0)
         write_private(rotated(path), tail[-limit:], durable=False)
+        return True
+    return False
