@@ -1,5 +1,7 @@
 """Fixtures for tests on real processes. tests/harness/cluster.py shows how they are used."""
 
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.harness")
@@ -24,11 +26,32 @@ def cluster(request, tmp_path):
         yield cluster
 
 
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the tests marked `extended` too.")
+
+
+def leaves_out_extended(config):
+    return config.args_source is not pytest.Config.ArgsSource.ARGS and not config.getoption("all")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "network" in item.fixturenames:
             item.add_marker(pytest.mark.root)
+    if leaves_out_extended(config):
+        items[:] = [item for item in items if not item.get_closest_marker("extended")]
+
+
+def pytest_terminal_summary(config, terminalreporter):
+    if leaves_out_extended(config):
+        terminalreporter.write_line("Tests marked `extended` were left out; --all runs them too.")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -131,6 +131,7 @@ def test_an_app_is_not_scaled_down_while_a_live_proxy_is_unheard():
     assert world.app("a").desired == 0
 
 
+@pytest.mark.extended
 def test_revisions_events_and_views_stay_bounded(world):
     for version in range(2, 130):
         world.apply(a=spec(version, replicas=2, min_healthy=0, max_surge=2))

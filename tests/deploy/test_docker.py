@@ -113,6 +113,7 @@ def test_the_cluster_serves_through_the_death_of_an_agent_and_a_new_container(pr
     wait_for(lambda: web.request("GET", f"{urls[0]}/hello").text.endswith("on node1\n"))
 
 
+@pytest.mark.extended
 def test_the_cluster_on_etcd_takes_changes_after_its_leader_and_a_member_die(project):
     project.up(*WITH_ETCD, env=ENV)
     urls = serving(project)

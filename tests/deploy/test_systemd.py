@@ -92,6 +92,7 @@ def running(token):
     return proxy["pid"], replica["pid"]
 
 
+@pytest.mark.extended
 def test_the_units_commands_serve_port_80_without_root_and_restart_without_a_gap(machine, tmp_path):
     controller = machine.install(CONTROLLER, TOWPATH_MIN_DRAIN_PERIOD="0s")
     controller.start()

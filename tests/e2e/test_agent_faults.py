@@ -48,6 +48,7 @@ def test_a_new_agent_adopts_proxy_and_replicas_and_applies_what_it_missed(cluste
     assert not any(map(alive, doomed.values()))
 
 
+@pytest.mark.extended
 def test_an_upgrade_that_removes_the_old_installation_fails_no_request(cluster, tmp_path):
     old = tmp_path / "old"
     shutil.copytree(Path(towpath.__file__).parent, old / "towpath")
@@ -148,6 +149,7 @@ def test_a_full_disk_is_reported_and_routes_still_change(cluster):
     load.assert_clean()
 
 
+@pytest.mark.extended
 def test_state_that_could_not_be_saved_does_not_undo_what_the_proxy_has(cluster):
     cluster.start()
     node = cluster.node
@@ -164,6 +166,7 @@ def test_state_that_could_not_be_saved_does_not_undo_what_the_proxy_has(cluster)
     load.assert_clean()
 
 
+@pytest.mark.extended
 def test_damaged_state_stops_the_agent_and_nothing_else(cluster):
     cluster.start()
     cluster.deploy("chat", http_app())
@@ -202,6 +205,7 @@ def test_a_node_that_is_switched_off_is_replaced_and_its_surplus_drains_on_its_r
     cluster.wait(lambda: sum("replica.py" in line for line in cluster.leftovers()) == 2)
 
 
+@pytest.mark.extended
 def test_a_frozen_node_is_avoided_without_a_controller_and_its_requests_are_not_cut(cluster):
     cluster.start(nodes=2, peer_timeout=2)
     cluster.deploy("chat", http_app(replicas=2))

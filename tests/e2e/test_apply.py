@@ -121,6 +121,7 @@ def test_a_dry_run_tells_what_would_restart_and_does_nothing(single):
     assert (single.call("GET", "/v1/apps"), single.watch("TARGET_GROUPS")) == before
 
 
+@pytest.mark.extended
 def test_a_file_from_windows_brings_env_to_the_replica_as_typed(single, tmp_path):
     lines = ["apps:", "  chat:", f"    command: {json.dumps(REPLICA)}", "    env:"]
     lines += [f"      {name}: {value}" for name, value in TYPED.items()]

@@ -177,6 +177,7 @@ def test_an_unreachable_controller_is_one_sentence(cluster):
         assert error.count("\n") == 1
 
 
+@pytest.mark.extended
 def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
     cluster.start(nodes=2)
     cluster.deploy("a", http_app(replicas=2))
@@ -200,6 +201,7 @@ def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
     assert cluster.status()["nodes"].keys() == {"n1"}
 
 
+@pytest.mark.extended
 def test_a_wait_outlasts_a_restart_of_the_controller(cluster):
     cluster.start(nodes=1)
     file = cluster.app_file({"a": http_app(env={"UNHEALTHY": "1"})})

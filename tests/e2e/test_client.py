@@ -410,6 +410,7 @@ async def test_choosing_wakes_an_app_at_zero(shared, client):
     await assert_refused(client.app("off"), "the app has no replicas")
 
 
+@pytest.mark.extended
 async def test_it_works_with_the_controller_down_and_follows_the_home(cluster):
     cluster.start(nodes=3, peer_timeout=2)
     server = Outsider(cluster)
@@ -453,6 +454,7 @@ async def test_with_no_proxy_it_goes_straight_to_the_replica(cluster):
         await assert_refused(client.app("limited"), "needs a healthy HAProxy")
 
 
+@pytest.mark.extended
 def test_the_prefill_and_decode_example_runs_as_its_file_says(cluster):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env, address = cluster.env | {"PATH": path}, cluster.new_address()

@@ -101,6 +101,7 @@ def test_agents_ignore_a_controller_with_an_empty_store_until_they_are_told_to_m
     cluster.wait(lambda: not {p.pid for p in node.processes()} & {*before.values()}, "chat to end")
 
 
+@pytest.mark.extended
 def test_agents_keep_serving_when_the_controller_has_another_token(cluster):
     cluster.start()
     cluster.deploy("chat", http_app())
@@ -129,6 +130,7 @@ def test_losing_the_machine_of_the_controller_fails_only_what_ran_there(cluster)
     assert len(load.failures) <= 2, "each of the two POST workers had one request in flight"
 
 
+@pytest.mark.extended
 def test_everything_comes_back_after_every_machine_reboots_in_any_order(cluster):
     cluster.start(nodes=2, **QUICK_LOSS)
     cluster.apply(
@@ -159,6 +161,7 @@ def test_everything_comes_back_after_every_machine_reboots_in_any_order(cluster)
 
 
 @pytest.mark.root
+@pytest.mark.extended
 def test_a_full_disk_refuses_the_write_with_its_cause_and_traffic_goes_on(cluster):
     cluster.start()
     disk = SmallDisk(cluster.controller)
@@ -177,6 +180,7 @@ def test_a_full_disk_refuses_the_write_with_its_cause_and_traffic_goes_on(cluste
     load.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_damaged_store_is_refused_and_traffic_goes_on(cluster):
     cluster.start()
     cluster.deploy("chat", http_app())

@@ -94,6 +94,7 @@ def test_a_paused_leader_that_wakes_changes_nothing(cluster, etcd):
 
 
 @pytest.mark.parametrize("etcd", [{"members": 3}], indirect=True)
+@pytest.mark.extended
 def test_without_quorum_traffic_goes_on_and_writes_get_a_clear_503(cluster, etcd):
     cluster.start(controllers=2, store=etcd.store())
     cluster.deploy("a", http_app())

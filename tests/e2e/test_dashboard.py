@@ -129,6 +129,7 @@ def test_users_text_stays_text(cluster, page):
     cluster.delete("constructor")
 
 
+@pytest.mark.extended
 def test_it_says_when_the_controller_is_away_and_catches_up(cluster, page):
     page.goto(f"/#token={cluster.token}")
     expect(page.get_by_role("status")).to_have_text("live")

@@ -56,6 +56,7 @@ def lend(requirements, site, extras=()):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.extended
 def test_a_clean_install_serves_the_example(cluster, tmp_path, source):
     python, towpath = tmp_path / "venv/bin/python", tmp_path / "venv/bin/towpath"
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)

@@ -141,6 +141,7 @@ def test_a_replica_sees_the_same_request_through_the_home_and_past_it(shared):
         assert not [name for name in headers if name.startswith("x-towpath")]
 
 
+@pytest.mark.extended
 def test_a_wait_past_the_queue_timeout_answers_503_with_retry_after(cluster):
     cluster.start(nodes=2, queue_timeout=1)
     replicas, held = filled(cluster, "slow")

@@ -73,6 +73,7 @@ def test_a_silent_node_is_lost_and_can_then_be_forgotten(cluster):
     assert cluster.api("DELETE", "/v1/nodes/n3").status == 404
 
 
+@pytest.mark.extended
 def test_proxy_location_moves_proxies_by_draining_them(cluster):
     cluster.start(nodes=[{"head": True}, {}], proxy_location="head-only")
     head, other = cluster.nodes.values()

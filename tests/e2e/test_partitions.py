@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.e2e.faults import QUICK_LOSS, pids, shunned, starts
 from tests.harness.apps import http_app
 from tests.harness.load import Load
@@ -47,6 +49,7 @@ def test_an_unreachable_node_is_avoided_without_a_controller_and_stuck_requests_
     assert starts(cluster, lost) == 1
 
 
+@pytest.mark.extended
 def test_a_node_that_was_cut_off_returns_and_the_surplus_drains(cluster, network):
     cluster.start(nodes=2, **QUICK_LOSS)
     cluster.deploy("chat", http_app(replicas=2))
@@ -91,6 +94,7 @@ def test_one_way_faults_between_nodes_cost_only_the_paths_that_are_broken(cluste
     assert pids(cluster, "chat") == before
 
 
+@pytest.mark.extended
 def test_a_controller_that_hears_no_node_moves_nothing(cluster, network):
     cluster.start(nodes=2, node_timeout=3)
     cluster.deploy("chat", http_app(replicas=2))
@@ -107,6 +111,7 @@ def test_a_controller_that_hears_no_node_moves_nothing(cluster, network):
     assert pids(cluster, "chat") == before
 
 
+@pytest.mark.extended
 def test_a_rollout_waits_for_a_proxy_that_serves_but_cannot_reach_the_controller(cluster, network):
     cluster.start(nodes=[{"label": {"runs": "chat"}}, {}, {}], **QUICK_LOSS)
     spec = {"node_labels": {"runs": "chat"}}
@@ -126,6 +131,7 @@ def test_a_rollout_waits_for_a_proxy_that_serves_but_cannot_reach_the_controller
     load.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_home_that_was_cut_off_does_not_take_the_traffic_back(cluster, network):
     cluster.start(nodes=3, peer_timeout=2)
     cluster.deploy("chat", http_app(replicas=3, max_ongoing_requests=1))

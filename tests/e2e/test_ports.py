@@ -1,5 +1,7 @@
 """A port never leads to the wrong app."""
 
+import pytest
+
 from tests.harness import web
 from tests.harness.apps import grpc_app, http_app
 from tests.harness.held import Held
@@ -10,6 +12,7 @@ def ports(cluster, app):
     return sorted(replica.port for replica in cluster.replicas(app))
 
 
+@pytest.mark.extended
 def test_ports_are_per_node_lowest_first_and_rest_after_use(cluster):
     cluster.start(nodes=2, port_quarantine="1h")
     cluster.apply({"a": http_app(replicas=4), "rpc": grpc_app()})

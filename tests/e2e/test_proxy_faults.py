@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.e2e.faults import assert_no_post_ran_twice, haproxy_pids, pids
 from tests.harness.apps import http_app
 from tests.harness.held import Held
@@ -80,6 +82,7 @@ def test_a_frozen_haproxy_is_replaced_controller_or_not(cluster):
     assert {failure.status for failure in load.failures} <= {None}
 
 
+@pytest.mark.extended
 def test_a_haproxy_that_died_with_its_agent_is_started_from_saved_state(cluster):
     cluster.start()
     cluster.deploy("chat", http_app())
@@ -93,6 +96,7 @@ def test_a_haproxy_that_died_with_its_agent_is_started_from_saved_state(cluster)
     assert [reply.json["pid"]] == list(before.values())
 
 
+@pytest.mark.extended
 def test_a_haproxy_that_froze_while_its_agent_was_away_is_replaced(cluster):
     cluster.start()
     cluster.deploy("chat", http_app())

@@ -4,6 +4,7 @@ import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import trustme
 
 from tests.harness.apps import REPLICA, http_app
@@ -72,6 +73,7 @@ def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(clu
     assert node.status()["proxy"]["reloads"] == 0
 
 
+@pytest.mark.extended
 def test_tokens_rotate_under_load_and_wrong_ones_lock_nobody_out(cluster):
     cluster.start()
     cluster.deploy("a", http_app())

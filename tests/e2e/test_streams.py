@@ -96,6 +96,7 @@ async def test_a_websocket_carries_large_binary_messages_and_its_close_code(sing
         assert socket.close_code == 4001
 
 
+@pytest.mark.extended
 def test_only_request_timeout_cuts_a_slow_reply(cluster, proxy):
     others = ("header_timeout", "keep_alive_timeout", "queue_timeout", "connect_timeout")
     cluster.start(agent={"proxy": proxy}, request_timeout=5, **dict.fromkeys(others, 1))

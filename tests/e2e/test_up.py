@@ -72,6 +72,7 @@ def test_up_serves_a_file_from_its_directory_and_ctrl_c_leaves_nothing(cluster, 
     assert "No cluster was found" in project.cli("status", check=False).stderr
 
 
+@pytest.mark.extended
 def test_a_rerun_starts_only_the_new_revision_and_keeps_other_apps_until_pruned(cluster, project):
     project.write(a=http_app("1"), b=http_app("b"))
     assert project.up(project.file).stop(signal.SIGTERM) == 0
@@ -90,6 +91,7 @@ def test_a_rerun_starts_only_the_new_revision_and_keeps_other_apps_until_pruned(
     assert (project.get("/a").status, project.get("/b").status) == (200, 404)
 
 
+@pytest.mark.extended
 def test_a_rerun_after_a_kill_adopts_what_was_left(cluster, project):
     project.write(a=http_app())
     first = project.up(project.file)
@@ -102,6 +104,7 @@ def test_a_rerun_after_a_kill_adopts_what_was_left(cluster, project):
 
 
 @pytest.mark.parametrize("impatient", [False, True])
+@pytest.mark.extended
 def test_ctrl_c_lets_a_request_finish_unless_it_is_repeated(cluster, project, impatient):
     project.write(a=http_app())
     up = project.up(project.file)
@@ -127,6 +130,7 @@ def test_ctrl_c_lets_a_request_finish_unless_it_is_repeated(cluster, project, im
     assert project.get("/a").status == 200
 
 
+@pytest.mark.extended
 def test_up_without_a_file_takes_apps_and_exits_after_a_shutdown(cluster, project):
     up = project.up()
     project.write(a=http_app())
@@ -138,6 +142,7 @@ def test_up_without_a_file_takes_apps_and_exits_after_a_shutdown(cluster, projec
     assert cluster.leftovers() == []
 
 
+@pytest.mark.extended
 def test_an_app_that_cannot_start_is_explained_and_can_be_fixed(project):
     project.write(a={"command": "echo no such model; exit 3"})
     up = project.up(project.file, until="Still running")
@@ -171,6 +176,7 @@ def test_a_busy_port_is_one_sentence(cluster, project, port, flag):
     assert flag in line
 
 
+@pytest.mark.extended
 def test_a_second_up_of_one_file_is_refused_and_harms_nothing(project):
     project.write(a=http_app())
     project.up(project.file)

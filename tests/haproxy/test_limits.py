@@ -107,6 +107,7 @@ async def test_the_queue_keeps_its_order_has_an_end_and_drops_the_abandoned(home
     assert a.seen == ["/wait", "/1", "/2", "/3"]
 
 
+@pytest.mark.extended
 async def test_a_wait_past_the_queue_timeout_is_a_503(new_node, a):
     home = new_node({"queue_timeout": 0.2})
     await home.serve(limited(home, [a]))

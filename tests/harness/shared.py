@@ -11,7 +11,9 @@ from tests.harness.cluster import Cluster
 only_haproxy = pytest.mark.parametrize("proxy", ["haproxy"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["haproxy", "builtin"])
+@pytest.fixture(
+    scope="module", params=["haproxy", pytest.param("builtin", marks=pytest.mark.extended)]
+)
 def proxy(request):
     return request.param
 

@@ -56,6 +56,7 @@ async def test_text_comes_back_as_it_was(stores, address, reopen):
     assert await reopen(store) == {text: text for text in texts}
 
 
+@pytest.mark.extended
 async def test_one_commit_may_be_large_in_count_and_in_size(stores, address, reopen):
     records = {f"replica/{n}": str(n) * 40 for n in range(10_000)} | {"big": "é" * 1_000_000}
     store = stores(address)
