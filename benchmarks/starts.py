@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.figure import Figure
-from benchmarks.measure import cpu_percent, memory_mib, seconds_of, until, until_served
+from benchmarks.measure import MIB, cpu_percent, memory_mib, seconds_of, until, until_served
 from tests.harness.cluster import Cluster
 
 ROUNDS = 7
@@ -68,7 +68,9 @@ def run() -> Iterator[Figure]:
         time.sleep(3)
         cpu = [cpu_percent(ours, 10) for _ in range(3)]
         yield Figure("Controller, agent and HAProxy, idle", "MiB", [memory_mib(ours)], at_most=150)
-        yield Figure("The same", "% of a core", cpu, at_most=1)
+        shared_once = sum(process.memory_full_info().pss for process in ours) / MIB
+        yield Figure("The same, with shared pages divided (PSS)", "MiB", [shared_once])
+        yield Figure("Their CPU", "% of a core", cpu, at_most=1)
 
         waits = [_first_request_ms(cluster, f"app{turn}") for turn in range(ROUNDS)]
         yield Figure("A replica listening to its first request", "ms", waits, at_most=50)

@@ -30,7 +30,7 @@ def diff_members(old: Mapping[str, Any], members: Mapping[str, Any]) -> Document
             if not _same(before, after):
                 patch[name] = after
         elif not isinstance(before, dict):
-            patch[name] = diff({}, after)
+            patch[name] = _without_nulls(after)
         elif inner := diff(before, after):
             patch[name] = inner
     return patch
@@ -44,10 +44,23 @@ def apply(document: Mapping[str, Any], patch: Mapping[str, Any]) -> Document:
             result.pop(name, None)
         elif isinstance(change, dict):
             before = result.get(name)
-            result[name] = apply(before if isinstance(before, dict) else {}, change)
+            result[name] = (
+                apply(before, change) if isinstance(before, dict) else _without_nulls(change)
+            )
         else:
             result[name] = change
     return result
+
+
+def _without_nulls(document: Document) -> Document:
+    """The object itself if it has none, so that the next diff can pass it by at a glance."""
+    kept = {
+        name: _without_nulls(value) if isinstance(value, dict) else value
+        for name, value in document.items()
+        if value is not None
+    }
+    whole = len(kept) == len(document) and all(kept[name] is document[name] for name in kept)
+    return document if whole else kept
 
 
 def _same(left: Any, right: Any) -> bool:

@@ -25,7 +25,7 @@ def rotated(path: Path) -> Path:
 def rotate(path: Path, limit: int) -> bool:
     """Move the last `limit` bytes of a file that has passed that size to its `.1` file.
 
-    Returns whether it did. What is written in the instant between the read and the truncation is lost.
+    Returns whether it did. What is written between the read and the truncation is lost.
     """
     with suppress(FileNotFoundError):
         if path.stat().st_size <= limit:
