@@ -44,10 +44,8 @@ def _plot(name: str, title: str, bars: dict[str, list[float]]) -> None:
     axes = canvas.subplots()
     for label, values in bars.items():
         middle, colour = median(values), "#1f6f8b" if "Towpath" in label else "#a9b4bb"
-        spread = [[middle - min(values)], [max(values) - middle]]
-        drawn = axes.barh(label, middle, xerr=spread, color=colour, ecolor="#444", capsize=3)
-        axes.bar_label(drawn, [number(middle)], padding=4)
-    axes.set_title(title, loc="left")
+        axes.bar_label(axes.barh(label, middle, color=colour), [number(middle)], padding=4)
+    axes.set_title(f"{title}, median", loc="left")
     axes.margins(x=0.15)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

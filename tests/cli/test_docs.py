@@ -113,7 +113,7 @@ def anchors(path):
 def test_every_link_leads_to_a_file_and_a_heading():
     root, broken = DOCS.parent, []
     for source in [root / "README.md", *DOCS.glob("*.md"), *root.glob("examples/*/*.md")]:
-        for link in re.findall(r"(?<!!)\[[^]]*\]\((?!https?:)([^)]+)\)", source.read_text()):
+        for link in re.findall(r"\[[^]]*\]\((?!https?:)([^)]+)\)", source.read_text()):
             name, _, anchor = link.partition("#")
             target = source.parent / name if name else source
             if not target.exists() or (anchor and anchor not in anchors(target)):
