@@ -128,14 +128,15 @@ class Leader:
         self._take(name, report)
 
     def _take(self, name: str, report: Report) -> None:
-        applied, saved = (
-            -1 if position is None else position
-            for cursor in (report.applied, report.saved)
-            for position in [self.feeds.position_of(TARGET_GROUPS, cursor)]
-        )
+        applied, saved = self._position(report.applied), self._position(report.saved)
         if applied > self.state.node_views[name].applied >= 0:
             self._metrics.applied(applied)
         reports.take_report(self.state, name, report, applied, saved)
+
+    def _position(self, cursor: str | None) -> int:
+        """-1 for a cursor that this leader did not give out."""
+        position = self.feeds.position_of(TARGET_GROUPS, cursor)
+        return -1 if position is None else position
 
     def _tick(self) -> None:
         self.state.advance(time.monotonic(), time.time())

@@ -183,13 +183,13 @@ def _place(state: State, app: AppRecord, plan: Plan) -> Wait | None:
     staying, no_room = list(plan.keep), None
     for revision in dict.fromkeys(plan.start):
         placer = Placer(state, app.run(revision), app.spec.node_labels, staying)
-        for _ in range(plan.start.count(revision)):
+        kept = sum(member.revision == revision for member in staying)
+        for has in range(kept, kept + plan.start.count(revision)):
             if (slot := placer.take()) is None:
                 no_room = placer.why_not()
                 break
-            has = sum(member.revision == revision for member in staying) if plan.outgoing else None
             reason = f"revision {revision} lacks replicas"
-            if has is not None:
+            if plan.outgoing:
                 reason = f"revision {revision} has {has} that can stay, and others must be replaced"
             new = replicas.start(state, app, revision, slot, reason)
             staying.append(_member(state, app, new, 0))
