@@ -99,8 +99,11 @@ class Worker:
             case ["set", "maxconn", "server", path, maxconn]:
                 assert int(maxconn) > 0
                 self.alter(path, maxconn=int(maxconn))
-            case ["set", "server", path, "weight", _]:
-                self.alter(path)
+            case ["set", "server", path, "weight", "0"]:
+                if self.alter(path).state == "ready":
+                    self.alter(path, state="drain")
+            case ["set", "server", path, "weight", "1"]:
+                assert self.alter(path).state == "ready"
             case _:
                 raise AssertionError(words)
 

@@ -200,6 +200,26 @@ async def test_requests_wait_while_every_slot_is_reserved(home, a):
     assert refused(await pinned(home, "/"))
 
 
+@pytest.mark.parametrize("reserved", [False, True])
+async def test_the_queue_outlasts_the_last_server(home, a, b, reserved):
+    await home.serve(limited(home, [a]))
+    running = home.begin("/app/wait")
+    await until(lambda: a.running)
+    queued = [home.begin("/app") for _ in range(3)]
+    await home.waiting(GROUP, 3)
+    await home.serve(limited(home, [a], reservations={PIN: "a"}) if reserved else limited(home, []))
+    a.gate.set()
+    await running
+    await home.restart_agent()
+    await home.proxy.sync(home.options, home.routes, None)
+    for _ in range(3):
+        assert (await home.proxy.sample()).groups[GROUP].waiting == 3
+    await home.serve(limited(home, [b]))
+    assert [(await request).status for request in queued] == [200] * 3
+    assert len(b.seen) == 3
+    await home.sampled(lambda sample: not sample.known)
+
+
 async def test_a_reservation_outlasts_its_agent_its_target_and_its_withdrawal(home, a, b):
     await home.serve(limited(home, [a], reservations={PIN: "a"}))
     assert await home.restart_agent() == {PIN: (GROUP, "a")}

@@ -95,4 +95,5 @@ def enable(path: str, maxconn: int) -> list[Command]:
 
 
 def set_state(path: str, state: State) -> Command:
-    return Command(f"set server {path} state {state}")
+    """From 2.8 on, HAProxy's own `drain` of a last server fails all that is queued."""
+    return Command(f"set server {path} " + ("weight 0" if state == "drain" else f"state {state}"))

@@ -87,6 +87,9 @@ class Differ:
     def reap(self, backend: str, rows: BackendRows) -> list[Command]:
         """Switch off the servers of a leaving backend that have no request, and free it."""
         servers, retired = self.layout.backends[backend], backend in self._retired
+        # From 2.8 on, switching a server off while none is ready fails all that is queued.
+        if rows.total.queued and all(server.state != "ready" for server in servers.values()):
+            return []
         for name, server in servers.items():
             row = rows.servers.get(name)
             if server.state == "ready" and backend in self._closed and not rows.total.queued:

@@ -116,13 +116,14 @@ def layout(backends: str, servers: Iterable[str], maps: Mapping[str, str]) -> La
     """From `show backend`, `show stat` of servers alone, and `show map` of each map."""
     found = {name: entries(reply) for name, reply in maps.items()}
     pools: dict[str, dict[str, Server]] = {name: {} for name in backends.split() if in_pool(name)}
-    columns = ("pxname", "svname", "addr", "slim", "status")
-    for backend, name, address, maxconn, status in (
+    columns = ("pxname", "svname", "addr", "slim", "status", "weight")
+    for backend, name, address, maxconn, status, weight in (
         row for reply in servers for row in _columns(reply, *columns)
     ):
         if backend not in pools:
             continue
-        state: State = "maint" if "MAINT" in status else "drain" if "DRAIN" in status else "ready"
+        drains = "DRAIN" in status or weight == "0"
+        state: State = "maint" if "MAINT" in status else "drain" if drains else "ready"
         target = found[NAMES].get(f"{backend}/{name}", "" if pool_of(backend).slots else name)
         server = Server(target, address or NOWHERE, int(maxconn or 0), state)
         pools[backend][name] = EMPTY_SLOT if server == EMPTY_SLOT else server
