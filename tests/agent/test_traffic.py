@@ -63,6 +63,6 @@ def test_sampling_is_quick_only_while_something_waits_on_it():
     assert interval_s(Sample()) == 2
     assert interval_s(Sample(arrived=1)) == pace.BUSY_S
     assert interval_s(Sample(), draining=True) == pace.WATCHFUL_S
-    assert interval_s(Sample({"chat/http": served(waiting=1)})) == pace.WATCHFUL_S
+    assert interval_s(Sample({"chat/http": served(waiting=1)})) == pace.BUSY_S
     assert interval_s(Sample(busy={"10.0.0.1:30000"})) == pace.QUICKEST_S
     assert interval_s(Sample(busy={"10.0.0.1:30000"}), since_let_go_s=60) == pace.BUSY_S

@@ -4,7 +4,11 @@ import asyncio
 
 import pytest
 
-from tests.haproxy.rig import load, more, route
+from tests.haproxy.rig import load, more, route, until
+from towpath.haproxy import replies
+
+CROWD = 30
+"""Enough held requests that they stop polling."""
 
 
 async def test_a_request_is_held_wakes_the_agent_and_is_served(node, a):
@@ -42,16 +46,97 @@ async def test_held_requests_are_told_at_once_when_the_app_cannot_start_or_goes(
     assert await (await removed).text() == "The app has been removed.\n"
 
 
-async def test_a_request_whose_client_has_gone_reaches_no_replica(node, a):
-    await node.serve(route("app", hold_s=60))
+@pytest.mark.parametrize("others", [1, CROWD])
+@pytest.mark.parametrize("limited", [False, True])
+async def test_a_request_whose_client_has_gone_waits_no_more(node, a, others, limited):
+    limit = {"max_ongoing_requests": 100, "home": node.peer} if limited else {}
+    await node.serve(route("app", hold_s=60, **limit))
+    wanted = [node.begin("/app/wanted") for _ in range(others)]
     with node.raw("POST /app/abandoned HTTP/1.1\r\nhost: x\r\ncontent-length: 1\r\n\r\nx"):
-        await node.waiting("app/http", 1)
-    wanted = node.begin("/app/wanted")
-    await node.fetch("/-/healthz")
-    await node.serve(route("app", [a]))
-    await wanted
+        await node.waiting("app/http", others + 1)
+    await node.waiting("app/http", others)
+    await node.serve(route("app", [a], **limit))
+    await asyncio.gather(*wanted)
     await node.sampled(lambda sample: not sample.active)
-    assert a.seen == ["/wanted"]
+    assert a.seen == ["/wanted"] * others
+
+
+async def test_a_held_request_looks_the_same_to_the_replica(node, a):
+    given = {"x-request-id": "same", "host": "app.test:81", "cookie": "a=1; b=2"}
+
+    async def chunks():
+        yield b"x" * 100_000
+
+    async def send():
+        return await asyncio.gather(
+            node.echo("/app/a%2Fb//c?q=%20", headers=given),
+            node.echo("/app", "PUT", headers=given, data=b"x"),
+            node.echo("/app", "POST", headers=given, data=chunks()),
+        )
+
+    await node.serve(route("app", hold_s=60))
+    held = asyncio.create_task(send())
+    websocket = asyncio.ensure_future(node.session.ws_connect(node.url + "/app/ws"))
+    await node.waiting("app/http", 4)
+    await node.serve(route("app", [a]))
+    assert await held == await send()
+    async with await websocket as opened:
+        await opened.send_str("hello")
+        assert await opened.receive_str() == "hello"
+    log = node.directory / "access.log"
+    await until(lambda: log.read_text().count(" replica=a ") == 7)
+    assert log.read_text().count("client=127.") == 7
+
+
+async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a):
+    limit = {"max_ongoing_requests": 1, "home": node.peer}
+    await node.serve(route("app", hold_s=60, **limit), route("other", hold_s=60))
+    other, held = node.begin("/other"), []
+    for number in range(CROWD):
+        held.append(node.begin(f"/app/wait?{number:02}"))
+        await node.waiting("app/http", len(held))
+        await asyncio.sleep(0.005)  # The queue tells arrivals apart by the millisecond.
+
+    async def bells_have_rung():
+        (reply,) = await node.admin.ask(["show stat bell 1 -1"])
+        return replies.activity(reply).get("bell", (0, 0))[1] > 4
+
+    async def all_are_queued():
+        (reply,) = await node.admin.ask(["show stat -1 2 -1"])
+        return sum(rows.total.queued for rows in replies.traffic(reply).values()) == CROWD - 1
+
+    await node.serve(route("other", unavailable="It cannot start."))
+    assert (await other).status == 503
+    await until(bells_have_rung)
+    await node.serve(route("app", [a], **limit))
+    await until(all_are_queued)
+    a.gate.set()
+    await asyncio.gather(*held)
+    assert a.seen[1:] == sorted(a.seen[1:])
+
+
+async def test_a_crowd_is_served_without_its_bell(node, a):
+    await node.serve(route("app", hold_s=60))
+    (node.directory / "bell.sock").unlink()
+    held = [node.begin("/app") for _ in range(CROWD)]
+    await node.waiting("app/http", CROWD)
+    await node.serve(route("app", [a]))
+    assert {(await request).status for request in held} == {200}
+
+
+async def test_a_crowds_hold_ends(node):
+    await node.serve(route("app", hold_s=0.5))
+    held = [node.begin("/app") for _ in range(CROWD)]
+    assert {(await request).status for request in held} == {503}
+
+
+async def test_requests_that_fill_max_connections_are_all_served(new_node, a):
+    node = new_node(max_connections=CROWD)
+    await node.serve(route("app", hold_s=60))
+    held = [node.begin("/app", headers={"connection": "close"}) for _ in range(2 * CROWD)]
+    await node.sampled(lambda sample: sample.active >= CROWD // 2)
+    await node.serve(route("app", [a]))
+    assert {(await request).status for request in held} == {200}
 
 
 async def test_no_more_are_held_than_may_wait(node, a):
@@ -63,15 +148,16 @@ async def test_no_more_are_held_than_may_wait(node, a):
     assert [(await request).status for request in held] == [200, 200]
 
 
-async def test_held_requests_follow_a_reload(node, a):
+@pytest.mark.parametrize("count", [5, CROWD])
+async def test_held_requests_follow_a_reload(node, a, count):
     await node.serve(route("app", hold_s=60))
-    held = [node.begin("/app/app/x", data=b"x" * 100_000) for _ in range(5)]
-    await node.waiting("app/http", 5)
+    held = [node.begin("/app/app/x", data=b"x" * 100_000) for _ in range(count)]
+    await node.waiting("app/http", count)
     for _ in range(2):
         await node.proxy.reload("test")
     await node.serve(route("app", [a], hold_s=60))
-    assert [(await request).status for request in held] == [200] * 5
-    assert a.seen == ["/app/x"] * 5
+    assert [(await request).status for request in held] == [200] * count
+    assert a.seen == ["/app/x"] * count
 
 
 async def test_requests_that_come_as_the_last_replica_leaves_are_served(node, a):

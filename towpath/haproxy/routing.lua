@@ -35,16 +35,74 @@ local function now_ms()
     return now.sec * 1000 + now.usec // 1000
 end
 
+local function stopping(txn)
+    local answer = txn.f:stopping()
+    return answer == true or answer == 1
+end
+
 local function replaced(txn)
-    local stopping = txn.f:stopping()
-    return (stopping == true or stopping == 1) and not state:lookup("last")
+    return stopping(txn) and not state:lookup("last")
+end
+
+-- Waiting for a record to change ----------------------------------------------------------------
+
+-- Lua cannot wake a coroutine, but a socket that closes wakes all that read it. So a crowd of held
+-- requests sleeps on a bell: one socket for each thread, with a watcher at its other end.
+local TICK_MS, CROWD = 10, 16
+local bells, held = {}, 0
+
+local function nap(now, ticks)
+    core.msleep(ticks * TICK_MS - now % TICK_MS)
+end
+
+local function changed(seen)
+    for key, text in pairs(seen) do
+        if (records:lookup(key) or "") ~= text then return true end
+    end
+    return false
+end
+
+core.register_service("watcher", "tcp", function(applet)
+    local bell = bells[tonumber(applet:getline())]
+    if not bell then return end
+    bell.watched = true
+    while now_ms() < bell.ends and not bell.rang do
+        nap(now_ms(), 2 + bell.keys // 200)
+        bell.rang = now_ms() >= bell.calm_until and (changed(bell.seen) or replaced(applet))
+    end
+end)
+
+-- A bell also rings after 2 s at most, so that requests can renew their tickets.
+local function hang_bell(thread, now)
+    local last, life_ms = bells[thread], math.min(200 + 2 * held, 2000)
+    local bell = { socket = core.tcp(), seen = {}, keys = 0, ends = now + life_ms }
+    -- A record that keeps changing must not keep waking the requests of others.
+    bell.calm_until = last and last.rang and now + held // 16 or 0
+    bells[thread] = bell
+    bell.socket:settimeout(life_ms / 1000 + 0.1)
+    bell.broken = not (bell.socket:connect("unix@bell.sock") and bell.socket:send(thread .. "\n"))
+end
+
+local function bell_for(txn, now)
+    if held <= CROWD then return nil end
+    local thread = txn.f:thread()
+    if not bells[thread] or bells[thread].ends <= now then hang_bell(thread, now) end
+    return not bells[thread].broken and bells[thread] or nil
+end
+
+local function sleep_on(bell, key, text)
+    if not bell.seen[key] then bell.keys = bell.keys + 1 end
+    -- If the sleepers have seen different records, it becomes `true`, which equals no record.
+    bell.seen[key] = (bell.seen[key] or text) == text and text or true
+    bell.socket:receive(1)
+    if bell.watched then bell.ends = 0 else bell.broken = true end
 end
 
 -- Holding ---------------------------------------------------------------------------------------
 
 -- HAProxy drops the coroutine of a request whose client has gone, without telling it. So each
 -- held request has a ticket, which it renews on every wake and which otherwise lapses.
-local rooms, held, last_ticket = {}, 0, 0
+local rooms, last_ticket = {}, 0
 local LAPSE_MS = 500
 
 local function room_of(group)
@@ -66,11 +124,11 @@ local function sweep(room, now)
     end
 end
 
--- All wake together, in the order they came, and less often the more they are.
-local function nap_ms(now)
-    local interval = 10
-    while interval * 8 < held and interval < 1000 do interval = interval * 2 end
-    return interval - now % interval
+local function renew(group, ticket, wakes)
+    local room = room_of(group)
+    if not room.tickets[ticket] then room.count, held = room.count + 1, held + 1 end
+    room.tickets[ticket] = wakes + LAPSE_MS
+    return room
 end
 
 local function refusal(record, grpc_status, reason)
@@ -93,12 +151,11 @@ local function hold(txn, record, text)
     if room.count == 0 then core.log(core.notice, "holding") end
     last_ticket = last_ticket + 1
     local ticket, now, limit = last_ticket, began, tonumber(record[HOLD_MS])
+    renew(group, ticket, now)
     while record and limit and now - began < limit do
-        local nap = nap_ms(now)
-        room = room_of(group)
-        if not room.tickets[ticket] then room.count, held = room.count + 1, held + 1 end
-        room.tickets[ticket] = now + nap + LAPSE_MS
-        core.msleep(nap)
+        local bell = bell_for(txn, now)
+        room = renew(group, ticket, bell and bell.ends or now)
+        if bell then sleep_on(bell, key, text or "") else nap(now, held > CROWD and 8 or 1) end
         now = now_ms()
         local latest = records:lookup(key)
         if room.checked ~= now then room.checked, room.replaced = now, replaced(txn) end
@@ -111,7 +168,19 @@ local function hold(txn, record, text)
         end
     end
     leave(room, ticket)
+    -- If it has to queue next, its place is the one that it had on arrival.
+    txn:set_priority_offset(began - now)
     return record
+end
+
+-- Only early 2.6 notices that the HTTP/1 client of a held request has gone. Every version does
+-- while it waits for a server, and notices a cancelled HTTP/2 stream. So such a request takes a
+-- detour to its own frontend as HTTP/2, if a connection can be spared, and is held there.
+local function needs_detour(txn, record)
+    if record[HOLD_MS] == "0" or txn.f:fc_http_major() ~= 1 then return false end
+    if stopping(txn) or txn.f:req_fhdr("upgrade") then return false end
+    local info = core.get_info()
+    return 2 * info.CurrConns < info.Maxconn
 end
 
 core.register_cli({ "show", "held" }, "show held : waiting and refused requests", function(applet)
@@ -251,7 +320,12 @@ core.register_action("route", { "http-req" }, function(txn)
     if record[MODE] == "*unknown" then record, text = unknown(txn), nil end
     -- The path matched this prefix, whatever the route becomes while the request is held.
     local prefix = record[PREFIX]
-    if record[HOLD_MS] then record = hold(txn, record, text) end
+    if record[HOLD_MS] and needs_detour(txn, record) then
+        txn:set_var("txn.detour", true)
+        record = nil
+    elseif record[HOLD_MS] then
+        record = hold(txn, record, text)
+    end
     if not record or replaced(txn) then return txn:unset_var("txn.route") end
     decide(txn, record, prefix)
 end)

@@ -17,6 +17,6 @@ def sample_interval_s(
         interval_s = BUSY_S
     else:
         interval_s = resting_s
-    if draining or any(group.waiting for group in sample.groups.values()):
+    if draining:
         interval_s = min(interval_s, WATCHFUL_S)
     return min(interval_s, resting_s)

@@ -193,7 +193,8 @@ class Replica:
     async def _check(self, watch: Watch) -> Failure:
         while True:
             await watch.check()
-            self._note(watch)
+            if watch.health.phase != "starting":
+                self._note(watch)
             now_s = time.monotonic()
             if self._goal == "run" and (failure := watch.health.verdict(now_s, self._order)):
                 return failure
