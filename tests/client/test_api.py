@@ -69,6 +69,13 @@ async def test_a_read_whose_reply_is_lost_goes_to_the_next_controller(serve):
         assert await api.apps() == {}
 
 
+async def test_a_read_outlives_a_kept_connection_that_has_died(serve):
+    answers = [works, hangs_up, works]
+    only = await serve(lambda request: answers.pop(0)(request))
+    async with Api(only.base, "t") as api:
+        assert [await api.apps(), await api.apps()] == [{}, {}]
+
+
 async def test_a_read_waits_out_a_recovery_but_not_forever(serve, monkeypatch):
     answers = [leaderless, leaderless, works]
     recovering = await serve(lambda request: answers.pop(0)(request))

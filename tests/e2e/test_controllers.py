@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.etcd import Etcd
 from tests.harness.load import Load
+from tests.harness.relay import Relay
 
 
 @pytest.fixture
@@ -72,6 +74,30 @@ def test_any_controller_serves_and_changes_go_on_when_the_leader_ends(cluster, e
             assert cluster.node.get("/b").json["version"] == str(version)
     load.assert_clean()
     assert pids(cluster, "a") == before
+
+
+def test_a_follower_passes_a_change_on_once_and_says_that_its_reply_was_lost(cluster, etcd):
+    listen = f"{cluster.new_address()}:7400"
+    with Relay(f"http://{listen}") as relay:
+        cluster.start(nodes=0, store=etcd.store(), listen=listen, advertise=relay.url)
+        follower = cluster.add_controller(listen=f"{cluster.new_address()}:7400", advertise=None)
+        leader_among(cluster, cluster.controllers)
+        token = cluster.call("POST", "/v1/tokens", {"role": "reader"})
+        relay.loses_reply_to = b"DELETE"
+        reply = follower.api("DELETE", f"/v1/tokens/{token['id']}")
+        assert reply.status == 503 and "check whether the change was made" in reply.text
+        relay.loses_reply_to = b"GET"
+        assert follower.api("GET", "/v1/status", token=token["token"]).status == 401
+
+
+def test_a_follower_takes_the_requests_that_the_leader_takes(cluster, etcd):
+    cluster.start(nodes=0, controllers=2, store=etcd.store())
+    leader_among(cluster, cluster.controllers)
+    headers = {"Authorization": f"Bearer {cluster.token}"}
+    for controller in cluster.controllers:
+        with web.Connection(controller.url) as connection:
+            reply = connection.request("GET", f"{controller.url}/v1/apps", headers=headers)
+        assert (reply.status, reply.json) == (200, {"apps": {}})
 
 
 def test_a_paused_leader_that_wakes_changes_nothing(cluster, etcd):

@@ -21,6 +21,8 @@ class Relay(Background):
         self.url = f"{parts.scheme}://{ip}:{self.port}"
         self.swallowed = 0
         """Bytes so far."""
+        self.loses_reply_to: bytes | None = None
+        """The next request that starts so is delivered, and its reply ends the connection."""
         self._swallowing = False
         self._outages = 0
 
@@ -53,6 +55,11 @@ class Relay(Background):
                         self.swallowed += len(data)
                         if not data:
                             del other[side]
+                    elif self.loses_reply_to and data.startswith(self.loses_reply_to):
+                        self.loses_reply_to = None
+                        server.sendall(data)
+                        server.recv(1)
+                        return
                     elif data:
                         other[side].sendall(data)
                     else:

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from towpath.client.access import Access
 from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
-from towpath.client.http import FAILED, NOT_SENT, cause, send_once
+from towpath.client.http import FAILED, cause
 from towpath.model.status import Problem
+from towpath.system.http import NOT_SENT, send_once
 
 CONNECT_TIMEOUT_S = 3.0
 PROBE_TIMEOUT_S = 3.0
@@ -43,7 +44,6 @@ class Transport:
             connector=aiohttp.TCPConnector(ssl=access.tls(), limit=0),
             headers={"Authorization": f"Bearer {access.token}"},
             cookie_jar=aiohttp.DummyCookieJar(),
-            middlewares=[send_once],
         )
 
     async def send(self, call: Call) -> bytes:
@@ -96,6 +96,7 @@ class Transport:
             data=call.body,
             headers={"Content-Type": "application/json"} if call.body is not None else None,
             allow_redirects=False,
+            middlewares=[send_once] if call.writes else [],
             timeout=aiohttp.ClientTimeout(total=call.timeout_s, connect=CONNECT_TIMEOUT_S),
         ) as response:
             body = await response.read()

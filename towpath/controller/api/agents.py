@@ -35,6 +35,7 @@ async def ask_agents(
                     json=body and body.document(),
                     headers={"Authorization": f"Bearer {state.cluster.keys.peer}"},
                     timeout=aiohttp.ClientTimeout(total=_DEADLINE_S),
+                    allow_redirects=False,
                     raise_for_status=True,
                 ) as response,
             ):

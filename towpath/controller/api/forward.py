@@ -11,6 +11,7 @@ from yarl import URL
 
 from towpath.controller.controller import Controller
 from towpath.controller.decide.state import Refusal
+from towpath.system.http import send_once
 
 FORWARDED = "x-towpath-forwarded"
 _PASSED_ON = ("Authorization", "Content-Type", "Content-Length", "Accept-Encoding")
@@ -29,7 +30,7 @@ async def forward(request: web.Request, controller: Controller, leader: str) -> 
             return exchange.result()
         cause = "The leader changed"
     except (aiohttp.ClientError, TimeoutError) as error:
-        cause = f"The leader at {leader} did not answer ({error or 'timed out'})"
+        cause = f"The leader at {leader} did not answer ({str(error) or 'timed out'})"
     finally:
         exchange.cancel()
     doubt = "" if request.method == "GET" else "check whether the change was made, then "
@@ -42,11 +43,12 @@ async def _exchange(
     headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
     async with session.request(
         request.method,
-        URL(leader + request.raw_path, encoded=True),
+        URL(leader + request.rel_url.raw_path_qs, encoded=True),
         headers=headers | {FORWARDED: "1"},
         data=request.content if request.can_read_body else None,
         timeout=_TIMEOUT,
         allow_redirects=False,
+        middlewares=[] if request.method == "GET" else [send_once],
         auto_decompress=False,
         skip_auto_headers=["Accept-Encoding"],
     ) as response:
