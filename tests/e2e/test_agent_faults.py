@@ -11,6 +11,7 @@ import pytest
 
 import towpath
 from tests.e2e.faults import QUICK_LOSS, SmallDisk, haproxy_pids, pids, shunned, starts
+from tests.harness import web
 from tests.harness.apps import REPLICA, http_app
 from tests.harness.held import Held
 from tests.harness.load import Load
@@ -219,3 +220,9 @@ def test_a_frozen_node_is_avoided_without_a_controller_and_its_requests_are_not_
     assert held.release().status == 200
     cluster.wait(lambda: other.get("/chat").headers["x-replica"] == frozen.id, "its return")
     assert starts(cluster, frozen) == 1
+
+
+def test_a_busy_agent_lets_a_burst_of_connections_wait(cluster):
+    cluster.start()
+    cluster.node.pause()
+    assert all(web.accepts(cluster.node.address, 7401) for _ in range(500))

@@ -98,6 +98,15 @@ def test_a_follower_takes_the_requests_that_the_leader_takes(cluster, etcd):
         with web.Connection(controller.url) as connection:
             reply = connection.request("GET", f"{controller.url}/v1/apps", headers=headers)
         assert (reply.status, reply.json) == (200, {"apps": {}})
+        for body, status in [
+            (gzip.compress(json.dumps(http_app(), indent=99).encode()), 200),
+            (gzip.compress(b" " * 8 * 2**20 + b"{}"), 413),
+            (b"not packed", 422),
+        ]:
+            reply = controller.api(
+                "PUT", "/v1/apps/a?dry_run=1", body=body, headers={"Content-Encoding": "gzip"}
+            )
+            assert reply.status == status, reply
 
 
 def test_a_paused_leader_that_wakes_changes_nothing(cluster, etcd):

@@ -1,5 +1,6 @@
 """TLS, tokens and secrets, from the outside."""
 
+import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
+from tests.harness import web
 from tests.harness.apps import REPLICA, http_app
 from tests.harness.load import Load
 
@@ -115,3 +117,25 @@ def test_a_secret_from_an_env_file_reaches_the_replica_and_nothing_else(cluster)
     paths = ["/v1/status", "/v1/backup", "/v1/watch/ASSIGNMENT/n1", "/v1/watch/EVENTS"]
     seen += [cluster.api("GET", path).text for path in paths]
     assert secret not in "".join([*seen, cluster.controller.log, cluster.node.log])
+
+
+def test_a_broken_request_leaves_no_traceback_or_token_in_a_log(cluster):
+    cluster.start()
+    controller, node = cluster.controller, cluster.node
+    start = "PUT /v1/reservations/" + "0" * 32 + " HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer"
+    for address in [(controller.address, 7400), (node.address, 7401)]:
+        with socket.create_connection(address) as connection:
+            connection.sendall(f"{start} {cluster.token}\r\r\n\r\n".encode())
+            assert b" 400 " in connection.recv(100)
+    key = cluster.call("GET", "/v1/client-key")["key"]
+    with socket.create_connection((node.address, 7401)) as connection:
+        half = f"{start} {key}\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n{{"
+        connection.sendall(half.encode())
+        assert b" 100 " in connection.recv(100)
+    url = f"{node.agent_url}/v1/reservations/{'0' * 32}"
+    headers = {"Authorization": f"Bearer {key}", "Content-Encoding": "gzip"}
+    for body, status in [(b"not packed", 422), (b" " * (2**20 + 1), 413)]:
+        reply = web.request("PUT", url, body=body, headers=headers)
+        assert reply.status == status and reply.json["error"]
+    for daemon in (controller, node):
+        assert "Traceback" not in daemon.log and cluster.token not in daemon.log

@@ -47,6 +47,10 @@ def _reply(body: Wire, status: int = 200) -> web.Response:
 async def _body(request: web.Request, kind: type[Body]) -> Body:
     try:
         return kind.model_validate_json(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        raise _Refusal(413, f"The body is larger than {MAX_BODY // 2**20} MiB.") from None
+    except OSError:  # The caller has gone. Unlike the controller's, these handlers run on.
+        raise _Refusal(400, "The body broke off.") from None
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "body"

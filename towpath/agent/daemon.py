@@ -27,6 +27,7 @@ from towpath.model.proxy import Proxy, ProxyError, ProxySetup
 from towpath.model.report import NodeFacts
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
+from towpath.system.http import BACKLOG, server_logger
 from towpath.system.network import try_bind
 
 log = structlog.get_logger()
@@ -114,10 +115,16 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
             raise DaemonError(trouble)
     stack.push_async_callback(node.replicas.close)
     await node.adopt()
-    runner = web.AppRunner(Api(node).application(), access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(
+        Api(node).application(),
+        access_log=None,
+        shutdown_timeout=1,
+        logger=server_logger,
+        auto_decompress=False,
+    )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener).start()
+    await web.SockSite(runner, listener, backlog=BACKLOG).start()
     return node
 
 

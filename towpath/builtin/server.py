@@ -1,28 +1,21 @@
 """The two listeners of a running proxy, and the pages that it answers itself."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from towpath.builtin.access_log import AccessLog
 from towpath.builtin.exchange import Exchange, Record, Refusal
 from towpath.builtin.headers import REQUEST_ID, request_id
 from towpath.builtin.state import MAX_HEADER_BYTES, State
 from towpath.model.targets import GROUP_HEADER, REFUSED_HEADER
+from towpath.system.http import BACKLOG, server_logger
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"
 STOP_GRACE_S = 2.0
-
-# A malformed request gets its 400. It should not also put a traceback in the agent's log.
-_logger = logging.getLogger(__name__)
-_logger.addFilter(
-    lambda entry: not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
-)
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -41,14 +34,15 @@ class Server:
                 server,
                 loop=loop,
                 keepalive_timeout=self.state.options.settings.keep_alive_timeout,
-                logger=_logger,
+                logger=server_logger,
                 access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
                 auto_decompress=False,
                 max_line_size=MAX_HEADER_BYTES,
                 max_field_size=MAX_HEADER_BYTES,
             )
 
-        self._listeners.append((await loop.create_server(connect, ip, port, backlog=4096), server))
+        listener = await loop.create_server(connect, ip, port, backlog=BACKLOG)
+        self._listeners.append((listener, server))
 
     async def close(self, *, kill: bool) -> None:
         self.state.stopping = True

@@ -23,6 +23,7 @@ from towpath.controller.controller import Controller
 from towpath.controller.store import StoreError, open_store
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
+from towpath.system.http import BACKLOG, server_logger
 from towpath.system.network import own_end
 
 log = structlog.get_logger(__name__)
@@ -65,7 +66,12 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)
         runner = web.AppRunner(
-            make_app(controller), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+            make_app(controller),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            logger=server_logger,
+            auto_decompress=False,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -122,7 +128,7 @@ def _listen(settings: ControllerSettings) -> socket.socket:
     host, port = split_address(settings.listen)
     try:
         return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
         )
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]

@@ -1,7 +1,12 @@
 """Where aiohttp's defaults do not suit Towpath."""
 
-import aiohttp
+import logging
 
+import aiohttp
+from aiohttp.http import HttpProcessingError
+
+BACKLOG = 4096
+"""Connections that may wait to be accepted."""
 NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 """Failures that come before the first byte of a request."""
 
@@ -16,3 +21,12 @@ async def send_once(
         raise
     except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
         raise aiohttp.ClientConnectionError("the connection was closed") from error
+
+
+def _is_our_fault(entry: logging.LogRecord) -> bool:
+    return not (entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError))
+
+
+server_logger = logging.getLogger(__name__)
+"""A malformed request gets its 400 and no traceback, which could quote its token."""
+server_logger.addFilter(_is_our_fault)

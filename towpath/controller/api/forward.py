@@ -14,7 +14,13 @@ from towpath.controller.decide.state import Refusal
 from towpath.system.http import send_once
 
 FORWARDED = "x-towpath-forwarded"
-_PASSED_ON = ("Authorization", "Content-Type", "Content-Length", "Accept-Encoding")
+_PASSED_ON = (
+    "Authorization",
+    "Content-Type",
+    "Content-Length",
+    "Content-Encoding",
+    "Accept-Encoding",
+)
 _PASSED_BACK = ("Content-Type", "Content-Encoding", "Retry-After", "WWW-Authenticate")
 _TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
 _LOOK_AGAIN_S = 0.5

@@ -1,5 +1,6 @@
 """How a route is declared. One table feeds the server, the role check and `/openapi.json`."""
 
+import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ M = TypeVar("M", bound=BaseModel)
 
 MAX_BODY_BYTES = 8 * 2**20
 RANKS: Mapping[Role, int] = {"reader": 0, "agent": 1, "admin": 2}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,20 @@ async def read(request: web.Request, limit: int) -> bytes:
         request = request.clone(client_max_size=limit)
     with suppress(web.HTTPRequestEntityTooLarge):
         if (request.content_length or 0) <= limit:
-            return await request.read()
+            encoding = request.headers.get("Content-Encoding", "identity").lower()
+            if len(body := _decoded(await request.read(), encoding, limit + 1)) <= limit:
+                return body
     raise Refusal(413, f"The body is larger than {limit // 2**20} MiB; send less at once.")
+
+
+def _decoded(body: bytes, encoding: str, most: int) -> bytes:
+    """aiohttp would do this before the token is checked, and on a follower too."""
+    if encoding not in ("gzip", "deflate"):
+        return body
+    try:
+        return zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, most)
+    except zlib.error:
+        raise Refusal(422, f"The body is not {encoding}; correct Content-Encoding.") from None
 
 
 Handler = Callable[[Call], Awaitable[BaseModel | web.StreamResponse]]
