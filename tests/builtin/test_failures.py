@@ -54,6 +54,8 @@ async def test_retries_are_bounded(rig):
     "answer",
     [
         b"not HTTP\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nName: a\x01b\r\nContent-Length: 0\r\n\r\n",
+        b"HTTP/1.1 200 O\x7fK\r\nContent-Length: 0\r\n\r\n",
         b"HTTP/1.1 101 Unasked\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
     ],
 )

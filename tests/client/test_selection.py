@@ -39,6 +39,14 @@ async def sent_headers(data, /, **options):
         return await (await selection.dispatch("GET", "/", **options)).json()
 
 
+async def test_a_reply_may_have_a_header_as_long_as_a_proxy_passes(serve):
+    async def answer(request):
+        return web.Response(headers={"link": "x" * 15_000})
+
+    async with Selection.from_dict(ticket(await serve(answer))) as selection:
+        assert len((await selection.dispatch("GET", "/")).headers["link"]) == 15_000
+
+
 async def test_a_dispatch_is_pinned_and_names_its_model_and_has_no_token(serve):
     data = ticket(await serve(echoes), model_id="org/m:1")
     headers = await sent_headers(data, headers={PIN_HEADER.upper(): "other", "x-own": "kept"})

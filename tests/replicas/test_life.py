@@ -29,6 +29,19 @@ async def test_replica_serves_and_stops(bench):
     assert bench.history[-1] == {}
 
 
+async def test_a_check_passes_with_a_header_as_long_as_a_proxy_passes(bench, tmp_path):
+    (tmp_path / "server.py").write_text(
+        "import os\n"
+        "from wsgiref.simple_server import make_server\n"
+        "def app(environ, start):\n"
+        "    start('200 OK', [('Content-Security-Policy', 'x' * 15_000)])\n"
+        "    return []\n"
+        "make_server(os.environ['HOST'], int(os.environ['PORT']), app).serve_forever()\n"
+    )
+    report = await bench.serve([sys.executable, str(tmp_path / "server.py")], health="/")
+    assert report.failures == 0
+
+
 async def test_unknown_replica_is_reported_stopped(bench):
     assert (await bench.stop("ghost")).app == "unknown"
     assert bench.history[-1].keys() == {"ghost"}

@@ -136,6 +136,8 @@ class Exchange:
         async with await self._send(attempt) as reply:
             if reply.status == 101 and not headers.wants_websocket(self._request.headers):
                 raise aiohttp.ClientPayloadError("The server switched protocols unasked.")
+            if not headers.can_be_sent(reply.reason or "", reply.headers):
+                raise aiohttp.ClientPayloadError("The reply's head has a control character.")
             record.status, record.reply_s = reply.status, time.monotonic() - began
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 self._state.traffic.tried(attempt, failed=reply.status >= 500)

@@ -1,5 +1,6 @@
 """Which headers cross the proxy, and which it sets itself."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ _HOP_BY_HOP = (
 )
 _INTERNAL = ("x-towpath-",)
 _FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 _parse_ip = lru_cache(maxsize=1024)(ip_address)
 
@@ -31,6 +33,11 @@ def is_trusted(client_ip: str, networks: Sequence[IPv4Network | IPv6Network]) ->
 
 def wants_websocket(headers: CIMultiDictProxy[str]) -> bool:
     return headers.get("upgrade", "").lower() == "websocket" and "upgrade" in _named_hops(headers)
+
+
+def can_be_sent(reason: str, headers: CIMultiDictProxy[str]) -> bool:
+    """aiohttp reads control characters in a reply, and refuses to write them."""
+    return not _CONTROL.search("".join([reason, *headers, *headers.values()]))
 
 
 def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

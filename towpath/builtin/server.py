@@ -9,9 +9,9 @@ from aiohttp import web
 from towpath.builtin.access_log import AccessLog
 from towpath.builtin.exchange import Exchange, Record, Refusal
 from towpath.builtin.headers import REQUEST_ID, request_id
-from towpath.builtin.state import MAX_HEADER_BYTES, State
+from towpath.builtin.state import State
 from towpath.model.targets import GROUP_HEADER, REFUSED_HEADER
-from towpath.system.http import BACKLOG, server_logger
+from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"

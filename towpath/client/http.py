@@ -5,7 +5,7 @@ import ssl
 
 import aiohttp
 
-from towpath.system.http import send_once
+from towpath.system.http import MAX_HEADER_BYTES, send_once
 
 FAILED = (aiohttp.ClientError, TimeoutError)
 
@@ -34,4 +34,5 @@ def node_session() -> aiohttp.ClientSession:
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         cookie_jar=aiohttp.DummyCookieJar(),
         middlewares=[send_once],
+        max_field_size=MAX_HEADER_BYTES,
     )

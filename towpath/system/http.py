@@ -7,6 +7,8 @@ from aiohttp.http import HttpProcessingError
 
 BACKLOG = 4096
 """Connections that may wait to be accepted."""
+MAX_HEADER_BYTES = 16 * 1024
+"""Of one header. HAProxy passes as much, and aiohttp alone takes half."""
 NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 """Failures that come before the first byte of a request."""
 

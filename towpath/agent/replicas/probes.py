@@ -12,6 +12,7 @@ from towpath.agent.replicas.info import MAX_REPLY_BYTES
 from towpath.config.app import GRPC_HEALTH
 from towpath.config.units import join_address
 from towpath.model.assignment import ReplicaOrder
+from towpath.system.http import MAX_HEADER_BYTES
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Probes:
             headers={"User-Agent": "towpath-probe", "Accept-Encoding": "identity"},
             timeout=aiohttp.ClientTimeout(total=None),
             auto_decompress=False,
+            max_field_size=MAX_HEADER_BYTES,
         )
         url = URL(f"http://{join_address(self._address, port)}{path}", encoded=True)
         try:
