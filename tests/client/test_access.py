@@ -65,7 +65,9 @@ def test_a_damaged_or_newer_pointer_is_refused(spoil):
     assert found("a:1", "t") == (["http://a:1"], "t")
 
 
-@pytest.mark.parametrize("url", ["ftp://a", "http://", "a:port", "http://u:p@a", "a:99999", "[::1"])
+@pytest.mark.parametrize(
+    "url", ["ftp://a", "http://", "a:port", "http://u:p@a", "a:99999", "[::1", "a..b"]
+)
 def test_a_bad_url_is_named(url):
     with pytest.raises(ConfigError, match="is not a controller URL"):
         found(url, "t")

@@ -101,3 +101,14 @@ def test_up_gives_each_daemon_its_share(load):
     assert (agent.zone, agent.controller, agent.token) == ("z", ["http://here:1"], "secret")
     assert (agent.agent_port, agent.peer_port) == (0, 0)
     assert settings.for_controller().cluster_settings.queue_timeout == 5
+
+
+@pytest.mark.parametrize("url", ["http://u:p@a:7400", "a..b:7400", "a:99999", "http://"])
+def test_a_controller_url_that_cannot_be_asked_is_refused_at_the_start(load, url):
+    with pytest.raises(ConfigError, match="is not a controller URL"):
+        load(TOWPATH_CONTROLLER=url)
+
+
+def test_a_host_that_cannot_be_looked_up_is_refused_at_the_start(load):
+    with pytest.raises(ConfigError, match="is not an address"):
+        load(model=ControllerSettings, TOWPATH_LISTEN="a..b:7400")

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yarl import URL
-
 from towpath.client.errors import ConfigError
 from towpath.client.local import read_pointer
 from towpath.config.settings import controller_url
@@ -64,9 +62,6 @@ def _urls(controller: str | Sequence[str]) -> list[str]:
 
 def _url(text: str) -> str:
     try:
-        parsed = URL(url := controller_url(text))
-        if parsed.host and not (parsed.user or parsed.password or parsed.query_string):
-            return url
-    except ValueError:
-        pass
-    raise ConfigError(f"{text!r} is not a controller URL; write it like http://HOST:7400.")
+        return controller_url(text)
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None

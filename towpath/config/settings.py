@@ -1,8 +1,10 @@
 """Every setting of the daemons. Each field is a flag, a `TOWPATH_` variable and a config key."""
 
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, ConfigDict, Field, IPvAnyNetwork, model_validator
 
@@ -15,6 +17,7 @@ from towpath.config.units import (
     PortRange,
     PositiveDuration,
     Size,
+    is_host,
     ports_in,
 )
 
@@ -24,9 +27,14 @@ LogFormat = Literal["auto", "json", "text"]
 
 def controller_url(text: str) -> str:
     url = (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/")
-    if not url.startswith(("http://", "https://")):
-        raise ValueError(f"{text!r} is not a controller URL; write it like http://HOST:7400")
-    return url
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        reachable = is_host(parts.hostname or "") and parts.port != 0
+        # A login in the URL would need the header that carries the token.
+        plain = "@" not in parts.netloc and not parts.query
+        if url.startswith(("http://", "https://")) and reachable and plain:
+            return url
+    raise ValueError(f"{text!r} is not a controller URL; write it like http://HOST:7400")
 
 
 ControllerUrl = Annotated[str, AfterValidator(controller_url)]

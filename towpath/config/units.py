@@ -85,9 +85,17 @@ def join_address(ip: str, port: int) -> str:
     return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
+def is_host(text: str) -> bool:
+    """Whether it can be looked up. For `a..b`, a resolver raises something that is no OSError."""
+    try:
+        return bool(text.encode("idna")) and "/" not in text
+    except UnicodeError:
+        return False
+
+
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.strip().rpartition(":")
-    if not host or "/" in host or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+    if not is_host(host) or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
         raise ValueError(f"{address!r} is not an address; write it like 127.0.0.1:8080")
     return host.removeprefix("[").removesuffix("]"), int(port)
 
