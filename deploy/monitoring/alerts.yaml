@@ -2,11 +2,12 @@ groups:
   - name: towpath
     rules:
       - alert: TowpathControllerDown
-        expr: max(up{role="controller"}) < 1
+        # Every leader has this series. `up` has none until discovery, which needs a leader, works.
+        expr: absent(towpath_subscribers)
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No controller leads. Traffic goes on, but nothing can change or be replaced.
+          summary: No leader answers Prometheus. Without one, traffic goes on but nothing changes.
       - alert: TowpathStoreRefusesWrites
         expr: increase(towpath_store_failures_total[5m]) > 0
         labels: {severity: critical}

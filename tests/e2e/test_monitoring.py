@@ -22,17 +22,17 @@ def promtool(*arguments, text=None):
 
 
 def shipped_queries():
-    """Alerts lose their final comparison, which a healthy cluster does not meet."""
+    """Alerts lose their final comparison or `absent`, which a healthy cluster does not meet."""
     rules = YAML(typ="safe").load(SHIPPED / "alerts.yaml")["groups"][0]["rules"]
     panels = json.loads((SHIPPED / "grafana.json").read_text())["panels"]
-    queries = [re.sub(r" (<|>|==) [\d.]+$", "", rule["expr"]) for rule in rules]
+    queries = [re.sub(r"^absent| (<|>|==) [\d.]+$", "", rule["expr"]) for rule in rules]
     queries += [target["expr"] for panel in panels for target in panel["targets"]]
     return [each.replace("$__rate_interval", "1m").replace("$app", ".*") for each in queries]
 
 
-def start_prometheus(cluster):
+def start_prometheus(cluster, token=None):
     directory = shutil.copytree(SHIPPED, cluster.directory / "monitoring")
-    token = cluster.cli("token", "create", "--role", "reader").stdout
+    token = token or cluster.cli("token", "create", "--role", "reader").stdout
     (directory / "towpath.token").write_text(token)
     config = directory / "prometheus.yaml"
     text = config.read_text().replace("http://127.0.0.1:7400", cluster.controller.url)
@@ -79,6 +79,27 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
     for label in ('app="a"', 'node="n2"'):
         left = f'{{__name__=~"towpath_.*", {label}}}'
         cluster.wait(lambda left=left: not query(left), f"the series with {label} to end")
+
+
+def test_a_prometheus_that_starts_while_no_controller_runs_raises_the_alert(cluster):
+    cluster.start(nodes=0)
+    cluster.controller.stop()
+    query = start_prometheus(cluster, cluster.token)
+    alert = 'ALERTS{alertname="TowpathControllerDown"}'
+    cluster.wait(lambda: query(alert), "the alert")
+    cluster.controller.start()
+    cluster.wait(lambda: not query(alert), "the alert to end")
+    cluster.controller.kill()
+    cluster.wait(lambda: query(alert), "the alert to return")
+
+
+def test_the_first_reload_for_a_reason_shows_as_an_increase(cluster):
+    cluster.start()
+    query = start_prometheus(cluster)
+    cluster.wait(lambda: query("towpath_proxy_reloads_total"), "a scrape of the agent")
+    cluster.controller.restart(keep_alive_timeout=77)
+    increase = 'increase(towpath_proxy_reloads_total{reason="settings"}[5m]) > 0'
+    cluster.wait(lambda: query(increase), "the reload to show")
 
 
 def test_access_logs_name_the_request_and_log_settings_change_while_running(cluster):

@@ -18,7 +18,9 @@ from towpath.model.proxy import GroupSample
 if TYPE_CHECKING:
     from towpath.agent.node import Node
 
-CLASSES = ("2xx", "3xx", "4xx", "5xx")
+# These have series from the start, as Prometheus sees no increase in a series' first sample.
+CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
+RELOAD_REASONS = ("certificate", "pool", "repair", "requested", "settings", "upgrade")
 
 
 def registry_for(node: "Node") -> CollectorRegistry:
@@ -71,8 +73,8 @@ class _NodeCollector(Collector):
         reloads = CounterMetricFamily(
             "towpath_proxy_reloads", "Reloads of this node's proxy.", labels=["reason"]
         )
-        # One series from the start, so that the first reload shows as an increase.
-        for reason, count in ({"requested": 0} | dict(node.driver.proxy.reloads)).items():
+        counts = dict.fromkeys(RELOAD_REASONS, 0) | dict(node.driver.proxy.reloads)
+        for reason, count in counts.items():
             reloads.add_metric([reason], count)
         peers = GaugeMetricFamily(
             "towpath_agent_peers", "Other nodes, by what probes show.", labels=["verdict"]
