@@ -52,7 +52,7 @@ async def test_a_cold_apps_limit_holds_over_all_proxies(home, entry, a, b):
     await home.waiting(GROUP, 58)
     sample = await entry.proxy.sample()
     assert (sample.groups, sample.active) == ({}, 30)
-    assert (await home.proxy.sample()).active == 60
+    await home.sampled(lambda sample: sample.active == 60)
     await home.serve(limited(home, [a, b], 2))
     await until(lambda: b.running == 2)
     a.gate.set(), b.gate.set()
