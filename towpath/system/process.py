@@ -17,7 +17,7 @@ def _boot_id() -> str:
 def _stat(pid: int) -> list[bytes] | None:
     """The fields of /proc/PID/stat from the state on; None if the process has ended."""
     try:
-        # Not through Path, which would double the cost of checking a replica that starts.
+        # Path is slow for a check that runs every few milliseconds while a replica starts.
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
             fields = file.read().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
