@@ -5,11 +5,13 @@ import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import trustme
 
 from tests.harness import web
 from tests.harness.apps import REPLICA, http_app
+from tests.harness.etcd import Etcd
 from tests.harness.load import Load
 
 
@@ -41,6 +43,22 @@ def test_agents_and_clients_verify_the_controllers_certificate(cluster):
     stranger = cluster.add_node(wait=False, ca_file=other_ca)
     cluster.wait(lambda: "certificate" in stranger.log, "the agent to refuse the certificate")
     assert list(cluster.status()["nodes"]) == ["n1"]
+
+
+def test_without_a_ca_file_the_systems_authorities_are_trusted(cluster, tmp_path):
+    authority, ca_file = authority_in(cluster.directory)
+    cluster.trust(ca_file)
+    with Etcd(tmp_path / "etcd") as etcd:
+        cluster.settings["store"] = etcd.store()
+        for address in (cluster.new_address(), cluster.new_address()):
+            pem = issue(authority, cluster.directory / f"{address}.pem", address)
+            controller = cluster.add_controller(listen=f"{address}:7400", api_cert=pem)
+            cluster.wait(lambda each=controller: each.api("GET", "/v1/status").status == 200, "it")
+        cluster.add_node()
+        cluster.deploy("a", http_app())
+        assert "RUNNING" in cluster.cli("status").stdout
+        variables = psutil.Process(cluster.replicas("a")[0].pid).environ()
+        assert variables["SSL_CERT_FILE"] == str(ca_file)
 
 
 def test_an_api_beyond_loopback_without_tls_is_warned_of(cluster, network):

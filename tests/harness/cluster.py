@@ -91,6 +91,7 @@ class Cluster:
         self.marker = f"{secrets.token_hex(8)}/"
         self.settings: dict = {"store": "sqlite", **(QUICK if quick else {})}
         self.agent_settings: dict = {}
+        self.system_ca_file: Path | None = None
         self.controllers: list[Controller] = []
         self.nodes: dict[str, Node] = {}
         self.others: list[Daemon] = []
@@ -100,8 +101,6 @@ class Cluster:
             "HARNESS_JOURNAL": str(self.directory / "journal"),
             "XDG_STATE_HOME": str(self.directory / "xdg"),
         }
-        if quick:  # Tests trust only their own CAs, and loading the system's slows every start.
-            self.env["SSL_CERT_FILE"] = os.devnull
         self._loopback = Loopback()
         self._numbers = itertools.count(1)
         atexit.register(self.close)
@@ -133,6 +132,10 @@ class Cluster:
         for node in joining:
             node.wait_ready()
         return self
+
+    def trust(self, ca_file: Path) -> None:
+        """Make this the system's authority, for all that starts from now on."""
+        self.system_ca_file, self.env["SSL_CERT_FILE"] = ca_file, str(ca_file)
 
     def add_controller(self, *, wait=True, host=None, env=None, **settings) -> Controller:
         name = f"c{len(self.controllers) + 1}"

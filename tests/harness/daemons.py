@@ -83,7 +83,7 @@ class Controller(TowpathDaemon):
         """Whatever this controller answers. The token is the admin's; "" sends none."""
         token = self.cluster.token if token is None else token
         headers = {**({"Authorization": f"Bearer {token}"} if token else {}), **(headers or {})}
-        ca_file = self.settings.get("ca_file")
+        ca_file = self.settings.get("ca_file") or self.cluster.system_ca_file
         tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
         return web.request(method, self.url + path, headers=headers, tls=tls, **options)
 

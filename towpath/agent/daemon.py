@@ -27,7 +27,7 @@ from towpath.model.proxy import Proxy, ProxyError, ProxySetup
 from towpath.model.report import NodeFacts
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import BACKLOG, server_logger
+from towpath.system.http import BACKLOG, client_tls, server_logger
 from towpath.system.network import try_bind
 
 log = structlog.get_logger()
@@ -162,10 +162,9 @@ def _controller_session(settings: AgentSettings) -> aiohttp.ClientSession:
             "The agent has no usable token; set TOWPATH_TOKEN to the controller's admin token, "
             "or to an agent token from `towpath token`."
         )
-    if settings.ca_file is None:
-        return _session(token=token)
+    https = any(url.startswith("https") for url in settings.controller)
     try:
-        return _session(ssl.create_default_context(cafile=settings.ca_file), token)
+        return _session(client_tls(settings.ca_file, needed=https), token)
     except OSError as error:
         raise DaemonError(
             f"Cannot load certificates from {settings.ca_file} ({error.strerror}); "

@@ -10,6 +10,7 @@ from pathlib import Path
 from towpath.client.errors import ConfigError
 from towpath.client.local import read_pointer
 from towpath.config.settings import controller_url
+from towpath.system.http import client_tls
 
 DEFAULT_URL = "http://127.0.0.1:7400"
 
@@ -21,11 +22,9 @@ class Access:
     ca_file: Path | None
 
     def tls(self) -> ssl.SSLContext | bool:
-        """For aiohttp, to which True means the system's authorities."""
-        if self.ca_file is None:
-            return True
+        https = any(url.startswith("https") for url in self.urls)
         try:
-            return ssl.create_default_context(cafile=self.ca_file)
+            return client_tls(self.ca_file, needed=https)
         except OSError as error:
             raise ConfigError(
                 f"Cannot load the CA file {self.ca_file} ({error.strerror}); "

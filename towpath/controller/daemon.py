@@ -23,7 +23,7 @@ from towpath.controller.controller import Controller
 from towpath.controller.store import StoreError, open_store
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import BACKLOG, server_logger
+from towpath.system.http import BACKLOG, client_tls, server_logger
 from towpath.system.network import own_end
 
 log = structlog.get_logger(__name__)
@@ -53,7 +53,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     gc.set_threshold(10_000)
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(settings.state_dir, "controller"))
-        server_tls, client_tls = _tls(settings)
+        server_tls, leader_tls = _tls(settings)
         listener = stack.enter_context(_listen(settings))
         local_url, shared_url = _urls(settings, listener)
         token = settings.token or tokens.saved_admin_token(settings.state_dir)
@@ -62,7 +62,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         except StoreError as error:
             raise DaemonError(str(error)) from error
         # No limit: a follower holds one connection for each poll that it passes on.
-        connector = aiohttp.TCPConnector(limit=0, ssl=client_tls)
+        connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)
         runner = web.AppRunner(
@@ -116,7 +116,7 @@ def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLCo
             "give --api-cert a PEM chain and --api-key its unencrypted key."
         ) from error
     try:
-        client = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
+        client = client_tls(settings.ca_file, needed=settings.store != "sqlite")
     except OSError as error:
         raise DaemonError(
             f"Cannot use {settings.ca_file} ({error.strerror}); give --ca-file a PEM certificate."

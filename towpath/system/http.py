@@ -1,6 +1,8 @@
 """Where aiohttp's defaults do not suit Towpath."""
 
 import logging
+import ssl
+from pathlib import Path
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -11,6 +13,11 @@ MAX_HEADER_BYTES = 16 * 1024
 """Of one header. HAProxy passes as much, and aiohttp alone takes half."""
 NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 """Failures that come before the first byte of a request."""
+
+
+def client_tls(ca_file: Path | None, *, needed: bool) -> ssl.SSLContext | bool:
+    """A connector's `ssl`. Without a file, it trusts the system's authorities."""
+    return ssl.create_default_context(cafile=ca_file) if ca_file or needed else True
 
 
 async def send_once(
