@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -19,14 +20,12 @@ from benchmarks.figure import Figure
 from benchmarks.measure import MIB, memory_mib
 from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
-from tests.harness.load import Load
+from tests.harness.load import Load, Outcome
 
 MINUTES = float(os.environ.get("ENDURANCE_MINUTES", 30))
-NOISE = 1.05
-"""Growth is anything beyond this."""
 
 
-def _change(cluster: Cluster, generator: random.Random, turn: int) -> None:
+def _change(cluster: Cluster, generator: random.Random, turn: int, kills: list[float]) -> None:
     other = cluster.nodes[generator.choice(["n2", "n3"])]
     match turn % 9:
         case 0:
@@ -40,6 +39,7 @@ def _change(cluster: Cluster, generator: random.Random, turn: int) -> None:
             cluster.delete(f"brief{turn}")
         case 3:
             generator.choice(cluster.replicas("a")).signal(signal.SIGKILL)
+            kills.append(time.time())
         case 4:
             other.restart(kill=True)
         case 5:
@@ -90,8 +90,16 @@ def _at_rest(cluster: Cluster) -> bool:
     )
 
 
+def _met_a_kill(outcome: Outcome, kills: list[float]) -> bool:
+    """A killed process takes a moment to close its sockets."""
+    return outcome.method == "POST" and any(
+        outcome.started - 0.1 <= moment <= outcome.started + outcome.seconds + 0.1
+        for moment in kills
+    )
+
+
 def run() -> Iterator[Figure]:
-    generator, samples = random.Random(1), []
+    generator, samples, kills = random.Random(1), [], []
     with Cluster(quick=False) as cluster:
         # Small logs reach their bound within the first minutes.
         cluster.start(nodes=3, min_drain_period=1, log_file_size="64KiB")
@@ -99,15 +107,23 @@ def run() -> Iterator[Figure]:
         began, turn = time.monotonic(), 0
         with Load(cluster.node.url, "/a", app="a") as load:
             while (minutes := (time.monotonic() - began) / 60) < MINUTES:
-                _change(cluster, generator, turn := turn + 1)
+                _change(cluster, generator, turn := turn + 1, kills)
                 time.sleep(1)
                 cluster.wait(partial(_at_rest, cluster), "the app to settle")
                 samples.append((minutes, cluster.wait(partial(_sample, cluster))))
-    first = [sample for minutes, sample in samples if minutes < MINUTES / 6]
-    last = [sample for minutes, sample in samples if minutes >= MINUTES * 5 / 6]
-    for key in first[0]:
-        early, late = ([median(sample[key] for sample in part)] for part in (first, last))
-        yield Figure(*key, late, f"First {MINUTES / 6:g} minutes", early, at_most=NOISE)
+    for key in samples[0][1]:
+        first, middle, last = (
+            [median(sample[key] for minutes, sample in samples if minutes * 6 // MINUTES == sixth)]
+            for sixth in (0, 3, 5)
+        )
+        yield Figure(*key, last, f"First {MINUTES / 6:g} minutes", first, at_most=1)
+        if last > first:
+            halfway = f"Minutes {MINUTES / 2:g} to {MINUTES * 2 / 3:g}"
+            yield Figure("The same, later", key[1], last, halfway, middle)
     yield Figure(f"Changes and faults in {MINUTES:g} minutes", "", [turn])
     yield Figure("Requests", "", [len(load.outcomes)])
-    yield Figure("Of which failed, with replicas killed", "", [len(load.failures)])
+    others = [outcome for outcome in load.failures if not _met_a_kill(outcome, kills)]
+    yield Figure("POSTs lost with a killed replica", "", [len(load.failures) - len(others)])
+    yield Figure("Other failed requests", "", [len(others)], at_most=0)
+    for outcome in others:
+        print(outcome, file=sys.stderr)
