@@ -1,42 +1,17 @@
-"""What the tests of model serving share: requests left in flight, gRPC calls, and a cluster."""
+"""What the tests of model serving share: requests left in flight, and gRPC calls."""
 
 import asyncio
 import json
 import secrets
 from collections import Counter
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
 from threading import Thread
 
 import aiohttp
 import grpc
-import psutil
 
 from tests.harness import web
-from tests.harness.cluster import Cluster
 from tests.harness.waiting import PATIENCE_S
-
-
-@contextmanager
-def borrowed(cluster: Cluster):
-    """One test's use of a shared cluster, which it finds with no app and an empty journal."""
-    try:
-        yield cluster
-    finally:
-        for name in cluster.status()["apps"]:
-            cluster.api("DELETE", f"/v1/apps/{name}")
-
-        def emptied():
-            # A request that a failed test left held would keep its replica draining.
-            for node in cluster.nodes.values():
-                for process in node.processes():
-                    with suppress(psutil.Error):
-                        if process.cmdline()[-1].endswith("replica.py"):
-                            process.kill()
-            return not cluster.status()["apps"]
-
-        cluster.wait(emptied, "every app to go")
-        (cluster.directory / "journal").unlink(missing_ok=True)
 
 
 def later(function, *arguments, **options) -> Future:

@@ -17,7 +17,6 @@ from grpc import StatusCode
 
 from tests.e2e.serving import (
     Outsider,
-    borrowed,
     channel,
     deploy_asleep,
     release,
@@ -30,7 +29,6 @@ from tests.e2e.serving import (
 )
 from tests.harness import web
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.cluster import Cluster
 from tests.harness.load import Load
 from tests.harness.waiting import holds
 from towpath.client import (
@@ -47,18 +45,7 @@ from towpath.model.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER
 EXAMPLE = Path(__file__).parents[2] / "examples" / "prefill_decode"
 FOR_GOOD = {"ttl_s": 300, "timeout_s": 30}
 """A slot that leaks is then not hidden by its expiry."""
-
-
-@pytest.fixture(scope="module")
-def two_nodes():
-    with Cluster().start(nodes=[{"zone": "a"}, {"zone": "b"}]) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(two_nodes):
-    with borrowed(two_nodes):
-        yield two_nodes
+NODES = [{"zone": "a"}, {"zone": "b"}]
 
 
 @pytest.fixture

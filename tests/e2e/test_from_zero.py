@@ -6,11 +6,9 @@ import time
 import zlib
 from concurrent import futures
 
-import pytest
 from grpc import StatusCode
 
 from tests.e2e.serving import (
-    borrowed,
     channel,
     deploy_asleep,
     flood,
@@ -26,24 +24,12 @@ from tests.e2e.serving import (
     wait_waiting,
 )
 from tests.harness.apps import REPLICA, grpc_app, http_app
-from tests.harness.cluster import Cluster
 from tests.harness.waiting import holds
 
 IDLE_AFTER_S = 0.5
 SLEEPY = {"min": 0, "max": 1, "idle_after": IDLE_AFTER_S}
 COLD = {"min": 0, "max": 1}
-
-
-@pytest.fixture(scope="module")
-def two_nodes():
-    with Cluster().start(nodes=2) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(two_nodes):
-    with borrowed(two_nodes):
-        yield two_nodes
+NODES = 2
 
 
 def gated(cluster, closed: str, apps: dict):

@@ -10,25 +10,13 @@ import grpc
 import pytest
 from grpc import RpcError, StatusCode
 
-from tests.e2e.serving import ask_grpc, borrowed, channel, told, unary
+from tests.e2e.serving import ask_grpc, channel, told, unary
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.cluster import Cluster
 from tests.harness.load import Background, Balancer
 from tests.harness.waiting import PATIENCE_S, wait_for
 
 LARGE = random.Random(0).randbytes(4 * 2**20)
-
-
-@pytest.fixture(scope="module")
-def two_nodes():
-    with Cluster().start(nodes=2) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(two_nodes):
-    with borrowed(two_nodes):
-        yield two_nodes
+NODES = 2
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import pytest
 
 from tests.e2e.serving import (
     Outsider,
-    borrowed,
     deploy_asleep,
     flood,
     later,
@@ -19,21 +18,10 @@ from tests.e2e.serving import (
     wait_waiting,
 )
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 from tests.harness.load import Balancer, Load
 from tests.harness.waiting import holds
 
-
-@pytest.fixture(scope="module")
-def three_nodes():
-    with Cluster().start(nodes=3) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(three_nodes):
-    with borrowed(three_nodes):
-        yield three_nodes
+NODES = 3
 
 
 def filled(cluster, name, *, replicas=1, **fields):

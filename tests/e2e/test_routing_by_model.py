@@ -6,25 +6,13 @@ from itertools import pairwise
 
 import pytest
 
-from tests.e2e.serving import borrowed, later, release, results, running, send_through, statuses
+from tests.e2e.serving import later, release, results, running, send_through, statuses
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 from tests.harness.waiting import holds
 from towpath.client import Client
 
 AWKWARD_IDS = ["org/name:tag", "a b;c", '#%[src] "$HOME" \\', "x\nshow info", "模型", "m" * 200]
-
-
-@pytest.fixture(scope="module")
-def three_nodes():
-    with Cluster().start(nodes=[{"zone": "a"}, {"zone": "a"}, {"zone": "b"}]) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(three_nodes):
-    with borrowed(three_nodes):
-        yield three_nodes
+NODES = [{"zone": "a"}, {"zone": "a"}, {"zone": "b"}]
 
 
 def telling(info=None, **fields):

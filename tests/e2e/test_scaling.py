@@ -4,25 +4,15 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.serving import borrowed, release, running, send_through, statuses, wait_waiting
+from tests.e2e.serving import release, running, send_through, statuses, wait_waiting
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 from tests.harness.processes import alive
 from tests.harness.waiting import holds
 
-
-@pytest.fixture(scope="module")
-def two_nodes():
-    large = {"gpus": ["0", "1", "2"], "cpus": 4, "memory": "8GiB"}
-    small = {"gpus": [], "cpus": 1, "memory": "2GiB"}
-    with Cluster().start(nodes=[large, small]) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def shared(two_nodes):
-    with borrowed(two_nodes):
-        yield two_nodes
+NODES = [
+    {"gpus": ["0", "1", "2"], "cpus": 4, "memory": "8GiB"},
+    {"gpus": [], "cpus": 1, "memory": "2GiB"},
+]
 
 
 def scaled(low, high, *, target=1, down_after=1, **fields):

@@ -4,6 +4,9 @@ A test that takes `single` or `trio` finds no app and no drained node, and may l
 One that changes settings or kills a daemon takes `cluster`.
 """
 
+from contextlib import suppress
+
+import psutil
 import pytest
 
 from tests.harness.cluster import Cluster
@@ -40,6 +43,32 @@ def single(_single):
 def trio(_trio):
     """Three nodes."""
     return _cleared(_trio)
+
+
+@pytest.fixture(scope="module")
+def _shared(request):
+    with Cluster().start(nodes=request.module.NODES) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def shared(_shared):
+    """The file's own `NODES`, on HAProxy, with no app and an empty journal."""
+    yield _shared
+    for name in _shared.status()["apps"]:
+        _shared.api("DELETE", f"/v1/apps/{name}")
+
+    def emptied():
+        # A request that a failed test left held would keep its replica draining.
+        for node in _shared.nodes.values():
+            for process in node.processes():
+                with suppress(psutil.Error):
+                    if process.cmdline()[-1].endswith("replica.py"):
+                        process.kill()
+        return not _shared.status()["apps"]
+
+    _shared.wait(emptied, "every app to go")
+    (_shared.directory / "journal").unlink(missing_ok=True)
 
 
 def _cleared(cluster):
