@@ -87,6 +87,12 @@ class ClusterSettings(Strict):
     )
     queue_timeout: PositiveDuration = Field(60, description="Longest wait for a free replica.")
     retries: int = Field(3, ge=0, le=10, description="Further tries of a request that never ran.")
+    buffer_size: Size = Field(
+        ByteSize(16 * 2**10),
+        ge=16 * 2**10,
+        le=8 * 2**20,
+        description="How much of a request HAProxy reads before a replica takes it.",
+    )
     access_log: bool = Field(True, description="Log every request on its proxy's node.")
     log_file_size: Size = Field(
         ByteSize(10 * 2**20), ge=4096, description="Size at which a log file is rotated."

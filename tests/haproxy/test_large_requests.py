@@ -1,0 +1,40 @@
+"""What a larger `buffer_size` does for requests that wait."""
+
+import asyncio
+
+import pytest
+
+from tests.haproxy.rig import route, until
+
+SIZE = 900_000
+
+
+@pytest.fixture
+def node(new_node):
+    return new_node({"buffer_size": "1MiB"})
+
+
+@pytest.mark.parametrize("queued", [False, True], ids=["held", "queued"])
+async def test_one_whose_client_has_gone_reaches_no_replica(node, a, queued):
+    limit = {"max_ongoing_requests": 1, "home": node.peer, "hold_s": 60}
+    await node.serve(route("app", [a] if queued else [], **limit))
+    wanted = [node.begin("/app/wait", data=b"x" * SIZE)]
+    await node.sampled(lambda sample: sample.active == 1 and (a.running or not queued))
+    head = f"POST /app/abandoned HTTP/1.1\r\nhost: x\r\ncontent-length: {SIZE}\r\n\r\n"
+    with await asyncio.to_thread(node.raw, head + "x" * SIZE):
+        await node.waiting("app/http", 2 - queued)
+    await node.waiting("app/http", 1 - queued)
+    await node.serve(route("app", [a], **limit))
+    await until(lambda: a.running)
+    a.gate.set()
+    wanted.append(node.begin("/app/last", data=b"x" * SIZE))
+    assert [(await (await each).json())["size"] for each in wanted] == [SIZE, SIZE]
+    assert a.seen == ["/wait", "/last"]
+
+
+async def test_the_model_is_found_behind_a_long_prompt(node, new_replica):
+    replicas = [await new_replica(name, model_ids=[f"org/{name}"]) for name in "abcd"]
+    await node.serve(route("app", replicas, balance="model"))
+    for name in "abcd" * 2:
+        body = {"prompt": "word\n" * (SIZE // 6), "model": f"org/{name}"}
+        assert (await node.echo("/app", "POST", json=body))["replica"] == name
