@@ -19,7 +19,7 @@ def reconcile_app(state: State, name: str) -> None:
     for replica in state.replicas_of(name):
         if replica.stage != "wanted":
             replicas.see_off(state, replica)
-        elif app:
+        elif app and replica.id in state.app_views[name].news:
             replicas.observe(state, app, replica)
     if app is None:
         _forget_once_gone(state, name)
@@ -31,6 +31,7 @@ def reconcile_app(state: State, name: str) -> None:
     state.app_views[name].wait = _converge(state, app, wanted)
     _refresh_stats(state, app, wanted)
     state.restyled.add(name)
+    state.app_views[name].news.clear()  # Last, as a fault undoes what was made of it.
 
 
 def _forget_once_gone(state: State, name: str) -> None:

@@ -66,6 +66,7 @@ def _put(state: State, name: str, spec: AppSpec) -> Change:
 def _store(state: State, old: AppRecord | None, app: AppRecord, why: str) -> Change:
     state.put_checked(app.but(failed=None))
     state.agenda.add("app", app.name)
+    state.review(state.replicas_of(app.name))
     state.departures.pop(f"app/{app.name}", None)
     warnings = unsupported(state, app.spec)
     if old is None:

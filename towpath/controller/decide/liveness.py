@@ -61,8 +61,7 @@ def _lose(state: State, name: str) -> None:
     state.put(state.nodes[name].but(lost=True))
     state.note("lose node", f"it has been silent for {state.silence(name):.0f}s", node=name)
     state.forget_traffic(name)
-    for replica in state.replicas_on(name):
-        state.agenda.add("app", replica.app)
+    state.review(state.replicas_on(name))
     state.agenda.add("node", name)
     state.agenda.add("homes")
     state.agenda.add("shutdown")

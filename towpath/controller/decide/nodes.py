@@ -66,8 +66,7 @@ def admit(state: State, name: str, facts: NodeFacts) -> None:
 
 def _review(state: State, name: str) -> None:
     state.agenda.add("node", name)
-    for replica in state.replicas_on(name):
-        state.agenda.add("app", replica.app)
+    state.review(state.replicas_on(name))
     state.room_appeared()
     state.agenda.add_at(state.now + _GATHER_S, "spread")
 

@@ -58,8 +58,7 @@ def record_replica_check(state: State, name: str, accepts: bool) -> None:
 
 def _review_lost(state: State, name: str) -> None:
     state.agenda.news_of(name)
-    for replica in state.replicas_on(name):
-        state.agenda.add("app", replica.app)
+    state.review(state.replicas_on(name))
 
 
 def reconcile_proxy(state: State, node: NodeRecord) -> None:

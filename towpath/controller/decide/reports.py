@@ -64,7 +64,7 @@ def _take_replicas(
         if not (
             _as_stored(state, replica, report) if old is None else old.get(replica.id) == report
         ):
-            state.agenda.add("app", replica.app)
+            state.review([replica])
     if not new.keys() <= state.replicas.keys():
         state.agenda.add("node", node)
 

@@ -68,6 +68,8 @@ class AppView:
     position: int = 0
     """Of TARGET_GROUPS, when this app's last change was published."""
     wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
+    news: set[str] = field(default_factory=set)
+    """Replicas whose report, node or spec has changed since the last look at the app."""
     traffic: dict[str, AppTraffic] = field(default_factory=dict)
     """By node."""
     total: Counts = field(default_factory=Counts)
@@ -179,6 +181,12 @@ class State(Tables):
             self.departures[key] = Departure(self.now, topic)
             self.unstamped.append(key)
         return self.departures[key]
+
+    def review(self, replicas: Iterable[ReplicaRecord]) -> None:
+        """Put their apps on the agenda, and have these replicas compared with their reports."""
+        for replica in replicas:
+            self.app_views[replica.app].news.add(replica.id)
+            self.agenda.add("app", replica.app)
 
     def room_appeared(self) -> None:
         for app in sorted(self.short):

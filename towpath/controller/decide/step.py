@@ -53,6 +53,7 @@ def review_all(state: State) -> None:
         state.agenda.add("node", name)
     for name in sorted({*state.apps, *state.app_views, *(r.app for r in state.replicas.values())}):
         state.agenda.add("app", name)
+    state.review(state.replicas.values())
     for ip in sorted({hold.ip for hold in state.holds.values()}):
         state.agenda.add("ports", ip)
 
