@@ -54,13 +54,15 @@ def apply(document: Mapping[str, Any], patch: Mapping[str, Any]) -> Document:
 
 def _without_nulls(document: Document) -> Document:
     """The object itself if it has none, so that the next diff can pass it by at a glance."""
-    kept = {
-        name: _without_nulls(value) if isinstance(value, dict) else value
-        for name, value in document.items()
-        if value is not None
-    }
-    whole = len(kept) == len(document) and all(kept[name] is document[name] for name in kept)
-    return document if whole else kept
+    kept = document
+    for name, value in document.items():
+        if value is None:
+            kept = dict(kept) if kept is document else kept
+            del kept[name]
+        elif isinstance(value, dict) and (inner := _without_nulls(value)) is not value:
+            kept = dict(kept) if kept is document else kept
+            kept[name] = inner
+    return kept
 
 
 def _same(left: Any, right: Any) -> bool:
