@@ -49,5 +49,9 @@ def who_knows(state: State, departure: Departure, address: str) -> str | None:
 
 def slowest(state: State) -> tuple[int, str] | None:
     """The position of the live proxy that is furthest behind, and its node."""
-    live = (name for name, node in state.nodes.items() if may_route(state, node))
-    return min(((state.node_views[name].applied, name) for name in live), default=None)
+    found = None
+    for name, node in state.nodes.items():
+        place = (state.node_views[name].applied, name)
+        if (found is None or place < found) and may_route(state, node):
+            found = place
+    return found

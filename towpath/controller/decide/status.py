@@ -89,9 +89,13 @@ def _shutdown_wait(state: State) -> Wait | None:
 
 def _none_serves(state: State) -> tuple[int, str] | None:
     """A node that lacks every change, if proxies are wanted and not one of them runs."""
-    wanted = [name for name, node in state.nodes.items() if node.runs_proxy and not node.lost]
-    running = any(state.node_views[name].proxy.pid for name in wanted)
-    return (-1, wanted[0]) if wanted and not running else None
+    first = None
+    for name, node in state.nodes.items():
+        if node.runs_proxy and not node.lost:
+            if state.node_views[name].proxy.pid:
+                return None
+            first = first or (-1, name)
+    return first
 
 
 def _ports_held(state: State) -> Mapping[str | None, int]:
