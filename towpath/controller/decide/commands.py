@@ -64,7 +64,8 @@ def _put(state: State, name: str, spec: AppSpec) -> Change:
 
 
 def _store(state: State, old: AppRecord | None, app: AppRecord, why: str) -> Change:
-    state.put_checked(app.but(failed=None))
+    if (app := app.but(failed=None)) != old:
+        state.put_checked(app)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))
     state.departures.pop(f"app/{app.name}", None)

@@ -126,7 +126,10 @@ class AppRecord(Record):
 
     @property
     def claims(self) -> list[str]:
-        return self.spec.model_copy(update={"protocols": self.protocols}).claims(self.name)
+        spec, protocols = self.spec, self.protocols
+        if protocols != spec.protocols:
+            spec = spec.model_copy(update={"protocols": protocols})
+        return spec.claims(self.name)
 
 
 class ReplicaRecord(Record):

@@ -24,16 +24,14 @@ def at_revision(app: AppRecord, number: int) -> AppRecord:
     return app.but(current=number, spec=app.spec.running(app.run(number)), scaled=scaled)
 
 
-def make_stable(state: State, app: AppRecord) -> AppRecord:
+def make_stable(state: State, app: AppRecord) -> None:
     revisions = [
         kept.model_copy(update={"proven": True}) if kept.number == app.current else kept
         for kept in app.revisions
     ]
     if app.rolling:
         state.note("finish rollout", f"revision {app.current} serves all requests", app=app.name)
-    app = app.but(stable=app.current, revisions=revisions, promoted=False)
-    state.put(app)
-    return app
+    state.put(app.but(stable=app.current, revisions=revisions, promoted=False))
 
 
 def lasting_failure(state: State, replica: ReplicaRecord) -> Failure | None:
