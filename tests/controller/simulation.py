@@ -3,13 +3,15 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 from tests.controller.fake_nodes import addresses
 from tests.controller.world import TICK_S, World, spec
 from towpath.controller.decide import commands, nodes, step
-from towpath.controller.decide.records import NodeRecord, ReplicaRecord
-from towpath.controller.decide.state import Refusal
+from towpath.controller.decide.records import NodeRecord, ReplicaRecord, parse_records
+from towpath.controller.decide.state import Refusal, State
+from towpath.longpoll.host import Host
 
 APPS = ("a", "b", "c")
 DRAIN_TIMEOUT_S = 40
@@ -130,6 +132,7 @@ class Simulation(World):
             if self.state:
                 act()
         if self.state and self.now % 10 == 0 and self.state.agenda.next_at > self.now:
+            self.check_nothing_is_stale()
             self.check_nothing_is_missed()
 
     def exchange(self, node):
@@ -244,6 +247,23 @@ class Simulation(World):
             for key, stage in (("run", "wanted"), ("stop", "stopping")):
                 kept = {r["id"] for r in replicas if (r["node"], r["stage"]) == (node, stage)}
                 require(set(assignment.get(key, ())) == kept, rule, f"{node}: {key} differs")
+
+    def check_nothing_is_stale(self):
+        """What is kept from step to step equals what is worked out from the store alone."""
+        rule, state = "nothing is stale", self.state
+        fresh, feeds = (
+            State(parse_records(self.store), self.settings, self.now, self.now),
+            Host("", 0),
+        )
+        fresh.node_views.update(state.node_views)
+        fresh.app_views.update({n: replace(v, drawn={}) for n, v in state.app_views.items()})
+        step.publish(fresh, feeds, everything=True)
+        keys = ["TARGET_GROUPS", "NODES", "EVENTS", *(f"TARGET_GROUPS/{app}" for app in APPS)]
+        for key in [*keys, *(f"ASSIGNMENT/{node}" for node in self.nodes)]:
+            require(self.feeds.value(key) == feeds.value(key), rule, key)
+        for name, node in state.nodes.items():
+            used = {port for each in fresh.replicas_on(name) for port in each.ports.values()}
+            require(state.ports_used(node) == used, rule, f"the ports of {name}")
 
     def check_nothing_is_missed(self):
         step.review_all(self.state)

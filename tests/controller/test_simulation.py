@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.controller.simulation import Broken, Simulation
-from towpath.controller.decide import liveness, ports, replicas, step
+from towpath.controller.decide import liveness, placement, ports, replicas, step
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-10").split("-"))
 SECONDS = 300
@@ -22,6 +22,18 @@ def play(seed):
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_the_rules_hold_through_faults_and_the_cluster_converges(seed):
     play(seed)
+
+
+def test_apps_that_are_due_together_get_the_nodes_that_each_would_find(monkeypatch):
+    def checked(state, labels):
+        found = shared(state, labels)
+        assert found == placement._open_nodes(state, labels)
+        return found
+
+    shared = placement.open_nodes
+    monkeypatch.setattr(placement, "open_nodes", checked)
+    for seed in (1, 2, 3):
+        play(seed)
 
 
 def publish_first(self):

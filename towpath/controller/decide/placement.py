@@ -1,7 +1,7 @@
 """Where a replica goes: over zones, then nodes, wherever it fits."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Slot:
 
 
 def has_labels(node: NodeRecord, labels: Mapping[str, str]) -> bool:
-    return labels.items() <= node.facts.labels.items()
+    return not labels or labels.items() <= node.facts.labels.items()
 
 
 def _free_gpus(node: NodeRecord, there: Iterable[ReplicaRecord], want: float) -> list[str]:
@@ -39,25 +39,44 @@ def _free_gpus(node: NodeRecord, there: Iterable[ReplicaRecord], want: float) ->
 def _fit(state: State, node: NodeRecord, run: RunSpec) -> Slot | Wait:
     """A replica keeps what it has until its last process has exited."""
     there = state.replicas_on(node.name)
-    blocked = all(replica.stage == "wanted" for replica in there)
+
+    def unfit(reason: str, *, passing: bool = False) -> Wait:
+        return Wait(reason, not passing and all(replica.stage == "wanted" for replica in there))
+
     gpus: list[str] = []
     if run.gpus:
         devices = max(int(run.gpus), 1)
         if len(gpus := _free_gpus(node, there, run.gpus)[:devices]) < devices:
             free = f"{len(gpus)} of {len(node.facts.gpus)} free"
-            return Wait(f"is short of GPUs (needs {run.gpus:g}, {free})", blocked)
+            return unfit(f"is short of GPUs (needs {run.gpus:g}, {free})")
     if run.cpus and run.cpus > (cpus := node.facts.cpus - sum(r.cpus for r in there)) + _SLACK:
-        return Wait(f"is short of CPUs (needs {run.cpus:g}, {max(cpus, 0):g} free)", blocked)
+        return unfit(f"is short of CPUs (needs {run.cpus:g}, {max(cpus, 0):g} free)")
     if run.memory and run.memory > (memory := node.facts.memory - sum(r.memory for r in there)):
         sizes = f"needs {run.memory / 2**20:.0f}MiB, {max(memory, 0) / 2**20:.0f}MiB free"
-        return Wait(f"is short of memory ({sizes})", blocked)
+        return unfit(f"is short of memory ({sizes})")
     ports: dict[Protocol, int] = {}
     for protocol in run.protocols:
         if (port := free_port(state, node, protocol)) is None:
             reason, passing = why_no_port(state, node, protocol)
-            return Wait(reason, blocked and not passing)
+            return unfit(reason, passing=passing)
         ports[protocol] = port
     return Slot(node, ports, gpus)
+
+
+def _open_nodes(state: State, labels: Mapping[str, str]) -> dict[str, list[str]]:
+    """By zone, the nodes that may get a new replica."""
+    zones: dict[str, list[str]] = {}
+    for name, node in state.nodes.items():
+        if has_labels(node, labels) and not node.draining and not state.silent(name):
+            zones.setdefault(node.facts.zone or "", []).append(name)
+    return zones
+
+
+def open_nodes(state: State, labels: Mapping[str, str]) -> dict[str, list[str]]:
+    """Found once for all the apps that are due together."""
+    if (key := frozenset(labels.items())) not in state.open_nodes:
+        state.open_nodes[key] = _open_nodes(state, labels)
+    return state.open_nodes[key]
 
 
 class Placer:
@@ -70,11 +89,12 @@ class Placer:
         self._in_zone = Counter(member.zone for member in staying)
         self._on_node = Counter(member.node for member in staying)
         self._unfit: dict[str, Wait] = {}
-        self._zones: dict[str, list[tuple[int, int, str]]] = defaultdict(list)
-        for name, node in state.nodes.items():
-            if has_labels(node, labels) and not node.draining and not state.silent(name):
-                entry = (self._on_node[name], state.count_on(name), name)
-                heapq.heappush(self._zones[node.facts.zone or ""], entry)
+        self._zones = {
+            zone: [(self._on_node.get(name, 0), state.count_on(name), name) for name in names]
+            for zone, names in open_nodes(state, labels).items()
+        }
+        for heap in self._zones.values():
+            heapq.heapify(heap)
 
     def take(self) -> Slot | None:
         """The caller records the replica before it asks again."""

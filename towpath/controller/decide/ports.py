@@ -1,6 +1,7 @@
 """Replicas' ports: lowest first, and never given out while a proxy may still know the last use."""
 
 from collections import Counter
+from itertools import filterfalse
 
 from towpath.config.app import Protocol
 from towpath.config.settings import ClusterSettings
@@ -19,23 +20,22 @@ def range_of(settings: ClusterSettings, protocol: Protocol) -> str:
 
 def free_port(state: State, node: NodeRecord, protocol: Protocol) -> int | None:
     facts = node.facts
-    taken = {facts.agent_port, facts.peer_port, *facts.public_ports.values()}
+    taken = state.ports_used(node)
+    taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
     taken.update(hold.port for hold in state.holds_at(facts.address))
-    for replica in (*state.replicas_on(node.name), *state.replicas_at(facts.address)):
-        taken.update(replica.ports.values())
-    return next((p for p in ports_in(range_of(state.settings, protocol)) if p not in taken), None)
+    return next(filterfalse(taken.__contains__, ports_in(range_of(state.settings, protocol))), None)
 
 
 def why_no_port(state: State, node: NodeRecord, protocol: Protocol) -> tuple[str, bool]:
     """The explanation, and whether a port will come free by itself."""
     span = range_of(state.settings, protocol)
+    ports = ports_in(span)
     uses: Counter[str] = Counter()
     passing = False
-    for replica in state.replicas_on(node.name):
-        if replica.ports.get(protocol, 0) in ports_in(span):
-            uses["in use"] += 1
+    if used := len(state.ports_used(node).intersection(ports)):
+        uses["in use"] = used
     for hold in state.holds_at(node.facts.address):
-        if hold.port not in ports_in(span):
+        if hold.port not in ports:
             continue
         departure = state.departures.get(hold.path)
         if hold.blocked:

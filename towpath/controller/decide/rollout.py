@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Member:
-    """A replica that is not yet leaving."""
+    """A replica that is not yet leaving. Not frozen, which would make each slow to build."""
 
     id: str
     revision: int

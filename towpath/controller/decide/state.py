@@ -133,6 +133,8 @@ class State(Tables):
         self.unstamped: list[str] = []
         self.short: set[str] = set()
         """Apps that wait for room."""
+        self.open_nodes: dict[frozenset[tuple[str, str]], dict[str, list[str]]] = {}
+        """By labels. It holds for one batch of the agenda, as a look at an app changes no node."""
         self.restyled: set[str] = set()
         """Apps whose groups may differ though no record does."""
         self.listening_since = now

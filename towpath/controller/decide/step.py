@@ -66,6 +66,7 @@ def decide(state: State) -> list[tuple[Topic, Exception]]:
     faults = []
     state.agenda.advance(state.now)
     while topics := state.agenda.take():
+        state.open_nodes.clear()
         for kind, name in topics:
             edits, departures = len(state.journal), len(state.unstamped)
             try:
@@ -141,7 +142,9 @@ def _touched(state: State, edits: Iterable[Edit]) -> tuple[set[str], set[str], s
         match record := new or old:
             case ReplicaRecord():
                 apps.add(record.app)
-                nodes.add(record.node)
+                # Of what changes in a replica's life, its order tells only the stage.
+                if not (isinstance(old, ReplicaRecord) and new and old.stage == record.stage):
+                    nodes.add(record.node)
             case AppRecord():
                 apps.add(record.name)
                 if not isinstance(old, AppRecord) or old.spec != record.spec:

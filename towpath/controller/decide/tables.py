@@ -29,6 +29,19 @@ class Index(defaultdict[str, dict[str, Any]]):
             del self[group]
 
 
+class Ports(defaultdict[str, list[int]]):
+    """Lists, as a stray replica may have the same port as another."""
+
+    def __init__(self) -> None:
+        super().__init__(list)
+
+    def discard(self, place: str, replica: ReplicaRecord) -> None:
+        for port in replica.ports.values():
+            self[place].remove(port)
+        if not self[place]:
+            del self[place]
+
+
 class Tables:
     cluster: ClusterRecord
 
@@ -50,8 +63,8 @@ class Tables:
             EventRecord.TABLE: self.events,
             PortHold.TABLE: self.holds,
         }
-        self._of_app, self._on_node, self._at_ip = Index(), Index(), Index()
-        self._holds_at = Index()
+        self._of_app, self._on_node, self._holds_at = Index(), Index(), Index()
+        self._ports_on, self._ports_at = Ports(), Ports()
         self.journal: list[Edit] = []
         for record in records:
             self._swap(None, record)
@@ -62,9 +75,9 @@ class Tables:
     def replicas_on(self, node: str) -> list[ReplicaRecord]:
         return list(self._on_node.get(node, {}).values())
 
-    def replicas_at(self, ip: str) -> list[ReplicaRecord]:
-        """Not always those of the node that has this address now."""
-        return list(self._at_ip.get(ip, {}).values())
+    def ports_used(self, node: NodeRecord) -> set[int]:
+        """By its replicas, and by those of a node that had its address before."""
+        return {*self._ports_on.get(node.name, ()), *self._ports_at.get(node.facts.address, ())}
 
     def count_on(self, node: str) -> int:
         return len(self._on_node.get(node, ()))
@@ -94,8 +107,13 @@ class Tables:
         edits: dict[str, Edit] = {}
         for old, new in self.journal:
             path = (new or old).path  # type: ignore[union-attr]  # One of them is a record.
-            edits[path] = (edits[path][0] if path in edits else old, new)
-        return {path: (old, new) for path, (old, new) in edits.items() if old != new}
+            if path not in edits:
+                edits[path] = (old, new)
+            elif (first := edits[path][0]) == new:
+                del edits[path]
+            else:
+                edits[path] = (first, new)
+        return edits
 
     def writes(self) -> dict[str, str | None]:
         return {path: new.text() if new else None for path, (_, new) in self.net_edits().items()}
@@ -118,7 +136,8 @@ class Tables:
             case ReplicaRecord():
                 self._of_app[record.app][record.id] = record
                 self._on_node[record.node][record.id] = record
-                self._at_ip[record.ip][record.id] = record
+                self._ports_on[record.node].extend(record.ports.values())
+                self._ports_at[record.ip].extend(record.ports.values())
             case PortHold():
                 self._holds_at[record.ip][record.key] = record
             case AppRecord():
@@ -132,7 +151,8 @@ class Tables:
             case ReplicaRecord():
                 self._of_app.discard(record.app, record)
                 self._on_node.discard(record.node, record)
-                self._at_ip.discard(record.ip, record)
+                self._ports_on.discard(record.node, record)
+                self._ports_at.discard(record.ip, record)
             case PortHold():
                 self._holds_at.discard(record.ip, record)
             case AppRecord():
