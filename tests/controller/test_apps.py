@@ -131,6 +131,16 @@ def test_an_app_is_not_scaled_down_while_a_live_proxy_is_unheard():
     assert world.app("a").desired == 0
 
 
+def test_an_app_is_not_taken_for_idle_on_figures_from_before_a_pause():
+    world = World()
+    world.apply(a=spec(replicas={"min": 0, "max": 3, "idle_after": 20}))
+    world.settle()
+    world.nodes["n2"].waiting = {"a": 1}
+    world.pause(30)
+    world.run(5)
+    assert not world.events("drain replica")
+
+
 @pytest.mark.extended
 def test_revisions_events_and_views_stay_bounded(world):
     for version in range(2, 130):

@@ -71,6 +71,18 @@ def test_a_proxy_is_not_drained_on_the_word_of_an_agent_that_has_since_gone():
     assert world.status().nodes["n1"].state == "DRAINED"
 
 
+def test_a_pause_does_not_make_the_last_word_of_an_agent_new_again():
+    world = World()
+    world.command(nodes.set_draining, "n1", True)
+    world.run(2)
+    world.nodes["n1"].agent_runs = False
+    world.pause(60)
+    assert world.status().nodes["n1"].proxy.state == "DRAINING"
+    world.nodes["n1"].agent_runs = True
+    world.tick()
+    assert world.status().nodes["n1"].proxy.state == "DRAINED"
+
+
 def test_an_app_is_no_longer_blocked_once_a_replica_begins_to_leave_it_room():
     world = World(0)
     node = world.add_node(gpus=["0"])

@@ -130,6 +130,12 @@ class World:
         for _ in range(round(seconds / TICK_S)):
             self.tick()
 
+    def pause(self, seconds):
+        """The controller stands still, and then decides before it reads any report."""
+        self.now += seconds
+        self.state.advance(self.now, self.now)
+        self.settle_agenda()
+
     def status(self):
         return status(self.state, with_output=True)
 

@@ -81,8 +81,7 @@ def _autoscale(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> App
 
 def _unheard_proxy(state: State) -> str | None:
     for name, node in state.nodes.items():
-        unheard = state.silent(name) or state.node_views[name].report is None
-        if unheard and may_route(state, node):
+        if not state.heard(name) and may_route(state, node):
             return name
     return None
 

@@ -94,7 +94,7 @@ def _next(state: State, node: NodeRecord) -> Move | None:
     if node.proxy is UNHEALTHY:
         if unwanted:
             return None, unwanted
-        if state.silent(node.name):
+        if not state.heard(node.name):
             state.agenda.add_after(node.name, ("node", node.name))
             return None
         return STARTING, "restarting it"
@@ -132,7 +132,7 @@ def _while_draining(state: State, node: NodeRecord) -> Move | None:
         return None
     if node.draining and state.cluster.shutdown == "no" and state.count_on(name):
         return None
-    if state.silent(name):
+    if not state.heard(name):
         return None  # Its last word on requests is old, and nobody would stop the proxy.
     if (user := _who_forwards(state, node)) is None and view.proxy.idle:
         return DRAINED, "it is idle"

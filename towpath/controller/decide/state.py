@@ -159,6 +159,12 @@ class State(Tables):
         """It has missed two reports."""
         return self.nodes[node].lost or self.silence(node) > self.silent_after_s
 
+    def heard(self, node: str) -> bool:
+        """Its last report is recent. A pause excuses a silence, but makes no old report new."""
+        view = self.node_views[node]
+        recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
+        return recent and not self.nodes[node].lost
+
     def overdue(self, node: str) -> bool:
         """It is lost, or would be if this controller did not suspect itself."""
         return self.nodes[node].lost or self.silence(node) >= self.settings.node_timeout
