@@ -7,6 +7,7 @@ from tests.controller.world import World, spec
 from towpath.config.app import AppSpec
 from towpath.controller.decide import commands, nodes, replicas, reports, step
 from towpath.controller.decide.state import MAX_EVENTS, Refusal
+from towpath.model.targets import ReplicaInfo
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])
 
@@ -41,6 +42,18 @@ def test_routes_counts_and_limits_restart_nothing(world):
     world.settle()
     assert (change.action, change.restarts) == ("updated", 0)
     assert before < set(world.targets("a"))
+
+
+def test_what_replicas_say_of_themselves_is_published_for_as_long_as_the_app_asks(world):
+    info = ReplicaInfo(model_ids=["m"])
+    for node in world.nodes.values():
+        for process in node.processes.values():
+            report = process.report(world.now).model_copy(update={"info": info})
+            process.report = lambda now, report=report: report
+    world.run(1)
+    for fields, models in [({"info": "/info"}, ["m"]), ({}, None)]:
+        world.apply(a=spec(replicas=2, **fields))
+        assert [target.get("model_ids") for target in world.targets("a").values()] == [models] * 2
 
 
 def test_an_apply_is_all_or_nothing_and_may_swap_routes(world):
