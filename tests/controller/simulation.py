@@ -46,6 +46,8 @@ class Simulation(World):
         self.faulty = True
         self.run(seconds)
         self.faulty = False
+        while self.paused:  # One that was cut short would be too brief to notice.
+            self.tick()
         self.repair(float("inf"))
         for name, node in self.state.nodes.items():
             if node.draining:

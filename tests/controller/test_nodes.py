@@ -115,6 +115,24 @@ def test_a_draining_proxy_serves_for_its_period_and_then_until_it_is_idle():
     assert (proxy(world).state, world.status().nodes["n1"].state) == ("DRAINED", "DRAINED")
 
 
+def test_a_drained_proxy_that_its_agent_never_stopped_is_live_while_it_answers():
+    world = World()
+    world.apply(a=spec())
+    world.settle()
+    world.command(nodes.set_draining, "n3", True)
+    while proxy(world, "n3").state != "DRAINED":
+        world.tick()
+    world.nodes["n3"].agent_runs = False
+    world.run(20)
+    world.command(commands.scale, "a", 0)
+    world.run(20)
+    assert [replica.state for replica in world.app("a").replicas.values()] == ["DRAINING"]
+    assert world.status().nodes["n3"].blocked
+    world.nodes["n3"].power_off()
+    world.run(10)
+    assert not world.app("a").replicas and world.status().nodes["n3"].state == "DRAINED"
+
+
 def test_replicas_with_nowhere_to_go_keep_serving():
     world = World(1)
     world.apply(a=spec(max_unavailable=1))

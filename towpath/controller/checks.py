@@ -7,6 +7,7 @@ from functools import partial
 
 import aiohttp
 
+from towpath.controller.decide.confirm import has_proxy
 from towpath.controller.decide.proxies import record_check, record_replica_check
 from towpath.controller.decide.records import NodeRecord
 from towpath.controller.decide.state import Check
@@ -34,7 +35,7 @@ class Checks:
             hurry.clear()
             began = asyncio.get_running_loop().time()
             since = state.node_views[name].proxy_since
-            if node.runs_proxy:
+            if has_proxy(state, node):
                 news = partial(record_check, name=name, check=await self._ask(node))
             else:
                 accepts = not node.lost or await self._a_replica_accepts(node)

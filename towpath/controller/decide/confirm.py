@@ -12,16 +12,19 @@ from towpath.controller.decide.state import Departure, State
 FAILED_CHECKS = 3
 
 
+def has_proxy(state: State, node: NodeRecord) -> bool:
+    """Whether it should run one, or last said that it still does."""
+    return node.runs_proxy or state.node_views[node.name].proxy.pid is not None
+
+
 def answers(state: State, node: NodeRecord) -> bool:
     """Whether its proxy's port answers, whatever its agent does."""
-    return node.runs_proxy and state.node_views[node.name].failed_checks < FAILED_CHECKS
+    return has_proxy(state, node) and state.node_views[node.name].failed_checks < FAILED_CHECKS
 
 
 def may_route(state: State, node: NodeRecord) -> bool:
     """Whether it has a live proxy, or may start one from what it last heard."""
-    if node.lost:
-        return answers(state, node)
-    return node.runs_proxy or state.node_views[node.name].proxy.pid is not None
+    return answers(state, node) if node.lost else has_proxy(state, node)
 
 
 def who_uses(state: State, departure: Departure, addresses: Collection[str]) -> str | None:

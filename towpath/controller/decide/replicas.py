@@ -1,6 +1,6 @@
 """One replica's life: wanted, draining, stopping, gone."""
 
-from towpath.controller.decide.confirm import answers, who_uses
+from towpath.controller.decide.confirm import answers, has_proxy, who_uses
 from towpath.controller.decide.placement import Slot
 from towpath.controller.decide.ports import release_ports
 from towpath.controller.decide.records import AppRecord, ReplicaRecord
@@ -58,7 +58,7 @@ def observe(state: State, app: AppRecord, replica: ReplicaRecord) -> None:
         return
     if node.lost:
         # Only its agent may have gone, so it serves on until it is replaced or stops answering.
-        alive = answers(state, node) if node.runs_proxy else view.replicas_answer
+        alive = answers(state, node) if has_proxy(state, node) else view.replicas_answer
         if replica.ready and not alive:
             state.put(replica.but(ready=False))
         return
