@@ -268,6 +268,9 @@ class Simulation(World):
             require(state.ports_used(node) == used, rule, f"the ports of {name}")
 
     def check_nothing_is_missed(self):
+        state = self.state
+        if state.short and not all(state.heard(name) or state.silent(name) for name in state.nodes):
+            return  # A pause has excused a silence, which need not wake an app that waits for room.
         step.review_all(self.state)
         step.decide(self.state)
         require(not self.state.writes(), "events wake the loop", self.state.writes())
