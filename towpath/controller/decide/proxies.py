@@ -58,8 +58,7 @@ def record_replica_check(state: State, name: str, accepts: bool) -> None:
 
 def _review_lost(state: State, name: str) -> None:
     state.agenda.news_of(name)
-    for replica in state.replicas_on(name):
-        state.agenda.add("app", replica.app)
+    state.review(state.replicas_on(name))
 
 
 def reconcile_proxy(state: State, node: NodeRecord) -> None:
@@ -95,7 +94,7 @@ def _next(state: State, node: NodeRecord) -> Move | None:
     if node.proxy is UNHEALTHY:
         if unwanted:
             return None, unwanted
-        if state.silent(node.name):
+        if not state.heard(node.name):
             state.agenda.add_after(node.name, ("node", node.name))
             return None
         return STARTING, "restarting it"
@@ -133,7 +132,7 @@ def _while_draining(state: State, node: NodeRecord) -> Move | None:
         return None
     if node.draining and state.cluster.shutdown == "no" and state.count_on(name):
         return None
-    if state.silent(name):
+    if not state.heard(name):
         return None  # Its last word on requests is old, and nobody would stop the proxy.
     if (user := _who_forwards(state, node)) is None and view.proxy.idle:
         return DRAINED, "it is idle"

@@ -68,6 +68,8 @@ class AppView:
     position: int = 0
     """Of TARGET_GROUPS, when this app's last change was published."""
     wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
+    news: set[str] = field(default_factory=set)
+    """Replicas whose report, node or spec has changed since the last look at the app."""
     traffic: dict[str, AppTraffic] = field(default_factory=dict)
     """By node."""
     total: Counts = field(default_factory=Counts)
@@ -131,6 +133,8 @@ class State(Tables):
         self.unstamped: list[str] = []
         self.short: set[str] = set()
         """Apps that wait for room."""
+        self.open_nodes: dict[frozenset[tuple[str, str]], dict[str, list[str]]] = {}
+        """By labels. It holds for one batch of the agenda, as a look at an app changes no node."""
         self.restyled: set[str] = set()
         """Apps whose groups may differ though no record does."""
         self.listening_since = now
@@ -154,6 +158,12 @@ class State(Tables):
     def silent(self, node: str) -> bool:
         """It has missed two reports."""
         return self.nodes[node].lost or self.silence(node) > self.silent_after_s
+
+    def heard(self, node: str) -> bool:
+        """Its last report is recent. A pause excuses a silence, but makes no old report new."""
+        view = self.node_views[node]
+        recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
+        return recent and not self.nodes[node].lost
 
     def overdue(self, node: str) -> bool:
         """It is lost, or would be if this controller did not suspect itself."""
@@ -179,6 +189,12 @@ class State(Tables):
             self.departures[key] = Departure(self.now, topic)
             self.unstamped.append(key)
         return self.departures[key]
+
+    def review(self, replicas: Iterable[ReplicaRecord]) -> None:
+        """Put their apps on the agenda, and have these replicas compared with their reports."""
+        for replica in replicas:
+            self.app_views[replica.app].news.add(replica.id)
+            self.agenda.add("app", replica.app)
 
     def room_appeared(self) -> None:
         for app in sorted(self.short):
