@@ -70,7 +70,7 @@ def prefer_model(replicas: Sequence[Replica], model_id: str, busy_at: int | None
 
 
 def _affinity(model_id: str, replica_id: str) -> int:
-    """The score that a proxy's routing.lua gives: SplitMix64's finalizer, as a signed number."""
+    """The score that a proxy's choosing.lua gives: SplitMix64's finalizer, as a signed number."""
     model = hashlib.sha1(model_id.encode(), usedforsecurity=False).digest()[:4]
     score = int.from_bytes(model) << 32 | zlib.crc32(replica_id.encode())
     score = (score ^ score >> 30) * 0xBF58476D1CE4E5B9 % 2**64

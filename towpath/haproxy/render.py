@@ -16,12 +16,12 @@ from towpath.model import targets
 from towpath.model.proxy import ProxySetup
 
 CONFIG = "haproxy.cfg"
-SCRIPT = "routing.lua"
 
 
 @cache
-def _source(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+def _scripts() -> dict[str, str]:
+    found = sorted(files(__package__).joinpath("lua").iterdir(), key=lambda file: file.name)
+    return {file.name: file.read_text("utf-8") for file in found if file.name.endswith(".lua")}
 
 
 @cache
@@ -33,7 +33,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
     )
     environment.filters["ms"] = lambda seconds: f"{max(round(seconds * 1000), 1)}ms"
-    return environment.from_string(_source(f"{CONFIG}.j2"))
+    return environment.from_string(files(__package__).joinpath(f"{CONFIG}.j2").read_text("utf-8"))
 
 
 def listeners(setup: ProxySetup) -> dict[str, tuple[str, int]]:
@@ -66,7 +66,7 @@ class Frame:
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256((self.text + _source(SCRIPT)).encode()).hexdigest()[:16]
+        return hashlib.sha256("".join([self.text, *_scripts().values()]).encode()).hexdigest()[:16]
 
 
 def render(frame: Frame, layout: Layout) -> dict[str, str]:
@@ -75,7 +75,7 @@ def render(frame: Frame, layout: Layout) -> dict[str, str]:
         name: "".join([f"{key} {value}\n" for key, value in entries.items()])
         for name, entries in layout.maps.items()
     }
-    return maps | {SCRIPT: _source(SCRIPT), CONFIG: frame.text + _pools(layout)}
+    return maps | _scripts() | {CONFIG: frame.text + _pools(layout)}
 
 
 def _pools(layout: Layout) -> str:
