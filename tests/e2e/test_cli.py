@@ -87,6 +87,15 @@ def test_an_app_from_apply_to_delete(shared):
     assert "There is no app 'life'" in failure(shared, "scale", "life", 1)
 
 
+def test_status_takes_more_names_than_fit_in_a_url(cluster):
+    cluster.start()
+    names = [f"{number:03}".ljust(63, "a") for number in range(130)]
+    cli(cluster, "apply", cluster.app_file({name: {"targets": []} for name in [*names, "other"]}))
+    status = json.loads(cli(cluster, "status", "--json", *names).stdout)
+    assert (list(status["apps"]), status["nodes"]) == (names, {})
+    assert "There is no app 'absent'" in failure(cluster, "status", *names, "absent")
+
+
 def test_a_failed_rollout_ends_the_wait_with_its_exit_code_and_output(shared):
     shared.deploy("bad", http_app())
     error = failure(shared, "apply", shared.app_file({"bad": BROKEN}), "--wait")

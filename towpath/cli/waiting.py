@@ -19,8 +19,6 @@ FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2
 OUTAGE_S = 30.0
 """How long the controller may be away. A change goes on after its restart, so the wait does."""
-MOST_NAMES = 50
-"""More apps than this do not fit in a URL, so the whole status is read."""
 
 
 def _duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -51,7 +49,7 @@ async def statuses(
     while True:
         asked = time.monotonic()
         try:
-            status = await api.status(apps if len(apps) <= MOST_NAMES else (), node)
+            status = await api.status(apps, node)
         except (ApiError, Unreachable) as error:
             if isinstance(error, ApiError) and error.status < 500:
                 raise

@@ -19,6 +19,9 @@ from towpath.model.wire import Wire
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
+MOST_NAMES = 50
+"""More apps than this may not fit in a URL, so the whole status is read and narrowed here."""
+
 
 class Restored(Wire):
     cluster: str
@@ -88,6 +91,14 @@ class Api:
 
     async def status(self, apps: Sequence[str] = (), node: str | None = None) -> Status:
         """Given apps or a node, it has only those, less any that are gone."""
+        if len(apps) > MOST_NAMES:
+            whole, named = await self.status(), set(apps)
+            return whole.model_copy(
+                update={
+                    "apps": {name: each for name, each in whole.apps.items() if name in named},
+                    "nodes": {name: each for name, each in whole.nodes.items() if name == node},
+                }
+            )
         query = [("app", app) for app in apps] + ([("node", node)] if node else [])
         return await self._call(Status, Call("GET", "/v1/status", query))
 
