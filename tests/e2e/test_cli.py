@@ -176,6 +176,7 @@ def test_a_wrong_token_ends_a_new_agent(shared):
     (sentence,) = [line for line in agent.log.splitlines() if not line.startswith("{")]
     assert sentence.startswith("Error: ")
     assert "TOWPATH_TOKEN" in sentence
+    assert "backup" not in sentence
 
 
 def test_an_unreachable_controller_is_one_sentence(cluster):

@@ -179,6 +179,23 @@ def test_a_backup_moves_a_live_cluster_to_etcd_with_tls_and_login(cluster, etcd)
     assert cluster.api("GET", "/v1/status", token=reader).status == 200
 
 
+def test_an_agent_whose_token_an_empty_store_lacks_names_the_restore(cluster, etcd):
+    cluster.start(nodes=0)
+    token = cluster.call("POST", "/v1/tokens", {"role": "agent"})["token"]
+    node = cluster.add_node(env={"TOWPATH_TOKEN": token})
+    cluster.deploy("a", http_app())
+    before = pids(cluster, "a")
+    cluster.cli("backup", "cluster.backup")
+    cluster.controller.restart(store=etcd.store("towpath"))
+    cluster.wait(lambda: "this agent's token" in node.log, "the agent to be refused")
+    assert "restore the cluster's backup" in node.log
+    assert node.get("/a").status == 200
+
+    cluster.cli("restore", "cluster.backup")
+    cluster.scale("a", 2)
+    assert before.items() < pids(cluster, "a").items()
+
+
 def test_a_bad_backup_changes_nothing_and_an_older_one_takes_the_cluster_back(cluster):
     cluster.start()
     cluster.deploy("a", http_app())

@@ -52,6 +52,11 @@ class Reporter:
         self.inherited = False
         """The agent found a proxy or replicas running, and must not leave them."""
 
+    @property
+    def _newcomer(self) -> bool:
+        """The node has joined no cluster, and has nothing to serve."""
+        return self._view.membership.cluster is None and not self.inherited
+
     async def run(self) -> None:
         """Raises `DaemonError` if the node is refused while it has nothing to serve."""
         retry_s = FIRST_RETRY_S
@@ -73,7 +78,7 @@ class Reporter:
             if reason := self._admit(receipt.cluster, receipt.term):
                 raise _Undelivered(reason, refused=True)
         except _Undelivered as error:
-            if error.refused and self._view.membership.cluster is None and not self.inherited:
+            if error.refused and self._newcomer:
                 raise DaemonError(str(error)) from None
             if error.refused:
                 self.admitted.clear()
@@ -110,7 +115,7 @@ class Reporter:
                 f"Cannot reach the controller at {url} ({_cause(error)}), so the agent keeps "
                 "trying; check that it runs, and that --controller names it."
             ) from error
-        return _receipt(url, response.status, body)
+        return _receipt(url, response.status, body, newcomer=self._newcomer)
 
 
 def _cause(error: Exception) -> str:
@@ -121,7 +126,15 @@ def _cause(error: Exception) -> str:
     return "the connection broke"
 
 
-def _receipt(url: str, status: int, body: bytes) -> Receipt:
+def _receipt(url: str, status: int, body: bytes, *, newcomer: bool) -> Receipt:
+    # An empty store knows no agent's token, so this refusal comes before that of another cluster.
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS) and not newcomer:
+        raise _Undelivered(
+            f"The controller at {url} does not know this agent's token, so the node keeps serving "
+            "as it was; if that controller has a new store, restore the cluster's backup there, "
+            "and otherwise set TOWPATH_TOKEN to an agent or admin token.",
+            refused=True,
+        )
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS):
         raise _Undelivered(
             f"The controller at {url} refused this agent's token; "
