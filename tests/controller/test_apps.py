@@ -106,6 +106,14 @@ def test_a_canary_is_held_through_a_controller_restart_until_it_is_promoted(worl
     assert versions(world) == ["2", "2"]
 
 
+def test_a_canarys_progress_counts_its_own_replicas(world):
+    world.apply(a=spec(1, replicas=4))
+    world.settle()
+    world.apply(a=spec(2, replicas=4, canary="10%", env={"START": "60"}))
+    world.run(5)
+    assert "0 of 1 new replicas" in world.app("a").message
+
+
 def test_an_app_always_has_a_target_on_its_way_to_static_targets_and_back(world):
     for new, count in [(STATIC, 1), (spec(2, replicas=2, env={"START": "4"}), 2)]:
         world.apply(a=new)

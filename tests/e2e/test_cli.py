@@ -69,7 +69,8 @@ def test_an_app_from_apply_to_delete(shared):
 
     assert "restarting nothing" in apply(http_app(replicas=2, route="/x"), "--dry-run").stdout
     second = http_app("2", replicas=2, canary="50%")
-    assert "(env, canary), replacing 2 replicas" in apply(second, "--dry-run").stdout
+    told = apply(second, "--dry-run").stdout
+    assert "as a canary (env, canary), replacing 2 replicas once promoted" in told
     apply(second, "--wait")
     assert json.loads(cli(shared, "status", "--json").stdout)["apps"]["life"]["state"] == "CANARY"
     cli(shared, "promote", "life", "--wait")

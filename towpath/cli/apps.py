@@ -32,6 +32,8 @@ def describe(change: Change, *, dry_run: bool = False) -> str:
         return verb
     fields = f" ({', '.join(change.fields)})" if change.fields else ""
     effect = f"replacing {counted(change.restarts, 'replica')}"
+    if change.canary:
+        verb, effect = f"{verb} as a canary", f"{effect} once promoted"
     return f"{verb}{fields}, {effect if change.restarts else 'restarting nothing'}"
 
 

@@ -118,6 +118,8 @@ class Change(Wire):
     """The fields that changed."""
     restarts: int = 0
     """How many replicas this replaces."""
+    canary: bool = False
+    """The rollout is held as a canary, so most of them stay until it is promoted."""
     warnings: list[str] = []
 
 

@@ -1,6 +1,7 @@
 """One look at one app: take in what its replicas say, then plan, place and retire."""
 
 import math
+from collections.abc import Sequence
 
 from towpath.config.app import Autoscaling
 from towpath.controller.decide import replicas, rollout
@@ -72,7 +73,8 @@ def _autoscale(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> App
     if count and (due := after.next_change(config)) < math.inf:
         state.agenda.add_at(due, "app", app.name)
     if count != app.count:
-        reason = f"{load} requests are running or waiting" if count else "it is idle"
+        requests = "1 request is" if load == 1 else f"{load} requests are"
+        reason = f"{requests} running or waiting" if count else "it is idle"
         state.note("autoscale", f"from {app.count} to {count}, as {reason}", app=app.name)
     app = app.but(scaled=count)
     state.put(app)
@@ -142,15 +144,19 @@ def _converge(state: State, app: AppRecord, wanted: list[ReplicaRecord]) -> Wait
     if no_room:
         return no_room
     if not complete:
-        which = (
-            "new replicas have been healthy for min_healthy"
-            if app.rolling
-            else "replicas are ready"
-        )
-        return Wait(f"{proven} of {sum(goal.wanted.values())} {which}")
+        return _progress(app, goal, plan.keep)
     if lingering or plan.retire:
         return Wait("old replicas are leaving")
     return _spread(state, app, plan.keep) if view.may_be_uneven else None
+
+
+def _progress(app: AppRecord, goal: Goal, kept: Sequence[Member]) -> Wait:
+    new = sum(member.proven and member.revision == app.current for member in kept)
+    wanted = goal.wanted[app.current]
+    if app.rolling and (new < wanted or not app.in_canary):
+        return Wait(f"{new} of {wanted} new replicas have been healthy for min_healthy")
+    ready = sum(member.proven for member in kept)
+    return Wait(f"{ready} of {sum(goal.wanted.values())} replicas are ready")
 
 
 def _may_recover(goal: Goal, member: Member) -> bool:

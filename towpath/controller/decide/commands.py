@@ -82,6 +82,7 @@ def _store(state: State, old: AppRecord | None, app: AppRecord, why: str) -> Cha
             revision=app.current,
             fields=fields,
             restarts=sum(replica.revision != app.current for replica in wanted),
+            canary=app.in_canary,
             warnings=warnings,
         )
     if fields:
