@@ -115,7 +115,8 @@ def test_a_draining_proxy_serves_for_its_period_and_then_until_it_is_idle():
     assert (proxy(world).state, world.status().nodes["n1"].state) == ("DRAINED", "DRAINED")
 
 
-def test_a_drained_proxy_that_its_agent_never_stopped_is_live_while_it_answers():
+@pytest.mark.parametrize("new_controller", [False, True])
+def test_a_drained_proxy_that_its_agent_never_stopped_is_live_while_it_answers(new_controller):
     world = World()
     world.apply(a=spec())
     world.settle()
@@ -123,6 +124,8 @@ def test_a_drained_proxy_that_its_agent_never_stopped_is_live_while_it_answers()
     while proxy(world, "n3").state != "DRAINED":
         world.tick()
     world.nodes["n3"].agent_runs = False
+    if new_controller:
+        world.start_controller()
     world.run(20)
     world.command(commands.scale, "a", 0)
     world.run(20)

@@ -4,7 +4,7 @@ from tests.controller.fake_nodes import FakeNode
 from towpath.config.app import AppSpec
 from towpath.config.settings import ClusterSettings
 from towpath.controller.decide import commands, nodes, proxies, reports, step
-from towpath.controller.decide.confirm import has_proxy
+from towpath.controller.decide.confirm import has_proxy, may_have_proxy
 from towpath.controller.decide.records import ClusterRecord, parse_records
 from towpath.controller.decide.state import Refusal, State
 from towpath.controller.decide.status import status
@@ -105,9 +105,10 @@ class World:
     def check_proxies(self):
         for name, record in self.state.nodes.items():
             node = self.nodes[name]
-            if has_proxy(self.state, record):
+            without_proxy = not has_proxy(self.state, record)
+            if may_have_proxy(self.state, record):
                 proxies.record_check(self.state, name, node.answer())
-            elif record.lost:
+            if without_proxy and record.lost:
                 proxies.record_replica_check(self.state, name, node.on and node.reachable)
 
     def settle_agenda(self):

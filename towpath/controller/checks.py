@@ -2,15 +2,16 @@
 
 import asyncio
 import errno
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import aiohttp
 
-from towpath.controller.decide.confirm import has_proxy
+from towpath.controller.decide.confirm import has_proxy, may_have_proxy
 from towpath.controller.decide.proxies import record_check, record_replica_check
 from towpath.controller.decide.records import NodeRecord
-from towpath.controller.decide.state import Check
+from towpath.controller.decide.state import Check, State
 from towpath.controller.leader import Leader
 
 MOST_PER_S = 100
@@ -35,13 +36,16 @@ class Checks:
             hurry.clear()
             began = asyncio.get_running_loop().time()
             since = state.node_views[name].proxy_since
-            if has_proxy(state, node):
-                news = partial(record_check, name=name, check=await self._ask(node))
-            else:
+            news: list[Callable[[State], None]] = []
+            without_proxy = not has_proxy(state, node)
+            if may_have_proxy(state, node):
+                news.append(partial(record_check, name=name, check=await self._ask(node)))
+            if without_proxy:
                 accepts = not node.lost or await self._a_replica_accepts(node)
-                news = partial(record_replica_check, name=name, accepts=accepts)
+                news.append(partial(record_replica_check, name=name, accepts=accepts))
             if name in state.nodes and state.node_views[name].proxy_since == since:
-                self._leader.observe(news)
+                for each in news:
+                    self._leader.observe(each)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(began + self._pause_s(name)):
                     await hurry.wait()

@@ -13,8 +13,15 @@ FAILED_CHECKS = 3
 
 
 def has_proxy(state: State, node: NodeRecord) -> bool:
-    """Whether it should run one, or last said that it still does."""
-    return node.runs_proxy or state.node_views[node.name].proxy.pid is not None
+    """Whether it should run one, last said that it still does, or says nothing and shows one."""
+    view = state.node_views[node.name]
+    shows = view.report is None and view.check in ("ready", "answered")
+    return node.runs_proxy or view.proxy.pid is not None or shows
+
+
+def may_have_proxy(state: State, node: NodeRecord) -> bool:
+    """An agent that this controller has never heard may have died before it stopped its proxy."""
+    return has_proxy(state, node) or state.node_views[node.name].report is None
 
 
 def answers(state: State, node: NodeRecord) -> bool:
