@@ -1,6 +1,7 @@
 """Requests for an app that has no replica yet."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -137,6 +138,33 @@ async def test_requests_that_fill_max_connections_are_all_served(new_node, a):
     await node.sampled(lambda sample: sample.active >= CROWD // 2)
     await node.serve(route("app", [a]))
     assert {(await request).status for request in held} == {200}
+
+
+async def test_each_refusal_is_counted_once_even_by_the_next_agent(node):
+    async def refusals():
+        groups = (await node.proxy.sample()).groups
+        return groups["app/http"].responses["5xx"] if groups else 0
+
+    await node.serve(route("app", unavailable="It cannot start."))
+    for count in (2, 0, 1):
+        for _ in range(count):
+            assert await node.status("/app") == 503
+        assert await refusals() == count
+    await node.restart_agent()
+    await node.proxy.sync(node.options, node.routes, None)
+    assert await refusals() == 0
+
+
+async def test_sampling_leaves_nothing_behind_in_haproxy(node):
+    async def tasks_after(samples):
+        for _ in range(samples):
+            await node.proxy.sample()
+        (info,) = await node.admin.ask(["show info"])
+        return int(re.search(r"^Tasks: (\d+)", info, re.MULTILINE)[1])
+
+    await node.serve(route("app", hold_s=60))
+    before = await tasks_after(1)
+    assert await tasks_after(100) < before + 10
 
 
 async def test_no_more_are_held_than_may_wait(node, a):

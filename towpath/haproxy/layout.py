@@ -23,6 +23,8 @@ PINS = "pins.map"  # reservation -> group|target|ip|port
 ROUTING_MAPS = (LISTS, RECORDS, ROUTES, HOSTS, STATE)
 """An entry refers only to maps before its own, so this is the order to add entries in."""
 MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
+HELD = "held.map"
+"""Written by Lua, and no part of a layout: group -> id of the count, waiting, refused."""
 
 FORMAT = "1"
 """The version of what the maps mean. A worker with another is replaced, not adopted."""

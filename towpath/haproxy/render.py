@@ -11,7 +11,7 @@ import jinja2
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy.commands import POOLING
-from towpath.haproxy.layout import Layout, pool_of
+from towpath.haproxy.layout import HELD, Layout, pool_of
 from towpath.model import targets
 from towpath.model.proxy import ProxySetup
 
@@ -75,7 +75,7 @@ def render(frame: Frame, layout: Layout) -> dict[str, str]:
         name: "".join([f"{key} {value}\n" for key, value in entries.items()])
         for name, entries in layout.maps.items()
     }
-    return maps | _scripts() | {CONFIG: frame.text + _pools(layout)}
+    return maps | _scripts() | {HELD: "", CONFIG: frame.text + _pools(layout)}
 
 
 def _pools(layout: Layout) -> str:

@@ -149,8 +149,13 @@ def pid(reply: str) -> int:
     return int(found[1])
 
 
+def held_counts(reply: str) -> dict[str, tuple[int, ...]]:
+    """From `show map` of the Lua script's counts, by group."""
+    return {group: tuple(map(int, value.split())) for group, value in entries(reply).items()}
+
+
 def held(reply: str) -> dict[str, Held]:
-    """From the Lua script's `show held`, by group."""
+    """From `show held`, by group, of a worker whose script has that command instead."""
     first, *lines = reply.splitlines() or [""]
     if first != "# group waiting refused":
         raise unexpected("show held", reply)

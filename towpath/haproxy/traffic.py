@@ -26,6 +26,7 @@ class Meter:
     def __init__(self, own_address: str) -> None:
         self._own_address = own_address
         self._before: dict[str, BackendRows] = {}
+        self._refused: dict[int, int] = {}
 
     def stirred(self, activity: Mapping[str, tuple[int, int]]) -> set[str]:
         """The backends that have had a request in them since they were last read."""
@@ -37,6 +38,15 @@ class Meter:
             or before.total.running
             or before.total.requests != requests
         }
+
+    def held(self, counts: Mapping[str, tuple[int, ...]]) -> dict[str, Held]:
+        """The groups that have held requests, or new refusals."""
+        before, self._refused = self._refused, {id_: refused for id_, _, refused in counts.values()}
+        found = {
+            group: Held(waiting, refused - before.get(id_, 0))
+            for group, (id_, waiting, refused) in counts.items()
+        }
+        return {group: each for group, each in found.items() if any(each)}
 
     def skip(self, rows: Mapping[str, BackendRows]) -> None:
         self._before.update(rows)

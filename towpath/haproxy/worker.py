@@ -7,7 +7,7 @@ from itertools import islice
 
 from towpath.haproxy import replies
 from towpath.haproxy.admin import Admin
-from towpath.haproxy.layout import FORMAT, MAPS, OWNERS, STATE, Layout, in_pool
+from towpath.haproxy.layout import FORMAT, HELD, MAPS, OWNERS, STATE, Layout, in_pool
 from towpath.haproxy.replies import BackendRows, Held
 from towpath.haproxy.traffic import Meter
 
@@ -141,7 +141,11 @@ class Worker:
         return replies.ports((await self.ask([f"show stat -1 {_LISTENER_ROWS} -1"]))[0])
 
     async def read_held(self) -> dict[str, Held]:
-        held = replies.held(*await self.ask(["show held"]))
+        (reply,) = await self.ask([f"show map {HELD}"])
+        if reply.startswith("Unknown map"):  # An earlier release started this worker.
+            held = replies.held(*await self.ask(["show held"]))
+        else:
+            held = self.meter.held(replies.held_counts(reply))
         if held or self._holding:  # These enter a backend long after the frontend counted them.
             self._listed_at = 0.0
         self._holding = bool(held)

@@ -62,6 +62,7 @@ class Workers:
         """Count from here on: an earlier agent has told of what came before."""
         async for worker, rows in self._each(Worker.read_history):
             worker.meter.skip(rows)
+            await self._unless_gone(worker, Worker.read_held)
 
     async def measure(
         self, differ: Differ, groups: Container[str]

@@ -5,48 +5,76 @@ local now_ms, parse, refusal = bells.now_ms, maps.parse, maps.refusal
 
 -- HAProxy drops the coroutine of a request whose client has gone, without telling it. So each
 -- held request has a ticket, which it renews on every wake and which otherwise lapses.
-local rooms, held, last_ticket = {}, 0, 0
-local LAPSE_MS = 500
+local rooms, held, last_ticket, last_room = {}, 0, 0, 0
+local LAPSE_MS, SWEEP_MS, KEEP_MS = 500, 250, 60000
+
+-- The agent reads the counts from a map, because 2.6 leaks memory at each command that Lua serves.
+local COUNTS = "held.map"
+Map.new(COUNTS, Map._str)
 
 local function room_of(group)
-    rooms[group] = rooms[group] or { tickets = {}, count = 0, refused = 0, swept = 0 }
+    if not rooms[group] then
+        last_room = last_room + 1
+        rooms[group] = { group = group, id = last_room, tickets = {}, count = 0, refused = 0 }
+    end
     return rooms[group]
+end
+
+local function publish(room)
+    room.changed = now_ms()
+    core.set_map(COUNTS, room.group, string.format("%d %d %d", room.id, room.count, room.refused))
 end
 
 local function leave(room, ticket)
     if room.tickets[ticket] then
         room.tickets[ticket], room.count, held = nil, room.count - 1, held - 1
-    end
-end
-
-local function sweep(room, now)
-    if now - room.swept < 50 then return end
-    room.swept = now
-    for ticket, lapses in pairs(room.tickets) do
-        if lapses < now then leave(room, ticket) end
+        publish(room)
     end
 end
 
 local function renew(group, ticket, wakes)
     local room = room_of(group)
-    if not room.tickets[ticket] then room.count, held = room.count + 1, held + 1 end
+    if not room.tickets[ticket] then
+        room.count, held = room.count + 1, held + 1
+        publish(room)
+    end
     room.tickets[ticket] = wakes + LAPSE_MS
     return room
 end
 
+local function count_refusal(group)
+    local room = room_of(group)
+    room.refused = room.refused + 1
+    publish(room)
+end
+
+core.register_task(function()
+    while true do
+        core.msleep(next(rooms) and SWEEP_MS or 4 * SWEEP_MS)
+        local now = now_ms()
+        for group, room in pairs(rooms) do
+            for ticket, lapses in pairs(room.tickets) do
+                if lapses < now then leave(room, ticket) end
+            end
+            if room.count == 0 and room.changed + KEEP_MS < now then
+                rooms[group] = nil
+                core.del_map(COUNTS, group)
+            end
+        end
+    end
+end)
+
 -- Returns the record to go on with, or nil if this worker has been replaced meanwhile.
 local function hold(txn, record, text)
+    if record.hold_ms == "0" then return record end
     local group, began = record.group, now_ms()
     local key, room = txn:get_var("txn.key") or group, room_of(group)
-    sweep(room, began)
-    if record.hold_ms == "0" then return record end
     if room.count >= (tonumber(record.max_queued) or math.huge) and room.count > 0 then
         return refusal(record, "8", "Too many requests are waiting.")
     end
-    if room.count == 0 then core.log(core.notice, "holding") end
     last_ticket = last_ticket + 1
     local ticket, now, limit = last_ticket, began, tonumber(record.hold_ms)
-    renew(group, ticket, now)
+    if renew(group, ticket, now).count == 1 then core.log(core.notice, "holding") end
     while record and limit and now - began < limit do
         local bell = bells.find(txn, held)
         room = renew(group, ticket, bell and bell.ends or now)
@@ -76,22 +104,6 @@ local function needs_detour(txn, record)
     if maps.stopping(txn) or txn.f:req_fhdr("upgrade") then return false end
     local info = core.get_info()
     return 2 * info.CurrConns < info.Maxconn
-end
-
-core.register_cli({ "show", "held" }, "show held : waiting and refused requests", function(applet)
-    local lines, now = { "# group waiting refused\n" }, now_ms()
-    for group, room in pairs(rooms) do
-        sweep(room, now)
-        lines[#lines + 1] = string.format("%s %d %d\n", group, room.count, room.refused)
-        room.refused = 0
-        if room.count == 0 then rooms[group] = nil end
-    end
-    applet:send(table.concat(lines))
-end)
-
-local function count_refusal(group)
-    local room = room_of(group)
-    room.refused = room.refused + 1
 end
 
 return { hold = hold, needs_detour = needs_detour, count_refusal = count_refusal }
