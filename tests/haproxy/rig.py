@@ -96,6 +96,9 @@ class Replica:
             stream = web.StreamResponse(headers={"content-type": "text/event-stream"})
             await stream.prepare(request)
             await stream.write(b"first\n")
+            if "cut" in request.query:
+                request.transport.close()
+                return stream
             await self.gate.wait()
             await stream.write(b"last\n")
             return stream

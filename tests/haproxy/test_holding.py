@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+import aiohttp
 import pytest
 
 from tests.haproxy.rig import load, more, route, until
@@ -10,6 +11,10 @@ from towpath.haproxy import replies
 
 CROWD = 30
 """Enough held requests that they stop polling."""
+
+
+def access_log(node):
+    return (node.directory / "access.log").read_text()
 
 
 async def test_a_request_is_held_wakes_the_agent_and_is_served(node, a):
@@ -84,9 +89,33 @@ async def test_a_held_request_looks_the_same_to_the_replica(node, a):
     async with await websocket as opened:
         await opened.send_str("hello")
         assert await opened.receive_str() == "hello"
-    log = node.directory / "access.log"
-    await until(lambda: log.read_text().count(" replica=a ") == 7)
-    assert log.read_text().count("client=127.") == 7
+    await until(lambda: access_log(node).count(" replica=a ") == 7)
+    assert access_log(node).count("client=127.") == 7
+
+
+async def test_a_held_request_learns_of_its_replicas_faults(node, a):
+    await node.serve(route("app", hold_s=60))
+    cut, dropped = node.begin("/app/events?cut"), node.begin("/app/drop")
+    await node.waiting("app/http", 2)
+    await node.serve(route("app", [a]))
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await cut
+    assert await (await dropped).text() == "The replica sent no valid answer.\n"
+    await until(lambda: 'path="/app/drop" status=502' in access_log(node))
+
+
+async def test_a_held_http_1_0_request_gets_no_chunks(node, a):
+    a.gate.set()
+    await node.serve(route("app", hold_s=60))
+    with node.raw("GET /app/events HTTP/1.0\r\n\r\n") as connection:
+        await node.waiting("app/http", 1)
+        await node.serve(route("app", [a]))
+        reply = b""
+        while b"last" not in reply:
+            piece = await asyncio.to_thread(connection.recv, 4096)
+            assert piece, reply
+            reply += piece
+    assert reply.endswith(b"\r\n\r\nfirst\nlast\n")
 
 
 async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a):

@@ -38,3 +38,20 @@ async def test_the_model_is_found_behind_a_long_prompt(node, new_replica):
     for name in "abcd" * 2:
         body = {"prompt": "word\n" * (SIZE // 6), "model": f"org/{name}"}
         assert (await node.echo("/app", "POST", json=body))["replica"] == name
+
+
+@pytest.mark.parametrize("why", ["limit", "model"])
+async def test_one_whose_body_is_awaited_follows_its_route(new_node, a, b, why):
+    node = new_node({"queue_timeout": 0.2})
+    fields = {"balance": "model"}
+    if why == "limit":
+        fields = {"max_ongoing_requests": 1, "home": node.peer}
+    await node.serve(route("app", [a], **fields), route("clock", hold_s=0.5))
+    with node.raw("POST /app HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{") as connection:
+        assert await node.status("/clock") == 503
+        await node.serve(route("app", hold_s=60, **fields))
+        connection.sendall(b"}")
+        await node.waiting("app/http", 1)
+        await node.serve(route("app", [b], **fields))
+        assert (await asyncio.to_thread(connection.recv, 12)).endswith(b" 200")
+    assert (a.seen, b.seen) == ([], ["/"])

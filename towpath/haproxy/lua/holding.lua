@@ -1,7 +1,7 @@
 -- Requests that wait for their group to have a server, and the count of them.
 
 local bells, maps = require("bells"), require("maps")
-local now_ms, parse, refusal = bells.now_ms, maps.parse, maps.refusal
+local now_ms = bells.now_ms
 
 -- HAProxy drops the coroutine of a request whose client has gone, without telling it. So each
 -- held request has a ticket, which it renews on every wake and which otherwise lapses.
@@ -68,9 +68,9 @@ end)
 local function hold(txn, record, text)
     if record.hold_ms == "0" then return record end
     local group, began = record.group, now_ms()
-    local key, room = txn:get_var("txn.key") or group, room_of(group)
+    local key, room = maps.key_of(txn, record), room_of(group)
     if room.count >= (tonumber(record.max_queued) or math.huge) and room.count > 0 then
-        return refusal(record, "8", "Too many requests are waiting.")
+        return maps.refusal(record, "8", "Too many requests are waiting.")
     end
     last_ticket = last_ticket + 1
     local ticket, now, limit = last_ticket, began, tonumber(record.hold_ms)
@@ -86,7 +86,7 @@ local function hold(txn, record, text)
             record = nil
         elseif latest ~= text then
             text = latest
-            record = latest and parse(latest) or refusal(record, "5", "The app has been removed.")
+            record = maps.parse_or_refuse(latest, record)
             limit = tonumber(record.hold_ms)
         end
     end
@@ -96,11 +96,13 @@ local function hold(txn, record, text)
     return record
 end
 
--- Only early 2.6 notices that the HTTP/1 client of a held request has gone. Every version does
--- while it waits for a server, and notices a cancelled HTTP/2 stream. So such a request takes a
--- detour to its own frontend as HTTP/2, if a connection can be spared, and is held there.
+-- HAProxy 3 does not notice that the HTTP/1 client of a held request has gone. It does while it
+-- waits for a server, and it notices a cancelled HTTP/2 stream. So such a request takes a detour
+-- to its own frontend as HTTP/2, if a connection can be spared, and is held there. 2.6.12 needs
+-- none, and would pass off a reply that was cut short as whole.
 local function needs_detour(txn, record)
-    if record.hold_ms == "0" or txn.f:fc_http_major() ~= 1 then return false end
+    if record.hold_ms == "0" or not txn:get_var("proc.detours") then return false end
+    if txn.f:fc_http_major() ~= 1 or txn.f:req_ver() ~= "1.1" then return false end
     if maps.stopping(txn) or txn.f:req_fhdr("upgrade") then return false end
     local info = core.get_info()
     return 2 * info.CurrConns < info.Maxconn

@@ -29,6 +29,15 @@ function maps.refusal(record, grpc_status, reason)
     }
 end
 
+function maps.key_of(txn, record)
+    return txn:get_var("txn.key") or record.group
+end
+
+-- The successor of a request's `earlier` record, from the text that its key now has, if any.
+function maps.parse_or_refuse(text, earlier)
+    return text and maps.parse(text) or maps.refusal(earlier, "5", "The app has been removed.")
+end
+
 function maps.list(name)
     local pieces = {}
     while true do

@@ -36,6 +36,10 @@ core.register_action("route", { "http-req" }, function(txn)
     if record.mode == "*unknown" then record, text = unknown(txn), nil end
     -- The path matched this prefix, whatever the route becomes while the request is held.
     local prefix = record.prefix
+    if record.mode == "*model" then -- It may have changed while the body was awaited.
+        text = maps.records:lookup(maps.key_of(txn, record))
+        record = maps.parse_or_refuse(text, record)
+    end
     if record.hold_ms and holding.needs_detour(txn, record) then
         txn:set_var("txn.detour", true)
         record = nil
