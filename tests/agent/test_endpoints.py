@@ -66,7 +66,8 @@ def test_metrics_follow_an_app_and_go_away_with_it(single):
         single.wait(lambda: metric(node, "towpath_app_waiting_requests", app="chat") == [1])
         held.release()
         assert queued.raw.getresponse().status == 200
-    single.wait(lambda: metric(node, "towpath_app_responses_total", app="chat") == [4, 0, 1, 1])
+    by_class = [0, 4, 0, 1, 1]  # 1xx to 5xx
+    single.wait(lambda: metric(node, "towpath_app_responses_total", app="chat") == by_class)
     assert metric(node, "towpath_app_requests_total", app="chat") == [6]
     assert metric(node, "towpath_app_latency_seconds", app="chat")
     node.reload()
