@@ -82,14 +82,14 @@ def wait_idle(cluster, *names) -> None:
     cluster.wait(idle, f"{', '.join(names)} to be idle")
 
 
-def deploy_asleep(cluster, apps: dict) -> None:
+def deploy_asleep(cluster, apps: dict, **once_asleep) -> None:
     """A new app starts once, to prove itself. These are back at zero, and will not soon idle."""
     hasty = {
         n: spec | {"replicas": spec["replicas"] | {"idle_after": 0}} for n, spec in apps.items()
     }
     cluster.apply(hasty)
     wait_idle(cluster, *apps)
-    cluster.apply(apps)
+    cluster.apply({name: spec | once_asleep for name, spec in apps.items()})
     (cluster.directory / "journal").unlink(missing_ok=True)
 
 

@@ -32,14 +32,14 @@ COLD = {"min": 0, "max": 1}
 NODES = 2
 
 
-def gated(cluster, closed: str, apps: dict):
+def gated(cluster, closed: str, apps: dict, **once_asleep):
     """Put apps to sleep. Until the returned file exists, each start runs `closed` over and over."""
     gate = cluster.directory / f"gate-{time.monotonic_ns()}"
     gate.touch()
     shell = ["sh", "-c", f'until [ -e "$0" ]; do {closed}; done; exec "$@"', str(gate)]
     command = [*shell, *REPLICA]
     specs = {name: http_app(command=command, replicas=COLD, **own) for name, own in apps.items()}
-    deploy_asleep(cluster, specs)
+    deploy_asleep(cluster, specs, **once_asleep)
     gate.unlink()
     return gate
 
@@ -150,6 +150,14 @@ def test_an_app_that_broke_in_its_sleep_refuses_held_requests_and_recovers(share
     gate.touch()
     for name in apps:
         shared.wait(lambda name=name: shared.node.post(f"/{name}").status == 200, name)
+
+
+def test_the_request_that_wakes_an_app_outlasts_its_start_and_hears_why_it_failed(shared):
+    apps = {"free": {}, "limited": {"max_ongoing_requests": 1}}
+    gated(shared, "sleep 0.05", apps, start_timeout=1)
+    sent = [later(node.post, f"/{name}") for node in shared.nodes.values() for name in apps]
+    for reply in results(sent):
+        assert (reply.status, "not ready in 1s" in reply.text) == (503, True), reply
 
 
 def test_a_start_may_take_longer_than_every_other_timeout(cluster):

@@ -17,6 +17,9 @@ LISTENERS = ("http", "grpc", "https", "grpcs")
 DEFAULT_BUSY_AT = 4
 RESTART_HOLD_S = 5.0
 """How long a request waits when the only replicas have crashed once and are starting again."""
+WAKE_S = 5.0
+"""A request waits this much beyond `start_timeout`. The start that it causes begins after it, and
+the outcome, a target or the cause of a failure, has yet to reach its proxy."""
 
 
 def peer(node: NodeRecord) -> Peer:
@@ -153,7 +156,7 @@ def _without_target(state: State, app: AppRecord, served: bool) -> tuple[float |
     """How long a request waits for a target, and what its 503 says if none comes."""
     spec, wait = app.spec, state.app_views[app.name].wait
     wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
-    hold_s = spec.start_timeout if wakes else None
+    hold_s = spec.start_timeout + WAKE_S if wakes else None
     if served:
         return hold_s or (state.settings.queue_timeout if spec.max_ongoing_requests else None), None
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
