@@ -24,6 +24,7 @@ def test_the_rules_hold_through_faults_and_the_cluster_converges(seed):
     play(seed)
 
 
+@pytest.mark.extended
 def test_apps_that_are_due_together_get_the_nodes_that_each_would_find(monkeypatch):
     def checked(state, labels):
         found = shared(state, labels)

@@ -179,6 +179,7 @@ def test_a_backup_moves_a_live_cluster_to_etcd_with_tls_and_login(cluster, etcd)
     assert cluster.api("GET", "/v1/status", token=reader).status == 200
 
 
+@pytest.mark.extended
 def test_an_agent_whose_token_an_empty_store_lacks_names_the_restore(cluster, etcd):
     cluster.start(nodes=0)
     token = cluster.call("POST", "/v1/tokens", {"role": "agent"})["token"]

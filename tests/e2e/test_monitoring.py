@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
 
+import pytest
 from ruamel.yaml import YAML
 
 from tests.harness import web
@@ -81,6 +82,7 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
         cluster.wait(lambda left=left: not query(left), f"the series with {label} to end")
 
 
+@pytest.mark.extended
 def test_a_prometheus_that_starts_while_no_controller_runs_raises_the_alert(cluster):
     cluster.start(nodes=0)
     cluster.controller.stop()
@@ -93,6 +95,7 @@ def test_a_prometheus_that_starts_while_no_controller_runs_raises_the_alert(clus
     cluster.wait(lambda: query(alert), "the alert to return")
 
 
+@pytest.mark.extended
 def test_the_first_reload_for_a_reason_shows_as_an_increase(cluster):
     cluster.start()
     query = start_prometheus(cluster)

@@ -73,6 +73,7 @@ def test_four_ports_and_a_proxy_that_lags_never_mix_two_apps_up(cluster):
     b.assert_clean()
 
 
+@pytest.mark.extended
 def test_exhaustion_is_explained_and_ends_when_ports_come_free(cluster):
     cluster.start(http_port_range="30000-30001")
     cluster.deploy("a", http_app(replicas=2))

@@ -184,6 +184,7 @@ def test_a_rollout_goes_on_after_the_controller_is_killed(cluster):
     assert set(first) <= set(cluster.replicas("chat"))
 
 
+@pytest.mark.extended
 def test_with_no_room_to_surge_status_names_the_setting(cluster):
     cluster.start(agent={"cpus": 2})
     cluster.deploy("chat", http_app(replicas=2, cpus=1))

@@ -45,6 +45,7 @@ def test_agents_and_clients_verify_the_controllers_certificate(cluster):
     assert list(cluster.status()["nodes"]) == ["n1"]
 
 
+@pytest.mark.extended
 def test_without_a_ca_file_the_systems_authorities_are_trusted(cluster, tmp_path):
     authority, ca_file = authority_in(cluster.directory)
     cluster.trust(ca_file)
