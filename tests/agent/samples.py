@@ -1,6 +1,6 @@
 """Small documents for tests of the agent's decisions."""
 
-from towpath.model.targets import Peer, Target, TargetGroup
+from towpath.wire.targets import Peer, Target, TargetGroup
 
 
 def peer(name: str) -> Peer:

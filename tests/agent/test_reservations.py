@@ -8,7 +8,7 @@ from tests.harness.apps import http_app
 from tests.harness.load import Load
 from tests.harness.shared import only_haproxy
 from tests.harness.waiting import holds
-from towpath.model.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER
 
 pytestmark = only_haproxy
 

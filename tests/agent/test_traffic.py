@@ -3,8 +3,8 @@ from collections import Counter
 from tests.agent.samples import group
 from towpath.agent.decide import pace
 from towpath.agent.decide.traffic import Traffic
-from towpath.model.proxy import GroupSample, Sample, Tally
-from towpath.model.report import AppTraffic, Counts
+from towpath.wire.proxy import GroupSample, Sample, Tally
+from towpath.wire.report import AppTraffic, Counts
 
 GROUPS = {"chat/http": group(a="n1"), "chat/grpc": group(protocol="grpc", a="n1")}
 

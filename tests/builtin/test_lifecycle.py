@@ -6,9 +6,9 @@ import aiohttp
 import pytest
 
 from tests.builtin.rig import KEYS, until
-from towpath.model.proxy import ProxyError
-from towpath.model.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, REFUSED_HEADER
 from towpath.system.network import try_bind
+from towpath.wire.proxy import ProxyError
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, REFUSED_HEADER
 
 
 async def health(rig):

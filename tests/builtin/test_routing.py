@@ -8,8 +8,8 @@ from yarl import URL
 
 from tests.builtin.rig import KEYS, until
 from towpath.builtin.routing import RouteTable, choose
-from towpath.model.proxy import Route
-from towpath.model.targets import GROUP_HEADER, KEY_HEADER, Canary, Target, TargetGroup
+from towpath.wire.proxy import Route
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, Canary, Target, TargetGroup
 
 
 def route(prefix="/", protocol="http", targets=None, **fields):

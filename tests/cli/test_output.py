@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from towpath.cli.output import harmless, say_json, say_table
 from towpath.cli.status import show_status
-from towpath.model.status import Status
+from towpath.wire.status import Status
 
 
 @settings(derandomize=True)

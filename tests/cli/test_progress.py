@@ -3,7 +3,7 @@
 import pytest
 
 from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_step
-from towpath.model.status import Change, Status
+from towpath.wire.status import Change, Status
 
 
 def status(**fields):

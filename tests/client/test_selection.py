@@ -8,7 +8,7 @@ from aiohttp import web
 from opentelemetry import trace
 
 from towpath.client import ReplyLost, Selection, SelectionError, Unreachable
-from towpath.model.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER
 
 PIN = "ab" * 16
 PASSED_ON = f"00-{'1' * 32}-{'2' * 16}-01"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from towpath.model.report import (
+from towpath.wire.report import (
     AppTraffic,
     Counts,
     Failure,

@@ -7,7 +7,7 @@ from tests.controller.world import World, spec
 from towpath.config.app import AppSpec
 from towpath.controller.decide import commands, nodes, replicas, reports, step
 from towpath.controller.decide.state import MAX_EVENTS, Refusal
-from towpath.model.targets import ReplicaInfo
+from towpath.wire.targets import ReplicaInfo
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])
 

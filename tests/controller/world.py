@@ -9,7 +9,7 @@ from towpath.controller.decide.records import ClusterRecord, parse_records
 from towpath.controller.decide.state import Refusal, State
 from towpath.controller.decide.status import status
 from towpath.longpoll.host import Host
-from towpath.model.assignment import ClusterKeys
+from towpath.wire.assignment import ClusterKeys
 
 TICK_S = 0.5
 

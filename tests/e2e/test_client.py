@@ -40,7 +40,7 @@ from towpath.client import (
     SelectionError,
     Unreachable,
 )
-from towpath.model.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "prefill_decode"
 FOR_GOOD = {"ttl_s": 300, "timeout_s": 30}

@@ -14,9 +14,9 @@ from aiohttp import web
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.haproxy import HAProxy
 from towpath.haproxy.admin import Admin
-from towpath.model.assignment import ClusterKeys
-from towpath.model.proxy import ProxyOptions, ProxySetup, Route
-from towpath.model.targets import Target, TargetGroup
+from towpath.wire.assignment import ClusterKeys
+from towpath.wire.proxy import ProxyOptions, ProxySetup, Route
+from towpath.wire.targets import Target, TargetGroup
 
 KEYS = ClusterKeys(peer="ab" * 16, client="cd" * 16)
 BINARY = os.environ.get("TOWPATH_HAPROXY_BINARY", "haproxy")

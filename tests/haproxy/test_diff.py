@@ -16,8 +16,8 @@ from towpath.haproxy.diff import Differ
 from towpath.haproxy.layout import HOSTS, OWNERS, RECORDS, ROUTES, Layout, Server, in_pool
 from towpath.haproxy.records import Record, Site
 from towpath.haproxy.replies import BackendRows, Row
-from towpath.model.proxy import ProxyOptions, Route
-from towpath.model.targets import Canary, Target, TargetGroup
+from towpath.wire.proxy import ProxyOptions, Route
+from towpath.wire.targets import Canary, Target, TargetGroup
 
 OPTIONS = ProxyOptions(ClusterSettings(), KEYS, synced=True)
 SITE = Site("n1", "z1", "127.0.0.1:7402")

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from tests.haproxy.rig import KEYS, route, until
-from towpath.model.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
 
 Code = grpc.StatusCode
 LARGE = [("grpc.max_receive_message_length", 2**23), ("grpc.use_local_subchannel_pool", 1)]

@@ -12,7 +12,7 @@ import pytest
 from tests.haproxy.rig import load, route, until
 from towpath.config.settings import ClusterSettings
 from towpath.haproxy import proxy as proxy_module
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 
 def workers(node):

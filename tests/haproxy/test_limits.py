@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.haproxy.rig import KEYS, load, more, route, until
-from towpath.model.targets import (
+from towpath.wire.targets import (
     GROUP_HEADER,
     KEY_HEADER,
     PIN_HEADER,

@@ -12,8 +12,8 @@ from yarl import URL
 
 from tests.haproxy.rig import load, route, until
 from towpath.haproxy.admin import Admin
-from towpath.model.proxy import ProxyError, Tally
-from towpath.model.targets import Canary
+from towpath.wire.proxy import ProxyError, Tally
+from towpath.wire.targets import Canary
 
 
 async def test_every_request_gets_503_before_the_first_sync(node, a):

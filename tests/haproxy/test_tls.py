@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from tests.haproxy.rig import route
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 
 @pytest.fixture(scope="module")

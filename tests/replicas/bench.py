@@ -14,8 +14,8 @@ from tests.harness.waiting import PATIENCE_S
 from towpath.agent.replicas import Replicas
 from towpath.config.app import RunSpec
 from towpath.config.settings import ClusterSettings
-from towpath.model.assignment import ReplicaOrder
-from towpath.model.report import LogQuery
+from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.report import LogQuery
 
 HARNESS = Path(__file__).parent.parent / "harness"
 SERVER = shlex.join([sys.executable, "-S", str(HARNESS / "replica.py")])

@@ -2,7 +2,7 @@
 
 from towpath.agent.replicas.health import Health, restart_delay_s
 from towpath.config.app import RunSpec
-from towpath.model.assignment import ReplicaOrder
+from towpath.wire.assignment import ReplicaOrder
 
 ORDER = ReplicaOrder(app="a", revision=1, run=RunSpec(command="x"), ports={"http": 1})
 

@@ -9,7 +9,7 @@ import pytest
 from tests.replicas.bench import eventually
 from towpath.agent.replicas.info import BadInfo, parse_info
 from towpath.agent.replicas.mask import Mask
-from towpath.model.targets import ReplicaInfo
+from towpath.wire.targets import ReplicaInfo
 
 FIRST = {"model_ids": ["a"], "stats": {"load": 1}, "metadata": {"rank": 0}}
 

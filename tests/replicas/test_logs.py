@@ -10,7 +10,7 @@ from tests.replicas.bench import SERVER, eventually
 from towpath.agent.replicas.logbook import KEPT_FOR_S, KEPT_PER_APP, MAX_PAGE_BYTES, Logbook
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.output import MAX_LINE_BYTES, Output
-from towpath.model.report import LogQuery
+from towpath.wire.report import LogQuery
 
 
 def append(output, data):

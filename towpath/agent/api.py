@@ -13,10 +13,10 @@ from towpath.agent.doctor import examine
 from towpath.agent.node import Node
 from towpath.agent.reservations import Outcome
 from towpath.config.app import check_name
-from towpath.model.proxy import ProxyError
-from towpath.model.report import LogQuery, Reservation
-from towpath.model.status import Problem
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
+from towpath.wire.proxy import ProxyError
+from towpath.wire.report import LogQuery, Reservation
+from towpath.wire.status import Problem
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

@@ -23,12 +23,12 @@ from towpath.agent.node import Node
 from towpath.agent.resources import discover
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
-from towpath.model.proxy import Proxy, ProxyError, ProxySetup
-from towpath.model.report import NodeFacts
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
 from towpath.system.http import BACKLOG, client_tls, server_logger
 from towpath.system.network import try_bind
+from towpath.wire.proxy import Proxy, ProxyError, ProxySetup
+from towpath.wire.report import NodeFacts
 
 log = structlog.get_logger()
 

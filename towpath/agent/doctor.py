@@ -8,8 +8,8 @@ from towpath.agent import probes
 from towpath.agent.node import Node
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.config.units import join_address, ports_in
-from towpath.model.status import Finding
-from towpath.model.targets import Peer
+from towpath.wire.status import Finding
+from towpath.wire.targets import Peer
 
 USUAL_CONNECTIONS = 2000
 SPARE_FILES = 96

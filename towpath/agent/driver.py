@@ -13,8 +13,8 @@ from towpath.agent.decide.traffic import Traffic
 from towpath.agent.decide.view import View
 from towpath.agent.frozen import killing_if_frozen
 from towpath.agent.wakeup import Trouble, Wakeup
-from towpath.model.proxy import Proxy, ProxyError, ProxyOptions, Sample
-from towpath.model.report import ProxyReport
+from towpath.wire.proxy import Proxy, ProxyError, ProxyOptions, Sample
+from towpath.wire.report import ProxyReport
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from towpath.agent.decide.view import View
 from towpath.agent.wakeup import Trouble
 from towpath.longpoll.client import Endpoints, Subscription, Update
-from towpath.model.targets import ASSIGNMENT, NODES, TARGET_GROUPS
+from towpath.wire.targets import ASSIGNMENT, NODES, TARGET_GROUPS
 
 
 class Feeds:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import psutil
 import structlog
 
-from towpath.model.proxy import Proxy
 from towpath.system.process import ProcessId
+from towpath.wire.proxy import Proxy
 
 log = structlog.get_logger()
 

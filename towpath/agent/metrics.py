@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from towpath.agent.decide.traffic import Totals
 from towpath.agent.decide.verdicts import Verdict
-from towpath.model.proxy import GroupSample
+from towpath.wire.proxy import GroupSample
 
 if TYPE_CHECKING:
     from towpath.agent.node import Node

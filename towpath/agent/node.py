@@ -23,11 +23,11 @@ from towpath.agent.reservations import Reservations
 from towpath.agent.state import FORMAT, Identity, SavedState, StateFile
 from towpath.config.settings import AgentSettings
 from towpath.longpoll.client import Endpoints
-from towpath.model.assignment import Logging
-from towpath.model.proxy import Proxy
-from towpath.model.report import Gossip, NodeFacts, Report
-from towpath.model.targets import Peer
 from towpath.system.logs import configure_logging
+from towpath.wire.assignment import Logging
+from towpath.wire.proxy import Proxy
+from towpath.wire.report import Gossip, NodeFacts, Report
+from towpath.wire.targets import Peer
 
 log = structlog.get_logger()
 

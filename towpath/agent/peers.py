@@ -12,7 +12,7 @@ from towpath.agent import probes
 from towpath.agent.decide.verdicts import Outage, Round, Standing, Verdict, may_depose
 from towpath.agent.decide.view import View
 from towpath.agent.wakeup import Wakeup
-from towpath.model.targets import Peer
+from towpath.wire.targets import Peer
 
 log = structlog.get_logger()
 

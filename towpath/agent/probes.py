@@ -8,8 +8,8 @@ import aiohttp
 from pydantic import ValidationError
 
 from towpath.config.units import join_address
-from towpath.model.report import Gossip
-from towpath.model.targets import Peer
+from towpath.wire.report import Gossip
+from towpath.wire.targets import Peer
 
 
 async def accepts(ip: str, port: int, timeout_s: float) -> bool:

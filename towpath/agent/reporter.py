@@ -13,9 +13,9 @@ from towpath.agent.decide.traffic import Traffic
 from towpath.agent.decide.view import View
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.longpoll.client import Endpoints
-from towpath.model.report import Receipt, Report
-from towpath.model.status import Problem
 from towpath.system.errors import DaemonError
+from towpath.wire.report import Receipt, Report
+from towpath.wire.status import Problem
 
 FIRST_RETRY_S = 0.05
 LONGEST_RETRY_S = 1.0

@@ -11,8 +11,8 @@ from towpath.agent.decide.routes import Routing
 from towpath.agent.decide.slots import stand_in
 from towpath.agent.driver import Driver
 from towpath.agent.wakeup import Wakeup
-from towpath.model.proxy import Proxy, ProxyError
-from towpath.model.report import Reservation
+from towpath.wire.proxy import Proxy, ProxyError
+from towpath.wire.report import Reservation
 
 log = structlog.get_logger()
 

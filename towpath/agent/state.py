@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.config.units import IpAddress, Port
-from towpath.model.assignment import Assignment
-from towpath.model.targets import Peer
-from towpath.model.wire import Wire
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
+from towpath.wire.assignment import Assignment
+from towpath.wire.base import Wire
+from towpath.wire.targets import Peer
 
 FORMAT = 1
 GATHER_S = 0.05

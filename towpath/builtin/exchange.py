@@ -15,7 +15,7 @@ from towpath.builtin.attempt import Attempt
 from towpath.builtin.routing import choose, stripped_prefix
 from towpath.builtin.state import State
 from towpath.builtin.tunnel import tunnel
-from towpath.model.targets import GROUP_HEADER, KEY_HEADER
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 RETRY_PAUSE_S = 1.0

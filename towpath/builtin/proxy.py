@@ -7,8 +7,8 @@ from towpath.builtin.access_log import AccessLog
 from towpath.builtin.server import Server
 from towpath.builtin.state import State
 from towpath.config.units import join_address, split_address
-from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
 from towpath.system.network import try_bind
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
 
 
 class BuiltinProxy:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from towpath.model.proxy import Route
-from towpath.model.targets import TargetGroup
+from towpath.wire.proxy import Route
+from towpath.wire.targets import TargetGroup
 
 
 class RouteTable:

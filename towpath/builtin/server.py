@@ -10,8 +10,8 @@ from towpath.builtin.access_log import AccessLog
 from towpath.builtin.exchange import Exchange, Record, Refusal
 from towpath.builtin.headers import REQUEST_ID, request_id
 from towpath.builtin.state import State
-from towpath.model.targets import GROUP_HEADER, REFUSED_HEADER
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
+from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"

@@ -8,8 +8,8 @@ import aiohttp
 
 from towpath.builtin.routing import RouteTable
 from towpath.builtin.traffic import Traffic
-from towpath.model.proxy import ProxyOptions, Route
 from towpath.system.http import MAX_HEADER_BYTES
+from towpath.wire.proxy import ProxyOptions, Route
 
 IDLE_CONNECTION_S = 1
 """Well below the 5 s after which uvicorn closes one, so that no POST races that close."""

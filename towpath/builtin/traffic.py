@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from towpath.builtin.attempt import Attempt
-from towpath.model.proxy import GroupSample, Route, Sample, Tally
+from towpath.wire.proxy import GroupSample, Route, Sample, Tally
 
 
 class Traffic:

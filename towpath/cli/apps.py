@@ -16,7 +16,7 @@ from towpath.config.app import AppFile, RunSpec
 from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.errors import ConfigError
-from towpath.model.status import Change, Changes
+from towpath.wire.status import Change, Changes
 
 
 def describe(change: Change, *, dry_run: bool = False) -> str:

@@ -11,8 +11,8 @@ from towpath.cli.output import counted, note, say
 from towpath.client.api import Api
 from towpath.config.document import read_limited
 from towpath.config.settings import LogFormat, LogLevel
-from towpath.model.assignment import Logging
 from towpath.system.files import write_private
+from towpath.wire.assignment import Logging
 
 MAX_BACKUP_BYTES = 256 * 2**20
 

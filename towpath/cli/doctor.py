@@ -16,8 +16,8 @@ from towpath.client.local import read_pointer
 from towpath.config.sources import flag_of
 from towpath.config.units import join_address, split_address
 from towpath.config.up import UpSettings
-from towpath.model.status import Finding
 from towpath.system.network import try_bind
+from towpath.wire.status import Finding
 
 
 @click.command()

@@ -11,9 +11,9 @@ from towpath.cli.output import local_time, note, say, say_json
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, Unreachable
 from towpath.longpoll.client import Subscription, Update
-from towpath.model.report import LogPage, LogQuery
-from towpath.model.status import Event
-from towpath.model.targets import EVENTS, TARGET_GROUPS
+from towpath.wire.report import LogPage, LogQuery
+from towpath.wire.status import Event
+from towpath.wire.targets import EVENTS, TARGET_GROUPS
 
 LOG_PAUSE_S = 0.3
 TROUBLE_CHECK_S = 0.2

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from towpath.model.status import AppStatus, Change, Progress, Status
+from towpath.wire.status import AppStatus, Change, Progress, Status
 
 BLOCKED_FOR_S = 10.0
 """A block may clear by itself, as when a node is just joining."""

@@ -8,7 +8,7 @@ from towpath.cli.connection import connected, json_option
 from towpath.cli.output import say, say_json, say_table
 from towpath.cli.progress import ready
 from towpath.client.api import Api
-from towpath.model.status import AppStatus, Status
+from towpath.wire.status import AppStatus, Status
 
 Row = dict[str, object]
 

@@ -12,7 +12,7 @@ from towpath.cli.output import local_time, note, say, say_json, say_table
 from towpath.client.api import Api
 from towpath.client.errors import TowpathError
 from towpath.client.local import read_pointer
-from towpath.model.status import Role
+from towpath.wire.status import Role
 
 
 @click.group(invoke_without_command=True)

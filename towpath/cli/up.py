@@ -27,9 +27,9 @@ from towpath.config.app import AppFile
 from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.up import UpSettings
-from towpath.model.status import Change
-from towpath.model.targets import EVENTS
 from towpath.system import systemd
+from towpath.wire.status import Change
+from towpath.wire.targets import EVENTS
 
 GRACE_S = 10.0
 """How long requests in flight get after Ctrl-C."""

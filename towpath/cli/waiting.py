@@ -13,7 +13,7 @@ from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_s
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, Unreachable
 from towpath.config.units import format_duration, parse_duration
-from towpath.model.status import Change, Status
+from towpath.wire.status import Change, Status
 
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2

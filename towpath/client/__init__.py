@@ -19,7 +19,7 @@ from towpath.client.errors import (
 )
 from towpath.client.policy import Policy, Replica, less_loaded_of_two
 from towpath.client.selection import Selection
-from towpath.model.status import Change, Status
+from towpath.wire.status import Change, Status
 
 __all__ = [
     "ApiError",

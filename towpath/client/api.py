@@ -12,10 +12,10 @@ from towpath.client.errors import ApiError, TowpathError
 from towpath.client.transport import Call, Transport
 from towpath.config.app import AppFile, AppSpec, check_name
 from towpath.longpoll.client import Endpoints, Subscription
-from towpath.model.assignment import Logging
-from towpath.model.report import LogPage, LogQuery
-from towpath.model.status import Change, Changes, Finding, Revisions, Role, Status, TokenInfo
-from towpath.model.wire import Wire
+from towpath.wire.assignment import Logging
+from towpath.wire.base import Wire
+from towpath.wire.report import LogPage, LogQuery
+from towpath.wire.status import Change, Changes, Finding, Revisions, Role, Status, TokenInfo
 
 Reply = TypeVar("Reply", bound=BaseModel)
 

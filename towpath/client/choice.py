@@ -16,8 +16,8 @@ from towpath.client.ticket import Ticket
 from towpath.client.view import View
 from towpath.config.app import Protocol
 from towpath.config.units import join_address
-from towpath.model.report import Reservation
-from towpath.model.targets import Peer, TargetGroup, group_key, standing_pin
+from towpath.wire.report import Reservation
+from towpath.wire.targets import Peer, TargetGroup, group_key, standing_pin
 
 MAX_PAUSE_S = 0.25
 MAX_PROXIES = 4

@@ -8,7 +8,7 @@ from towpath.client.api import Api, checked_name
 from towpath.client.app import App
 from towpath.client.errors import TowpathError
 from towpath.client.link import Link
-from towpath.model.status import Change, Status
+from towpath.wire.status import Change, Status
 
 
 class Client:

@@ -9,9 +9,9 @@ import aiohttp
 from towpath.client.http import FAILED
 from towpath.client.tasks import Tasks
 from towpath.config.units import join_address
-from towpath.model.report import Reservation
-from towpath.model.targets import Peer
 from towpath.system.http import NOT_SENT
+from towpath.wire.report import Reservation
+from towpath.wire.targets import Peer
 
 AGENT_TIMEOUT_S = 2.0
 

@@ -15,7 +15,7 @@ from towpath.client.selection import Selection
 from towpath.client.tasks import Tasks
 from towpath.client.view import View
 from towpath.longpoll.client import Subscription
-from towpath.model.targets import LOAD, NODES, TARGET_GROUPS, Peer
+from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer
 
 Document = dict[str, Any]
 

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from towpath.client.errors import ConfigError
-from towpath.model.wire import Wire
 from towpath.system.files import write_private
 from towpath.system.process import ProcessId
+from towpath.wire.base import Wire
 
 
 class Pointer(Wire):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from towpath.model.targets import Target
+from towpath.wire.targets import Target
 
 DEFAULT_BUSY_AT = 4
 

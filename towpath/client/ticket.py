@@ -16,9 +16,9 @@ from towpath.client.policy import Replica
 from towpath.client.trace import current_trace
 from towpath.config.app import Name, Protocol
 from towpath.config.units import IpAndPort
-from towpath.model.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER, group_key
-from towpath.model.wire import Wire
 from towpath.system.http import NOT_SENT
+from towpath.wire.base import Wire
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER, group_key
 
 CONNECT_TIMEOUT_S = 2.0
 CATCH_UP_S = 1.0

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from towpath.client.access import Access
 from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
 from towpath.client.http import FAILED, cause
-from towpath.model.status import Problem
 from towpath.system.http import NOT_SENT, send_once
+from towpath.wire.status import Problem
 
 CONNECT_TIMEOUT_S = 3.0
 PROBE_TIMEOUT_S = 3.0

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from towpath.client.policy import Replica, describe
 from towpath.config.app import Protocol
-from towpath.model.targets import Peer, TargetGroup
+from towpath.wire.targets import Peer, TargetGroup
 
 SHUN_S = 5.0
 """How long a replica is passed over after a failed dispatch. With no controller, that failure

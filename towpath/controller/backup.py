@@ -12,7 +12,7 @@ from towpath.controller.decide.records import (
     parse_records,
 )
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20

@@ -18,9 +18,9 @@ from towpath.controller.leader import RETRY_S, Leader
 from towpath.controller.metrics import Metrics
 from towpath.controller.sampled import SampledFeeds
 from towpath.controller.store import LeadershipLost, Records, Store, StoreError, WriteRefused
-from towpath.model.assignment import ClusterKeys, Logging
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
+from towpath.wire.assignment import ClusterKeys, Logging
 
 log = structlog.get_logger(__name__)
 

@@ -15,9 +15,9 @@ from towpath.controller.decide.state import MAX_STEP_GAP_S, Refusal, State
 from towpath.controller.metrics import Metrics
 from towpath.controller.store import LeadershipLost, Store, WriteRefused
 from towpath.longpoll.host import Host
-from towpath.model.report import Receipt, Report
-from towpath.model.status import ProxyState
-from towpath.model.targets import TARGET_GROUPS
+from towpath.wire.report import Receipt, Report
+from towpath.wire.status import ProxyState
+from towpath.wire.targets import TARGET_GROUPS
 
 log = structlog.get_logger(__name__)
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from prometheus_client.exposition import generate_latest
 
 from towpath.controller.decide.state import Measure, State
 from towpath.controller.decide.status import status
-from towpath.model.status import ProxyState
+from towpath.wire.status import ProxyState
 
 _QUICK_S = (0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
 _SLOW_S = (0.1, 0.5, 2, 5, 15, 30, 60, 180, 600, 1800)

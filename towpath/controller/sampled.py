@@ -6,7 +6,7 @@ import time
 from towpath.controller.decide.state import State
 from towpath.controller.decide.status import status
 from towpath.controller.leader import Leader
-from towpath.model.targets import LOAD, STATUS
+from towpath.wire.targets import LOAD, STATUS
 
 PERIOD_S = 1.0
 _UNWATCHED_S = 5.0

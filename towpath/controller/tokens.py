@@ -6,9 +6,9 @@ from pathlib import Path
 
 from towpath.controller.decide.records import TokenRecord
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.status import Role, TokenInfo
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
+from towpath.wire.status import Role, TokenInfo
 
 MAX_TOKENS = 1000
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from towpath.haproxy.commands import Command
 from towpath.haproxy.replies import unexpected
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 ADMIN_SOCKET = "admin.sock"
 MASTER_SOCKET = "master.sock"

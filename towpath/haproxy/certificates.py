@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from towpath.haproxy.admin import Admin
-from towpath.model.proxy import ProxyError
 from towpath.system.files import write_private
+from towpath.wire.proxy import ProxyError
 
 MAX_BYTES = 2**18
 _COMMAND_BYTES = 15_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from towpath.config.units import split_address
 from towpath.haproxy.layout import Server, State
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 # HAProxy closes half of the unused connections after each delay, and needs a few delays to
 # see that one is unused. These end the last within 2 s, before a replica's own timeout can.

@@ -36,7 +36,7 @@ from towpath.haproxy.records import (
     wanted_servers,
 )
 from towpath.haproxy.replies import BackendRows
-from towpath.model.proxy import ProxyOptions, Route
+from towpath.wire.proxy import ProxyOptions, Route
 
 _WHOLE_PROXY = ""
 

@@ -9,9 +9,9 @@ from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
 from towpath.haproxy.process import ACCESS_LOG, OWN_LOG
 from towpath.haproxy.render import CONFIG, Frame
-from towpath.model.proxy import ProxyError, ProxySetup
 from towpath.system.files import write_private
 from towpath.system.logfile import rotate
+from towpath.wire.proxy import ProxyError, ProxySetup
 
 CANDIDATE = "candidate.cfg"
 

@@ -14,10 +14,10 @@ import psutil
 from towpath.haproxy import replies
 from towpath.haproxy.admin import MASTER_SOCKET, Admin, Unreachable
 from towpath.haproxy.render import CONFIG
-from towpath.model.proxy import ProxyError
 from towpath.system import systemd
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
+from towpath.wire.proxy import ProxyError
 
 ACCESS_LOG = "access.log"
 OWN_LOG = "haproxy.log"

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from towpath.config.units import join_address
-from towpath.model.proxy import ProxyError
 from towpath.system.network import try_bind
+from towpath.wire.proxy import ProxyError
 
 OLDEST = (2, 6)
 

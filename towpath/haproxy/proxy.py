@@ -21,7 +21,7 @@ from towpath.haproxy.render import Frame, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.haproxy.workers import Workers
-from towpath.model.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ UPKEEP_SHARE = 0.003
 
 
 class HAProxy:
-    """See `towpath.model.proxy.Proxy` for what each method promises."""
+    """See `towpath.wire.proxy.Proxy` for what each method promises."""
 
     def __init__(self, setup: ProxySetup) -> None:
         self._setup, self._files = setup, Files(setup)

@@ -12,8 +12,8 @@ from urllib.parse import quote
 from towpath.config.units import split_address
 from towpath.haproxy import commands
 from towpath.haproxy.layout import HOSTS, LISTS, RECORDS, ROUTES, UNLIMITED, Role, Server
-from towpath.model.proxy import ProxyError, ProxyOptions, Route
-from towpath.model.targets import TargetGroup, standing_pin
+from towpath.wire.proxy import ProxyError, ProxyOptions, Route
+from towpath.wire.targets import TargetGroup, standing_pin
 
 Entries = dict[tuple[str, str], str]
 """Values by map and key."""

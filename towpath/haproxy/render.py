@@ -12,8 +12,8 @@ from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy.commands import POOLING
 from towpath.haproxy.layout import HELD, Layout, pool_of
-from towpath.model import targets
-from towpath.model.proxy import ProxySetup
+from towpath.wire import targets
+from towpath.wire.proxy import ProxySetup
 
 CONFIG = "haproxy.cfg"
 

@@ -16,7 +16,7 @@ from towpath.haproxy.layout import (
     in_pool,
     pool_of,
 )
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from towpath.model.proxy import Route
+from towpath.wire.proxy import Route
 
 
 class Routes:

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 from towpath.haproxy.layout import OWNERS, Layout, pool_of
 from towpath.haproxy.replies import CLASSES, BackendRows, Held, Row
-from towpath.model.proxy import GroupSample, Sample, Tally
+from towpath.wire.proxy import GroupSample, Sample, Tally
 
 
 def _since(now: Row, before: Row) -> Row:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import structlog
 
 from towpath.haproxy.admin import Unreachable
-from towpath.model.proxy import ProxyError
+from towpath.wire.proxy import ProxyError
 
 log = structlog.get_logger()
 

@@ -14,8 +14,8 @@ from towpath.haproxy.diff import Differ
 from towpath.haproxy.layout import OWNERS, PINS, Layout, pool_of
 from towpath.haproxy.replies import BackendRows, Processes
 from towpath.haproxy.worker import Worker
-from towpath.model.proxy import GroupSample, ProxyError, Sample, Tally
 from towpath.system.process import ProcessId
+from towpath.wire.proxy import GroupSample, ProxyError, Sample, Tally
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ without a controller, and a home that returns does not take the traffic back.
 
 from collections.abc import Mapping, Set
 
-from towpath.model.targets import Peer, TargetGroup
+from towpath.wire.targets import Peer, TargetGroup
 
 REST_S = 10.0
 """Two homes that cannot reach each other would otherwise depose one another without pause."""

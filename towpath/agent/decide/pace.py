@@ -1,6 +1,6 @@
 """How often the proxy is sampled: quickly while something waits on the answer, seldom at rest."""
 
-from towpath.model.proxy import Sample
+from towpath.wire.proxy import Sample
 
 QUICKEST_S = 0.02
 WATCHFUL_S = 0.25

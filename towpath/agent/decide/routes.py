@@ -7,8 +7,8 @@ from towpath.agent.decide.homes import Homes
 from towpath.agent.decide.slots import Slots
 from towpath.agent.decide.verdicts import Outage
 from towpath.config.units import join_address
-from towpath.model.proxy import Route
-from towpath.model.targets import Peer, Target, TargetGroup, group_key
+from towpath.wire.proxy import Route
+from towpath.wire.targets import Peer, Target, TargetGroup, group_key
 
 
 def avoided(group: TargetGroup, outage: Outage) -> frozenset[str]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from towpath.agent.decide.choosers import Choosers
-from towpath.model.proxy import GroupSample, Sample
-from towpath.model.report import AppTraffic, Counts
-from towpath.model.targets import Target, TargetGroup
+from towpath.wire.proxy import GroupSample, Sample
+from towpath.wire.report import AppTraffic, Counts
+from towpath.wire.targets import Target, TargetGroup
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Any
 from towpath.agent.decide.membership import Membership
 from towpath.agent.decide.routes import Routing
 from towpath.config.settings import ClusterSettings
-from towpath.model.assignment import Assignment, ClusterKeys
-from towpath.model.targets import Peer, TargetGroup
+from towpath.wire.assignment import Assignment, ClusterKeys
+from towpath.wire.targets import Peer, TargetGroup
 
 Document = dict[str, Any]
 

@@ -12,8 +12,8 @@ from dotenv.parser import parse_stream
 from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import REPLICA_VARIABLES, RunSpec
 from towpath.config.settings import AgentSettings, ControllerSettings
-from towpath.model.assignment import ReplicaOrder
 from towpath.system import systemd
+from towpath.wire.assignment import ReplicaOrder
 
 MAX_ENV_FILE_BYTES = 2**20
 

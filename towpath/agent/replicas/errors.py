@@ -1,6 +1,6 @@
 """The error that keeps a replica from starting."""
 
-from towpath.model.report import Failure
+from towpath.wire.report import Failure
 
 
 class CannotStart(Exception):

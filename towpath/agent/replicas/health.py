@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from towpath.config.units import format_duration
-from towpath.model.assignment import ReplicaOrder
-from towpath.model.report import Failure
+from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.report import Failure
 
 FAILED_CHECKS = 2
 STABLE_AFTER_S = 60

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from towpath.agent.replicas.mask import Mask
-from towpath.model.targets import ReplicaInfo
+from towpath.wire.targets import ReplicaInfo
 
 MAX_REPLY_BYTES = 256 * 1024
 MAX_MODELS = 256

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from towpath.agent.replicas.output import MAX_LINE_BYTES, Output
-from towpath.model.report import LogLine, LogPage, LogQuery
 from towpath.system.logfile import rotated
+from towpath.wire.report import LogLine, LogPage, LogQuery
 
 MAX_PAGE_BYTES = 2**20
 MAX_FOLLOW_BYTES = 2**18

@@ -11,8 +11,8 @@ from yarl import URL
 from towpath.agent.replicas.info import MAX_REPLY_BYTES
 from towpath.config.app import GRPC_HEALTH
 from towpath.config.units import join_address
-from towpath.model.assignment import ReplicaOrder
 from towpath.system.http import MAX_HEADER_BYTES
+from towpath.wire.assignment import ReplicaOrder
 
 
 @dataclass

@@ -6,12 +6,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from towpath.agent.replicas.census import list_processes
 from towpath.agent.replicas.family import Family
-from towpath.model.assignment import ReplicaOrder
-from towpath.model.report import Failure, Phase
-from towpath.model.targets import ReplicaInfo
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
 from towpath.system.process import ProcessId
+from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.report import Failure, Phase
+from towpath.wire.targets import ReplicaInfo
 
 VERSION = 1
 

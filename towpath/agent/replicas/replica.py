@@ -19,9 +19,9 @@ from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.record import Record
 from towpath.agent.replicas.run import Run
 from towpath.agent.replicas.watch import Watch
-from towpath.model.assignment import ReplicaOrder
-from towpath.model.report import Failure, ReplicaReport
 from towpath.system.network import try_bind
+from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.report import Failure, ReplicaReport
 
 Goal = Literal["unknown", "run", "drain", "stop"]
 """`unknown` lasts from adoption until the first assignment."""

@@ -16,8 +16,8 @@ from towpath.agent.replicas.probes import Probes
 from towpath.agent.replicas.record import VERSION, Record, load
 from towpath.agent.replicas.replica import Replica
 from towpath.config.settings import ClusterSettings
-from towpath.model.assignment import ReplicaOrder
-from towpath.model.report import LogPage, LogQuery, ReplicaReport
+from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.report import LogPage, LogQuery, ReplicaReport
 
 TIDY_INTERVAL_S = 1
 PRUNE_INTERVAL_S = 3600

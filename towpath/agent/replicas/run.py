@@ -10,9 +10,9 @@ from towpath.agent.replicas.command import arguments
 from towpath.agent.replicas.environment import working_directory
 from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import RunSpec
-from towpath.model.report import Failure
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
+from towpath.wire.report import Failure
 
 _SHELL_CODES = {126: " (command cannot be run)", 127: " (command not found)"}
 

@@ -10,7 +10,7 @@ from towpath.agent.replicas.info import BadInfo, parse_info
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.record import Record
-from towpath.model.assignment import ReplicaOrder
+from towpath.wire.assignment import ReplicaOrder
 
 
 class Watch:

@@ -9,8 +9,8 @@ from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.decide import commands, reports
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.report import LogPage, LogQuery
-from towpath.model.status import Change, Changes, Revisions
+from towpath.wire.report import LogPage, LogQuery
+from towpath.wire.status import Change, Changes, Revisions
 
 T = TypeVar("T")
 R = TypeVar("R", bound=RunSpec)

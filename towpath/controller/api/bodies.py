@@ -6,8 +6,8 @@ from pydantic import Field
 
 from towpath.config.app import MAX_REPLICAS, AppSpec, Strict
 from towpath.config.settings import LogFormat, LogLevel
-from towpath.model.status import Finding, Role, TokenInfo
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
+from towpath.wire.status import Finding, Role, TokenInfo
 
 
 class Done(Wire):

@@ -9,8 +9,8 @@ from towpath.controller.api.bodies import ClientKey, Done, NewLogging, NewToken,
 from towpath.controller.api.routing import Call, Routes, read
 from towpath.controller.decide import shutdown
 from towpath.controller.decide.records import AppRecord, ClusterRecord
-from towpath.model.assignment import Logging
-from towpath.model.status import TokenInfo
+from towpath.wire.assignment import Logging
+from towpath.wire.status import TokenInfo
 
 route = Routes()
 

@@ -16,8 +16,8 @@ from towpath.controller.decide.state import Refusal
 from towpath.controller.decide.status import status
 from towpath.controller.leader import NOT_LEADING
 from towpath.longpoll.host import HostClosed
-from towpath.model import targets
-from towpath.model.status import Finding, Status
+from towpath.wire import targets
+from towpath.wire.status import Finding, Status
 
 route = Routes()
 

@@ -7,7 +7,7 @@ from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, read
 from towpath.controller.decide import nodes
 from towpath.controller.decide.state import Refusal
-from towpath.model.report import Receipt, Report
+from towpath.wire.report import Receipt, Report
 
 route = Routes()
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.routing import Route
-from towpath.model.status import Problem
+from towpath.wire.status import Problem
 
 
 def _json(schema: dict[str, Any]) -> dict[str, Any]:

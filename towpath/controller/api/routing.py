@@ -13,7 +13,7 @@ from towpath.config.body import parse_body
 from towpath.controller.controller import Controller, Term
 from towpath.controller.decide.state import Refusal
 from towpath.controller.leader import Leader
-from towpath.model.status import Role
+from towpath.wire.status import Role
 
 M = TypeVar("M", bound=BaseModel)
 

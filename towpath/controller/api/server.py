@@ -16,7 +16,7 @@ from towpath.controller.api.openapi import describe
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Route, Routes, json_response
 from towpath.controller.controller import Controller, Term
 from towpath.controller.decide.state import Refusal
-from towpath.model.status import Problem
+from towpath.wire.status import Problem
 
 route = Routes()
 

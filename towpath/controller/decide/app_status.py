@@ -7,8 +7,8 @@ from towpath.controller.decide.features import unsupported
 from towpath.controller.decide.records import AppRecord, ReplicaRecord
 from towpath.controller.decide.revisions import lasting_failure
 from towpath.controller.decide.state import State, Wait
-from towpath.model.report import Counts, Failure, Phase
-from towpath.model.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RevisionStatus
+from towpath.wire.report import Counts, Failure, Phase
+from towpath.wire.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RevisionStatus
 
 _STATES: dict[Phase, ReplicaState] = {"unhealthy": "UNHEALTHY", "backoff": "BACKOFF"}
 

@@ -10,7 +10,7 @@ from towpath.controller.decide.records import AppRecord
 from towpath.controller.decide.revisions import at_revision, with_new_revision
 from towpath.controller.decide.shutdown import resume
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.status import Change
+from towpath.wire.status import Change
 
 
 def find(state: State, name: str) -> AppRecord:

@@ -6,9 +6,9 @@ from towpath.config.app import Autoscaling, Protocol
 from towpath.config.units import split_address
 from towpath.controller.decide.records import AppRecord, NodeRecord, ReplicaRecord
 from towpath.controller.decide.state import State
-from towpath.model.assignment import Assignment, ProxyMode, ReplicaOrder
-from towpath.model.status import ProxyState
-from towpath.model.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
+from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
+from towpath.wire.status import ProxyState
+from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
 
 Document = dict[str, Any]
 

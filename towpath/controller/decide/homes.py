@@ -8,7 +8,7 @@ import hashlib
 
 from towpath.controller.decide.records import AppRecord, NodeRecord
 from towpath.controller.decide.state import State
-from towpath.model.status import ProxyState
+from towpath.wire.status import ProxyState
 
 MAX_HOMES = 5
 

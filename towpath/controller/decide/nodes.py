@@ -6,7 +6,7 @@ from towpath.controller.decide import replicas
 from towpath.controller.decide.proxies import reconcile_proxy
 from towpath.controller.decide.records import NodeRecord
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.report import NodeFacts
+from towpath.wire.report import NodeFacts
 
 MAX_NODES = 5000
 _GATHER_S = 0.5

@@ -7,7 +7,7 @@ from towpath.controller.decide.confirm import FAILED_CHECKS, who_uses
 from towpath.controller.decide.liveness import most_are_silent
 from towpath.controller.decide.records import NodeRecord
 from towpath.controller.decide.state import Check, State, Wait
-from towpath.model.status import ProxyState
+from towpath.wire.status import ProxyState
 
 STARTING, HEALTHY, UNHEALTHY, DRAINING, DRAINED = ProxyState
 

@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from towpath.config.app import AppSpec, Autoscaling, Protocol, RunSpec
 from towpath.config.units import join_address
-from towpath.model.assignment import ClusterKeys, Logging
-from towpath.model.report import Failure, NodeFacts
-from towpath.model.status import Event, ProxyState, Revision, Role
-from towpath.model.targets import ReplicaInfo
-from towpath.model.wire import Wire
+from towpath.wire.assignment import ClusterKeys, Logging
+from towpath.wire.base import Wire
+from towpath.wire.report import Failure, NodeFacts
+from towpath.wire.status import Event, ProxyState, Revision, Role
+from towpath.wire.targets import ReplicaInfo
 
 FORMAT = 1
 

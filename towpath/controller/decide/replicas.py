@@ -5,8 +5,8 @@ from towpath.controller.decide.placement import Slot
 from towpath.controller.decide.ports import release_ports
 from towpath.controller.decide.records import AppRecord, ReplicaRecord
 from towpath.controller.decide.state import State
-from towpath.model.report import ReplicaReport
-from towpath.model.targets import ReplicaInfo
+from towpath.wire.report import ReplicaReport
+from towpath.wire.targets import ReplicaInfo
 
 LINGER_S = 5.0
 """For this long a leaving replica holds up a rollout. After it, only long requests keep it."""

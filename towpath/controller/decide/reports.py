@@ -3,7 +3,7 @@
 from towpath.config.app import Autoscaling
 from towpath.controller.decide.records import ReplicaRecord
 from towpath.controller.decide.state import Refusal, State
-from towpath.model.report import AppTraffic, Counts, ReplicaReport, Report
+from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1
 """Load figures come from every proxy, so an app that already runs looks at them in batches."""

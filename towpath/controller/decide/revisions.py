@@ -3,8 +3,8 @@
 from towpath.config.app import RunSpec
 from towpath.controller.decide.records import AppRecord, FailedRevision, ReplicaRecord
 from towpath.controller.decide.state import State
-from towpath.model.report import Failure
-from towpath.model.status import Revision
+from towpath.wire.report import Failure
+from towpath.wire.status import Revision
 
 KEPT_REVISIONS = 10
 FAILED_RUNS = 3

@@ -16,7 +16,7 @@ from towpath.controller.decide.agenda import Agenda, Topic
 from towpath.controller.decide.autoscale import Autoscaler
 from towpath.controller.decide.records import EventRecord, Record, ReplicaRecord
 from towpath.controller.decide.tables import Tables
-from towpath.model.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
+from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
 
 MAX_EVENTS = 1000
 MAX_STEP_GAP_S = 1.0

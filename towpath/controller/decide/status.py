@@ -11,7 +11,7 @@ from towpath.controller.decide.proxies import why_unwanted
 from towpath.controller.decide.records import NodeRecord
 from towpath.controller.decide.shutdown import proxies_left
 from towpath.controller.decide.state import State, Wait
-from towpath.model.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
+from towpath.wire.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
 
 _CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", "done": "SHUT_DOWN"}
 

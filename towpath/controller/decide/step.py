@@ -21,7 +21,7 @@ from towpath.controller.decide.records import (
 from towpath.controller.decide.shutdown import reconcile_shutdown
 from towpath.controller.decide.state import State, Wait
 from towpath.controller.decide.tables import Edit
-from towpath.model.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
+from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
 
 _FAULT_RETRY_S = 5.0
 _MOST_FAULTS = 100

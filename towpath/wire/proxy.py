@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from towpath.config.settings import AgentSettings, ClusterSettings
-from towpath.model.assignment import ClusterKeys
-from towpath.model.targets import TargetGroup
+from towpath.wire.assignment import ClusterKeys
+from towpath.wire.targets import TargetGroup
 
 
 class ProxyError(Exception):

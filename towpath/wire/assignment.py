@@ -4,7 +4,7 @@ from typing import Literal
 
 from towpath.config.app import Protocol, RunSpec
 from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
 
 ProxyMode = Literal["serve", "drain", "off"]
 

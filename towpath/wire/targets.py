@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from towpath.config.app import Balance, Protocol
 from towpath.config.units import join_address
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
 
 TARGET_GROUPS = "TARGET_GROUPS"  # {group key: TargetGroup}; TARGET_GROUPS/{app} for one app
 PROXIES = "PROXIES"  # {protocol: {node: Endpoint}}

@@ -4,8 +4,8 @@ from enum import StrEnum
 from typing import Literal
 
 from towpath.config.app import RunSpec
-from towpath.model.report import Counts
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
+from towpath.wire.report import Counts
 
 Role = Literal["admin", "agent", "reader"]
 ReplicaState = Literal[

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from towpath.config.app import Labels, Name, Protocol
 from towpath.config.units import IpAddress
-from towpath.model.targets import ReplicaInfo
-from towpath.model.wire import Wire
+from towpath.wire.base import Wire
+from towpath.wire.targets import ReplicaInfo
 
 Phase = Literal["starting", "healthy", "unhealthy", "backoff", "port_taken", "stopping", "stopped"]
 
