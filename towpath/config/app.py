@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from towpath.config.releases import added_fields_in_use
 from towpath.config.units import (
     CountOrPercent,
     Duration,
@@ -169,6 +170,10 @@ class RunSpec(Strict):
     )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
     memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
+
+    def later_features(self) -> dict[str, int]:
+        """What this spec uses that the first release lacks, with the spec version of each."""
+        return added_fields_in_use(self)
 
 
 class AppSpec(RunSpec):

@@ -30,6 +30,8 @@ class NodeFacts(Wire):
     gpus: list[str] = []
     cpus: float = 0
     memory: int = 0
+    spec_version: int = 1
+    """The latest version of specs that the agent can read."""
 
 
 class Failure(Wire):
