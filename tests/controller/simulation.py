@@ -8,9 +8,12 @@ from functools import lru_cache
 
 from tests.controller.fake_nodes import addresses
 from tests.controller.world import TICK_S, World, spec
-from towpath.controller.decide import commands, nodes, step
-from towpath.controller.decide.records import NodeRecord, ReplicaRecord, parse_records
-from towpath.controller.decide.state import Refusal, State
+from towpath.controller import step
+from towpath.controller.apps import commands
+from towpath.controller.nodes import membership
+from towpath.controller.refusals import Refusal
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import NodeRecord, ReplicaRecord, parse_records
 from towpath.longpoll.host import Host
 
 APPS = ("a", "b", "c")
@@ -51,7 +54,7 @@ class Simulation(World):
         self.repair(float("inf"))
         for name, node in self.state.nodes.items():
             if node.draining:
-                self.command(nodes.set_draining, name, False)
+                self.command(membership.set_draining, name, False)
         # A first revision has nothing to fall back to, so a broken one needs a person.
         for name, app in list(self.state.apps.items()):
             if app.stable is None:
@@ -218,7 +221,7 @@ class Simulation(World):
             [(commands.apply, {name: new})] * 5
             + [(commands.scale, name, count)] * 3
             + [(each, name) for each in (commands.restart, commands.rollback, commands.promote)]
-            + [(commands.delete, name), (nodes.set_draining, node, pick([True, False, False]))]
+            + [(commands.delete, name), (membership.set_draining, node, pick([True, False, False]))]
         )
         with suppress(Refusal):
             self.command(function, *arguments)
@@ -254,11 +257,11 @@ class Simulation(World):
         """What is kept from step to step equals what is worked out from the store alone."""
         rule, state = "nothing is stale", self.state
         fresh, feeds = (
-            State(parse_records(self.store), self.settings, self.now, self.now),
+            ClusterState(parse_records(self.store), self.settings, self.now, self.now),
             Host("", 0),
         )
         fresh.node_views.update(state.node_views)
-        fresh.app_views.update({n: replace(v, drawn={}) for n, v in state.app_views.items()})
+        fresh.app_views.update({n: replace(v, rendered={}) for n, v in state.app_views.items()})
         step.publish(fresh, feeds, everything=True)
         keys = ["TARGET_GROUPS", "NODES", "EVENTS", *(f"TARGET_GROUPS/{app}" for app in APPS)]
         for key in [*keys, *(f"ASSIGNMENT/{node}" for node in self.nodes)]:
@@ -269,7 +272,9 @@ class Simulation(World):
 
     def check_nothing_is_missed(self):
         state = self.state
-        if state.short and not all(state.heard(name) or state.silent(name) for name in state.nodes):
+        if state.apps_awaiting_capacity and not all(
+            state.heard(name) or state.silent(name) for name in state.nodes
+        ):
             return  # A pause has excused a silence, which need not wake an app that waits for room.
         step.review_all(self.state)
         step.decide(self.state)
@@ -329,7 +334,9 @@ class Simulation(World):
         found, rule = self.status(), "it converges"
         running = {name for node in self.nodes.values() for name in node.processes}
         require(running == self.state.replicas.keys(), rule, "processes and records differ")
-        require(not self.state.holds and not self.state.departures, rule, "something is held")
+        require(
+            not self.state.released_ports and not self.state.departures, rule, "something is held"
+        )
         for name, app in found.apps.items():
             states = [replica.state for replica in app.replicas.values()]
             extra = app.state == "CANARY" and len(states) == app.desired + 1

@@ -5,7 +5,10 @@ import os
 import pytest
 
 from tests.controller.simulation import Broken, Simulation
-from towpath.controller.decide import liveness, placement, ports, replicas, step
+from towpath.controller import step
+from towpath.controller.apps import replicas
+from towpath.controller.nodes import liveness, ports
+from towpath.controller.scheduler import placement
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-10").split("-"))
 SECONDS = 300

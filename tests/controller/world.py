@@ -3,11 +3,14 @@
 from tests.controller.fake_nodes import FakeNode
 from towpath.config.app import AppSpec
 from towpath.config.settings import ClusterSettings
-from towpath.controller.decide import commands, nodes, proxies, reports, step
-from towpath.controller.decide.confirm import has_proxy, may_have_proxy
-from towpath.controller.decide.records import ClusterRecord, parse_records
-from towpath.controller.decide.state import Refusal, State
-from towpath.controller.decide.status import status
+from towpath.controller import step
+from towpath.controller.apps import commands
+from towpath.controller.nodes import membership, proxies, reports
+from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
+from towpath.controller.publish.status import status
+from towpath.controller.refusals import Refusal
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import ClusterRecord, parse_records
 from towpath.longpoll.host import Host
 from towpath.wire.assignment import ClusterKeys
 
@@ -40,7 +43,9 @@ class World:
         return node
 
     def start_controller(self):
-        self.state = state = State(parse_records(self.store), self.settings, self.now, self.now)
+        self.state = state = ClusterState(
+            parse_records(self.store), self.settings, self.now, self.now
+        )
         state.put(state.cluster.but(term=state.cluster.term + 1))
         self.commit()
         self.feeds = Host("c", state.cluster.term)
@@ -81,7 +86,7 @@ class World:
         applied, saved = (-1 if position is None else position for position in found)
         admitted = reports.needs_admission(state, name, report)
         if admitted:
-            nodes.admit(state, name, report.facts)
+            membership.admit(state, name, report.facts)
         reports.take_report(state, name, report, applied, saved)
         if admitted:
             self.step()

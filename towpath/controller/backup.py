@@ -5,13 +5,14 @@ import json
 
 from pydantic import ValidationError
 
-from towpath.controller.decide.records import (
+from towpath.controller.refusals import Conflict, Invalid
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import (
     ClusterRecord,
     Record,
     UnreadableRecords,
     parse_records,
 )
-from towpath.controller.decide.state import Refusal, State
 from towpath.wire.base import Wire
 
 FORMAT = 1
@@ -32,7 +33,7 @@ def _checksum(records: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(records, sort_keys=True).encode()).hexdigest()
 
 
-def back_up(state: State) -> Backup:
+def back_up(state: ClusterState) -> Backup:
     records = {record.path: record.text() for record in state.records()}
     return Backup(
         towpath_backup=FORMAT, created_at=state.wall, sha256=_checksum(records), records=records
@@ -53,16 +54,15 @@ def read_backup(data: bytes) -> list[Record]:
             )
         return parse_records(backup.records)
     except (ValidationError, UnicodeDecodeError):
-        raise Refusal(422, "That is not a whole backup; make one with `towpath backup`.") from None
+        raise Invalid("That is not a whole backup; make one with `towpath backup`.") from None
     except UnreadableRecords as error:
-        raise Refusal(422, f"The backup cannot be restored: {error}.") from None
+        raise Invalid(f"The backup cannot be restored: {error}.") from None
 
 
-def restored(state: State, records: list[Record], *, force: bool) -> list[Record]:
+def restored(state: ClusterState, records: list[Record], *, force: bool) -> list[Record]:
     """The records to store. Their term goes on from this one's, or agents would refuse it."""
     if state.apps and not force:
-        raise Refusal(
-            409,
+        raise Conflict(
             f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",
         )
     return [

@@ -8,11 +8,11 @@ from functools import partial
 
 import aiohttp
 
-from towpath.controller.decide.confirm import has_proxy, may_have_proxy
-from towpath.controller.decide.proxies import record_check, record_replica_check
-from towpath.controller.decide.records import NodeRecord
-from towpath.controller.decide.state import Check, State
 from towpath.controller.leader import Leader
+from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
+from towpath.controller.nodes.proxies import record_check, record_replica_check
+from towpath.controller.state.cluster_state import Check, ClusterState
+from towpath.controller.state.records import NodeRecord
 
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
@@ -36,7 +36,7 @@ class Checks:
             hurry.clear()
             began = asyncio.get_running_loop().time()
             since = state.node_views[name].proxy_since
-            news: list[Callable[[State], None]] = []
+            news: list[Callable[[ClusterState], None]] = []
             without_proxy = not has_proxy(state, node)
             if may_have_proxy(state, node):
                 news.append(partial(record_check, name=name, check=await self._ask(node)))

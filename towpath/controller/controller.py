@@ -11,13 +11,14 @@ import structlog
 from towpath.config.settings import ControllerSettings
 from towpath.controller import tokens
 from towpath.controller.checks import Checks
-from towpath.controller.decide.records import ClusterRecord, UnreadableRecords, parse_records
-from towpath.controller.decide.shutdown import resume
-from towpath.controller.decide.state import Refusal, State
 from towpath.controller.leader import RETRY_S, Leader
 from towpath.controller.metrics import Metrics
+from towpath.controller.nodes.shutdown import resume
+from towpath.controller.refusals import Refusal
 from towpath.controller.sampled import SampledFeeds
-from towpath.controller.store import LeadershipLost, Records, Store, StoreError, WriteRefused
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import ClusterRecord, UnreadableRecords, parse_records
+from towpath.controller.store import LeadershipLost, Store, StoredTexts, StoreError, WriteRefused
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
 from towpath.wire.assignment import ClusterKeys, Logging
@@ -26,7 +27,7 @@ log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class Term:
+class Leadership:
     leader: Leader
     sampled: SampledFeeds
 
@@ -43,7 +44,7 @@ class Controller:
         self.settings, self.store, self.session = settings, store, session
         self.token, self.url = token, url
         self.metrics = Metrics()
-        self.term: Term | None = None
+        self.leadership: Leadership | None = None
         self.trouble: str | None = None
         self.settled = asyncio.Event()
         """Set while it leads, or cannot store what it needs to begin."""
@@ -62,15 +63,15 @@ class Controller:
         except StoreError as error:
             raise DaemonError(str(error)) from error
 
-    async def led_after(self, ended: Term) -> None:
+    async def led_after(self, ended: Leadership) -> None:
         """Wait until this or another controller leads in a later term."""
-        while self.term in (None, ended) and not self.store.leader:
+        while self.leadership in (None, ended) and not self.store.leader:
             await asyncio.sleep(0.01)
 
-    async def _recover(self, texts: Records) -> State:
+    async def _recover(self, texts: StoredTexts) -> ClusterState:
         """Nothing is served before this returns: unknown is not empty."""
         settings = self.settings.cluster_settings
-        state = State(parse_records(texts), settings, time.monotonic(), time.time())
+        state = ClusterState(parse_records(texts), settings, time.monotonic(), time.time())
         if not texts:
             keys = ClusterKeys(peer=secrets.token_hex(24), client=secrets.token_hex(24))
             state.put(ClusterRecord(id=secrets.token_hex(6), term=0, keys=keys))
@@ -94,10 +95,10 @@ class Controller:
                 self.trouble = None
                 return state
 
-    async def _lead(self, state: State) -> None:
-        self.metrics.begin_term()
+    async def _lead(self, state: ClusterState) -> None:
+        self.metrics.begin_leadership()
         leader = Leader(self.store, state, self.metrics)
-        term = Term(leader, SampledFeeds(leader))
+        leadership = Leadership(leader, SampledFeeds(leader))
         log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -106,14 +107,14 @@ class Controller:
                 self._follow_logging(state.cluster)
                 for name in state.nodes:
                     leader.on_node(name)
-                tasks.create_task(term.sampled.run())
+                tasks.create_task(leadership.sampled.run())
                 tasks.create_task(self._until_deposed())
-                self.term = term
+                self.leadership = leadership
                 self.settled.set()
                 await leader.run()
                 raise LeadershipLost("Its records were replaced.")
         finally:
-            self.term = None
+            self.leadership = None
             self.settled.clear()
             leader.end()
 

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 import structlog
 
-from towpath.controller.decide import nodes, reports, step
-from towpath.controller.decide.records import ClusterRecord, EventRecord, NodeRecord, Record
-from towpath.controller.decide.state import MAX_STEP_GAP_S, Refusal, State
+from towpath.controller import step
 from towpath.controller.metrics import Metrics
+from towpath.controller.nodes import membership, reports
+from towpath.controller.refusals import Refusal, TryAgain
+from towpath.controller.state.cluster_state import MAX_STEP_GAP_S, ClusterState
+from towpath.controller.state.records import ClusterRecord, EventRecord, NodeRecord, Record
 from towpath.controller.store import LeadershipLost, Store, WriteRefused
 from towpath.longpoll.host import Host
 from towpath.wire.report import Receipt, Report
@@ -28,14 +30,14 @@ NOT_LEADING = "This controller has just stopped leading; try again."
 
 @dataclass
 class _Command:
-    run: Callable[[State], Any]
+    run: Callable[[ClusterState], Any]
     done: asyncio.Future[Any]
 
 
 class Leader:
     """Records change only inside a step, under the lock. Reports are taken in at any time."""
 
-    def __init__(self, store: Store, state: State, metrics: Metrics) -> None:
+    def __init__(self, store: Store, state: ClusterState, metrics: Metrics) -> None:
         self.state = state
         self.feeds = Host(state.cluster.id, state.cluster.term)
         self.trouble: str | None = None
@@ -69,47 +71,47 @@ class Leader:
         self.feeds.close()
         self._refuse(self._commands, NOT_LEADING)
 
-    async def command(self, run: Callable[[State], T]) -> T:
+    async def command(self, run: Callable[[ClusterState], T]) -> T:
         """Returns once the change is stored and published."""
         if self._ended:
-            raise Refusal(503, NOT_LEADING)
+            raise TryAgain(NOT_LEADING)
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._commands.append(_Command(run, done))
         self._wake.set()
         return await done
 
-    async def read(self, view: Callable[[State], T]) -> T:
+    async def read(self, view: Callable[[ClusterState], T]) -> T:
         """Sees only what is stored. Whatever `view` edits is undone, which makes a dry run."""
         async with self._lock:
             if self._ended:
-                raise Refusal(503, NOT_LEADING)
+                raise TryAgain(NOT_LEADING)
             self._tick()
             try:
                 return view(self.state)
             finally:
                 self.state.undo()
 
-    def observe(self, change: Callable[[State], None]) -> None:
+    def observe(self, change: Callable[[ClusterState], None]) -> None:
         """Take in news that edits no record."""
         self._tick()
         change(self.state)
         if self.state.agenda.next_at < self._wake_at:
             self._wake.set()
 
-    async def replace_all(self, replacement: Callable[[State], list[Record]]) -> None:
+    async def replace_all(self, replacement: Callable[[ClusterState], list[Record]]) -> None:
         """Store other records in place of these, and end the term."""
         async with self._lock:
             if self._ended:
-                raise Refusal(503, NOT_LEADING)
+                raise TryAgain(NOT_LEADING)
             writes: dict[str, str | None] = {record.path: None for record in self.state.records()}
             writes |= {record.path: record.text() for record in replacement(self.state)}
             try:
                 await self._store.commit(writes)
             except WriteRefused as error:
-                raise Refusal(503, str(error)) from error
+                raise TryAgain(str(error)) from error
             except LeadershipLost as error:
                 self.end()
-                raise Refusal(503, str(error)) from error
+                raise TryAgain(str(error)) from error
             self.end()
 
     async def report(self, name: str, report: Report) -> Receipt:
@@ -122,9 +124,9 @@ class Leader:
             self.on_node(name)
         return Receipt(cluster=state.cluster.id, term=state.cluster.term)
 
-    def _admit(self, state: State, name: str, report: Report) -> None:
+    def _admit(self, state: ClusterState, name: str, report: Report) -> None:
         # In one step, so that nothing is placed on a returning node before its replicas are known.
-        nodes.admit(state, name, report.facts)
+        membership.admit(state, name, report.facts)
         self._take(name, report)
 
     def _take(self, name: str, report: Report) -> None:
@@ -206,7 +208,7 @@ class Leader:
     def _refuse(commands: list[_Command], cause: str) -> None:
         for command in commands:
             if not command.done.done():
-                command.done.set_exception(Refusal(503, cause))
+                command.done.set_exception(TryAgain(cause))
 
     def _publish(self) -> None:
         edits = step.publish(self.state, self.feeds)

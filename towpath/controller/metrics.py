@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 
-from towpath.controller.decide.state import Measure, State
-from towpath.controller.decide.status import status
+from towpath.controller.publish.status import status
+from towpath.controller.state.cluster_state import ClusterState, Measure
 from towpath.wire.status import ProxyState
 
 _QUICK_S = (0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
@@ -43,7 +43,7 @@ class Metrics:
             f"towpath_{name}_seconds", meaning, buckets=tuple(buckets), registry=self._registry
         )
 
-    def begin_term(self) -> None:
+    def begin_leadership(self) -> None:
         self._published_at.clear()
 
     def published(self, position: int, measurements: Iterable[tuple[Measure, float]]) -> None:
@@ -57,12 +57,12 @@ class Metrics:
         if (published_at := self._published_at.get(position)) is not None:
             self._applied.observe(time.monotonic() - published_at)
 
-    def exposition(self, state: State, subscribers: int) -> bytes:
+    def exposition(self, state: ClusterState, subscribers: int) -> bytes:
         return generate_latest(self._registry) + generate_latest(_Gauges(state, subscribers))
 
 
 class _Gauges:
-    def __init__(self, state: State, subscribers: int) -> None:
+    def __init__(self, state: ClusterState, subscribers: int) -> None:
         self._state, self._subscribers = state, subscribers
 
     def collect(self) -> Iterator[Metric]:
@@ -75,7 +75,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"towpath_{name}", meaning, labels=labels)
 
 
-def _node_gauges(state: State) -> list[Metric]:
+def _node_gauges(state: ClusterState) -> list[Metric]:
     numbers = {proxy: number for number, proxy in enumerate(ProxyState, 1)}
     meanings = ", ".join(f"{number} {proxy}" for proxy, number in numbers.items())
     proxies = _gauge("proxy_status", f"{meanings}.", "node")
@@ -92,14 +92,14 @@ def _node_gauges(state: State) -> list[Metric]:
         restarts.add_metric([name], node.proxy_restarts)
         up.add_metric([name], not state.silent(name))
         draining.add_metric([name], node.draining)
-        held.add_metric([name], len(state.holds_at(node.facts.address)))
+        held.add_metric([name], len(state.released_ports_at(node.facts.address)))
         used = Tally(protocol for each in state.replicas_on(name) for protocol in each.ports)
         ports.add_metric([name, "http"], used["http"])
         ports.add_metric([name, "grpc"], used["grpc"])
     return [proxies, restarts, up, draining, ports, held]
 
 
-def _app_gauges(state: State) -> list[Metric]:
+def _app_gauges(state: ClusterState) -> list[Metric]:
     replicas = _gauge("replicas", "Replicas by state.", "app", "state")
     desired = _gauge("replicas_desired", "Replicas that the app should have.", "app")
     blocked = _gauge("app_blocked", "1 if the app cannot go on until somebody acts.", "app")

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from towpath.controller.decide.state import State
-from towpath.controller.decide.status import status
 from towpath.controller.leader import Leader
+from towpath.controller.publish.status import status
+from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.targets import LOAD, STATUS
 
 PERIOD_S = 1.0
@@ -31,7 +31,7 @@ class SampledFeeds:
             await asyncio.sleep(PERIOD_S)
             await self._leader.read(self._draw_all)
 
-    def _draw_all(self, state: State) -> None:
+    def _draw_all(self, state: ClusterState) -> None:
         for key, polled_at in list(self._polled_at.items()):
             if self._leader.feeds.waiters(key) or state.now < polled_at + _UNWATCHED_S:
                 self._draw(state, key)
@@ -41,7 +41,7 @@ class SampledFeeds:
         if not self._polled_at:
             self._watched.clear()
 
-    def _draw(self, state: State, key: str) -> None:
+    def _draw(self, state: ClusterState, key: str) -> None:
         if key == STATUS:
             document = status(state, with_output=False).document()
         else:

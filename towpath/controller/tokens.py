@@ -4,8 +4,9 @@ import hashlib
 import secrets
 from pathlib import Path
 
-from towpath.controller.decide.records import TokenRecord
-from towpath.controller.decide.state import Refusal, State
+from towpath.controller.refusals import Conflict, NotFound
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import TokenRecord
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
 from towpath.wire.status import Role, TokenInfo
@@ -31,36 +32,35 @@ def saved_admin_token(directory: Path) -> str:
     return token
 
 
-def find(state: State, token: str) -> TokenRecord | None:
+def find(state: ClusterState, token: str) -> TokenRecord | None:
     hashed = digest(token)
     record = state.tokens.get(hashed[: TokenRecord.ID_LENGTH])
     return record if record and secrets.compare_digest(record.digest, hashed) else None
 
 
-def add(state: State, token: str, role: Role) -> TokenInfo:
+def add(state: ClusterState, token: str, role: Role) -> TokenInfo:
     record = TokenRecord(digest=digest(token), role=role, created_at=round(state.wall, 3))
     state.put(record)
     state.note("create token", f"{record.key} has the role {role}")
     return TokenInfo(id=record.key, role=role, created_at=record.created_at, token=token)
 
 
-def create(state: State, role: Role) -> TokenInfo:
+def create(state: ClusterState, role: Role) -> TokenInfo:
     if len(state.tokens) >= MAX_TOKENS:
-        raise Refusal(409, f"A cluster has at most {MAX_TOKENS} tokens; revoke some first.")
+        raise Conflict(f"A cluster has at most {MAX_TOKENS} tokens; revoke some first.")
     return add(state, secrets.token_hex(24), role)
 
 
-def listed(state: State) -> list[TokenInfo]:
+def listed(state: ClusterState) -> list[TokenInfo]:
     records = sorted(state.tokens.values(), key=lambda record: (record.created_at, record.key))
     return [TokenInfo(id=r.key, role=r.role, created_at=r.created_at) for r in records]
 
 
-def revoke(state: State, token_id: str, own_token: str) -> None:
+def revoke(state: ClusterState, token_id: str, own_token: str) -> None:
     if (record := state.tokens.get(token_id)) is None:
-        raise Refusal(404, f"There is no token {token_id[:40]!r}; `towpath token list` shows ids.")
+        raise NotFound(f"There is no token {token_id[:40]!r}; `towpath token list` shows ids.")
     if record.digest == digest(own_token):
-        raise Refusal(
-            409,
+        raise Conflict(
             "That is the controller's own token, which it would add again at its next start; "
             "first restart it with another TOWPATH_TOKEN.",
         )

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from towpath.config.units import join_address
 from towpath.controller.api.routing import Call
-from towpath.controller.decide.records import NodeRecord
+from towpath.controller.state.records import NodeRecord
 from towpath.wire.base import Wire
 
 W = TypeVar("W", bound=Wire)

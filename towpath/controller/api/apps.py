@@ -7,8 +7,10 @@ from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
-from towpath.controller.decide import commands, reports
-from towpath.controller.decide.state import Refusal, State
+from towpath.controller.apps import commands
+from towpath.controller.nodes import reports
+from towpath.controller.refusals import Invalid, Refusal
+from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Revisions
 
@@ -23,7 +25,7 @@ def _visible(call: Call, run: R) -> R:
     return run.model_copy(update={"env": dict.fromkeys(run.env, "<hidden>")})
 
 
-async def _change(call: Call, command: Callable[[State], T]) -> T:
+async def _change(call: Call, command: Callable[[ClusterState], T]) -> T:
     return await (call.leader.read if call.flag("dry_run") else call.leader.command)(command)
 
 
@@ -55,7 +57,7 @@ async def put_app(call: Call) -> Change:
     try:
         name = check_name(call.name)
     except ValueError as error:
-        raise Refusal(422, f"The app's name {error}.", "name") from None
+        raise Invalid(f"The app's name {error}.", "name") from None
     spec = await call.body(AppSpec)
     try:
         return (await _change(call, lambda state: commands.apply(state, {name: spec})))[name]

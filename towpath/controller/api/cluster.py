@@ -7,8 +7,8 @@ from functools import partial
 from towpath.controller import backup, tokens
 from towpath.controller.api.bodies import ClientKey, Done, NewLogging, NewToken, Restored, Tokens
 from towpath.controller.api.routing import Call, Routes, read
-from towpath.controller.decide import shutdown
-from towpath.controller.decide.records import AppRecord, ClusterRecord
+from towpath.controller.nodes import shutdown
+from towpath.controller.state.records import AppRecord, ClusterRecord
 from towpath.wire.assignment import Logging
 from towpath.wire.status import TokenInfo
 
@@ -86,7 +86,7 @@ async def restore(call: Call) -> Restored:
     await asyncio.shield(call.leader.replace_all(replacement))
     with suppress(TimeoutError):
         async with asyncio.timeout(_RECOVERY_S):
-            await call.controller.led_after(call.term)
+            await call.controller.led_after(call.leadership)
     return Restored(
         cluster=next(record.id for record in records if isinstance(record, ClusterRecord)),
         apps=sum(isinstance(record, AppRecord) for record in records),

@@ -12,9 +12,9 @@ from towpath.config.units import join_address
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
-from towpath.controller.decide.state import Refusal
-from towpath.controller.decide.status import status
 from towpath.controller.leader import NOT_LEADING
+from towpath.controller.publish.status import status
+from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
 from towpath.longpoll.host import HostClosed
 from towpath.wire import targets
 from towpath.wire.status import Finding, Status
@@ -48,19 +48,19 @@ async def watch(call: Call) -> web.Response:
     family, _, name = key.partition("/")
     if key not in _KEYS and not (family in _FAMILIES and 0 < len(name) <= _LONGEST_NAME):
         keys = ", ".join([*_KEYS, f"{targets.TARGET_GROUPS}/APP", f"{targets.LOAD}/APP"])
-        raise Refusal(404, f"There is no key {key[:100]!r}; use one of {keys}.")
+        raise NotFound(f"There is no key {key[:100]!r}; use one of {keys}.")
     if family == targets.ASSIGNMENT:
         call.require("agent")
     if family == targets.TARGET_GROUPS and not call.leader.routes_known:
-        raise Refusal(503, "A backup was restored, and nodes have yet to report; try again.")
+        raise TryAgain("A backup was restored, and nodes have yet to report; try again.")
     wait_s = _seconds(query.get("wait", _DEFAULT_WAIT_S))
-    await call.term.sampled.polled(key)
+    await call.leadership.sampled.polled(key)
     try:
         reply = await call.leader.feeds.poll(key, query.get("cursor"), wait_s, call.flag("delta"))
     except HostClosed:
-        raise Refusal(503, NOT_LEADING) from None
+        raise TryAgain(NOT_LEADING) from None
     if call.token_id not in call.leader.state.tokens:
-        raise Refusal(401, "The token has been revoked; use another.")
+        raise Unauthenticated("The token has been revoked; use another.")
     if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):
         headers = {"Content-Encoding": "gzip"}
         return web.Response(
@@ -81,7 +81,7 @@ def _seconds(text: str | float) -> float:
             return seconds
     except ValueError:
         pass
-    raise Refusal(422, "The parameter wait takes seconds, like 30; correct it.", "wait")
+    raise Invalid("The parameter wait takes seconds, like 30; correct it.", "wait")
 
 
 @route("GET /metrics", "reader", str)

@@ -10,7 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from towpath.controller.controller import Controller
-from towpath.controller.decide.state import Refusal
+from towpath.controller.refusals import TryAgain
 from towpath.system.http import send_once
 
 FORWARDED = "x-towpath-forwarded"
@@ -40,7 +40,7 @@ async def forward(request: web.Request, controller: Controller, leader: str) -> 
     finally:
         exchange.cancel()
     doubt = "" if request.method == "GET" else "check whether the change was made, then "
-    raise Refusal(503, f"{cause}; {doubt}try again.")
+    raise TryAgain(f"{cause}; {doubt}try again.")
 
 
 async def _exchange(

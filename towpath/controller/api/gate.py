@@ -6,8 +6,9 @@ from collections import Counter
 from aiohttp import web
 
 from towpath.controller import tokens
-from towpath.controller.decide.records import TokenRecord
-from towpath.controller.decide.state import Refusal, State
+from towpath.controller.refusals import RateLimited, Unauthenticated
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import TokenRecord
 
 WINDOW_S = 10
 WRONG_PER_WINDOW = 20
@@ -16,7 +17,7 @@ WRONG_PER_WINDOW = 20
 def bearer(request: web.Request) -> str:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
-        raise Refusal(401, "This needs a token; send the header `Authorization: Bearer TOKEN`.")
+        raise Unauthenticated("This needs a token; send the header `Authorization: Bearer TOKEN`.")
     return token.strip()
 
 
@@ -27,14 +28,14 @@ class Gate:
         self._wrong: Counter[str | None] = Counter()
         self._window_ends = 0.0
 
-    def admit(self, request: web.Request, state: State) -> TokenRecord:
+    def admit(self, request: web.Request, state: ClusterState) -> TokenRecord:
         if record := tokens.find(state, bearer(request)):
             return record
         if (now := time.monotonic()) >= self._window_ends:
             self._wrong, self._window_ends = Counter(), now + WINDOW_S
         self._wrong[request.remote] += 1
         if self._wrong[request.remote] > WRONG_PER_WINDOW:
-            raise Refusal(429, "Too many wrong tokens came from this address; send a right one.")
-        raise Refusal(
-            401, "The token is wrong; `towpath token` on the controller prints a right one."
+            raise RateLimited("Too many wrong tokens came from this address; send a right one.")
+        raise Unauthenticated(
+            "The token is wrong; `towpath token` on the controller prints a right one."
         )

@@ -5,8 +5,8 @@ from pydantic import ValidationError
 from towpath.config.app import check_name
 from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, read
-from towpath.controller.decide import nodes
-from towpath.controller.decide.state import Refusal
+from towpath.controller.nodes import membership
+from towpath.controller.refusals import Invalid
 from towpath.wire.report import Receipt, Report
 
 route = Routes()
@@ -21,35 +21,35 @@ async def report(call: Call) -> Receipt:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
-        raise Refusal(422, f"The report is not valid at {field}: {first['msg']}.", field) from None
+        raise Invalid(f"The report is not valid at {field}: {first['msg']}.", field) from None
     except ValueError as error:
-        raise Refusal(422, f"The node's name {error}.", "name") from None
+        raise Invalid(f"The node's name {error}.", "name") from None
     return await call.leader.report(name, body)
 
 
 @route("POST /v1/nodes/{name}/drain", "admin", Done)
 async def drain(call: Call) -> Done:
     """Move a node's replicas elsewhere, and drain its proxy."""
-    await call.leader.command(lambda state: nodes.set_draining(state, call.name, True))
+    await call.leader.command(lambda state: membership.set_draining(state, call.name, True))
     return Done()
 
 
 @route("POST /v1/nodes/{name}/undrain", "admin", Done)
 async def undrain(call: Call) -> Done:
     """Take a node back into service."""
-    await call.leader.command(lambda state: nodes.set_draining(state, call.name, False))
+    await call.leader.command(lambda state: membership.set_draining(state, call.name, False))
     return Done()
 
 
 @route("POST /v1/nodes/{name}/reload", "admin", Done)
 async def reload(call: Call) -> Done:
     """Replace the worker of a node's proxy."""
-    await call.leader.command(lambda state: nodes.reload_proxy(state, call.name))
+    await call.leader.command(lambda state: membership.reload_proxy(state, call.name))
     return Done()
 
 
 @route("DELETE /v1/nodes/{name}", "admin", Done)
 async def forget(call: Call) -> Done:
     """Remove a node that has gone."""
-    await call.leader.command(lambda state: nodes.forget(state, call.name))
+    await call.leader.command(lambda state: membership.forget(state, call.name))
     return Done()

@@ -10,9 +10,9 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from towpath.config.body import parse_body
-from towpath.controller.controller import Controller, Term
-from towpath.controller.decide.state import Refusal
+from towpath.controller.controller import Controller, Leadership
 from towpath.controller.leader import Leader
+from towpath.controller.refusals import Forbidden, Invalid, TooLarge
 from towpath.wire.status import Role
 
 M = TypeVar("M", bound=BaseModel)
@@ -28,13 +28,13 @@ class Call:
 
     request: web.Request
     controller: Controller
-    term: Term
+    leadership: Leadership
     role: Role
     token_id: str
 
     @property
     def leader(self) -> Leader:
-        return self.term.leader
+        return self.leadership.leader
 
     @property
     def name(self) -> str:
@@ -42,15 +42,14 @@ class Call:
 
     def require(self, role: Role) -> None:
         if RANKS[self.role] < RANKS[role]:
-            raise Refusal(
-                403,
+            raise Forbidden(
                 f"This needs the role {role}, and the token has {self.role}; use another token.",
             )
 
     def flag(self, name: str) -> bool:
         value = self.request.query.get(name, "0").lower()
         if value not in ("0", "1", "true", "false"):
-            raise Refusal(422, f"The parameter {name} takes 1 or 0; correct it.", name)
+            raise Invalid(f"The parameter {name} takes 1 or 0; correct it.", name)
         return value in ("1", "true")
 
     async def body(self, model: type[M]) -> M:
@@ -65,7 +64,7 @@ async def read(request: web.Request, limit: int) -> bytes:
             encoding = request.headers.get("Content-Encoding", "identity").lower()
             if len(body := _decoded(await request.read(), encoding, limit + 1)) <= limit:
                 return body
-    raise Refusal(413, f"The body is larger than {limit // 2**20} MiB; send less at once.")
+    raise TooLarge(f"The body is larger than {limit // 2**20} MiB; send less at once.")
 
 
 def _decoded(body: bytes, encoding: str, most: int) -> bytes:
@@ -75,7 +74,7 @@ def _decoded(body: bytes, encoding: str, most: int) -> bytes:
     try:
         return zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, most)
     except zlib.error:
-        raise Refusal(422, f"The body is not {encoding}; correct Content-Encoding.") from None
+        raise Invalid(f"The body is not {encoding}; correct Content-Encoding.") from None
 
 
 Handler = Callable[[Call], Awaitable[BaseModel | web.StreamResponse]]

@@ -8,14 +8,15 @@ from typing import Any
 from aiohttp import web
 
 from towpath.config.errors import ConfigError
+from towpath.controller import refusals
 from towpath.controller.api import apps, cluster, feeds, nodes
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
 from towpath.controller.api.openapi import describe
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Route, Routes, json_response
-from towpath.controller.controller import Controller, Term
-from towpath.controller.decide.state import Refusal
+from towpath.controller.controller import Controller, Leadership
+from towpath.controller.refusals import Refusal, TryAgain
 from towpath.wire.status import Problem
 
 route = Routes()
@@ -25,6 +26,16 @@ _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
+}
+_STATUSES: dict[type[Refusal], int] = {
+    refusals.Unauthenticated: 401,
+    refusals.Forbidden: 403,
+    refusals.NotFound: 404,
+    refusals.Conflict: 409,
+    refusals.TooLarge: 413,
+    refusals.Invalid: 422,
+    refusals.RateLimited: 429,
+    refusals.TryAgain: 503,
 }
 _ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -46,7 +57,7 @@ def _explained(handler: Handler) -> Handler:
         try:
             return await handler(request)
         except Refusal as refusal:
-            return _problem(refusal.status, str(refusal), refusal.field)
+            return _problem(_STATUSES[type(refusal)], str(refusal), refusal.field)
         except ConfigError as error:
             return _problem(422, str(error), error.field)
 
@@ -58,30 +69,30 @@ class _Server:
         self._controller, self._gate = controller, Gate()
 
     @property
-    def _term(self) -> Term | None:
-        term = self._controller.term
-        return term if term and term.leader.leading else None
+    def _leadership(self) -> Leadership | None:
+        leadership = self._controller.leadership
+        return leadership if leadership and leadership.leader.leading else None
 
     def _leaderless(self) -> Refusal:
         trouble = self._controller.trouble or self._controller.store.trouble
-        return Refusal(503, trouble or "No controller leads yet; try again in a moment.")
+        return TryAgain(trouble or "No controller leads yet; try again in a moment.")
 
     async def serve(self, route: Route, request: web.Request) -> web.StreamResponse:
-        if (term := self._term) is None:
+        if (leadership := self._leadership) is None:
             bearer(request)
             if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
                 return await forward(request, self._controller, leader)
             raise self._leaderless()
-        token = self._gate.admit(request, term.leader.state)
-        call = Call(request, self._controller, term, token.role, token.key)
+        token = self._gate.admit(request, leadership.leader.state)
+        call = Call(request, self._controller, leadership, token.role, token.key)
         call.require(route.role)
         reply = await route.handler(call)
         return reply if isinstance(reply, web.StreamResponse) else json_response(reply)
 
     async def health(self, request: web.Request) -> web.Response:
-        if self._term is None and self._controller.store.leader is None:
+        if self._leadership is None and self._controller.store.leader is None:
             raise self._leaderless()
-        return json_response(Health(status="leader" if self._term else "follower"))
+        return json_response(Health(status="leader" if self._leadership else "follower"))
 
 
 @route("GET /openapi.json", "reader", dict[str, Any])

@@ -3,8 +3,8 @@
 from towpath.config.settings import ControllerSettings
 from towpath.controller.store.base import (
     LeadershipLost,
-    Records,
     Store,
+    StoredTexts,
     StoreError,
     WriteRefused,
     Writes,
@@ -13,9 +13,9 @@ from towpath.controller.store.sqlite import SqliteStore
 
 __all__ = [
     "LeadershipLost",
-    "Records",
     "Store",
     "StoreError",
+    "StoredTexts",
     "WriteRefused",
     "Writes",
     "open_store",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-Records = dict[str, str]
+StoredTexts = dict[str, str]
 Writes = Mapping[str, str | None]
 """None deletes a key."""
 
@@ -33,7 +33,7 @@ class Store(Protocol):
     def trouble(self) -> str | None:
         """Why there is no leader, if that is known."""
 
-    async def lead(self) -> Records:
+    async def lead(self) -> StoredTexts:
         """Wait until this controller leads, through any outage, and return every record.
 
         Raises `StoreError` for what waiting cannot mend: damage, a newer format, a wrong login.

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import structlog
 
 from towpath.controller.store.base import LeadershipLost
-from towpath.controller.store.gateway import (
+from towpath.controller.store.etcd_client import (
     RETRY_PAUSE_S,
+    EtcdClient,
     Full,
-    Gateway,
     Json,
     Refused,
     Unavailable,
@@ -36,14 +36,18 @@ class Tenure:
     """One unbroken time as leader. Once it has ended, it never holds again."""
 
     def __init__(
-        self, gateway: Gateway, key: str, holder: Json, ttl_s: float, granted_at: float
+        self, etcd: EtcdClient, key: str, holder: Json, ttl_s: float, granted_at: float
     ) -> None:
-        self._gateway, self._key, self._ttl_s = gateway, key, ttl_s
-        self._lease, self._term = holder["lease"], int(holder["create_revision"])
+        self._etcd, self._key, self._ttl_s = etcd, key, ttl_s
+        self._lease, self._create_revision = holder["lease"], int(holder["create_revision"])
         self._renewed_at = granted_at
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Its result is the reason."""
-        self.fence: Json = {"key": encode(key), "target": "CREATE", "create_revision": self._term}
+        self.fence: Json = {
+            "key": encode(key),
+            "target": "CREATE",
+            "create_revision": self._create_revision,
+        }
         """The comparison that fails a transaction of a deposed leader."""
         self._tasks = [asyncio.create_task(self._renew()), asyncio.create_task(self._watch())]
 
@@ -61,7 +65,9 @@ class Tenure:
 
     def confirm(self, read: Json) -> None:
         """Raise `LeadershipLost` unless this read of the leader key shows this tenure."""
-        if [int(holder["create_revision"]) for holder in read.get("kvs", [])] != [self._term]:
+        if [int(holder["create_revision"]) for holder in read.get("kvs", [])] != [
+            self._create_revision
+        ]:
             raise self.end("The leader key in etcd is no longer this controller's.")
 
     async def close(self) -> None:
@@ -92,7 +98,7 @@ class Tenure:
                     await asyncio.sleep(pause_s)
                     sent_at = time.monotonic()
                     try:
-                        reply = await self._gateway.call(
+                        reply = await self._etcd.call(
                             "lease/keepalive", {"ID": self._lease}, self._ttl_s / 4
                         )
                     except Unavailable as error:
@@ -114,7 +120,7 @@ class Tenure:
         """A lease outlives a key that an operator deletes."""
         while True:
             try:
-                reply = await self._gateway.call(
+                reply = await self._etcd.call(
                     "kv/range", {"key": encode(self._key)}, self._ttl_s / 4
                 )
                 self.confirm(reply)
@@ -123,12 +129,12 @@ class Tenure:
             except (Unavailable, Refused):
                 await asyncio.sleep(self._ttl_s / 5)
                 continue
-            await self._gateway.wait_for_change(self._key, reply, LEADER_WATCH_S)
+            await self._etcd.wait_for_change(self._key, reply, LEADER_WATCH_S)
 
 
 class Election:
-    def __init__(self, gateway: Gateway, key: str, url: str, lease_ttl_s: float) -> None:
-        self._gateway, self._key, self._url = gateway, key, url
+    def __init__(self, etcd: EtcdClient, key: str, url: str, lease_ttl_s: float) -> None:
+        self._etcd, self._key, self._url = etcd, key, url
         self._ttl_s = math.ceil(lease_ttl_s)
         self._timeout_s = self._ttl_s / 4
         self._lease: str | None = None
@@ -157,7 +163,7 @@ class Election:
 
     async def _round(self) -> Tenure | None:
         # The read is linearizable, so it fails without quorum instead of naming a past leader.
-        reply = await self._gateway.call("kv/range", {"key": encode(self._key)}, self._timeout_s)
+        reply = await self._etcd.call("kv/range", {"key": encode(self._key)}, self._timeout_s)
         if "kvs" not in reply:
             self.leader = None
             return await self._campaign()
@@ -166,12 +172,12 @@ class Election:
             await self._revoke(self._timeout_s)
         else:
             self._follow(holder)
-            await self._gateway.wait_for_change(self._key, reply, self._ttl_s / 2)
+            await self._etcd.wait_for_change(self._key, reply, self._ttl_s / 2)
         return None
 
     async def _campaign(self) -> Tenure | None:
         granted_at = time.monotonic()
-        grant = await self._gateway.call("lease/grant", {"TTL": self._ttl_s}, self._timeout_s)
+        grant = await self._etcd.call("lease/grant", {"TTL": self._ttl_s}, self._timeout_s)
         self._lease = grant["ID"]
         key, value = encode(self._key), encode(json.dumps({"url": self._url}))
         read = {"request_range": {"key": key}}
@@ -180,17 +186,17 @@ class Election:
             "success": [{"request_put": {"key": key, "value": value, "lease": self._lease}}, read],
             "failure": [read],
         }
-        reply = await self._gateway.call("kv/txn", claim, self._timeout_s)
+        reply = await self._etcd.call("kv/txn", claim, self._timeout_s)
         # Not `succeeded`: that is false when an earlier try won and its reply was lost.
         holder = reply["responses"][-1]["response_range"]["kvs"][0]
         if holder.get("lease") != self._lease:
             return None
         ttl_s = min(self._ttl_s, int(grant["TTL"]))
-        return Tenure(self._gateway, self._key, holder, ttl_s, granted_at)
+        return Tenure(self._etcd, self._key, holder, ttl_s, granted_at)
 
     async def _revoke(self, timeout_s: float) -> None:
         if self._lease:
-            await self._gateway.call("lease/revoke", {"ID": self._lease}, timeout_s)
+            await self._etcd.call("lease/revoke", {"ID": self._lease}, timeout_s)
             self._lease = None
 
     def _follow(self, holder: Json) -> None:

@@ -11,11 +11,17 @@ import structlog
 
 from towpath.config.settings import ControllerSettings
 from towpath.controller.store import journal
-from towpath.controller.store.base import LeadershipLost, Records, StoreError, WriteRefused, Writes
+from towpath.controller.store.base import (
+    LeadershipLost,
+    StoredTexts,
+    StoreError,
+    WriteRefused,
+    Writes,
+)
 from towpath.controller.store.election import Election, Tenure
-from towpath.controller.store.gateway import (
+from towpath.controller.store.etcd_client import (
     RETRY_PAUSE_S,
-    Gateway,
+    EtcdClient,
     Json,
     Refused,
     Unavailable,
@@ -34,13 +40,13 @@ class EtcdStore:
     def __init__(self, settings: ControllerSettings, url: str) -> None:
         addresses, self._prefix = parse_store(settings.store)
         self._ttl_s = settings.lease_ttl
-        self._gateway = Gateway(addresses, settings)
-        self._election = Election(self._gateway, f"{self._prefix}leader", url, self._ttl_s)
+        self._etcd = EtcdClient(addresses, settings)
+        self._election = Election(self._etcd, f"{self._prefix}leader", url, self._ttl_s)
         self._head_key = encode(f"{self._prefix}head")
         self._chunks_end = encode(f"{self._prefix}chunks0")  # "0" follows "/".
         self._tenure: Tenure | None = None
         self._head: Head | None = None
-        self._records: Records = {}
+        self._records: StoredTexts = {}
 
     @property
     def leader(self) -> str | None:
@@ -56,7 +62,7 @@ class EtcdStore:
             return self._tenure.ended.result()
         return self._election.trouble
 
-    async def lead(self) -> Records:
+    async def lead(self) -> StoredTexts:
         while True:
             await self._end_tenure()
             tenure = await self._election.win()
@@ -96,7 +102,7 @@ class EtcdStore:
             await self._end_tenure()
             await self._election.resign()
         finally:
-            await self._gateway.close()
+            await self._etcd.close()
 
     async def _end_tenure(self) -> None:
         if tenure := self._tenure:
@@ -188,7 +194,7 @@ class EtcdStore:
         timeout_s = self._ttl_s / 4
         while True:
             try:
-                return await self._gateway.call(path, request, timeout_s)
+                return await self._etcd.call(path, request, timeout_s)
             except Unavailable as error:
                 if time.monotonic() > give_up_at:
                     raise tenure.end(str(error)) from error

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from towpath.controller.store.base import Records, StoreError, Writes
+from towpath.controller.store.base import StoredTexts, StoreError, Writes
 
 FORMAT = 1
 CHUNK_BYTES = 256 * 1024
@@ -62,7 +62,7 @@ class Step:
     head: Head
 
 
-def apply(records: Records, writes: Writes) -> None:
+def apply(records: StoredTexts, writes: Writes) -> None:
     for key, value in writes.items():
         if value is None:
             records.pop(key, None)
@@ -71,7 +71,7 @@ def apply(records: Records, writes: Writes) -> None:
 
 
 def plan(
-    head: Head, records: Records, writes: Writes, chunk_bytes: int = CHUNK_BYTES
+    head: Head, records: StoredTexts, writes: Writes, chunk_bytes: int = CHUNK_BYTES
 ) -> Iterator[Step]:
     """The steps of a commit. Only the last one changes what a reader sees."""
     line = _line(writes)
@@ -89,13 +89,13 @@ def plan(
         yield Step(head.end + count - 1, line[start:stop], replace(after, step=head.step + count))
 
 
-def replay(head: Head, chunks: list[bytes]) -> Records:
+def replay(head: Head, chunks: list[bytes]) -> StoredTexts:
     stream = b"".join(chunks)
     if len(chunks) != head.end - head.first:
         raise Damaged("a part of it is missing")
     if zlib.crc32(stream) != head.checksum:
         raise Damaged("it does not match its checksum")
-    records: Records = {}
+    records: StoredTexts = {}
     for line in stream.splitlines():
         apply(records, json.loads(line))
     return records

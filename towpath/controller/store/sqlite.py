@@ -9,7 +9,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from towpath.controller.store.base import LeadershipLost, Records, StoreError, WriteRefused, Writes
+from towpath.controller.store.base import (
+    LeadershipLost,
+    StoredTexts,
+    StoreError,
+    WriteRefused,
+    Writes,
+)
 from towpath.system.files import write_private
 
 FORMAT = 1
@@ -38,7 +44,7 @@ class SqliteStore:
     def leading(self) -> bool:
         return not self._deposed.is_set()
 
-    async def lead(self) -> Records:
+    async def lead(self) -> StoredTexts:
         records = await self._in_thread(self._file.open)
         self._deposed.clear()
         self.trouble = None
@@ -87,7 +93,7 @@ class _StateFile:
         self._path = path
         self._connection: sqlite3.Connection | None = None
 
-    def open(self) -> Records:
+    def open(self) -> StoredTexts:
         self.close()
         try:
             self._ensure_file()
@@ -142,7 +148,7 @@ class _StateFile:
         else:
             write_private(self._path, _new_database())
 
-    def _read(self, connection: sqlite3.Connection) -> Records:
+    def _read(self, connection: sqlite3.Connection) -> StoredTexts:
         def pragma(text: str) -> object:
             return connection.execute(f"PRAGMA {text}").fetchone()[0]
 
@@ -158,7 +164,7 @@ class _StateFile:
             )
         if pragma("integrity_check(1)") != b"ok":
             raise self._damaged("it fails SQLite's integrity check")
-        records: Records = {}
+        records: StoredTexts = {}
         for key, value, checksum in connection.execute(
             "SELECT CAST(key AS BLOB), CAST(value AS BLOB), checksum FROM records"
         ):

@@ -1,0 +1,1 @@
+"""Decisions about one app: commands, revisions, rollouts, autoscaling and replicas' lives."""

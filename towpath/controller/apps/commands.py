@@ -1,0 +1,150 @@
+"""What operators ask of apps. A command that raises is undone whole."""
+
+import difflib
+from collections.abc import Mapping
+
+from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
+from towpath.controller.apps import replicas
+from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.revisions import at_revision, with_new_revision
+from towpath.controller.nodes.shutdown import resume
+from towpath.controller.refusals import Conflict, Invalid, NotFound
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord
+from towpath.wire.status import Change
+
+
+def find(state: ClusterState, name: str) -> AppRecord:
+    if name not in state.apps:
+        near = difflib.get_close_matches(name[:100], state.apps, n=1)
+        remedy = f"did you mean {near[0]}?" if near else "`towpath status` lists the apps."
+        raise NotFound(f"There is no app {name[:100]!r}; {remedy}")
+    return state.apps[name]
+
+
+def apply(
+    state: ClusterState, specs: Mapping[str, AppSpec], *, prune: bool = False
+) -> dict[str, Change]:
+    if not prune and len(state.apps) + sum(name not in state.apps for name in specs) > MAX_APPS:
+        raise Invalid(f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
+    changes = {name: _put(state, name, spec) for name, spec in specs.items()}
+    for name in sorted(state.apps.keys() - specs.keys()) if prune else ():
+        changes[name] = delete(state, name)
+    # Checked last, so that two apps can swap routes.
+    for name in specs:
+        _check_route(state, state.apps[name])
+    resume(state)
+    return changes
+
+
+def _check_route(state: ClusterState, app: AppRecord) -> None:
+    for claim in app.claims:
+        if others := state.claims[claim] - {app.name}:
+            raise Conflict(
+                f"The route {claim} is in use by app {min(others)}; "
+                f"give {app.name} another route or hosts, or delete {min(others)}.",
+                f"apps.{app.name}.route",
+            )
+
+
+def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
+    old = state.apps.get(name)
+    if old is None:
+        app = AppRecord(name=name, spec=spec, revisions=[], current=0)
+        return _store(state, None, with_new_revision(state, app, spec.run), "it was applied")
+    app = old.but(spec=spec)
+    if isinstance(spec.replicas, Autoscaling):
+        app = app.but(scaled=old.count)  # It goes on from the count that it has.
+    if dict(spec.run) != dict(old.spec.run):
+        if old.stable and dict(spec.run) == dict(old.run(old.stable)):
+            app = at_revision(app, old.stable)
+        else:
+            app = with_new_revision(state, app, spec.run).but(promoted=False)
+    elif old.rolling and not old.in_canary:
+        app = app.but(promoted=True)  # A rollout under way is not pulled back into a canary.
+    return _store(state, old, app, "it was applied")
+
+
+def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str) -> Change:
+    if (app := app.but(failed=None)) != old:
+        state.put_checked(app)
+    state.agenda.add("app", app.name)
+    state.review(state.replicas_of(app.name))
+    state.departures.pop(f"app/{app.name}", None)
+    warnings = unsupported(state, app.spec)
+    if old is None:
+        state.note("create app", why, app=app.name)
+        return Change(action="created", revision=app.current, warnings=warnings)
+    fields = [field for field, value in app.spec if value != getattr(old.spec, field)]
+    if app.current != old.current or (old.in_canary and not app.in_canary):
+        state.note("start rollout", f"to revision {app.current}, as {why}", app=app.name)
+        wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
+        return Change(
+            action="rollout",
+            revision=app.current,
+            fields=fields,
+            restarts=sum(replica.revision != app.current for replica in wanted),
+            canary=app.in_canary,
+            warnings=warnings,
+        )
+    if fields:
+        state.note("update app", f"{', '.join(fields)} changed, as {why}", app=app.name)
+    action = "updated" if fields else "unchanged"
+    return Change(action=action, revision=app.current, fields=fields, warnings=warnings)
+
+
+def delete(state: ClusterState, name: str) -> Change:
+    app = find(state, name)
+    state.drop(app)
+    state.note("delete app", "an operator asked", app=name)
+    for replica in state.replicas_of(name):
+        if replica.stage == "wanted":
+            replicas.retire(state, replica, app.spec.drain_timeout, "its app was deleted")
+    state.agenda.add("app", name)
+    return Change(action="deleted")
+
+
+def _with_command(state: ClusterState, name: str, verb: str) -> AppRecord:
+    app = find(state, name)
+    if app.spec.targets is not None:
+        raise Conflict(f"Cannot {verb} {name}: it has targets, which someone else runs.")
+    return app
+
+
+def scale(state: ClusterState, name: str, count: int) -> Change:
+    app = _with_command(state, name, "scale")
+    scaled = app.but(spec=app.spec.model_copy(update={"replicas": count}))
+    change = _store(state, app, scaled, f"it was scaled to {count}")
+    if isinstance(app.spec.replicas, Autoscaling):
+        warning = "autoscaling is now off; apply the app's file to turn it on again"
+        return change.model_copy(update={"warnings": [*change.warnings, warning]})
+    return change
+
+
+def restart(state: ClusterState, name: str) -> Change:
+    app = _with_command(state, name, "restart")
+    restarted = with_new_revision(state, app, app.spec.run).but(promoted=not app.in_canary)
+    return _store(state, app, restarted, "it was restarted")
+
+
+def rollback(state: ClusterState, name: str, number: int | None = None) -> Change:
+    app = find(state, name)
+    kept = [revision.number for revision in app.revisions]
+    if number is None:
+        earlier = [old.number for old in app.revisions if old.proven and old.number < app.current]
+        number = app.stable if app.rolling else max(earlier, default=None)
+        if number is None:
+            raise Conflict(f"{name} has no earlier revision that served; apply a new spec.")
+    elif number not in kept:
+        listed = ", ".join(map(str, kept))
+        raise NotFound(f"{name} has no revision {number}; those kept are {listed}.")
+    change = _store(state, app, at_revision(app, number).but(promoted=True), "it was rolled back")
+    _check_route(state, state.apps[name])
+    return change
+
+
+def promote(state: ClusterState, name: str) -> Change:
+    app = find(state, name)
+    if not app.in_canary:
+        raise Conflict(f"{name} has no canary to promote; apply a change with `canary` set.")
+    return _store(state, app, app.but(promoted=True), "it was promoted")

@@ -1,0 +1,59 @@
+"""An app's revisions: which is current, which is stable, and when one has failed."""
+
+from towpath.config.app import RunSpec
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
+from towpath.wire.report import Failure
+from towpath.wire.status import Revision
+
+KEPT_REVISIONS = 10
+FAILED_RUNS = 3
+
+
+def with_new_revision(state: ClusterState, app: AppRecord, run: RunSpec) -> AppRecord:
+    number = max((revision.number for revision in app.revisions), default=0) + 1
+    revisions = [*app.revisions, Revision(number=number, created_at=round(state.wall, 3), run=run)]
+    in_use = {app.stable, *(replica.revision for replica in state.replicas_of(app.name))}
+    older = [kept for kept in revisions[:-KEPT_REVISIONS] if kept.number in in_use]
+    return at_revision(app.but(revisions=older + revisions[-KEPT_REVISIONS:]), number)
+
+
+def at_revision(app: AppRecord, number: int) -> AppRecord:
+    """An idle app starts one replica, so that a revision which cannot start is found out now."""
+    scaled = app.scaled if number == app.stable else max(app.scaled, 1)
+    return app.but(current=number, spec=app.spec.running(app.run(number)), scaled=scaled)
+
+
+def make_stable(state: ClusterState, app: AppRecord) -> None:
+    revisions = [
+        kept.model_copy(update={"proven": True}) if kept.number == app.current else kept
+        for kept in app.revisions
+    ]
+    if app.rolling:
+        state.note("finish rollout", f"revision {app.current} serves all requests", app=app.name)
+    state.put(app.but(stable=app.current, revisions=revisions, promoted=False))
+
+
+def lasting_failure(state: ClusterState, replica: ReplicaRecord) -> Failure | None:
+    """How a replica ended, if it cannot start or keeps dying."""
+    report = state.report_of(replica)
+    if report is None or report.failure is None:
+        return None
+    timed_out = report.failure.timed_out and report.phase != "healthy"
+    return report.failure if report.failures >= FAILED_RUNS or timed_out else None
+
+
+def roll_back_if_failed(
+    state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]
+) -> AppRecord:
+    if app.stable is None or not app.rolling:
+        return app
+    for replica in wanted:
+        if replica.revision == app.current and (failure := lasting_failure(state, replica)):
+            reason = f"revision {app.current} {failure.cause}; returning to revision {app.stable}"
+            state.note("roll back", reason, replica=replica)
+            failed = FailedRevision(number=app.current, failure=failure)
+            app = at_revision(app, app.stable).but(failed=failed)
+            state.put(app)
+            break
+    return app

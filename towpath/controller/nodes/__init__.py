@@ -1,0 +1,1 @@
+"""Decisions about nodes: membership, liveness, proxies, ports, home proxies and shutdown."""

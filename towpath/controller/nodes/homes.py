@@ -1,0 +1,66 @@
+"""The home proxy of each app with a limit, and its successors.
+
+A home moves only when it fails or drains, and a proxy that returns joins at the end. Agents
+count the same terms, so the controller follows a move that they made without it.
+"""
+
+import hashlib
+
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, NodeRecord
+from towpath.wire.status import ProxyState
+
+MAX_HOMES = 5
+
+
+def _fit(node: NodeRecord | None) -> bool:
+    return bool(
+        node
+        and node.proxy is ProxyState.HEALTHY
+        and node.facts.proxy == "haproxy"
+        and not node.lost
+    )
+
+
+def _candidates(state: ClusterState) -> set[str]:
+    """With no healthy proxy, one that is starting or draining is better than none."""
+    nodes = [node for node in state.nodes.values() if node.facts.proxy == "haproxy"]
+    return (
+        {node.name for node in nodes if _fit(node)}
+        or {node.name for node in nodes if node.runs_proxy and not node.lost}
+        or {node.name for node in nodes if node.runs_proxy}
+    )
+
+
+def reconcile_homes(state: ClusterState, app: AppRecord) -> AppRecord:
+    homes, term = app.homes, app.home_term
+    if not app.spec.max_ongoing_requests:
+        homes = []
+    else:
+        if (moves := state.app_views[app.name].home_term - term) > 0 and homes:
+            homes, term = homes[moves % len(homes) :] + homes[: moves % len(homes)], term + moves
+        if len(homes) < MAX_HOMES or not all(_fit(state.nodes.get(name)) for name in homes):
+            candidates = _candidates(state)
+            term += next((i for i, name in enumerate(homes) if name in candidates), len(homes))
+            newcomers = sorted(
+                candidates.difference(homes),
+                key=lambda node: hashlib.sha256(f"{app.name}/{node}".encode()).digest(),
+            )
+            homes = ([name for name in homes if name in candidates] + newcomers)[:MAX_HOMES]
+    if (homes, term) == (app.homes, app.home_term):
+        return app
+    if homes and app.homes and homes[0] != app.homes[0]:
+        reason = f"the proxy on {app.homes[0]} failed or is draining"
+        state.note("move home", reason, app=app.name, node=homes[0])
+    for name in app.homes:
+        state.agenda.add("node", name)
+    app = app.but(homes=homes, home_term=term)
+    state.put(app)
+    return app
+
+
+def review_homes(state: ClusterState, _: str = "") -> None:
+    """After a change among the proxies."""
+    for name, app in state.apps.items():
+        if app.spec.max_ongoing_requests:
+            state.agenda.add("app", name)

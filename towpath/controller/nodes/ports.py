@@ -1,0 +1,77 @@
+"""Replicas' ports: lowest first, and never given out while a proxy may still know the last use."""
+
+from collections import Counter
+from itertools import filterfalse
+
+from towpath.config.app import Protocol
+from towpath.config.settings import ClusterSettings
+from towpath.config.units import ports_in
+from towpath.controller.nodes.confirm import who_knows
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
+
+BLOCKED_S = 60.0
+"""How long a port that a stranger held is left untried."""
+
+
+def range_of(settings: ClusterSettings, protocol: Protocol) -> str:
+    return settings.http_port_range if protocol == "http" else settings.grpc_port_range
+
+
+def free_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> int | None:
+    facts = node.facts
+    taken = state.ports_used(node)
+    taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
+    taken.update(released.port for released in state.released_ports_at(facts.address))
+    return next(filterfalse(taken.__contains__, ports_in(range_of(state.settings, protocol))), None)
+
+
+def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tuple[str, bool]:
+    """The explanation, and whether a port will come free by itself."""
+    span = range_of(state.settings, protocol)
+    ports = ports_in(span)
+    uses: Counter[str] = Counter()
+    passing = False
+    if used := len(state.ports_used(node).intersection(ports)):
+        uses["in use"] = used
+    for released in state.released_ports_at(node.facts.address):
+        if released.port not in ports:
+            continue
+        departure = state.departures.get(released.path)
+        if released.blocked:
+            uses["held by another program"] += 1
+        elif departure and (blocker := departure.blocked_by) in state.nodes:
+            gone = blocker is not None and state.silent(blocker)
+            uses[
+                f"held back until node {blocker} confirms{' or is forgotten' if gone else ''}"
+            ] += 1
+        else:
+            uses["in quarantine"] += 1
+            passing = True
+    counts = ", ".join(f"{count} {use}" for use, count in sorted(uses.items()))
+    remedy = "" if passing else f"; --{protocol}-port-range sets the range"
+    return f"has no free port in {span} ({counts}{remedy})", passing
+
+
+def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:
+    for port in replica.ports.values():
+        blocked = port == replica.taken_port
+        released = ReleasedPort(ip=replica.ip, port=port, published=replica.served, blocked=blocked)
+        state.departures.pop(released.path, None)
+        state.put(released)
+    state.agenda.add("ports", replica.ip)
+
+
+def reconcile_ports(state: ClusterState, ip: str) -> None:
+    for released in state.released_ports_at(ip):
+        departure = state.departure(released.path, ("ports", ip))
+        rest_s = max(state.settings.port_quarantine, BLOCKED_S if released.blocked else 0)
+        if state.now < departure.since + rest_s:
+            state.agenda.add_at(departure.since + rest_s, "ports", ip)
+        elif departure.position is not None:
+            blocker = who_knows(state, departure, released.key) if released.published else None
+            if blocker is None:
+                state.drop(released)
+            if blocker is None or blocker != departure.blocked_by:
+                state.capacity_changed()
+            departure.blocked_by = blocker

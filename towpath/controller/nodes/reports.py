@@ -1,0 +1,106 @@
+"""Taking in a node's report. It changes no record, only what is known and what is due."""
+
+from towpath.config.app import Autoscaling
+from towpath.controller.refusals import Conflict
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import ReplicaRecord
+from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
+
+_SMOOTHING_S = 0.1
+"""Load figures come from every proxy, so an app that already runs looks at them in batches."""
+
+
+def needs_admission(state: ClusterState, name: str, report: Report) -> bool:
+    """Whether the node's record must change before its report can be taken in."""
+    if report.cluster not in (None, state.cluster.id):
+        raise Conflict(
+            f"This controller leads cluster {state.cluster.id}, and node {name} belongs to "
+            f"{report.cluster}; restore that cluster's backup here, or restart the agent with "
+            f"--cluster {state.cluster.id} to move it and stop its replicas.",
+        )
+    node = state.nodes.get(name)
+    if node is None or node.lost or node.facts != report.facts:
+        return not _outdated(state, name, report)
+    return False
+
+
+def _outdated(state: ClusterState, name: str, report: Report) -> bool:
+    last = state.node_views[name].report if name in state.nodes else None
+    return last is not None and last.session == report.session and last.sequence >= report.sequence
+
+
+def take_report(state: ClusterState, name: str, report: Report, applied: int, saved: int) -> None:
+    if _outdated(state, name, report):
+        return
+    view = state.node_views[name]
+    # Not `state.silent`, which a pause or the end of a suspicion clears without waking anything.
+    last, was_silent = view.report, state.now - view.seen_at > state.silent_after_s
+    news = last is None or was_silent or last.proxy != report.proxy
+    news |= (applied, saved) != (view.applied, view.saved)
+    view.report, view.seen_at, view.applied, view.saved = report, state.now, applied, saved
+    view.replicas_answer = True
+    if news:
+        view.busy, view.known = frozenset(report.proxy.busy), frozenset(report.proxy.known)
+        state.agenda.news_of(name)
+    if was_silent:
+        state.agenda.add("liveness")
+        state.capacity_changed()
+        state.agenda.add_at(state.now + state.settings.report_interval, "spread")
+    if last is None or last.replicas != report.replicas:
+        _take_replicas(state, name, last.replicas if last else None, report.replicas)
+    for app in sorted(report.traffic.keys() | (last.traffic.keys() if last else ())):
+        _take_traffic(state, name, app, report.traffic.get(app))
+    for app, term in report.home_terms.items():
+        if app in state.apps and term > state.app_views[app].home_term:
+            state.app_views[app].home_term = term
+            state.agenda.add("app", app)
+
+
+def _take_replicas(
+    state: ClusterState,
+    node: str,
+    old: dict[str, ReplicaReport] | None,
+    new: dict[str, ReplicaReport],
+) -> None:
+    for replica in state.replicas_on(node):
+        report = new.get(replica.id)
+        if not (
+            _as_stored(state, replica, report) if old is None else old.get(replica.id) == report
+        ):
+            state.review([replica])
+    if not new.keys() <= state.replicas.keys():
+        state.agenda.add("node", node)
+
+
+def _as_stored(state: ClusterState, replica: ReplicaRecord, report: ReplicaReport | None) -> bool:
+    """Most of what a new leader hears is no news."""
+    serves = replica.ready and report is not None and report.phase == "healthy" and not report.info
+    return serves and not state.apps[replica.app].rolling
+
+
+def _take_traffic(state: ClusterState, node: str, name: str, traffic: AppTraffic | None) -> None:
+    if (app := state.apps.get(name)) is None:
+        return
+    view = state.app_views[name]
+    if traffic is None:
+        view.traffic.pop(node, None)
+    else:
+        view.traffic[node] = traffic
+        view.total += traffic.total
+        view.revisions = {
+            kept.number: view.revisions.get(kept.number, Counts())
+            + traffic.revisions.get(kept.number, Counts())
+            for kept in app.revisions
+        }
+        if traffic.total.requests:
+            view.touch(state.now)  # They may have begun and ended between two samples.
+    if isinstance(app.spec.replicas, Autoscaling):
+        state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
+
+
+def wake(state: ClusterState, name: str) -> None:
+    """A client waits for a replica without sending a request, which counts as one that came."""
+    view = state.app_views[name]
+    if view.autoscaler:
+        view.woken = True
+        state.agenda.add("app", name)

@@ -1,0 +1,1 @@
+"""Renders the state as long-poll documents and as status."""

@@ -1,0 +1,198 @@
+"""An app's status: its state, and in one sentence what it waits for."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.state.cluster_state import ClusterState, Wait
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.wire.report import Counts, Failure, Phase
+from towpath.wire.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RevisionStatus
+
+_STATES: dict[Phase, ReplicaState] = {"unhealthy": "UNHEALTHY", "backoff": "BACKOFF"}
+
+
+def _told(failure: Failure, with_output: bool) -> str:
+    output = failure.output.strip() if with_output else ""
+    return f"{failure.cause}; last output: {output}" if output else failure.cause
+
+
+def _replica(
+    state: ClusterState, replica: ReplicaRecord, running: int, output: bool
+) -> ReplicaStatus:
+    report = state.report_of(replica)
+    departure = state.departures.get(replica.path)
+    failure = report.failure if report else None
+    shown: ReplicaState = _STATES.get(report.phase, "STARTING") if report else "STARTING"
+    message = _told(failure, output) if failure else ""
+    if state.nodes[replica.node].lost:
+        shown, message = "LOST", "its node is lost" + ("; it still serves" if replica.ready else "")
+    elif replica.stage == "draining":
+        blocker = departure.blocked_by if departure else None
+        shown, message = "DRAINING", f"node {blocker} has not let go of it" if blocker else ""
+    elif replica.stage == "stopping":
+        shown, message = "STOPPING", ""
+    elif replica.ready:
+        shown = "RUNNING"
+        message = (
+            f"its info is ignored: {report.info_error}" if report and report.info_error else ""
+        )
+    return ReplicaStatus(
+        node=replica.node,
+        state=shown,
+        pid=report.pid if report else None,
+        port=replica.ports.get("http") or replica.ports.get("grpc", 0),
+        grpc_port=replica.ports.get("grpc"),
+        revision=replica.revision,
+        restarts=report.restarts if report else 0,
+        running=running,
+        gpus=replica.gpus,
+        exit_code=failure.exit_code if failure else None,
+        message=message,
+    )
+
+
+def _lag(state: ClusterState, position: int, slowest: tuple[int, str] | None) -> Wait | None:
+    if not state.nodes:
+        return Wait("no node has joined; start one with `towpath agent`", True)
+    if slowest is None or slowest[0] >= position:
+        return None
+    node = slowest[1]
+    if state.silent(node):
+        remedy = f"restart its agent, or stop its proxy and run `towpath forget {node}`"
+        return Wait(f"node {node} is silent, and lacks the change; {remedy}", state.overdue(node))
+    if error := state.node_views[node].proxy.error:
+        return Wait(f"the proxy on node {node} cannot apply the change: {error}", True)
+    return Wait(f"the proxy on node {node} has yet to apply the change")
+
+
+def stranded(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> Wait | None:
+    """Replicas that can be neither started nor stopped, on a node that is not declared lost."""
+    for replica in replicas:
+        if state.overdue(node := replica.node) and not state.nodes[node].lost:
+            remedy = f"restart its agent, or run `towpath forget {node}`"
+            return Wait(f"node {node} is silent; {remedy}", True)
+    return None
+
+
+def _trouble(state: ClusterState, wanted: list[ReplicaRecord], output: bool) -> Wait | None:
+    """The most telling thing about the replicas that are not ready."""
+    found, unready = None, [replica for replica in wanted if not replica.ready]
+    for replica in unready:
+        report = state.report_of(replica)
+        if failure := lasting_failure(state, replica):
+            return Wait(f"replica {replica.id} {_told(failure, output)}", True)
+        if report and report.failure and report.phase != "unhealthy":
+            found = Wait(f"replica {replica.id} {_told(report.failure, output)}")
+        elif found is None and state.silent(replica.node):
+            found = Wait(f"node {replica.node} is silent")
+        elif found is None and report and report.phase == "unhealthy":
+            found = Wait(f"replica {replica.id} fails its health check")
+    return stranded(state, unready) or found
+
+
+def app_wait(
+    state: ClusterState,
+    name: str,
+    slowest: tuple[int, str] | None = None,
+    *,
+    with_output: bool = False,
+) -> Wait | None:
+    view, replicas = state.app_views[name], state.replicas_of(name)
+    if name not in state.apps:
+        departure = state.departures.get(f"app/{name}")
+        lag = _lag(state, departure.position or 0, slowest) if departure else None
+        return lag or stranded(state, replicas) or Wait("its replicas are leaving")
+    wait = view.wait or _lag(state, view.position, slowest)
+    wanted = [replica for replica in replicas if replica.stage == "wanted"]
+    if wait and (trouble := _trouble(state, wanted, with_output)):
+        return Wait(f"{wait.reason}; {trouble.reason}", wait.blocked or trouble.blocked)
+    return wait
+
+
+def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> AppState:
+    wait = state.app_views[app.name].wait
+    failing = any(not replica.ready and lasting_failure(state, replica) for replica in wanted)
+    ready = sum(replica.ready for replica in wanted)
+    if state.cluster.shutdown in ("replicas", "done"):
+        return "STOPPED"
+    if wait is None:
+        if app.count == 0 and app.spec.targets is None:
+            return "STOPPED" if app.spec.replicas == 0 else "IDLE"
+        return "CANARY" if app.in_canary else "RUNNING"
+    if failing and not ready:
+        return "FAILED"
+    if not wanted and app.count and app.name in state.apps_awaiting_capacity:
+        return "PENDING"
+    broken = any(replica.served and not replica.ready for replica in wanted)
+    lacking = ready < app.count and (failing or broken or wait.blocked)
+    return "DEGRADED" if lacking and not app.rolling else "DEPLOYING"
+
+
+def _revisions(
+    state: ClusterState, app: AppRecord, replicas: list[ReplicaRecord]
+) -> dict[int, RevisionStatus]:
+    def role(number: int) -> Literal["stable", "new", "canary", "old"]:
+        if number == app.stable:
+            return "stable"
+        return "old" if number != app.current else "canary" if app.in_canary else "new"
+
+    counts = state.app_views[app.name].revisions
+    numbers = {app.current, app.stable or app.current, *(each.revision for each in replicas)}
+    return {
+        number: RevisionStatus(
+            role=role(number),
+            replicas=sum(each.revision == number and each.ready for each in replicas),
+            **dict(counts.get(number, Counts())),
+        )
+        for number in sorted(numbers)
+    }
+
+
+def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
+    notes = unsupported(state, app.spec)
+    if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:
+        notes.append(f"all replicas share node {nodes.pop()}, so the app cannot outlive that node")
+    return notes
+
+
+def app_status(
+    state: ClusterState, name: str, slowest: tuple[int, str] | None, *, with_output: bool
+) -> AppStatus:
+    app, view = state.apps.get(name), state.app_views[name]
+    running, replicas = view.running(), state.replicas_of(name)
+    shown = {r.id: _replica(state, r, running.get(r.id, 0), with_output) for r in replicas}
+    wait = app_wait(state, name, slowest, with_output=with_output)
+    message, blocked = (wait.reason, wait.blocked) if wait else ("", False)
+    if app is None:
+        return AppStatus(state="DELETING", replicas=shown, message=message, blocked=blocked)
+
+    wanted = [replica for replica in replicas if replica.stage == "wanted"]
+    if app.failed:
+        told = _told(app.failed.failure, with_output)
+        message = f"revision {app.failed.number} was rolled back, as it {told}"
+    elif app.in_canary and not wait:
+        message = (
+            f"revision {app.current} gets {app.spec.canary:g}% of requests "
+            "until `towpath promote` or `towpath rollback`"
+        )
+    return AppStatus(
+        state=_state(state, app, wanted),
+        message=message,
+        settled=wait is None,
+        blocked=blocked,
+        replicas=shown,
+        desired=app.count,
+        route=app.spec.route_prefix(name) if "http" in app.protocols else None,
+        hosts=app.spec.hosts,
+        revision=app.current,
+        failed_revision=app.failed.number if app.failed else None,
+        revisions=_revisions(state, app, replicas),
+        home=app.homes[0] if app.homes else None,
+        running=sum(running.values()),
+        waiting=view.waiting,
+        requests=view.total.requests,
+        errors=view.total.errors,
+        notes=_notes(state, app, wanted),
+    )

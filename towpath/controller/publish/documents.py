@@ -1,0 +1,182 @@
+"""What is published, drawn from the records."""
+
+from typing import Any
+
+from towpath.config.app import Autoscaling, Protocol
+from towpath.config.units import split_address
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
+from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
+from towpath.wire.status import ProxyState
+from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
+
+Document = dict[str, Any]
+
+PROTOCOLS: tuple[Protocol, ...] = ("http", "grpc")
+LISTENERS = ("http", "grpc", "https", "grpcs")
+DEFAULT_BUSY_AT = 4
+RESTART_HOLD_S = 5.0
+"""How long a request waits when the only replicas have crashed once and are starting again."""
+WAKE_S = 5.0
+"""A request waits this much beyond `start_timeout`. The start that it causes begins after it, and
+the outcome, a target or the cause of a failure, has yet to reach its proxy."""
+
+
+def peer(node: NodeRecord) -> Peer:
+    facts = node.facts
+    return Peer(
+        node=node.name,
+        ip=facts.address,
+        zone=facts.zone,
+        agent_port=facts.agent_port,
+        peer_port=facts.peer_port if node.runs_proxy else None,
+        can_pin=node.proxy is ProxyState.HEALTHY and facts.proxy == "haproxy" and not node.lost,
+    )
+
+
+def public_endpoint(node: NodeRecord, listener: str) -> Document | None:
+    facts = node.facts
+    if node.proxy is not ProxyState.HEALTHY or listener not in facts.public_ports:
+        return None
+    ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
+    port = facts.public_ports[listener]
+    return Endpoint(ip=ip, port=port, node=node.name, zone=facts.zone).document()
+
+
+def assignment(state: ClusterState, node: NodeRecord) -> Document:
+    mode: ProxyMode = "drain" if node.proxy is ProxyState.DRAINING else "serve"
+    there = state.replicas_on(node.name)
+    return Assignment(
+        settings=state.settings,
+        keys=state.cluster.keys,
+        token_hashes=sorted(token.digest for token in state.tokens.values()),
+        logging=state.cluster.logging,
+        proxy=mode if node.runs_proxy else "off",
+        proxy_restarts=node.proxy_restarts + node.proxy_reloads,
+        run={each.id: _order(state, each) for each in there if each.stage == "wanted"},
+        stop=sorted(each.id for each in there if each.stage == "stopping"),
+    ).document()
+
+
+def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
+    app = state.apps[replica.app]
+    return ReplicaOrder(
+        app=app.name,
+        revision=replica.revision,
+        run=app.run(replica.revision),
+        ports=replica.ports,
+        gpus=replica.gpus,
+        info=app.spec.info if "http" in replica.ports else None,
+        start_timeout_s=app.spec.start_timeout,
+        unhealthy_after_s=app.spec.unhealthy_after,
+        stop_timeout_s=app.spec.stop_timeout,
+    )
+
+
+def groups(state: ClusterState, name: str) -> dict[str, Document | None]:
+    """Both of an app's possible groups, with None for one that it does not have."""
+    app = state.apps.get(name)
+    return {
+        group_key(name, protocol): _group(state, app, protocol)
+        if app and protocol in app.protocols
+        else None
+        for protocol in PROTOCOLS
+    }
+
+
+def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
+    spec, limit = app.spec, app.spec.max_ongoing_requests
+    targets = _static_targets(app, protocol) | _replica_targets(state, app, protocol)
+    hold_s, unavailable = _without_target(state, app, bool(targets))
+    homes = [peer(state.nodes[node]) for node in app.homes if node in state.nodes]
+    balanced = spec.balance == "least_requests"
+    group = TargetGroup(
+        app_name=app.name,
+        protocol=protocol,
+        route_prefix=spec.route_prefix(app.name),
+        targets={},
+        hosts=spec.hosts or None,
+        strip_prefix=spec.strip_prefix,
+        balance=spec.balance,
+        busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
+        max_ongoing_requests=limit,
+        max_queued_requests=spec.max_queued_requests,
+        canary=Canary(revision=app.current, percent=spec.canary)
+        if app.in_canary and spec.canary
+        else None,
+        homes=homes or None,
+        home_term=app.home_term if homes else None,
+        hold_s=hold_s,
+        unavailable=unavailable,
+    )
+    return group.document() | {"targets": targets}
+
+
+def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
+    """Those of the stable revision serve on until replicas have taken over from them."""
+    revision = app.current if app.spec.targets is not None else app.stable
+    if revision is None or (revision != app.current and app.count == 0):
+        return {}
+    run = app.run(revision)
+    endpoints = map(split_address, run.targets or []) if protocol in run.protocols else ()
+    limit = app.spec.max_ongoing_requests
+    return {
+        f"{ip}:{port}": Target(ip=ip, port=port, max_ongoing_requests=limit).document()
+        for ip, port in endpoints
+    }
+
+
+def _replica_targets(
+    state: ClusterState, app: AppRecord, protocol: Protocol
+) -> dict[str, Document]:
+    """A target is drawn anew only when its sources change, so one change among many is cheap."""
+    view, limit = state.app_views[app.name], app.spec.max_ongoing_requests
+    before, rendered = view.rendered.get(protocol, {}), {}
+    for replica in state.replicas_of(app.name):
+        if replica.ready and protocol in replica.ports:
+            zone, stats = state.nodes[replica.node].facts.zone, view.stats.get(replica.id)
+            sources, last = (replica, zone, limit, stats), before.get(replica.id)
+            if last is None or last[0] != sources:
+                target = Target(
+                    ip=replica.ip,
+                    port=replica.ports[protocol],
+                    node=replica.node,
+                    zone=zone,
+                    revision=replica.revision,
+                    max_ongoing_requests=limit,
+                    model_ids=replica.info.model_ids if replica.info else None,
+                    metadata=replica.info.metadata if replica.info else None,
+                    stats=stats,
+                )
+                last = sources, target.document()
+            rendered[replica.id] = last
+    view.rendered[protocol] = rendered
+    return {name: document for name, (_, document) in rendered.items()}
+
+
+def _without_target(
+    state: ClusterState, app: AppRecord, served: bool
+) -> tuple[float | None, str | None]:
+    """How long a request waits for a target, and what its 503 says if none comes."""
+    spec, wait = app.spec, state.app_views[app.name].wait
+    wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
+    hold_s = spec.start_timeout + WAKE_S if wakes else None
+    if served:
+        return hold_s or (state.settings.queue_timeout if spec.max_ongoing_requests else None), None
+    wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
+    reports = [state.report_of(replica) for replica in wanted]
+    failures = [
+        report.failure
+        for report in reports
+        if report and report.failure and (report.failures > 1 or report.failure.timed_out)
+    ]
+    if failures and len(failures) == len(wanted) and not app.rolling:
+        cause = " ".join(failures[0].cause.encode("ascii", "replace").decode().split())
+        return None, f"the app cannot start: it {cause[:200]}"
+    if not wanted and wait and wait.blocked:
+        return None, "no node has room for the app"
+    if not wanted and not wakes and app.count == 0:
+        return None, "the app has no replicas"
+    if any(replica.served for replica in wanted):
+        return hold_s or RESTART_HOLD_S, "no replica of the app is healthy"
+    return hold_s, "the app is starting"

@@ -1,0 +1,142 @@
+"""The status of nodes and of the whole cluster."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+from towpath.config.units import join_address
+from towpath.controller.nodes.confirm import may_route, slowest
+from towpath.controller.nodes.proxies import why_unwanted
+from towpath.controller.nodes.shutdown import proxies_left
+from towpath.controller.publish.app_status import app_status, app_wait, stranded
+from towpath.controller.state.cluster_state import ClusterState, Wait
+from towpath.controller.state.records import NodeRecord
+from towpath.wire.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
+
+_CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", "done": "SHUT_DOWN"}
+
+
+def _replicas_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
+    there = state.replicas_on(node.name)
+    if not there:
+        return None
+    for app in sorted({replica.app for replica in there if replica.stage == "wanted"}):
+        if (wait := app_wait(state, app)) and wait.blocked:
+            return Wait(f"app {app}: {wait.reason}", True)
+    return stranded(state, there) or Wait(f"replicas that have yet to leave it: {len(there)}")
+
+
+def _proxy_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
+    view, unwanted = state.node_views[node.name], why_unwanted(state, node)
+    if unwanted and not may_route(state, node):
+        if view.report or node.lost:
+            return None
+        return Wait("it has yet to report", state.overdue(node.name))
+    if unwanted and state.silent(node.name):
+        return Wait("its agent does not report, and its proxy may run", state.overdue(node.name))
+    if not unwanted and node.proxy is ProxyState.HEALTHY:
+        return Wait("its proxy has yet to stop draining") if view.proxy.draining else None
+    if view.proxy.error:
+        return Wait(view.proxy.error, True)
+    return view.wait or Wait(f"its proxy has yet to {'stop' if unwanted else 'become healthy'}")
+
+
+def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStatus:
+    view, facts = state.node_views[node.name], node.facts
+    wait = (_replicas_wait(state, node) if node.draining else None) or _proxy_wait(state, node)
+    shown: NodeState = "ALIVE"
+    if node.draining:
+        shown = "DRAINING" if wait else "DRAINED"
+    elif state.silent(node.name):
+        shown = "LOST" if node.lost else "SILENT"
+        wait = Wait("its agent does not report", state.overdue(node.name))
+    parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
+    if ports_blocked and node.lost:
+        parts.append(f"it holds back {ports_blocked} ports until it returns or is forgotten")
+    return NodeStatus(
+        state=shown,
+        message="; ".join(dict.fromkeys(part for part in parts if isinstance(part, str))),
+        settled=wait is None,
+        blocked=bool(wait and wait.blocked),
+        address=facts.address,
+        zone=facts.zone,
+        labels=facts.labels,
+        gpus=facts.gpus,
+        replicas=state.count_on(node.name),
+        proxy=ProxyStatus(
+            state=node.proxy or "DISABLED",
+            pid=view.proxy.pid,
+            reloads=view.proxy.reloads,
+            restarts=node.proxy_restarts,
+            kind=facts.proxy,
+            listeners={
+                name: join_address(facts.public_ip, port)
+                for name, port in facts.public_ports.items()
+            },
+        ),
+    )
+
+
+def _shutdown_wait(state: ClusterState) -> Wait | None:
+    if state.cluster.shutdown == "proxies" and (left := proxies_left(state)):
+        wait = _proxy_wait(state, state.nodes[left[0]]) or Wait("its proxy has yet to stop")
+        return Wait(f"node {left[0]}: {wait.reason}", wait.blocked)
+    if state.cluster.shutdown in ("proxies", "replicas"):
+        stopping = Wait(f"replicas that have yet to stop: {len(state.replicas)}")
+        return stranded(state, state.replicas.values()) or stopping
+    return None
+
+
+def _none_serves(state: ClusterState) -> tuple[int, str] | None:
+    """A node that lacks every change, if proxies are wanted and not one of them runs."""
+    first = None
+    for name, node in state.nodes.items():
+        if node.runs_proxy and not node.lost:
+            if state.node_views[name].proxy.pid:
+                return None
+            first = first or (-1, name)
+    return first
+
+
+def _ports_blocked(state: ClusterState) -> Mapping[str | None, int]:
+    departures = (state.departures.get(released.path) for released in state.released_ports.values())
+    return Counter(departure.blocked_by for departure in departures if departure)
+
+
+def status(
+    state: ClusterState,
+    apps: Collection[str] = (),
+    nodes: Collection[str] = (),
+    *,
+    with_output: bool,
+) -> Status:
+    """Of everything, or of only the named apps and nodes."""
+    present = state.apps.keys() | state.app_views.keys()
+    if not apps and not nodes:
+        apps, nodes = present, state.nodes
+    behind, held = _none_serves(state) or slowest(state), _ports_blocked(state) if nodes else {}
+    wait = _shutdown_wait(state)
+    notes = []
+    if state.suspicious_since is not None:
+        notes.append("most nodes fell silent at once, so nothing is moved; check this controller")
+    if state.cluster.shutdown == "done":
+        notes.append("the cluster is shut down; `towpath resume` or an apply starts it again")
+        if lost := sorted(name for name, node in state.nodes.items() if node.lost):
+            notes.append(f"lost nodes could not be told: {', '.join(lost[:10])}")
+    return Status(
+        cluster=state.cluster.id,
+        state=_CLUSTER_STATES.get(state.cluster.shutdown) or "SHUTTING_DOWN",
+        time=round(state.wall, 3),
+        message=wait.reason if wait else "",
+        settled=wait is None,
+        blocked=bool(wait and wait.blocked),
+        apps={
+            name: app_status(state, name, behind, with_output=with_output)
+            for name in sorted(present.intersection(apps))
+        },
+        nodes={
+            name: _node(state, state.nodes[name], held.get(name, 0))
+            for name in sorted(state.nodes.keys() & set(nodes))
+        },
+        notes=notes,
+    )

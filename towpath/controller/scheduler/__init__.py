@@ -1,0 +1,1 @@
+"""Chooses the node and devices for each new replica."""

@@ -1,0 +1,235 @@
+"""All that a leader knows: the stored records, and what it has seen since it began to lead.
+
+No time is stored. A new leader starts every timer afresh, which only ever makes it wait longer.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from pydantic import JsonValue, ValidationError
+
+from towpath.config.settings import ClusterSettings
+from towpath.controller.apps.autoscale import Autoscaler
+from towpath.controller.refusals import Invalid
+from towpath.controller.state.agenda import Agenda, Topic
+from towpath.controller.state.records import EventRecord, Record, ReplicaRecord
+from towpath.controller.state.tables import Tables
+from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
+
+MAX_EVENTS = 1000
+MAX_STEP_GAP_S = 1.0
+"""The longest that a running controller goes without telling `ClusterState` the time."""
+
+Check = Literal["ready", "answered", "refused", "silent"]
+Measure = Literal["replica_start", "proxy_shutdown"]
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Why something has not happened yet."""
+
+    reason: str
+    blocked: bool = False
+
+
+@dataclass
+class NodeView:
+    seen_at: float
+    proxy_since: float
+    report: Report | None = None
+    applied: int = -1
+    """The position of TARGET_GROUPS that its proxy has; -1 for one from before this leader."""
+    saved: int = -1
+    busy: frozenset[str] = frozenset()
+    known: frozenset[str] = frozenset()
+    check: Check | None = None
+    failed_checks: int = 0
+    replicas_answer: bool = True
+    """For a node without a proxy: a replica's port still accepted when last tried."""
+    wait: Wait | None = None
+
+    @property
+    def proxy(self) -> ProxyReport:
+        return self.report.proxy if self.report else ProxyReport(idle=False)
+
+
+@dataclass
+class AppView:
+    position: int = 0
+    """Of TARGET_GROUPS, when this app's last change was published."""
+    wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
+    changed_replicas: set[str] = field(default_factory=set)
+    """Replicas whose report, node or spec has changed since the last look at the app."""
+    traffic: dict[str, AppTraffic] = field(default_factory=dict)
+    """By node."""
+    total: Counts = field(default_factory=Counts)
+    revisions: dict[int, Counts] = field(default_factory=dict)
+    autoscaler: Autoscaler | None = None
+    woken: bool = False
+    home_term: int = 0
+    """The highest that any node has reported."""
+    may_be_uneven: bool = True
+    stats: dict[str, dict[str, JsonValue]] = field(default_factory=dict)
+    """As published, by replica."""
+    stats_at: float = float("-inf")
+    start_s: float | None = None
+    rendered: dict[str, dict[str, tuple[object, dict[str, Any]]]] = field(default_factory=dict)
+    """By protocol and replica: what its target was drawn from, and the result."""
+
+    @property
+    def waiting(self) -> int:
+        return sum(traffic.waiting for traffic in self.traffic.values())
+
+    def touch(self, now: float) -> None:
+        """The app's idle time begins no sooner than this."""
+        if self.autoscaler:
+            self.autoscaler = replace(self.autoscaler, active_at=now)
+
+    def running(self) -> dict[str, int]:
+        counts: dict[str, int] = defaultdict(int)
+        for traffic in self.traffic.values():
+            for target, count in traffic.running.items():
+                counts[target] += count
+        return dict(counts)
+
+
+@dataclass
+class Departure:
+    """Something that is leaving TARGET_GROUPS."""
+
+    since: float
+    topic: Topic
+    position: int | None = None
+    """One that is certain to be without it. None until this step has been published."""
+    blocked_by: str | None = None
+
+
+class ClusterState(Tables):
+    def __init__(
+        self, records: Iterable[Record], settings: ClusterSettings, now: float, wall: float
+    ) -> None:
+        super().__init__(records)
+        self.settings, self.now, self.wall = settings, now, wall
+        self.silent_after_s = 2.5 * settings.report_interval
+        self.agenda = Agenda()
+        self.node_views: defaultdict[str, NodeView] = defaultdict(
+            lambda: NodeView(self.now, self.now)
+        )
+        self.app_views: defaultdict[str, AppView] = defaultdict(AppView)
+        self.placed_at: dict[str, float] = {}
+        self.healthy_since: dict[str, tuple[float, int]] = {}
+        """By replica, with its count of restarts then."""
+        self.departures: dict[str, Departure] = {}
+        self.unpublished_departures: list[str] = []
+        self.apps_awaiting_capacity: set[str] = set()
+        """Apps that wait for room."""
+        self.open_nodes: dict[frozenset[tuple[str, str]], dict[str, list[str]]] = {}
+        """By labels. It holds for one batch of the agenda, as a look at an app changes no node."""
+        self.groups_to_republish: set[str] = set()
+        """Apps whose groups may differ though no record does."""
+        self.listening_since = now
+        self.suspicious_since: float | None = None
+        self.measurements: list[tuple[Measure, float]] = []
+        self._last_event = max((event.sequence for event in self.events.values()), default=0)
+        self._made = 0
+
+    def advance(self, now: float, wall: float) -> None:
+        if now - self.now > MAX_STEP_GAP_S + self.settings.report_interval:
+            # This process was paused, so the silence was its own, and its checks are old.
+            self.listening_since = now
+            for view in self.node_views.values():
+                view.failed_checks = 0
+        self.now, self.wall = now, wall
+        self.agenda.advance(now)
+
+    def silence(self, node: str) -> float:
+        return self.now - max(self.node_views[node].seen_at, self.listening_since)
+
+    def silent(self, node: str) -> bool:
+        """It has missed two reports."""
+        return self.nodes[node].lost or self.silence(node) > self.silent_after_s
+
+    def heard(self, node: str) -> bool:
+        """Its last report is recent. A pause excuses a silence, but makes no old report new."""
+        view = self.node_views[node]
+        recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
+        return recent and not self.nodes[node].lost
+
+    def overdue(self, node: str) -> bool:
+        """It is lost, or would be if this controller did not suspect itself."""
+        return self.nodes[node].lost or self.silence(node) >= self.settings.node_timeout
+
+    def put_checked(self, record: Record) -> None:
+        """For values from outside. A record that cannot be read back would stop the next leader."""
+        try:
+            record.model_validate_json(record.text())
+        except ValidationError as error:
+            name = error.errors()[0]["loc"][-1]
+            raise Invalid(
+                f"The {name} of {record.key} is too large or too precise to store; round it."
+            ) from None
+        self.put(record)
+
+    def report_of(self, replica: ReplicaRecord) -> ReplicaReport | None:
+        report = self.node_views[replica.node].report
+        return report.replicas.get(replica.id) if report else None
+
+    def departure(self, key: str, topic: Topic) -> Departure:
+        if key not in self.departures:
+            self.departures[key] = Departure(self.now, topic)
+            self.unpublished_departures.append(key)
+        return self.departures[key]
+
+    def review(self, replicas: Iterable[ReplicaRecord]) -> None:
+        """Put their apps on the agenda, and have these replicas compared with their reports."""
+        for replica in replicas:
+            self.app_views[replica.app].changed_replicas.add(replica.id)
+            self.agenda.add("app", replica.app)
+
+    def capacity_changed(self) -> None:
+        for app in sorted(self.apps_awaiting_capacity):
+            self.agenda.add("app", app)
+        self.apps_awaiting_capacity.clear()
+
+    def forget_traffic(self, node: str) -> None:
+        for app, view in self.app_views.items():
+            if view.traffic.pop(node, None):
+                self.agenda.add("app", app)
+
+    def new_replica_id(self, app: str) -> str:
+        while True:
+            self._made += 1
+            suffix = hashlib.sha256(f"{self.cluster.term}/{self._made}".encode()).hexdigest()[:6]
+            if (name := f"{app[:56]}-{suffix}") not in self.replicas:
+                return name
+
+    def note(
+        self,
+        action: str,
+        reason: str,
+        *,
+        app: str | None = None,
+        node: str | None = None,
+        replica: ReplicaRecord | None = None,
+    ) -> None:
+        """Add a decision to the history of events."""
+        self._last_event += 1
+        self.put(
+            EventRecord(
+                sequence=self._last_event,
+                time=round(self.wall, 3),
+                action=action,
+                reason=reason,
+                app=replica.app if replica else app,
+                node=replica.node if replica else node,
+                replica=replica.id if replica else None,
+            )
+        )
+
+    def trim_events(self) -> None:
+        if len(self.events) > MAX_EVENTS:
+            for key in sorted(self.events, key=int)[:-MAX_EVENTS]:
+                self.drop(self.events[key])

@@ -1,0 +1,257 @@
+"""What the controller stores. Each record is one JSON text under `TABLE/key`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import ValidationError
+
+from towpath.config.app import AppSpec, Autoscaling, Protocol, RunSpec
+from towpath.config.units import join_address
+from towpath.wire.assignment import ClusterKeys, Logging
+from towpath.wire.base import Wire
+from towpath.wire.report import Failure, NodeFacts
+from towpath.wire.status import Event, ProxyState, Revision, Role
+from towpath.wire.targets import ReplicaInfo
+
+FORMAT = 1
+
+
+class UnreadableRecords(Exception):
+    """Records are damaged, or come from a later release."""
+
+
+class Record(Wire):
+    TABLE: ClassVar[str]
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def path(self) -> str:
+        return f"{self.TABLE}/{self.key}"
+
+    def but(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+
+class ClusterRecord(Record):
+    TABLE = "cluster"
+
+    format: int = FORMAT
+    id: str
+    term: int
+    """Rises with each leader. It follows the wall clock, so a restored backup cannot lower it."""
+    keys: ClusterKeys
+    logging: Logging = Logging()
+    shutdown: Literal["no", "proxies", "replicas", "done"] = "no"
+    """What a shutdown is stopping now."""
+    restored: bool = False
+    """The records come from a backup, and nodes have yet to say what really runs."""
+    shut_down_at: float = 0
+    """A controller that starts later than this brings the cluster back."""
+
+    @property
+    def key(self) -> str:
+        return "self"
+
+
+class TokenRecord(Record):
+    TABLE = "token"
+    ID_LENGTH: ClassVar[int] = 12
+
+    digest: str
+    role: Role
+    created_at: float
+
+    @property
+    def key(self) -> str:
+        return self.digest[: self.ID_LENGTH]
+
+
+class FailedRevision(Wire):
+    number: int
+    failure: Failure
+
+
+class AppRecord(Record):
+    TABLE = "app"
+
+    name: str
+    spec: AppSpec
+    """Its run fields are those of the current revision."""
+    revisions: list[Revision]
+    current: int
+    stable: int | None = None
+    """The revision to fall back to."""
+    promoted: bool = False
+    """The current revision is not held as a canary."""
+    failed: FailedRevision | None = None
+    scaled: int = 1
+    """The autoscaler's count."""
+    homes: list[str] = []
+    home_term: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    def run(self, revision: int) -> RunSpec:
+        return next(kept.run for kept in self.revisions if kept.number == revision)
+
+    @property
+    def rolling(self) -> bool:
+        return self.stable not in (None, self.current)
+
+    @property
+    def in_canary(self) -> bool:
+        return self.rolling and self.spec.canary is not None and not self.promoted
+
+    @property
+    def count(self) -> int:
+        replicas = self.spec.replicas
+        if self.spec.targets is not None:
+            return 0
+        if isinstance(replicas, Autoscaling):
+            return min(max(self.scaled, replicas.min), replicas.max)
+        return replicas
+
+    @property
+    def protocols(self) -> list[Protocol]:
+        """A protocol that the new revision drops is served until the rollout ends."""
+        return sorted({*self.spec.protocols, *self.run(self.stable or self.current).protocols})
+
+    @property
+    def claims(self) -> list[str]:
+        spec, protocols = self.spec, self.protocols
+        if protocols != spec.protocols:
+            spec = spec.model_copy(update={"protocols": protocols})
+        return spec.claims(self.name)
+
+
+class ReplicaRecord(Record):
+    TABLE = "replica"
+
+    id: str
+    app: str
+    revision: int
+    node: str
+    ip: str
+    ports: dict[Protocol, int]
+    gpus: list[str] = []
+    gpu_share: float = 1
+    """Of each of its GPUs."""
+    cpus: float = 0
+    memory: int = 0
+    stage: Literal["wanted", "draining", "stopping"] = "wanted"
+    ready: bool = False
+    """It is published as a target."""
+    served: bool = False
+    """It has been published, so a proxy may know it."""
+    moving: bool = False
+    """It is to be replaced on a node where the app has fewer."""
+    drain_timeout_s: float = 300
+    taken_port: int | None = None
+    info: ReplicaInfo | None = None
+    """Without stats, which are never stored."""
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+    @property
+    def addresses(self) -> list[str]:
+        return [join_address(self.ip, port) for port in self.ports.values()]
+
+
+class NodeRecord(Record):
+    TABLE = "node"
+
+    name: str
+    facts: NodeFacts
+    lost: bool = False
+    draining: bool = False
+    proxy: ProxyState | None = None
+    proxy_restarts: int = 0
+    proxy_reloads: int = 0
+    """Those that an operator asked for."""
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def runs_proxy(self) -> bool:
+        return self.proxy not in (None, ProxyState.DRAINED)
+
+    @property
+    def peer_address(self) -> str:
+        return join_address(self.facts.address, self.facts.peer_port)
+
+
+class ReleasedPort(Record):
+    """A port that no replica has, and that cannot be given out yet."""
+
+    TABLE = "port"
+
+    ip: str
+    port: int
+    published: bool
+    blocked: bool = False
+    """A stranger was found listening on it."""
+
+    @property
+    def key(self) -> str:
+        return join_address(self.ip, self.port)
+
+
+class EventRecord(Record, Event):
+    TABLE = "event"
+
+    @property
+    def key(self) -> str:
+        return str(self.sequence)
+
+
+_KINDS: dict[str, type[Record]] = {
+    kind.TABLE: kind
+    for kind in (
+        ClusterRecord,
+        TokenRecord,
+        AppRecord,
+        ReplicaRecord,
+        NodeRecord,
+        ReleasedPort,
+        EventRecord,
+    )
+}
+
+
+class _Versioned(Wire):
+    format: int
+
+
+def parse_records(texts: Mapping[str, str]) -> list[Record]:
+    """Every record, or an error: a part is never taken for the whole."""
+    path = f"{ClusterRecord.TABLE}/self"
+    records: list[Record] = []
+    try:
+        if texts and (found := _Versioned.model_validate_json(texts[path]).format) > FORMAT:
+            raise UnreadableRecords(
+                f"it has format {found} and this release reads up to {FORMAT}; upgrade Towpath"
+            )
+        for path, text in texts.items():
+            records.append(_KINDS[path.partition("/")[0]].model_validate_json(text))
+        nodes = {record.name for record in records if isinstance(record, NodeRecord)}
+        for record in records:
+            if isinstance(record, ReplicaRecord) and record.node not in nodes:
+                path = f"{NodeRecord.TABLE}/{record.node}"
+                raise KeyError(path)
+    except (KeyError, ValidationError) as error:
+        raise UnreadableRecords(
+            f"its record {path!r} is damaged or missing; restore from a good backup"
+        ) from error
+    return records

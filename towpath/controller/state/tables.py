@@ -1,0 +1,162 @@
+"""The stored records in memory: indexed, and with a journal of what is not yet durable."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from towpath.controller.state.records import (
+    AppRecord,
+    ClusterRecord,
+    EventRecord,
+    NodeRecord,
+    Record,
+    ReleasedPort,
+    ReplicaRecord,
+    TokenRecord,
+)
+
+Edit = tuple[Record | None, Record | None]
+"""A record before and after."""
+
+
+class Index(defaultdict[str, dict[str, Any]]):
+    def __init__(self) -> None:
+        super().__init__(dict)
+
+    def discard(self, group: str, record: Record) -> None:
+        del self[group][record.key]
+        if not self[group]:
+            del self[group]
+
+
+class Ports(defaultdict[str, list[int]]):
+    """Lists, as a stray replica may have the same port as another."""
+
+    def __init__(self) -> None:
+        super().__init__(list)
+
+    def discard(self, place: str, replica: ReplicaRecord) -> None:
+        for port in replica.ports.values():
+            self[place].remove(port)
+        if not self[place]:
+            del self[place]
+
+
+class Tables:
+    cluster: ClusterRecord
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.apps: dict[str, AppRecord] = {}
+        self.replicas: dict[str, ReplicaRecord] = {}
+        self.nodes: dict[str, NodeRecord] = {}
+        self.tokens: dict[str, TokenRecord] = {}
+        self.events: dict[str, EventRecord] = {}
+        self.released_ports: dict[str, ReleasedPort] = {}
+        self.claims: dict[str, set[str]] = {}
+        """Apps by host and route. There are two only in the middle of an apply."""
+        self._tables: dict[str, dict[str, Any]] = {
+            ClusterRecord.TABLE: {},
+            AppRecord.TABLE: self.apps,
+            ReplicaRecord.TABLE: self.replicas,
+            NodeRecord.TABLE: self.nodes,
+            TokenRecord.TABLE: self.tokens,
+            EventRecord.TABLE: self.events,
+            ReleasedPort.TABLE: self.released_ports,
+        }
+        self._of_app, self._on_node, self._released_at = Index(), Index(), Index()
+        self._ports_on, self._ports_at = Ports(), Ports()
+        self.journal: list[Edit] = []
+        for record in records:
+            self._swap(None, record)
+
+    def replicas_of(self, app: str) -> list[ReplicaRecord]:
+        return list(self._of_app.get(app, {}).values())
+
+    def replicas_on(self, node: str) -> list[ReplicaRecord]:
+        return list(self._on_node.get(node, {}).values())
+
+    def ports_used(self, node: NodeRecord) -> set[int]:
+        """By its replicas, and by those of a node that had its address before."""
+        return {*self._ports_on.get(node.name, ()), *self._ports_at.get(node.facts.address, ())}
+
+    def count_on(self, node: str) -> int:
+        return len(self._on_node.get(node, ()))
+
+    def released_ports_at(self, ip: str) -> list[ReleasedPort]:
+        return list(self._released_at.get(ip, {}).values())
+
+    def records(self) -> list[Record]:
+        return [record for table in self._tables.values() for record in table.values()]
+
+    def put(self, record: Record) -> None:
+        old = self._tables[record.TABLE].get(record.key)
+        if old != record:
+            self._edit(old, record)
+
+    def drop(self, record: Record) -> None:
+        self._edit(self._tables[record.TABLE][record.key], None)
+
+    def undo(self, keep: int = 0) -> None:
+        """Take back all but the first `keep` edits of the journal."""
+        while len(self.journal) > keep:
+            old, new = self.journal.pop()
+            self._swap(new, old)
+
+    def net_edits(self) -> dict[str, Edit]:
+        """The journal by path, less what cancels out."""
+        edits: dict[str, Edit] = {}
+        for old, new in self.journal:
+            path = (new or old).path  # type: ignore[union-attr]  # One of them is a record.
+            if path not in edits:
+                edits[path] = (old, new)
+            elif (first := edits[path][0]) == new:
+                del edits[path]
+            else:
+                edits[path] = (first, new)
+        return edits
+
+    def writes(self) -> dict[str, str | None]:
+        return {path: new.text() if new else None for path, (_, new) in self.net_edits().items()}
+
+    def _edit(self, old: Record | None, new: Record | None) -> None:
+        self.journal.append((old, new))
+        self._swap(old, new)
+
+    def _swap(self, old: Record | None, new: Record | None) -> None:
+        if old is not None:
+            self._unindex(old)
+            if new is None:
+                del self._tables[old.TABLE][old.key]
+        if new is not None:
+            self._tables[new.TABLE][new.key] = new
+            self._index(new)
+
+    def _index(self, record: Record) -> None:
+        match record:
+            case ReplicaRecord():
+                self._of_app[record.app][record.id] = record
+                self._on_node[record.node][record.id] = record
+                self._ports_on[record.node].extend(record.ports.values())
+                self._ports_at[record.ip].extend(record.ports.values())
+            case ReleasedPort():
+                self._released_at[record.ip][record.key] = record
+            case AppRecord():
+                for claim in record.claims:
+                    self.claims.setdefault(claim, set()).add(record.name)
+            case ClusterRecord():
+                self.cluster = record
+
+    def _unindex(self, record: Record) -> None:
+        match record:
+            case ReplicaRecord():
+                self._of_app.discard(record.app, record)
+                self._on_node.discard(record.node, record)
+                self._ports_on.discard(record.node, record)
+                self._ports_at.discard(record.ip, record)
+            case ReleasedPort():
+                self._released_at.discard(record.ip, record)
+            case AppRecord():
+                for claim in record.claims:
+                    self.claims[claim].discard(record.name)
+                    if not self.claims[claim]:
+                        del self.claims[claim]
