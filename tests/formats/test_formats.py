@@ -13,7 +13,7 @@ import pytest
 from tests.harness import web
 from tests.harness.etcd import Etcd
 from towpath.agent import state
-from towpath.agent.replicas import record
+from towpath.agent.replicas import saved as saved_replica
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
@@ -60,6 +60,6 @@ def test_an_agents_files_open(samples):
     saved = state.load(samples / "agent.json")
     assert saved.groups["web/http"]["targets"].keys() == saved.assignment.run.keys()
     assert (saved.identity.node, len(saved.assignment.run)) == ("n1", 2)
-    replica = record.load(samples / "replica.json")
+    replica = saved_replica.load(samples / "replica.json")
     assert (replica.order.app, replica.phase) == ("web", "healthy")
     assert replica.order in saved.assignment.run.values()

@@ -1,5 +1,10 @@
-"""Private. This node's replicas: started, adopted, checked, logged and stopped."""
+"""Runs this node's replicas: starts, adopts, checks, logs, restarts and stops them.
 
-from towpath.agent.replicas.roster import Replicas
+The controller decides which replicas a node has, and the rest of the agent decides where requests
+go. `supervisor.py` compares the assignment with what runs, and `replica.py` looks after one
+replica. A *run* is one execution of a replica's command; a restart begins a new run.
+"""
+
+from towpath.agent.replicas.supervisor import Replicas
 
 __all__ = ["Replicas"]

@@ -8,7 +8,7 @@ from towpath.config.app import REPLICA_VARIABLES
 _NAMES = "|".join(REPLICA_VARIABLES)
 _REFERENCE = re.compile(rf"\$(?:({_NAMES})\b|\{{({_NAMES})\}})")
 
-# As much of the shell's grammar as a plain sequence of commands needs, and no more.
+# These patterns cover only as much of the shell's grammar as a plain sequence of commands needs.
 _WORD = r"""(?:[^\s'"\\;&|()`#<]|<(?!<)|(?<=[<>])&|\\.|'[^']*'|"(?:[^"\\`]|\\.)*")+"""
 _TOKEN = re.compile(rf"(?:[ \t]|\\\n)*(?:(?P<separator>&&|;|\n)|(?P<word>{_WORD}))", re.DOTALL)
 _UNCLOSED = re.compile(r"\$\([^)]*$|\$\{[^}]*$")
@@ -32,7 +32,8 @@ def arguments(command: str | list[str], environment: Mapping[str, str]) -> list[
 def _with_exec(line: str) -> str:
     """The line with `exec` before its last command, or as typed if that could change its meaning.
 
-    Debian's sh stays as the parent of what it runs, and would hide the server's pid and its signal.
+    Without `exec`, Debian's sh stays as the server's parent, so status would show the shell's pid
+    and not the signal that killed the server.
     """
     position, end = 0, len(line.rstrip())
     program: re.Match[str] | None = None

@@ -23,7 +23,7 @@ _WITHHELD = {
         f"TOWPATH_{name.upper()}"
         for settings in (AgentSettings, ControllerSettings)
         for name, field in settings.model_fields.items()
-        if not field.repr  # How the settings mark a secret.
+        if not field.repr  # A setting with `repr=False` is a secret.
     ),
     *systemd.VARIABLES,
     *("CREDENTIALS_DIRECTORY", "JOURNAL_STREAM"),
@@ -36,7 +36,7 @@ def working_directory(run: RunSpec) -> Path:
 
 
 def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user.
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib fails on an unknown user.
 
 
 def environment(
@@ -44,7 +44,7 @@ def environment(
 ) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     variables = {
-        "PYTHONUNBUFFERED": "1",  # Its output is a file, which Python would write in blocks.
+        "PYTHONUNBUFFERED": "1",  # Python would otherwise buffer output that goes to a file.
         **inherited,
         "CUDA_VISIBLE_DEVICES": "",  # Devices belong to the replicas that asked for them.
         **from_file,
@@ -65,7 +65,7 @@ def environment(
 
 
 def read_env_file(run: RunSpec) -> dict[str, str]:
-    """Errors name a line, and never quote it."""
+    """Return the variables. An error names a line but never quotes it, as it may be secret."""
     if run.env_file is None:
         return {}
     path = (working_directory(run) / _path(run.env_file)).absolute()
@@ -74,7 +74,8 @@ def read_env_file(run: RunSpec) -> dict[str, str]:
         name, value, (source, line) = binding.key, binding.value, binding.original
         if name is None and not binding.error:
             continue
-        line += source.removesuffix(source.lstrip()).count("\n")  # It starts at the blank lines.
+        # The parser's line number is that of the blank lines before the binding.
+        line += source.removesuffix(source.lstrip()).count("\n")
         if name is None or value is None or not _NAME.fullmatch(name) or "\0" in value:
             raise _unusable(f"{path}, line {line}, is not NAME=VALUE; correct or remove that line")
         if name in REPLICA_VARIABLES:
@@ -85,7 +86,7 @@ def read_env_file(run: RunSpec) -> dict[str, str]:
 
 def _text_of(path: Path) -> str:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # A named pipe would hold up the agent.
+        if not stat.S_ISREG(path.stat().st_mode):  # A named pipe would block the agent.
             raise _unusable(f"{path} is not a regular file; name one")
         with path.open("rb") as file:
             data = file.read(MAX_ENV_FILE_BYTES + 1)

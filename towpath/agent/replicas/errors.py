@@ -4,9 +4,9 @@ from towpath.wire.report import Failure
 
 
 class CannotStart(Exception):
-    """`cause` follows the words "the replica", and is for anyone, so it has no path.
+    """`cause` completes the words "the replica". Any reader may see it, so it has no file path.
 
-    `detail` is for an admin, and has the remedy.
+    `detail` is shown only to admins, and includes the remedy.
     """
 
     def __init__(self, cause: str, detail: str) -> None:

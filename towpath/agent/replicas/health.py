@@ -1,4 +1,4 @@
-"""What a series of checks says about one run. No clock and no network."""
+"""Turns the results of checks into the health of one run. It reads no clock and does no I/O."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,16 +21,18 @@ def restart_delay_s(failures: int) -> float:
 class Health:
     phase: Literal["starting", "healthy", "unhealthy"]
     since_s: float
-    """When the run began, or else the present series of passes or of failures."""
+    """When the run began; after its first pass, when the current passes or failures began."""
     failed: int = 0
+    """How many checks in a row have failed."""
     reason: str = ""
+    """Why the last failed check failed."""
     listening: bool = False
 
-    def passed(self, now_s: float) -> None:
+    def passed_check(self, now_s: float) -> None:
         if self.phase != "healthy" or self.failed:
             self.phase, self.since_s, self.failed = "healthy", now_s, 0
 
-    def missed(self, now_s: float, reason: str, listening: bool) -> None:
+    def failed_check(self, now_s: float, reason: str, listening: bool) -> None:
         if self.phase == "healthy" and not self.failed:
             self.since_s = now_s
         self.failed, self.reason, self.listening = self.failed + 1, reason, listening
@@ -40,8 +42,8 @@ class Health:
     def stable(self, now_s: float) -> bool:
         return not self.failed and now_s - self.since_s >= STABLE_AFTER_S
 
-    def verdict(self, now_s: float, order: ReplicaOrder) -> Failure | None:
-        """Why the run should be ended, if it should."""
+    def restart_reason(self, now_s: float, order: ReplicaOrder) -> Failure | None:
+        """Why the run should be ended, or None if it may go on."""
         if self.phase == "starting" and now_s - self.since_s >= order.start_timeout_s:
             limit = format_duration(order.start_timeout_s)
             return Failure(cause=f"was not ready in {limit} ({self.reason})", timed_out=True)
@@ -51,10 +53,10 @@ class Health:
         return None
 
     def pause_s(self, now_s: float, interval_s: float) -> float:
-        """Until the next check. A request may be waiting for a replica that starts."""
+        """The time until the next check. It is short during a start, as a request may wait."""
         if self.phase != "starting":
             in_doubt = self.phase == "healthy" and self.failed
             return interval_s / 4 if in_doubt else interval_s
         if now_s - self.since_s < 3:
             return 0.01
-        return 0.05 if self.listening else 0.025  # One that listens may log every check.
+        return 0.05 if self.listening else 0.025  # A server that listens may log every check.

@@ -1,4 +1,4 @@
-"""Questions put to this node's replicas over the network."""
+"""The requests that the agent sends to its own replicas."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ from towpath.wire.assignment import ReplicaOrder
 @dataclass
 class ProbeFailed(Exception):
     reason: str
-    """For anyone to see, so it has no path and nothing that the replica said."""
+    """Any reader may see this, so it quotes nothing from the spec or from the reply."""
     listening: bool = True
 
 
@@ -86,7 +86,7 @@ async def _ask_grpc(target: str, service: str, timeout_s: float) -> None:
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-    # A new channel each time, with a pool of its own: a kept one backs off after a refusal.
+    # Each check gets its own channel and pool, because gRPC backs off after a refused connection.
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     async with grpc.aio.insecure_channel(target, options) as channel:
         check: grpc.aio.UnaryUnaryMultiCallable[HealthCheckRequest, HealthCheckResponse | None]

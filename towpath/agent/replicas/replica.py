@@ -1,4 +1,4 @@
-"""The life of one replica: run after run, until it is told to stop."""
+"""The life of one replica: its command is started, checked and restarted until it must stop."""
 
 import asyncio
 import errno
@@ -10,21 +10,21 @@ from typing import Literal
 
 import structlog
 
-from towpath.agent.replicas.census import MARKER, variables_of
+from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.environment import environment, read_env_file
 from towpath.agent.replicas.errors import CannotStart
 from towpath.agent.replicas.health import restart_delay_s
-from towpath.agent.replicas.host import Host
 from towpath.agent.replicas.mask import Mask
-from towpath.agent.replicas.record import Record
+from towpath.agent.replicas.monitor import Monitor
+from towpath.agent.replicas.process_list import MARKER, variables_of
 from towpath.agent.replicas.run import Run
-from towpath.agent.replicas.watch import Watch
+from towpath.agent.replicas.saved import SavedReplica
 from towpath.system.network import try_bind
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
 Goal = Literal["unknown", "run", "drain", "stop"]
-"""`unknown` lasts from adoption until the first assignment."""
+"""What the assignment wants of a replica. It is `unknown` from adoption to the first assignment."""
 
 LEFTOVER_GRACE_S = 1
 PORT_RETRY_S = 1
@@ -33,62 +33,62 @@ LAST_BYTES = 2000
 
 
 class Replica:
-    def __init__(self, path: Path, record: Record, host: Host) -> None:
-        self._path, self._record, self._host = path, record, host
-        self._order = record.order
-        self._output = host.logbook.open(record.order.app, path.stem)
-        self._log = structlog.get_logger(__name__).bind(app=record.order.app, replica=path.stem)
+    def __init__(self, path: Path, saved: SavedReplica, context: NodeContext) -> None:
+        self._path, self._saved, self._context = path, saved, context
+        self._order = saved.order
+        self._output = context.logs.open(saved.order.app, path.stem)
+        self._log = structlog.get_logger(__name__).bind(app=saved.order.app, replica=path.stem)
         self._goal: Goal = "unknown"
-        self._directed = asyncio.Event()
+        self._goal_changed = asyncio.Event()
         self._run: Run | None = None
-        self._watch: Watch | None = None
+        self._monitor: Monitor | None = None
         self._taken_port: int | None = None
         self.report = self._describe()
 
-    def direct(self, goal: Goal, order: ReplicaOrder | None = None) -> None:
-        """A stop cannot be taken back."""
+    def set_goal(self, goal: Goal, order: ReplicaOrder | None = None) -> None:
+        """Tell the replica what the assignment wants. Once the goal is `stop`, it stays so."""
         order = order or self._order
         if self._goal == "stop" or (goal, order) == (self._goal, self._order):
             return
         self._goal, self._order = goal, order
-        self._directed.set()
-        if self._watch:  # A process keeps the command and the devices that it began with.
-            fixed = {name: getattr(self._record.order, name) for name in ("run", "ports", "gpus")}
-            self._record.order = order.model_copy(update=fixed)
+        self._goal_changed.set()
+        if self._monitor:  # A process keeps the command and the devices that it began with.
+            fixed = {name: getattr(self._saved.order, name) for name in ("run", "ports", "gpus")}
+            self._saved.order = order.model_copy(update=fixed)
             self._save()
 
     async def adopt(self) -> None:
         """Take over whatever an earlier agent left of this replica."""
-        record = self._record
-        process = record.process if record.process and record.process.alive else None
+        saved = self._saved
+        process = saved.process if saved.process and saved.process.alive else None
         if not process:
-            entries = await self._host.census.take()
-            if leader := record.family.unrecorded_leader(entries, record.marker):
-                process = record.process = leader.process
-                record.phase, record.marker, record.info = "starting", leader.marker, None
-                record.started_s = time.monotonic()
+            entries = await self._context.lister.snapshot()
+            if leader := saved.tree.unsaved_leader(entries, saved.marker):
+                process = saved.process = leader.process
+                saved.phase, saved.marker, saved.info = "starting", leader.marker, None
+                saved.started_s = time.monotonic()
         started_with = variables_of(process.pid) if process else {}
-        secrets = [started_with.get(name, "") for name in record.secret_names]
+        secrets = [started_with.get(name, "") for name in saved.secret_names]
         with suppress(CannotStart):
-            secrets += read_env_file(record.order.run).values()
+            secrets += read_env_file(saved.order.run).values()
         self._output.mask = Mask(secrets)
         self._run = Run(process)
-        if record.phase == "stopping":
+        if saved.phase == "stopping":
             self._goal = "stop"
         elif process:
             self._log.info("replica adopted", pid=process.pid)
-            self._watch = Watch(self._host, record, self._output.mask)
-            if record.phase != "healthy":
-                await self._watch.check()
-            record.phase, record.info = self._watch.health.phase, self._watch.info
+            self._monitor = Monitor(self._context, saved, self._output.mask)
+            if saved.phase != "healthy":
+                await self._monitor.check()
+            saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
         else:
             # It is no fault of the app's if the machine went down, so no failure is counted.
-            record.phase, record.process, record.info = "starting", None, None
+            saved.phase, saved.process, saved.info = "starting", None, None
         self._publish()
 
-    async def live(self) -> None:
+    async def supervise(self) -> None:
         """Returns once the replica has stopped. Cancelling it leaves the processes running."""
-        while self._record.phase != "stopped":
+        while self._saved.phase != "stopped":
             try:
                 await self._step()
             except Exception:
@@ -98,10 +98,10 @@ class Replica:
     async def _step(self) -> None:
         if self._goal == "stop" or (self._goal == "drain" and not self._run):
             await self._stop()
-        elif self._run and self._watch:
-            await self._attend(self._run, self._watch)
+        elif self._run and self._monitor:
+            await self._supervise_run(self._run, self._monitor)
         elif self._run:
-            await self._clear(LEFTOVER_GRACE_S)
+            await self._end_processes(LEFTOVER_GRACE_S)
         elif self._goal == "unknown":
             await self._until(lambda: self._goal != "unknown")
         else:
@@ -111,54 +111,54 @@ class Replica:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():
-                    self._directed.clear()
-                    await self._directed.wait()
+                    self._goal_changed.clear()
+                    await self._goal_changed.wait()
 
-    async def _rest(self, delay_s: float) -> None:
-        order = self._record.order
+    async def _back_off(self, delay_s: float) -> None:
+        order = self._saved.order
         await self._until(lambda: self._goal != "run" or self._order != order, delay_s)
 
     async def _start(self) -> None:
-        self._record.order = self._order
+        self._saved.order = self._order
         try:
-            self._taken_port = _taken_port(self._host.address, self._order)
+            self._taken_port = _taken_port(self._context.address, self._order)
             if self._taken_port is None:
                 self._spawn()
                 return
         except CannotStart as error:
             self._fail(error.failure)
             self._output.note(error.failure.output)
-            await self._rest(restart_delay_s(self._record.failures))
+            await self._back_off(restart_delay_s(self._saved.failures))
             return
         if self.report.taken_port != self._taken_port:
             self._log.warning("replica's port is taken", port=self._taken_port)
-        self._record.phase = "port_taken"
+        self._saved.phase = "port_taken"
         self._publish()
-        await self._rest(PORT_RETRY_S)
+        await self._back_off(PORT_RETRY_S)
 
     def _spawn(self) -> None:
-        record, order, host = self._record, self._order, self._host
+        saved, order, context = self._saved, self._order, self._context
         from_file = read_env_file(order.run)
         self._output.mask = Mask(from_file.values())
-        variables = environment(self._path.stem, order, host.node, host.address, from_file)
-        again = record.marker is not None
-        record.secret_names, record.output_from = sorted(from_file), self._output.end()
-        record.phase, record.started_s = "starting", time.monotonic()
-        self._record_intent()
-        variables[MARKER] = record.family.new_marker()
+        variables = environment(self._path.stem, order, context.node, context.address, from_file)
+        again = saved.marker is not None
+        saved.secret_names, saved.output_from = sorted(from_file), self._output.end()
+        saved.phase, saved.started_s = "starting", time.monotonic()
+        self._save_before_start()
+        variables[MARKER] = saved.tree.new_marker()
         self._run = run = Run.start(order.run, variables, self._output.path)
         if run.process:
-            record.family.brand(run.process.pid)
-        record.process, record.marker = run.process, variables[MARKER]
-        record.restarts += again
-        self._watch = Watch(host, record, self._output.mask)
+            saved.tree.mark(run.process.pid)
+        saved.process, saved.marker = run.process, variables[MARKER]
+        saved.restarts += again
+        self._monitor = Monitor(context, saved, self._output.mask)
         self._log.info("replica started", pid=run.process and run.process.pid, **order.ports)
         self._publish()
 
-    def _record_intent(self) -> None:
-        """No process starts that a later agent would not look for. An older record will do."""
+    def _save_before_start(self) -> None:
+        """Make sure that a later agent will look for the process. An older file is enough."""
         try:
-            self._record.save(self._path)
+            self._saved.save(self._path)
         except OSError as error:
             if not self._path.is_file():
                 raise CannotStart(
@@ -167,116 +167,120 @@ class Replica:
                     "make room there or fix its permissions.",
                 ) from error
 
-    async def _attend(self, run: Run, watch: Watch) -> None:
-        """Until the run ends, has failed its checks for too long, or is to be stopped."""
+    async def _supervise_run(self, run: Run, monitor: Monitor) -> None:
+        """Return when the run has ended, has failed its checks for too long, or must stop."""
         async with asyncio.TaskGroup() as group:
             ended = group.create_task(run.ended())
-            condemned = group.create_task(self._check(watch))
-            polled = group.create_task(watch.poll_info(lambda: self._note(watch)))
-            told = group.create_task(self._until(lambda: self._goal == "stop"))
-            tasks = (ended, condemned, polled, told)
+            unhealthy = group.create_task(self._check(monitor))
+            polled = group.create_task(monitor.poll_info(lambda: self._take_findings(monitor)))
+            stop_ordered = group.create_task(self._until(lambda: self._goal == "stop"))
+            tasks = (ended, unhealthy, polled, stop_ordered)
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:
                 task.cancel()
-        if told in done:
+        if stop_ordered in done:
             return
         crashed = ended in done
-        failure = (ended if crashed else condemned).result()
-        output = self._output.last_words(self._record.output_from, LAST_LINES, LAST_BYTES)
-        self._watch = None
+        failure = (ended if crashed else unhealthy).result()
+        output = self._output.tail(self._saved.output_from, LAST_LINES, LAST_BYTES)
+        self._monitor = None
         self._fail(failure.model_copy(update={"output": output}))
         grace_s = self._order.stop_timeout_s
-        await self._clear(min(grace_s, LEFTOVER_GRACE_S) if crashed else grace_s)
+        await self._end_processes(min(grace_s, LEFTOVER_GRACE_S) if crashed else grace_s)
         self._output.note(f"The replica {failure.cause}.")
-        await self._rest(restart_delay_s(self._record.failures))
+        await self._back_off(restart_delay_s(self._saved.failures))
 
-    async def _check(self, watch: Watch) -> Failure:
+    async def _check(self, monitor: Monitor) -> Failure:
         while True:
-            await watch.check()
-            if watch.health.phase != "starting":
-                self._note(watch)
+            await monitor.check()
+            if monitor.health.phase != "starting":
+                self._take_findings(monitor)
             now_s = time.monotonic()
-            if self._goal == "run" and (failure := watch.health.verdict(now_s, self._order)):
+            if self._goal == "run" and (
+                failure := monitor.health.restart_reason(now_s, self._order)
+            ):
                 return failure
-            await asyncio.sleep(watch.health.pause_s(now_s, self._host.settings.health_interval))
+            await asyncio.sleep(
+                monitor.health.pause_s(now_s, self._context.settings.health_interval)
+            )
 
-    def _note(self, watch: Watch) -> None:
-        record, health = self._record, watch.health
-        if health.phase == "healthy" != record.phase:
+    def _take_findings(self, monitor: Monitor) -> None:
+        saved, health = self._saved, monitor.health
+        if health.phase == "healthy" != saved.phase:
             self._log.info("replica healthy")
-        elif health.phase == "unhealthy" != record.phase:
+        elif health.phase == "unhealthy" != saved.phase:
             self._log.warning("replica unhealthy", reason=health.reason)
-        if watch.info_error and not self.report.info_error:
-            self._log.warning("replica's info ignored", reason=watch.info_error)
-        record.phase, record.info = health.phase, watch.info
+        if monitor.info_error and not self.report.info_error:
+            self._log.warning("replica's info ignored", reason=monitor.info_error)
+        saved.phase, saved.info = health.phase, monitor.info
         if health.stable(time.monotonic()):
-            record.failures = 0
+            saved.failures = 0
         self._publish()
 
     def _fail(self, failure: Failure) -> None:
-        record = self._record
-        record.phase, record.failure, record.info = "backoff", failure, None
-        record.failures += 1
-        self._log.warning("replica failed", cause=failure.cause, failures=record.failures)
+        saved = self._saved
+        saved.phase, saved.failure, saved.info = "backoff", failure, None
+        saved.failures += 1
+        self._log.warning("replica failed", cause=failure.cause, failures=saved.failures)
         self._publish()
 
-    async def _clear(self, grace_s: float) -> None:
+    async def _end_processes(self, grace_s: float) -> None:
         """End every process of the last run."""
         if self._run:
-            await self._record.family.end(self._host.census, self._run.process, grace_s)
+            await self._saved.tree.end(self._context.lister, self._run.process, grace_s)
             self._run.reap()
-            self._output.trim(self._host.settings.log_file_size)
+            self._output.rotate_if_large(self._context.settings.log_file_size)
             await asyncio.to_thread(self._output.scrub)
-        self._run = self._watch = self._record.process = self._record.info = None
+        self._run = self._monitor = self._saved.process = self._saved.info = None
         self._publish()
 
     async def _stop(self) -> None:
         if self._run:
-            self._record.phase = "stopping"
+            self._saved.phase = "stopping"
             self._publish()
-            await self._clear(self._order.stop_timeout_s)
+            await self._end_processes(self._order.stop_timeout_s)
             self._output.note("The replica was stopped.")
         with suppress(OSError):  # The next agent would find no process, and try again.
             self._path.unlink()
-        self._host.logbook.close(self._output)
+        self._context.logs.close(self._output)
         self._log.info("replica stopped")
-        self._record.phase = "stopped"
+        self._saved.phase = "stopped"
         self._publish()
 
     def _describe(self) -> ReplicaReport:
-        record = self._record
+        saved = self._saved
         return ReplicaReport(
-            app=record.order.app,
-            revision=record.order.revision,
-            phase=record.phase,
-            ports=record.order.ports,
-            gpus=record.order.gpus,
-            pid=record.process.pid if record.process else None,
-            restarts=record.restarts,
-            failures=record.failures,
-            failure=record.failure,
-            taken_port=self._taken_port if record.phase == "port_taken" else None,
-            info=record.info,
-            info_error=self._watch.info_error if self._watch else None,
+            app=saved.order.app,
+            revision=saved.order.revision,
+            phase=saved.phase,
+            ports=saved.order.ports,
+            gpus=saved.order.gpus,
+            pid=saved.process.pid if saved.process else None,
+            restarts=saved.restarts,
+            failures=saved.failures,
+            failure=saved.failure,
+            taken_port=self._taken_port if saved.phase == "port_taken" else None,
+            info=saved.info,
+            info_error=self._monitor.info_error if self._monitor else None,
         )
 
     def _publish(self) -> None:
         before, self.report = self.report, self._describe()
         if self.report == before:
             return
-        if self._record.phase != "stopped" and _lasting(self.report) != _lasting(before):
+        if self._saved.phase != "stopped" and _worth_saving(self.report) != _worth_saving(before):
             self._save()
-        self._host.changed()
+        self._context.changed()
 
     def _save(self) -> None:
         try:
-            self._record.save(self._path)
+            self._saved.save(self._path)
         except OSError as error:
             self._log.warning("replica's record not saved", reason=error.strerror)
 
 
-def _lasting(report: ReplicaReport) -> object:
-    """Stats change too often to be worth a write."""
+def _worth_saving(report: ReplicaReport) -> object:
+    """The report without its stats, which change too often to be worth a write."""
     return report.model_dump(exclude={"info": {"stats": True}, "info_error": True})
 
 

@@ -20,7 +20,7 @@ _SHELL_CODES = {126: " (command cannot be run)", 127: " (command not found)"}
 @dataclass(frozen=True)
 class Run:
     process: ProcessId | None
-    """None if it had ended before anyone looked."""
+    """None if the process had ended before the agent could identify it."""
     child: subprocess.Popen[bytes] | None = None
     """None if an earlier agent started it."""
 
@@ -36,7 +36,7 @@ class Run:
                 f"Cannot open {log} ({error.strerror}); make room there or fix its permissions.",
             ) from error
         try:
-            # Not asyncio's subprocesses, which are killed when their transport closes.
+            # asyncio would kill its subprocesses when the agent exits, so Popen is used.
             child = subprocess.Popen(
                 command,
                 cwd=directory,

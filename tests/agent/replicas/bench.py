@@ -17,7 +17,7 @@ from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogQuery
 
-HARNESS = Path(__file__).parent.parent / "harness"
+HARNESS = Path(__file__).parents[2] / "harness"
 SERVER = shlex.join([sys.executable, "-S", str(HARNESS / "replica.py")])
 GRPC_SERVER = [sys.executable, str(HARNESS / "grpc_replica.py")]
 

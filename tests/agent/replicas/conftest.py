@@ -3,9 +3,9 @@ from contextlib import closing
 
 import pytest
 
+from tests.agent.replicas.bench import Bench
 from tests.harness.loopback import Loopback
 from tests.harness.processes import MARKER, kill_marked
-from tests.replicas.bench import Bench
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import grpc
 import psutil
 import pytest
 
+from tests.agent.replicas.bench import GRPC_SERVER, SERVER, eventually
 from tests.harness.processes import alive
-from tests.replicas.bench import GRPC_SERVER, SERVER, eventually
 
 
 async def test_replica_serves_and_stops(bench):
@@ -104,12 +104,13 @@ async def test_stranger_on_the_port_is_not_taken_for_the_replica(bench):
 
 async def test_replica_that_never_gets_ready_times_out(bench):
     bench.run("echo loading; sleep 600", order={"start_timeout_s": 0.5})
+    first = await eventually(lambda: bench.report().pid)
+    assert alive(first)
     failure = (await bench.until(phase="backoff")).failure
     assert failure.timed_out
     assert failure.cause == "was not ready in 500ms (connection refused on port 30000)"
-    first = bench.seen()[-1].pid
     await bench.until(restarts=1)
-    assert not first or not alive(first)
+    assert not alive(first)
 
 
 async def test_unhealthy_replica_may_recover_without_a_restart(bench):

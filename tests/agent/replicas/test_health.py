@@ -1,4 +1,4 @@
-"""Verdicts and delays, on a fake clock."""
+"""Reasons for a restart, and delays, on a fake clock."""
 
 from towpath.agent.replicas.health import Health, restart_delay_s
 from towpath.config.app import RunSpec
@@ -15,24 +15,24 @@ def test_restart_delays_grow_up_to_a_cap():
 def test_one_failed_check_is_forgiven():
     health = Health("healthy", 0)
     for now_s in range(0, 100, 2):
-        health.missed(now_s, "HTTP 500", True)
-        assert (health.phase, health.verdict(now_s, ORDER)) == ("healthy", None)
-        health.passed(now_s + 1)
+        health.failed_check(now_s, "HTTP 500", True)
+        assert (health.phase, health.restart_reason(now_s, ORDER)) == ("healthy", None)
+        health.passed_check(now_s + 1)
     assert not health.stable(100)
     assert health.stable(159)
 
 
 def test_unhealthy_time_counts_from_the_first_failed_check():
     health = Health("healthy", 0)
-    health.missed(100, "HTTP 500", True)
-    health.missed(101, "HTTP 503", True)
-    assert (health.phase, health.verdict(129, ORDER)) == ("unhealthy", None)
-    assert health.verdict(130, ORDER).cause == "failed its checks for 30s (HTTP 503)"
+    health.failed_check(100, "HTTP 500", True)
+    health.failed_check(101, "HTTP 503", True)
+    assert (health.phase, health.restart_reason(129, ORDER)) == ("unhealthy", None)
+    assert health.restart_reason(130, ORDER).cause == "failed its checks for 30s (HTTP 503)"
 
 
 def test_slow_start_gets_all_of_its_timeout():
     health = Health("starting", 0)
     for now_s in range(600):
-        health.missed(now_s, "HTTP 503", True)
-        assert (health.phase, health.verdict(now_s, ORDER)) == ("starting", None)
-    assert health.verdict(600, ORDER).timed_out
+        health.failed_check(now_s, "HTTP 503", True)
+        assert (health.phase, health.restart_reason(now_s, ORDER)) == ("starting", None)
+    assert health.restart_reason(600, ORDER).timed_out

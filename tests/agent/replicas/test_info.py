@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.replicas.bench import eventually
+from tests.agent.replicas.bench import eventually
 from towpath.agent.replicas.info import BadInfo, parse_info
 from towpath.agent.replicas.mask import Mask
 from towpath.wire.targets import ReplicaInfo

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from towpath.agent.replicas.census import Census
-from towpath.agent.replicas.logbook import Logbook
+from towpath.agent.replicas.node_logs import NodeLogs
 from towpath.agent.replicas.probes import Probes
+from towpath.agent.replicas.process_list import ProcessLister
 from towpath.config.settings import ClusterSettings
 
 
 @dataclass
-class Host:
+class NodeContext:
     node: str
     address: str
     probes: Probes
-    logbook: Logbook
-    census: Census
+    logs: NodeLogs
+    lister: ProcessLister
     settings: ClusterSettings
     changed: Callable[[], object]
-    """Called when a replica's report has changed."""
+    """This is called when a replica's report has changed."""

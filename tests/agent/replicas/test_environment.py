@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.replicas.bench import SERVER
+from tests.agent.replicas.bench import SERVER
 from towpath.agent.replicas.command import arguments
 from towpath.agent.replicas.environment import read_env_file
 from towpath.agent.replicas.errors import CannotStart

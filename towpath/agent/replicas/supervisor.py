@@ -1,4 +1,4 @@
-"""Which replicas this node has, and what the assignment wants of each."""
+"""Keeps this node's replicas in line with the controller's assignment."""
 
 import asyncio
 import time
@@ -8,21 +8,21 @@ from pathlib import Path
 
 import structlog
 
-from towpath.agent.replicas.census import Census
-from towpath.agent.replicas.family import Family
-from towpath.agent.replicas.host import Host
-from towpath.agent.replicas.logbook import Logbook
+from towpath.agent.replicas.context import NodeContext
+from towpath.agent.replicas.node_logs import NodeLogs
 from towpath.agent.replicas.probes import Probes
-from towpath.agent.replicas.record import VERSION, Record, load
+from towpath.agent.replicas.process_list import ProcessLister
+from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.agent.replicas.replica import Replica
+from towpath.agent.replicas.saved import VERSION, SavedReplica, load
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogPage, LogQuery, ReplicaReport
 
-TIDY_INTERVAL_S = 1
+MAINTENANCE_INTERVAL_S = 1
 PRUNE_INTERVAL_S = 3600
 UNCLAIMED_FOR_S = 600
-"""How long a replica that ended by itself is reported, if no assignment comes to name it."""
+"""How long a replica that exited while it drained is reported, if no assignment names it."""
 
 log = structlog.get_logger(__name__)
 
@@ -33,28 +33,28 @@ class Replicas:
     def __init__(
         self, directory: Path, *, node: str, address: str, notify: Callable[[], object]
     ) -> None:
-        self._records = directory.absolute() / "replicas"
-        self._logbook = Logbook(directory.absolute() / "logs", node)
+        self._saved_directory = directory.absolute() / "replicas"
+        self._logs = NodeLogs(directory.absolute() / "logs", node)
         self._notify = notify
-        self._host = Host(
-            node, address, Probes(address), self._logbook, Census(), ClusterSettings(), notify
+        self._context = NodeContext(
+            node, address, Probes(address), self._logs, ProcessLister(), ClusterSettings(), notify
         )
         self._replicas: dict[str, Replica] = {}
-        self._lives: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._run: Mapping[str, ReplicaOrder] = {}
         self._stop: set[str] = set()
         self._told_to_stop: set[str] = set()
         self._ended: dict[str, tuple[ReplicaReport, float]] = {}
-        self._tidying: asyncio.Task[None] | None = None
+        self._maintenance: asyncio.Task[None] | None = None
         self._closing = False
 
     async def adopt(self) -> None:
         """Take over what an earlier agent left. Raises `DaemonError` if that is not safe."""
-        records = {path: load(path) for path in sorted(self._records.glob("*.json"))}
+        loaded = {path: load(path) for path in sorted(self._saved_directory.glob("*.json"))}
         found = {}
-        for path, record in records.items():
-            if record:
-                found[path.stem] = Replica(path, record, self._host)
+        for path, saved in loaded.items():
+            if saved:
+                found[path.stem] = Replica(path, saved, self._context)
                 continue
             log.warning("damaged record of an ended replica removed", path=str(path))
             with suppress(OSError):
@@ -62,7 +62,7 @@ class Replicas:
         await asyncio.gather(*(replica.adopt() for replica in found.values()))
         for replica_id, replica in found.items():
             self._supervise(replica_id, replica)
-        self._tidying = asyncio.create_task(self._tidy())
+        self._maintenance = asyncio.create_task(self._maintain())
 
     def assign(
         self, run: Mapping[str, ReplicaOrder], stop: Collection[str], settings: ClusterSettings
@@ -70,17 +70,17 @@ class Replicas:
         if self._closing:
             return
         before = self.reports()
-        self._host.settings, self._stop = settings, set(stop)
+        self._context.settings, self._stop = settings, set(stop)
         self._run = {key: order for key, order in run.items() if key not in self._stop}
         for replica_id in self._run.keys() - self._replicas.keys():
             self._create(replica_id)
         for replica_id, replica in self._replicas.items():
             if replica_id in self._stop:
-                replica.direct("stop")
+                replica.set_goal("stop")
             elif order := self._run.get(replica_id):
-                replica.direct("run", order)
+                replica.set_goal("run", order)
             else:
-                replica.direct("drain")
+                replica.set_goal("drain")
         self._told_to_stop |= self._stop
         self._forget()
         if self.reports() != before:
@@ -95,41 +95,41 @@ class Replicas:
         )
 
     def logs(self, app: str, query: LogQuery) -> LogPage:
-        return self._logbook.page(app, query)
+        return self._logs.page(app, query)
 
     async def stop_all(self) -> None:
         """Stop every replica now, and take no further assignment."""
         self._closing = True
         for replica in self._replicas.values():
-            replica.direct("stop")
-        if self._lives:
-            await asyncio.wait(self._lives.values())
+            replica.set_goal("stop")
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
 
     async def close(self) -> None:
         """Stop supervising. The processes go on, for the next agent to adopt."""
         self._closing = True
-        tasks = [*self._lives.values(), *filter(None, [self._tidying])]
+        tasks = [*self._tasks.values(), *filter(None, [self._maintenance])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._host.probes.close()
+        await self._context.probes.close()
 
     def _create(self, replica_id: str) -> None:
-        path, order = self._records / f"{replica_id}.json", self._run[replica_id]
-        record = Record(version=VERSION, family=Family.named_after(path), order=order)
-        replica = Replica(path, record, self._host)
-        replica.direct("run")
+        path, order = self._saved_directory / f"{replica_id}.json", self._run[replica_id]
+        saved = SavedReplica(version=VERSION, tree=ProcessTree.named_after(path), order=order)
+        replica = Replica(path, saved, self._context)
+        replica.set_goal("run")
         self._ended.pop(replica_id, None)
         self._told_to_stop.discard(replica_id)
         self._supervise(replica_id, replica)
 
     def _supervise(self, replica_id: str, replica: Replica) -> None:
         self._replicas[replica_id] = replica
-        self._lives[replica_id] = asyncio.create_task(self._see_through(replica_id, replica))
+        self._tasks[replica_id] = asyncio.create_task(self._run_until_stopped(replica_id, replica))
 
-    async def _see_through(self, replica_id: str, replica: Replica) -> None:
-        await replica.live()
-        del self._replicas[replica_id], self._lives[replica_id]
+    async def _run_until_stopped(self, replica_id: str, replica: Replica) -> None:
+        await replica.supervise()
+        del self._replicas[replica_id], self._tasks[replica_id]
         self._ended[replica_id] = replica.report, time.monotonic()
         if replica_id in self._run and not self._closing:
             self._create(replica_id)  # It was wanted again while it stopped.
@@ -137,7 +137,7 @@ class Replicas:
         self._notify()
 
     def _forget(self) -> None:
-        """Drop the reports of stopped replicas that the controller has done with."""
+        """Drop the reports of stopped replicas that the controller no longer needs."""
         recent_s = time.monotonic() - UNCLAIMED_FOR_S
         self._ended = {
             key: (report, ended_s)
@@ -146,12 +146,12 @@ class Replicas:
         }
         self._told_to_stop &= self._replicas.keys() | self._ended.keys()
 
-    async def _tidy(self) -> None:
+    async def _maintain(self) -> None:
         while True:
-            self._logbook.prune()
-            for _ in range(PRUNE_INTERVAL_S // TIDY_INTERVAL_S):
-                await asyncio.sleep(TIDY_INTERVAL_S)
-                self._logbook.trim(self._host.settings.log_file_size)
+            self._logs.prune()
+            for _ in range(PRUNE_INTERVAL_S // MAINTENANCE_INTERVAL_S):
+                await asyncio.sleep(MAINTENANCE_INTERVAL_S)
+                self._logs.rotate_if_large(self._context.settings.log_file_size)
                 count = len(self._ended)
                 self._forget()
                 if len(self._ended) != count:

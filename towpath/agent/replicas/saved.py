@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from towpath.agent.replicas.census import list_processes
-from towpath.agent.replicas.family import Family
+from towpath.agent.replicas.process_list import list_processes
+from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
 from towpath.system.process import ProcessId
@@ -22,14 +22,16 @@ class _Versioned(BaseModel):
     version: int
 
 
-class Record(_Versioned):
-    family: Family
+class SavedReplica(_Versioned):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    tree: ProcessTree = Field(alias="family")
     order: ReplicaOrder
     phase: Phase = "starting"
     marker: str | None = None
     process: ProcessId | None = None
     started_s: float = 0
-    """On the monotonic clock, which all processes of one boot share."""
+    """When the last run began, on the monotonic clock, which all processes of one boot share."""
     output_from: str = ""
     """The cursor at which the last run's output begins."""
     secret_names: list[str] = []
@@ -40,25 +42,25 @@ class Record(_Versioned):
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Not durable: no process outlasts a power cut, so its record need not.
+        # There is no fsync, because a power cut also ends the processes that the file describes.
         write_private(path, self.model_dump_json().encode(), durable=False)
 
 
-def load(path: Path) -> Record | None:
-    """None for a damaged record of which no process is left, and which so says nothing."""
+def load(path: Path) -> SavedReplica | None:
+    """Return None if the file is damaged and its replica has no process left to adopt."""
     try:
         data = path.read_bytes()
         if _Versioned.model_validate_json(data).version > VERSION:
             raise DaemonError(
                 f"{path} was written by a newer Towpath; run that release or a later one."
             )
-        return Record.model_validate_json(data)
+        return SavedReplica.model_validate_json(data)
     except OSError as error:
         raise DaemonError(
             f"Cannot read {path} ({error.strerror}); let the agent's user read it."
         ) from error
     except ValidationError:
-        if members := Family.named_after(path).members(list_processes()):
+        if members := ProcessTree.named_after(path).members(list_processes()):
             pids = " ".join(str(pid) for pid in sorted(process.pid for process in members))
             raise DaemonError(
                 f"{path} is damaged, and the replica that it describes still runs; "

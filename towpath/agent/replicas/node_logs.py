@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from towpath.agent.replicas.output import MAX_LINE_BYTES, Output
+from towpath.agent.replicas.replica_log import MAX_LINE_BYTES, ReplicaLog
 from towpath.system.logfile import rotated
 from towpath.wire.report import LogLine, LogPage, LogQuery
 
@@ -17,25 +17,25 @@ KEPT_PER_NODE = 50
 KEPT_FOR_S = 7 * 86400
 
 
-class Logbook:
+class NodeLogs:
     def __init__(self, directory: Path, node: str) -> None:
         self._directory, self._node = directory, node
-        self._open: dict[Path, Output] = {}
+        self._open: dict[Path, ReplicaLog] = {}
 
-    def open(self, app: str, replica_id: str) -> Output:
+    def open(self, app: str, replica_id: str) -> ReplicaLog:
         path = self._directory / app / f"{replica_id}.log"
-        return self._open.setdefault(path, Output(path))
+        return self._open.setdefault(path, ReplicaLog(path))
 
-    def close(self, output: Output) -> None:
-        """Its replica has stopped. The log is kept until newer ones push it out."""
+    def close(self, output: ReplicaLog) -> None:
+        """Mark the log as a stopped replica's. It is kept until newer logs displace it."""
         self._open.pop(output.path, None)
         with suppress(OSError):
             os.utime(output.path)
         self.prune()
 
-    def trim(self, limit: int) -> None:
+    def rotate_if_large(self, limit: int) -> None:
         for output in self._open.values():
-            output.trim(limit)
+            output.rotate_if_large(limit)
 
     def prune(self) -> None:
         closed = (path for path in self._directory.glob("*/*.log") if path not in self._open)
@@ -48,7 +48,7 @@ class Logbook:
             with suppress(OSError):
                 rotated(path).unlink(missing_ok=True)
                 path.unlink()
-                path.parent.rmdir()  # Only if that was the app's last.
+                path.parent.rmdir()  # This fails unless that was the app's last log.
 
     def page(self, app: str, query: LogQuery) -> LogPage:
         # The name comes from a request, so it is compared and never joined to a path.
@@ -57,7 +57,7 @@ class Logbook:
         share = max(2 * MAX_LINE_BYTES, MAX_PAGE_BYTES // max(1, len(paths)))
         lines, cursors = [], {}
         for path in sorted(paths, key=lambda path: (path in self._open, _changed_s(path))):
-            output, cursor = self._open.get(path) or Output(path), query.cursor.get(path.stem)
+            output, cursor = self._open.get(path) or ReplicaLog(path), query.cursor.get(path.stem)
             limit = min(share, MAX_FOLLOW_BYTES) if cursor else share
             texts, cursors[path.stem] = output.page(cursor, query.tail, limit)
             lines += [LogLine(node=self._node, replica=path.stem, text=text) for text in texts]

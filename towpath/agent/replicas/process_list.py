@@ -1,4 +1,4 @@
-"""A listing of this machine's processes, with the signs that tie one to a replica."""
+"""A listing of this machine's processes, with the attributes that tie one to a replica."""
 
 import asyncio
 import os
@@ -15,12 +15,14 @@ MARKER = "TOWPATH_RUN"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ProcessEntry:
     process: ProcessId
     parent: int
     session: int
     marker: str | None
-    brand: int | None
+    """The value of the environment variable `MARKER`."""
+    limit_marker: int | None
+    """The soft `RLIMIT_LOCKS`, in which a replica's processes carry their marker as a number."""
 
 
 def variables_of(pid: int) -> dict[str, str]:
@@ -32,13 +34,13 @@ def variables_of(pid: int) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in entries)
 
 
-def set_brand(pid: int, brand: int) -> None:
-    with suppress(OSError, ValueError):  # The other signs remain.
+def set_limit_marker(pid: int, value: int) -> None:
+    with suppress(OSError, ValueError):  # The process can still be found by its other attributes.
         _, hard = resource.prlimit(pid, RLIMIT_LOCKS)
-        resource.prlimit(pid, RLIMIT_LOCKS, (brand, hard))
+        resource.prlimit(pid, RLIMIT_LOCKS, (value, hard))
 
 
-def _brand_of(pid: int) -> int | None:
+def _limit_marker_of(pid: int) -> int | None:
     try:
         return resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except OSError:
@@ -49,8 +51,11 @@ def _pids() -> set[int]:
     return {int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()}
 
 
-def list_processes() -> list[Entry]:
-    """All but this one. It lists twice, for a child whose parent forked and left in between."""
+def list_processes() -> list[ProcessEntry]:
+    """Every process but the agent's own.
+
+    /proc is read twice, so as not to miss the child of a process that forks and exits meanwhile.
+    """
     entries, seen = [], {os.getpid()}
     for _ in range(2):
         for pid in sorted(_pids() - seen):
@@ -58,23 +63,23 @@ def list_processes() -> list[Entry]:
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 if process := ProcessId.of(pid):
                     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                    signs = variables_of(pid).get(MARKER), _brand_of(pid)
-                    entries.append(Entry(process, int(fields[1]), int(fields[3]), *signs))
+                    markers = variables_of(pid).get(MARKER), _limit_marker_of(pid)
+                    entries.append(ProcessEntry(process, int(fields[1]), int(fields[3]), *markers))
     return entries
 
 
-class Census:
-    """Lets replicas that stop together share listings, or the cost would grow as their square."""
+class ProcessLister:
+    """Shares listings between callers, so that stopping N replicas does not read /proc N times."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._begun = self._finished = 0
-        self._entries: list[Entry] = []
+        self._entries: list[ProcessEntry] = []
 
-    async def take(self) -> list[Entry]:
-        """A listing that began after this call."""
+    async def snapshot(self) -> list[ProcessEntry]:
+        """Return a listing that began after this call."""
         asked = self._begun
-        async with self._turn:
+        async with self._lock:
             if self._finished <= asked:
                 self._begun += 1
                 self._entries = await asyncio.to_thread(list_processes)

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
+from tests.agent.replicas.bench import SERVER, eventually
 from tests.harness import web
 from tests.harness.processes import alive
-from tests.replicas.bench import SERVER, eventually
 from towpath.system.errors import DaemonError
 from towpath.system.process import ProcessId
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.replicas.bench import SERVER, eventually
-from towpath.agent.replicas.logbook import KEPT_FOR_S, KEPT_PER_APP, MAX_PAGE_BYTES, Logbook
+from tests.agent.replicas.bench import SERVER, eventually
 from towpath.agent.replicas.mask import Mask
-from towpath.agent.replicas.output import MAX_LINE_BYTES, Output
+from towpath.agent.replicas.node_logs import KEPT_FOR_S, KEPT_PER_APP, MAX_PAGE_BYTES, NodeLogs
+from towpath.agent.replicas.replica_log import MAX_LINE_BYTES, ReplicaLog
 from towpath.wire.report import LogQuery
 
 
@@ -51,36 +51,36 @@ async def test_logs_of_stopped_replicas_are_kept_for_a_while(bench):
 
 
 def test_old_logs_go_but_not_those_of_running_replicas(tmp_path):
-    logbook = Logbook(tmp_path, "n1")
-    running, stopped = logbook.open("a", "r1"), Output(tmp_path / "b/r2.log")
+    logs = NodeLogs(tmp_path, "n1")
+    running, stopped = logs.open("a", "r1"), ReplicaLog(tmp_path / "b/r2.log")
     for output in (running, stopped):
         append(output, b"line\n")
         long_ago = output.path.stat().st_mtime - KEPT_FOR_S - 1
         os.utime(output.path, (long_ago, long_ago))
-    logbook.prune()
+    logs.prune()
     assert sorted(tmp_path.rglob("*")) == [tmp_path / "a", running.path]
 
 
 @pytest.mark.parametrize("app", ["..", "../logs/a", "*", "", "\0", "other"])
 def test_app_name_is_no_path(tmp_path, app):
-    logbook = Logbook(tmp_path / "logs", "n1")
-    append(logbook.open("a", "r1"), b"line\n")
+    logs = NodeLogs(tmp_path / "logs", "n1")
+    append(logs.open("a", "r1"), b"line\n")
     (tmp_path / "agent.log").write_text("line\n")
-    assert logbook.page(app, LogQuery()).lines == []
+    assert logs.page(app, LogQuery()).lines == []
 
 
 def test_page_is_bounded(tmp_path):
-    logbook = Logbook(tmp_path, "n1")
+    logs = NodeLogs(tmp_path, "n1")
     for number in range(4):
-        append(logbook.open("a", f"r{number}"), (b"x" * 999 + b"\n") * 2000)
-    page = logbook.page("a", LogQuery(tail=10_000))
+        append(logs.open("a", f"r{number}"), (b"x" * 999 + b"\n") * 2000)
+    page = logs.page("a", LogQuery(tail=10_000))
     assert {line.text for line in page.lines} == {"x" * 999}
     assert sum(len(line.text) for line in page.lines) <= MAX_PAGE_BYTES
-    assert logbook.page("a", LogQuery(cursor=page.cursor)).lines == []
+    assert logs.page("a", LogQuery(cursor=page.cursor)).lines == []
 
 
 def test_odd_output_is_still_lines(tmp_path):
-    output = Output(tmp_path / "r.log")
+    output = ReplicaLog(tmp_path / "r.log")
     append(output, b"\xff\xfe\n10%\r20%\r\n" + b"x" * 20_000 + b"\nhalf")
     lines, cursor = output.page("not a cursor", 10, 2**16)
     assert lines == ["\ufffd\ufffd", "10%", "20%", "x" * MAX_LINE_BYTES + "…"]
@@ -91,36 +91,36 @@ def test_odd_output_is_still_lines(tmp_path):
 
 
 def test_reader_that_fell_behind_resumes_at_a_whole_line(tmp_path):
-    output = Output(tmp_path / "r.log")
+    output = ReplicaLog(tmp_path / "r.log")
     cursor = output.end()
     append(output, b"".join(b"line %d\n" % number for number in range(100)))
-    output.trim(20)
+    output.rotate_if_large(20)
     assert output.page(cursor, 0, 1000)[0] == ["line 98", "line 99"]
 
 
 def test_secret_is_hidden_wherever_a_read_or_a_rotation_cuts_it(tmp_path):
     for limit in range(1, 22):
-        output = Output(tmp_path / f"{limit}.log")
+        output = ReplicaLog(tmp_path / f"{limit}.log")
         output.mask = Mask(["SECRETKEY"])
         cursor = output.end()
         append(output, b"aaaaaaa SECRETKEY bbb\n")
-        shown = output.last_words(cursor, 5, limit)
-        output.trim(limit)
-        shown += "".join(output.page(None, 5, 1000)[0]) + output.last_words(cursor, 5, 1000)
+        shown = output.tail(cursor, 5, limit)
+        output.rotate_if_large(limit)
+        shown += "".join(output.page(None, 5, 1000)[0]) + output.tail(cursor, 5, 1000)
         assert set(shown) <= set("ab* ")
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(st.tuples(st.binary(max_size=30).map(bytes.hex), st.integers(0, 60)), max_size=30))
 def test_follower_gets_each_line_once_across_rotations(tmp_path_factory, writes):
-    output = Output(tmp_path_factory.mktemp("log") / "r.log")
+    output = ReplicaLog(tmp_path_factory.mktemp("log") / "r.log")
     output.mask = Mask(["not in the text"])
     cursor, got = output.end(), []
     for text, cut in writes:
         line = f"{text}\n".encode()
         for piece in (line[:cut], line[cut:]):
             append(output, piece)
-            output.trim(100)
+            output.rotate_if_large(100)
             lines, cursor = output.page(cursor, 0, 1000)
             got += lines
     assert got == [text for text, _ in writes]

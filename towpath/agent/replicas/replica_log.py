@@ -17,11 +17,12 @@ MAX_LINE_BYTES = 8192
 _CURSOR = re.compile(r"([0-9]{1,20}):(-?[0-9]{1,20})")
 
 
-class Output:
+class ReplicaLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.mask = Mask()
-        self._former: tuple[int, int] | None = None  # The last rotation, and the size it reached.
+        # The id of the previous rotation, and the size that the file reached during it.
+        self._last_rotation: tuple[int, int] | None = None
 
     def _rotation(self) -> int:
         try:
@@ -32,22 +33,22 @@ class Output:
     def end(self) -> str:
         return f"{self._rotation()}:{_size(self.path)}"
 
-    def trim(self, limit: int) -> None:
+    def rotate_if_large(self, limit: int) -> None:
         if (size := _size(self.path)) > limit:
-            self._former = self._rotation(), size
+            self._last_rotation = self._rotation(), size
             with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
                 rotated(self.path).unlink(missing_ok=True)
                 rotate(self.path, limit)
-                self._hide_stump()
+                self._hide_cut_line()
 
-    def _hide_stump(self) -> None:
+    def _hide_cut_line(self) -> None:
         """Blank the line that a rotation has cut: half a secret would not be recognised."""
         if self.mask.longest:
             with rotated(self.path).open("r+b") as file:
                 os.pwrite(file.fileno(), b"*" * len(file.readline().rstrip()), 0)
 
     def note(self, text: str) -> None:
-        """Add a line of the agent's own, while the replica writes none."""
+        """Add a line from the agent. Call this only while the replica is not writing."""
         size = _size(self.path)
         separator = "" if self._read(size - 1, size) in (b"", b"\n") else "\n"
         with suppress(OSError):
@@ -57,7 +58,7 @@ class Output:
                 file.write(os.fsencode(f"{separator}[towpath] {text}\n"))
 
     def scrub(self) -> None:
-        """Hide secrets in the files themselves, which outlive the agent's knowledge of them."""
+        """Overwrite secrets in the files, because a later run or agent may not know them."""
         for path in (rotated(self.path), self.path) if self.mask.longest else ():
             with suppress(OSError), path.open("r+b") as file:
                 before = path.stat()
@@ -65,7 +66,7 @@ class Output:
                     os.pwrite(file.fileno(), b"*" * length, offset)
                 os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    def last_words(self, cursor: str, count: int, limit: int) -> str:
+    def tail(self, cursor: str, count: int, limit: int) -> str:
         """The end of what was written since `cursor`, an unfinished line included."""
         end = _size(self.path)
         start = max(self._offset(cursor) or 0, end - limit)
@@ -79,12 +80,12 @@ class Output:
         data = self._read(start, min(end, start + limit))
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if len(data) - whole > MAX_LINE_BYTES:
-            whole = len(data)  # An endless line must not hold the reader back.
+            whole = len(data)  # An endless line must not block the reader.
         lines = data[:whole].splitlines()
         if start > first and data[:1] == b"\n" and self._read(start - 1, start) == b"\r":
-            del lines[0]  # The second half of a Windows line end.
+            del lines[0]  # This is the second half of a Windows line end.
         elif len(lines) > 1 and (start == first < 0 or (resume is None and start > first)):
-            del lines[0]  # Its beginning was cut off.
+            del lines[0]  # The beginning of this line was cut off.
         if resume is None:
             lines = lines[-tail:] if tail else []
         return _texts(lines), f"{self._rotation()}:{start + whole}"
@@ -95,12 +96,16 @@ class Output:
         rotation, offset, first = int(found[1]), int(found[2]), -_size(rotated(self.path))
         if rotation == self._rotation() and offset <= _size(self.path):
             return max(first, offset)
-        if self._former and rotation == self._former[0] and offset <= self._former[1]:
-            return max(first, offset - self._former[1])
+        if (
+            self._last_rotation
+            and rotation == self._last_rotation[0]
+            and offset <= self._last_rotation[1]
+        ):
+            return max(first, offset - self._last_rotation[1])
         return first
 
     def _read(self, start: int, end: int) -> bytes:
-        """Masked. It looks beyond both ends, for a secret that lies across one."""
+        """Read with secrets masked, including a secret that lies partly outside the range."""
         older = rotated(self.path)
         first = -_size(older)
         start = max(first, start)
