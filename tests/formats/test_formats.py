@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.etcd import Etcd
-from towpath.agent import state
+from towpath.agent.link import state_file
 from towpath.agent.replicas import saved as saved_replica
 
 
@@ -57,7 +57,7 @@ def test_an_etcd_store_opens(cluster, samples):
 
 
 def test_an_agents_files_open(samples):
-    saved = state.load(samples / "agent.json")
+    saved = state_file.load(samples / "agent.json")
     assert saved.groups["web/http"]["targets"].keys() == saved.assignment.run.keys()
     assert (saved.identity.node, len(saved.assignment.run)) == ("n1", 2)
     replica = saved_replica.load(samples / "replica.json")

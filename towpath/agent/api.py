@@ -10,8 +10,8 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from towpath.agent.doctor import examine
+from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
-from towpath.agent.reservations import Outcome
 from towpath.config.app import check_name
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError
@@ -128,14 +128,14 @@ class Api:
         return _reply(self._node.replicas.logs(app, await _body(request, LogQuery)))
 
     async def _reserve(self, request: web.Request) -> web.Response:
-        wish = await _body(request, Reservation)
+        reservation = await _body(request, Reservation)
         try:
-            outcome = await self._node.reservations.reserve(request.match_info["pin"], wish)
+            outcome = await self._node.reservations.reserve(request.match_info["pin"], reservation)
         except ProxyError as error:
             raise _Refusal(503, "This node's proxy is away; try again.") from error
-        if outcome is not Outcome.HELD:
+        if outcome is not Outcome.RESERVED:
             raise _Refusal(*REFUSALS[outcome])
-        return _reply(wish)
+        return _reply(reservation)
 
     async def _release(self, request: web.Request) -> web.Response:
         await self._node.reservations.release(request.match_info["pin"])

@@ -13,13 +13,14 @@ import structlog
 from aiohttp import web
 from pydantic import ValidationError
 
-from towpath.agent import place, state
+from towpath.agent import listen_address
 from towpath.agent.api import Api
-from towpath.agent.decide.membership import Membership
-from towpath.agent.decide.routes import Routing
-from towpath.agent.decide.view import View
-from towpath.agent.frozen import killing_if_frozen
+from towpath.agent.link import state_file
+from towpath.agent.link.membership import Membership
+from towpath.agent.link.view import View
 from towpath.agent.node import Node
+from towpath.agent.proxy.frozen import killing_if_frozen
+from towpath.agent.proxy.routes import Routing
 from towpath.agent.resources import discover
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
@@ -85,14 +86,14 @@ async def run_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
 
 async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitStack) -> Node:
     path = directory / "agent.json"
-    saved = state.load(path)
+    saved = state_file.load(path)
     view = _restore(settings, saved, path)
     before = saved.identity if saved else None
     controller_session = await stack.enter_async_context(_controller_session(settings))
     peer_session = await stack.enter_async_context(_session())
-    address = await place.find_address(settings, before)
+    address = await listen_address.find_address(settings, before)
     listener = stack.enter_context(
-        place.listen(address, settings.agent_port, before.agent_port if before else None)
+        listen_address.listen(address, settings.agent_port, before.agent_port if before else None)
     )
 
     def notify() -> None:
@@ -128,7 +129,7 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
     return node
 
 
-def _restore(settings: AgentSettings, saved: state.SavedState | None, path: Path) -> View:
+def _restore(settings: AgentSettings, saved: state_file.SavedState | None, path: Path) -> View:
     if saved is None or saved.cluster is None:
         return View(Membership(moving_to=settings.cluster), Routing({}))
     if (name := saved.identity.node) != settings.node:
@@ -142,8 +143,8 @@ def _restore(settings: AgentSettings, saved: state.SavedState | None, path: Path
         if saved.cursor is not None:
             view.take_groups(saved.groups, None, saved.cursor)
     except ValidationError as error:
-        raise state.damaged(path) from error
-    view.behind = state.behind_marker(path).exists()
+        raise state_file.damaged(path) from error
+    view.behind = state_file.behind_marker(path).exists()
     return view
 
 
@@ -176,7 +177,7 @@ async def _adopt_proxy(
     settings: AgentSettings,
     directory: Path,
     address: str,
-    before: state.Identity | None,
+    before: state_file.Identity | None,
     notify: Callable[[], None],
 ) -> tuple[ProxySetup, Proxy, dict[str, tuple[str, str]]]:
     port = settings.peer_port or (before.peer_port if before else try_bind(address, 0))
@@ -189,7 +190,7 @@ async def _adopt_proxy(
     except ProxyError as error:  # The driver repairs or replaces it.
         log.warning("cannot read the running proxy", cause=str(error))
         reserved = {}
-    if not settings.peer_port and proxy.pid is None and not place.is_free(address, port):
+    if not settings.peer_port and proxy.pid is None and not listen_address.is_free(address, port):
         setup = replace(setup, peer_port=try_bind(address, 0))
         proxy = _proxy(setup)
     return setup, proxy, reserved

@@ -4,8 +4,8 @@ import asyncio
 import resource
 from pathlib import Path
 
-from towpath.agent import probes
 from towpath.agent.node import Node
+from towpath.agent.peers import probes
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.config.units import join_address, ports_in
 from towpath.wire.status import Finding

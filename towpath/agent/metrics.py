@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from towpath.agent.decide.traffic import Totals
-from towpath.agent.decide.verdicts import Verdict
+from towpath.agent.peers.health import Verdict
+from towpath.agent.proxy.traffic import Totals
 from towpath.wire.proxy import GroupSample
 
 if TYPE_CHECKING:
@@ -79,14 +79,14 @@ class _NodeCollector(Collector):
         peers = GaugeMetricFamily(
             "towpath_agent_peers", "Other nodes, by what probes show.", labels=["verdict"]
         )
-        verdicts = Counter(standing.verdict for standing in node.peers.standings.values())
+        verdicts = Counter(health.verdict for health in node.peers.health.values())
         for verdict in Verdict:
             peers.add_metric([verdict.value], verdicts[verdict])
         yield from (reloads, peers)
         yield GaugeMetricFamily(
             "towpath_agent_reservations",
             "Slots reserved at this home proxy.",
-            len(node.view.routing.slots.by_pin),
+            len(node.view.routing.reserved_slots.by_pin),
         )
         yield GaugeMetricFamily(
             "towpath_agent_connected",

@@ -11,16 +11,16 @@ from pathlib import Path
 import aiohttp
 import structlog
 
-from towpath.agent import probes
-from towpath.agent.decide.traffic import Traffic
-from towpath.agent.decide.view import View
-from towpath.agent.driver import Driver
-from towpath.agent.feeds import Feeds
-from towpath.agent.peers import Peers
+from towpath.agent.limits.reservations import Reservations
+from towpath.agent.link.feeds import Feeds
+from towpath.agent.link.reporter import Reporter
+from towpath.agent.link.state_file import FORMAT, Identity, SavedState, StateFile
+from towpath.agent.link.view import View
+from towpath.agent.peers import probes
+from towpath.agent.peers.monitor import PeerMonitor
+from towpath.agent.proxy.driver import Driver
+from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.replicas import Replicas
-from towpath.agent.reporter import Reporter
-from towpath.agent.reservations import Reservations
-from towpath.agent.state import FORMAT, Identity, SavedState, StateFile
 from towpath.config.settings import AgentSettings
 from towpath.longpoll.client import Endpoints
 from towpath.system.logs import configure_logging
@@ -70,8 +70,10 @@ class Node:
         self.driver = Driver(
             proxy, view, self.traffic, answers=self._proxy_answers, on_news=self.reporter.wakeup.set
         )
-        self.reservations = Reservations(name, view.routing, self.driver, self.traffic.choosers)
-        self.peers = Peers(
+        self.reservations = Reservations(
+            name, view.routing, self.driver, self.traffic.waiting_clients
+        )
+        self.peers = PeerMonitor(
             peer_session,
             name,
             view,

@@ -6,10 +6,10 @@ from enum import Enum, auto
 
 import structlog
 
-from towpath.agent.decide.choosers import GONE_AFTER_S, Choosers
-from towpath.agent.decide.routes import Routing
-from towpath.agent.decide.slots import stand_in
-from towpath.agent.driver import Driver
+from towpath.agent.limits.reserved_slots import placeholder_pin
+from towpath.agent.limits.waiting_clients import GONE_AFTER_S, WaitingClients
+from towpath.agent.proxy.driver import Driver
+from towpath.agent.proxy.routes import Routing
 from towpath.agent.wakeup import Wakeup
 from towpath.wire.proxy import Proxy, ProxyError
 from towpath.wire.report import Reservation
@@ -22,7 +22,7 @@ RECHECK_S = 0.05
 
 
 class Outcome(Enum):
-    HELD = auto()
+    RESERVED = auto()
     FULL = auto()
     SPENT = auto()
     UNKNOWN_TARGET = auto()
@@ -30,9 +30,11 @@ class Outcome(Enum):
 
 
 class Reservations:
-    def __init__(self, node: str, routing: Routing, driver: Driver, choosers: Choosers) -> None:
+    def __init__(
+        self, node: str, routing: Routing, driver: Driver, waiting_clients: WaitingClients
+    ) -> None:
         self._node, self._routing, self._driver = node, routing, driver
-        self._slots, self._choosers = routing.slots, choosers
+        self._slots, self._waiting_clients = routing.reserved_slots, waiting_clients
         self._adopted: set[str] = set()
         self._wakeup = Wakeup()
 
@@ -42,31 +44,31 @@ class Reservations:
                 self._slots.take(pin, group, target, time.monotonic() + ADOPTED_TTL_S)
                 self._adopted.add(pin)
 
-    async def reserve(self, pin: str, wish: Reservation) -> Outcome:
+    async def reserve(self, pin: str, reservation: Reservation) -> Outcome:
         """Take a slot, or renew one. Raises `ProxyError`, and then holds nothing new."""
         await self._driver.started.wait()
         async with self._driver.turn() as proxy:
             if self._slots.spent(pin):
                 return Outcome.SPENT
             if slot := self._slots.by_pin.get(pin):
-                if (slot.group, slot.target) != (wish.group, wish.target):
+                if (slot.group, slot.target) != (reservation.group, reservation.target):
                     return Outcome.SPENT
-                slot.expires_at = time.monotonic() + wish.ttl_s
+                slot.expires_at = time.monotonic() + reservation.ttl_s
                 self._wakeup.set()
-                return Outcome.HELD
-            group = self._routing.groups.get(wish.group)
-            if group is None or wish.target not in group.targets:
+                return Outcome.RESERVED
+            group = self._routing.groups.get(reservation.group)
+            if group is None or reservation.target not in group.targets:
                 return Outcome.UNKNOWN_TARGET
             home, limit = self._routing.home(group), group.max_ongoing_requests
             if home is None or home.node != self._node or limit is None:
                 return Outcome.NOT_HOME
-            outcome = await self._take(proxy, pin, wish, limit)
-        if wish.chooser and outcome is Outcome.FULL:
-            if not self._choosers:
+            outcome = await self._take(proxy, pin, reservation, limit)
+        if reservation.chooser and outcome is Outcome.FULL:
+            if not self._waiting_clients:
                 self._wakeup.set()
-            self._choosers.refused(wish.chooser, group.app_name, time.monotonic())
-        elif wish.chooser and outcome is Outcome.HELD:
-            self._choosers.served(wish.chooser)
+            self._waiting_clients.refused(reservation.chooser, group.app_name, time.monotonic())
+        elif reservation.chooser and outcome is Outcome.RESERVED:
+            self._waiting_clients.served(reservation.chooser)
         return outcome
 
     async def release(self, pin: str) -> None:
@@ -81,7 +83,7 @@ class Reservations:
         """Expire slots, and free the withdrawn ones as their requests end."""
         while True:
             await self._wakeup.rest(self._rest_s())
-            self._choosers.expire(time.monotonic())
+            self._waiting_clients.expire(time.monotonic())
             expired = self._slots.expired(time.monotonic())
             if not expired and not self._withdrawn():
                 continue
@@ -96,25 +98,27 @@ class Reservations:
         now = time.monotonic()
         slots = self._slots.by_pin.values()
         due_s = [RECHECK_S if slot.withdrawn else slot.expires_at - now for slot in slots]
-        return min([*due_s, GONE_AFTER_S / 2] if self._choosers else due_s, default=None)
+        return min([*due_s, GONE_AFTER_S / 2] if self._waiting_clients else due_s, default=None)
 
     def _withdrawn(self) -> list[str]:
         return [pin for pin, slot in self._slots.by_pin.items() if slot.withdrawn]
 
-    async def _take(self, proxy: Proxy, pin: str, wish: Reservation, limit: int) -> Outcome:
+    async def _take(self, proxy: Proxy, pin: str, reservation: Reservation, limit: int) -> Outcome:
         async def room() -> int:
-            running = await proxy.running_on(wish.group, wish.target)
-            return limit - running - self._slots.taken(wish.group, wish.target)
+            running = await proxy.running_on(reservation.group, reservation.target)
+            return limit - running - self._slots.taken(reservation.group, reservation.target)
 
         await self._driver.sync()
         self._driver.wakeup.set()  # It reports whatever else that sync has applied.
-        route = self._routing.routes.get(wish.group)
-        if route is None or wish.target not in route.group.targets:
+        route = self._routing.routes.get(reservation.group)
+        if route is None or reservation.target not in route.group.targets:
             return Outcome.UNKNOWN_TARGET
-        if wish.target in route.avoid or await room() < 1:
+        if reservation.target in route.avoid or await room() < 1:
             return Outcome.FULL
-        self._slots.take(pin, wish.group, wish.target, time.monotonic() + wish.ttl_s)
-        self._routing.touch([wish.group])
+        self._slots.take(
+            pin, reservation.group, reservation.target, time.monotonic() + reservation.ttl_s
+        )
+        self._routing.touch([reservation.group])
         held = False
         try:
             # Other requests got in until the proxy lowered the limit, so only now is a count final.
@@ -124,7 +128,7 @@ class Reservations:
             if not held:
                 self._free(pin)
         self._wakeup.set()
-        return Outcome.HELD if held else Outcome.FULL
+        return Outcome.RESERVED if held else Outcome.FULL
 
     def _withdraw(self, pin: str) -> bool:
         slot = self._slots.withdraw(pin, time.monotonic())
@@ -146,7 +150,7 @@ class Reservations:
             await self._driver.sync()
             for pin in pins:
                 # An adopted pin may itself be the stand-in of one that was being withdrawn.
-                names = [pin, stand_in(pin)] if pin in self._adopted else [pin]
+                names = [pin, placeholder_pin(pin)] if pin in self._adopted else [pin]
                 if not any([await proxy.dispatching(name) for name in names]):
                     self._free(pin)
             await self._driver.sync()

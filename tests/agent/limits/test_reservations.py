@@ -26,8 +26,8 @@ class Desk:
         return web.request(method, url, json=body, headers=self._headers).status
 
     def reserve(self, pin, **fields):
-        wish = {"group": "chat/http", "target": self.replica.id, "ttl_s": 120}
-        return self._ask("PUT", pin, wish | fields)
+        reservation = {"group": "chat/http", "target": self.replica.id, "ttl_s": 120}
+        return self._ask("PUT", pin, reservation | fields)
 
     def release(self, pin):
         assert self._ask("DELETE", pin) == 204

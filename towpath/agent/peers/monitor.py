@@ -8,9 +8,9 @@ from itertools import islice
 import aiohttp
 import structlog
 
-from towpath.agent import probes
-from towpath.agent.decide.verdicts import Outage, Round, Standing, Verdict, may_depose
-from towpath.agent.decide.view import View
+from towpath.agent.link.view import View
+from towpath.agent.peers import probes
+from towpath.agent.peers.health import Outage, PeerHealth, ProbeResult, Verdict, may_depose
 from towpath.agent.wakeup import Wakeup
 from towpath.wire.targets import Peer
 
@@ -20,7 +20,7 @@ REPLICAS_TRIED = 3
 MOST_PROBES_PER_S = 200
 
 
-class Peers:
+class PeerMonitor:
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -31,7 +31,7 @@ class Peers:
         on_homes: Callable[[list[str]], None],
         on_abandoned: Callable[[Peer], None],
     ) -> None:
-        self.standings: dict[str, Standing] = {}
+        self.health: dict[str, PeerHealth] = {}
         self.wakeup = Wakeup()
         """To set when the nodes have changed."""
         self._session, self._node, self._view = session, node, view
@@ -44,17 +44,17 @@ class Peers:
         return {name: peer for name, peer in self._view.nodes.items() if name != self._node}
 
     def outage(self) -> Outage:
-        standings = self.standings.items()
+        nodes = self.health.items()
         return Outage(
             replicas=frozenset(replica for down in self._down.values() for replica in down),
-            nodes=frozenset(name for name, s in standings if s.verdict is not Verdict.ALIVE),
-            proxies=frozenset(name for name, s in standings if s.proxy.lasting),
+            nodes=frozenset(name for name, s in nodes if s.verdict is not Verdict.ALIVE),
+            proxies=frozenset(name for name, s in nodes if s.proxy.lasting),
         )
 
     async def survey(self) -> None:
         """Probe each node once, to learn what happened since the state was saved."""
         others = self.others
-        self.standings = dict.fromkeys(others, Standing.doubted(time.monotonic()))
+        self.health = dict.fromkeys(others, PeerHealth.doubted(time.monotonic()))
         await asyncio.gather(*(self._probe(peer, first=True) for peer in others.values()))
         self._on_outage()
 
@@ -63,17 +63,17 @@ class Peers:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 others = self.others
-                for name in (watched.keys() | self.standings.keys()) - others.keys():
+                for name in (watched.keys() | self.health.keys()) - others.keys():
                     if task := watched.pop(name, None):
                         task.cancel()
                     self._forget(name)
                 for name in others.keys() - watched.keys():
-                    self.standings.setdefault(name, Standing.trusted(time.monotonic()))
+                    self.health.setdefault(name, PeerHealth.trusted(time.monotonic()))
                     watched[name] = tasks.create_task(self._watch(name))
                 await self.wakeup.rest()
 
     def _forget(self, name: str) -> None:
-        del self.standings[name]
+        del self.health[name]
         self._down.pop(name, None)
         self._abandoned.discard(name)
         self._on_outage()
@@ -85,20 +85,20 @@ class Peers:
                 await self._probe(peer)
                 self._act(peer)
             interval_s = self._view.settings.peer_check_interval
-            if not self.standings[name].suspect:
-                interval_s = max(interval_s, len(self.standings) / MOST_PROBES_PER_S)
+            if not self.health[name].suspect:
+                interval_s = max(interval_s, len(self.health) / MOST_PROBES_PER_S)
             await asyncio.sleep(began + interval_s - time.monotonic())
 
     async def _probe(self, peer: Peer, *, first: bool = False) -> None:
-        before = self.standings[peer.node]
+        before = self.health[peer.node]
         timeout_s = self._view.settings.peer_timeout
         questions = [self._ask_agent(peer, timeout_s / 2), self._ask_proxy(peer, timeout_s / 2)]
         if before.suspect:
             questions.append(probes.accepts(peer.ip, peer.agent_port, timeout_s / 2))
             questions += [probes.accepts(peer.ip, p, timeout_s / 2) for p in self._ports(peer)]
         agent, proxy, *accepted = await asyncio.gather(*questions)
-        probe = Round(bool(agent), proxy, any(accepted[:1]), any(accepted[1:]))
-        after = self.standings[peer.node] = before.after(probe, time.monotonic(), timeout_s)
+        probe = ProbeResult(bool(agent), proxy, any(accepted[:1]), any(accepted[1:]))
+        after = self.health[peer.node] = before.after(probe, time.monotonic(), timeout_s)
         if first:
             return
         if after.verdict is not before.verdict:
@@ -108,11 +108,11 @@ class Peers:
             self._on_outage()
 
     def _act(self, peer: Peer) -> None:
-        standing, routing, now = self.standings[peer.node], self._view.routing, time.monotonic()
+        health, routing, now = self.health[peer.node], self._view.routing, time.monotonic()
         timeout_s = self._view.settings.peer_timeout
-        if standing.proxy.lasting and may_depose(self.standings.values(), now, timeout_s):
+        if health.proxy.lasting and may_depose(self.health.values(), now, timeout_s):
             self._on_homes(routing.depose_homes(now))
-        if not standing.abandoned(now):
+        if not health.abandoned(now):
             self._abandoned.discard(peer.node)
         elif peer.node not in self._abandoned:
             self._abandoned.add(peer.node)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from towpath.agent.decide.choosers import Choosers
+from towpath.agent.limits.waiting_clients import WaitingClients
 from towpath.wire.proxy import GroupSample, Sample
 from towpath.wire.report import AppTraffic, Counts
 from towpath.wire.targets import Target, TargetGroup
@@ -35,7 +35,7 @@ class Traffic:
         self.now: Mapping[str, GroupSample] = {}
         """The last sample, by group key."""
         self.totals: dict[str, Totals] = {}
-        self.choosers = Choosers()
+        self.waiting_clients = WaitingClients()
         self._unsent: dict[str, _Unsent] = {}
         self._departed: dict[str, Target] = {}
 
@@ -61,7 +61,7 @@ class Traffic:
     def take(self) -> dict[str, AppTraffic]:
         """By app. The counts start again from zero, unless they are given back."""
         running: dict[str, Counter[str]] = {}
-        waiting = self.choosers.by_app()
+        waiting = self.waiting_clients.by_app()
         for key, measured in self.now.items():
             app = key.partition("/")[0]
             if measured.waiting:

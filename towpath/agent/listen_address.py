@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from yarl import URL
 
-from towpath.agent.state import Identity
+from towpath.agent.link.state_file import Identity
 from towpath.agent.wakeup import Trouble
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address

@@ -1,4 +1,4 @@
-from towpath.agent.decide.membership import Membership
+from towpath.agent.link.membership import Membership
 
 
 def test_a_new_node_joins_the_first_cluster_and_no_other():

@@ -1,27 +1,30 @@
 import pytest
 
-from towpath.agent.decide.verdicts import CUT_AFTER_S, Round, Standing, Verdict, may_depose
+from towpath.agent.peers.health import CUT_AFTER_S, PeerHealth, ProbeResult, Verdict, may_depose
 
 TIMEOUT_S = 2
-WELL = Round(agent_answered=True, proxy_answered=True)
-NOTHING = Round(proxy_answered=False)
+WELL = ProbeResult(agent_answered=True, proxy_answered=True)
+NOTHING = ProbeResult(proxy_answered=False)
 
 
 def after(*probes, start=None):
-    standing = start or Standing.trusted(0)
+    health = start or PeerHealth.trusted(0)
     for now, probe in probes:
-        standing = standing.after(probe, now, TIMEOUT_S)
-    return standing
+        health = health.after(probe, now, TIMEOUT_S)
+    return health
 
 
 @pytest.mark.parametrize(
     ("probe", "verdict"),
     [
-        (Round(proxy_answered=True), Verdict.ALIVE),
-        (Round(proxy_answered=True, agent_accepted=True), Verdict.ALIVE),
-        (Round(agent_answered=True, proxy_answered=False), Verdict.ALIVE),
-        (Round(replica_accepted=True), Verdict.ALIVE),
-        (Round(proxy_answered=False, agent_accepted=True, replica_accepted=True), Verdict.MUTE),
+        (ProbeResult(proxy_answered=True), Verdict.ALIVE),
+        (ProbeResult(proxy_answered=True, agent_accepted=True), Verdict.ALIVE),
+        (ProbeResult(agent_answered=True, proxy_answered=False), Verdict.ALIVE),
+        (ProbeResult(replica_accepted=True), Verdict.ALIVE),
+        (
+            ProbeResult(proxy_answered=False, agent_accepted=True, replica_accepted=True),
+            Verdict.MUTE,
+        ),
         (NOTHING, Verdict.GONE),
     ],
 )
@@ -40,26 +43,26 @@ def test_an_agent_that_was_paused_does_not_blame_its_peers():
 
 
 def test_one_answer_clears_a_node():
-    standing = after((1, NOTHING), (30, NOTHING), (31, WELL))
-    assert (standing.verdict, standing.proxy.lasting) == (Verdict.ALIVE, False)
+    health = after((1, NOTHING), (30, NOTHING), (31, WELL))
+    assert (health.verdict, health.proxy.lasting) == (Verdict.ALIVE, False)
 
 
 def test_one_probe_decides_on_a_node_from_saved_state():
-    assert after((0.1, NOTHING), start=Standing.doubted(0)).verdict is Verdict.GONE
-    assert after((0.1, WELL), start=Standing.doubted(0)).verdict is Verdict.ALIVE
+    assert after((0.1, NOTHING), start=PeerHealth.doubted(0)).verdict is Verdict.GONE
+    assert after((0.1, WELL), start=PeerHealth.doubted(0)).verdict is Verdict.ALIVE
 
 
 def test_a_silent_proxy_on_a_living_node_costs_it_only_its_homes():
-    probe = Round(agent_answered=True, proxy_answered=False)
-    standing = after((1, probe), (2, probe))
-    assert (standing.verdict, standing.proxy.lasting) == (Verdict.ALIVE, True)
+    probe = ProbeResult(agent_answered=True, proxy_answered=False)
+    health = after((1, probe), (2, probe))
+    assert (health.verdict, health.proxy.lasting) == (Verdict.ALIVE, True)
 
 
 def test_requests_are_cut_on_a_node_long_gone_and_never_on_a_frozen_one():
     gone = after((1, NOTHING), (2, NOTHING))
     assert not gone.abandoned(CUT_AFTER_S - 1)
     assert gone.abandoned(CUT_AFTER_S)
-    frozen = Round(agent_accepted=True)
+    frozen = ProbeResult(agent_accepted=True)
     assert not after((1, frozen), (2, frozen)).abandoned(1000)
 
 
@@ -68,8 +71,8 @@ def test_requests_are_cut_on_a_node_long_gone_and_never_on_a_frozen_one():
     [(0, 0, True), (1, 1, True), (2, 1, True), (2, 2, False), (3, 2, True), (4, 3, False)],
 )
 def test_half_of_the_cluster_counts_the_node_itself(peers, unheard, enough):
-    standings = [after((1, NOTHING))] * unheard + [after((1, WELL))] * (peers - unheard)
-    assert may_depose(standings, 1, TIMEOUT_S) is enough
+    health = [after((1, NOTHING))] * unheard + [after((1, WELL))] * (peers - unheard)
+    assert may_depose(health, 1, TIMEOUT_S) is enough
 
 
 def test_a_node_whose_network_has_just_healed_deposes_no_home():

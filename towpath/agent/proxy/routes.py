@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from towpath.agent.decide.homes import Homes
-from towpath.agent.decide.slots import Slots
-from towpath.agent.decide.verdicts import Outage
+from towpath.agent.limits.homes import Homes
+from towpath.agent.limits.reserved_slots import ReservedSlots
+from towpath.agent.peers.health import Outage
 from towpath.config.units import join_address
 from towpath.wire.proxy import Route
 from towpath.wire.targets import Peer, Target, TargetGroup, group_key
@@ -42,7 +42,7 @@ class Routing:
         """As of the last `refresh`."""
         self.outage = Outage()
         self.homes = Homes(home_terms)
-        self.slots = Slots()
+        self.reserved_slots = ReservedSlots()
         self._limited: set[str] = set()
         self._stale: set[str] = set()
 
@@ -131,7 +131,7 @@ class Routing:
             return None
         home = self.home(group)
         address = join_address(home.ip, home.peer_port) if home and home.peer_port else None
-        return Route(group, avoided(group, self.outage), address, self.slots.of(key))
+        return Route(group, avoided(group, self.outage), address, self.reserved_slots.of(key))
 
 
 def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:

@@ -1,8 +1,8 @@
 from collections import Counter
 
 from tests.agent.samples import group
-from towpath.agent.decide import pace
-from towpath.agent.decide.traffic import Traffic
+from towpath.agent.proxy import sample_interval
+from towpath.agent.proxy.traffic import Traffic
 from towpath.wire.proxy import GroupSample, Sample, Tally
 from towpath.wire.report import AppTraffic, Counts
 
@@ -56,13 +56,13 @@ def test_a_draining_target_still_counts_for_its_revision():
 
 def test_sampling_is_quick_only_while_something_waits_on_it():
     def interval_s(sample, draining=False, since_let_go_s=0):
-        return pace.sample_interval_s(
+        return sample_interval.sample_interval_s(
             sample, draining=draining, since_let_go_s=since_let_go_s, resting_s=2
         )
 
     assert interval_s(Sample()) == 2
-    assert interval_s(Sample(arrived=1)) == pace.BUSY_S
-    assert interval_s(Sample(), draining=True) == pace.WATCHFUL_S
-    assert interval_s(Sample({"chat/http": served(waiting=1)})) == pace.BUSY_S
-    assert interval_s(Sample(busy={"10.0.0.1:30000"})) == pace.QUICKEST_S
-    assert interval_s(Sample(busy={"10.0.0.1:30000"}), since_let_go_s=60) == pace.BUSY_S
+    assert interval_s(Sample(arrived=1)) == sample_interval.BUSY_S
+    assert interval_s(Sample(), draining=True) == sample_interval.WATCHFUL_S
+    assert interval_s(Sample({"chat/http": served(waiting=1)})) == sample_interval.BUSY_S
+    assert interval_s(Sample(busy={"10.0.0.1:30000"})) == sample_interval.QUICKEST_S
+    assert interval_s(Sample(busy={"10.0.0.1:30000"}), since_let_go_s=60) == sample_interval.BUSY_S

@@ -9,8 +9,8 @@ from http import HTTPStatus
 import aiohttp
 from pydantic import ValidationError
 
-from towpath.agent.decide.traffic import Traffic
-from towpath.agent.decide.view import View
+from towpath.agent.link.view import View
+from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.longpoll.client import Endpoints
 from towpath.system.errors import DaemonError

@@ -4,10 +4,10 @@ from collections import Counter
 
 GONE_AFTER_S = 1.5
 """A client that still waits asks several times a second."""
-MAX_CHOOSERS = 100_000
+MAX_CLIENTS = 100_000
 
 
-class Choosers:
+class WaitingClients:
     def __init__(self) -> None:
         self._heard: dict[str, tuple[str, float]] = {}
         """Each one's app and last refusal."""
@@ -16,7 +16,7 @@ class Choosers:
         return len(self._heard)
 
     def refused(self, chooser: str, app: str, now: float) -> None:
-        if chooser in self._heard or len(self) < MAX_CHOOSERS:
+        if chooser in self._heard or len(self) < MAX_CLIENTS:
             self._heard[chooser] = app, now
 
     def served(self, chooser: str) -> None:

@@ -18,7 +18,7 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Round:
+class ProbeResult:
     """One probe of a node. Bare connections are tried only on a node that has missed a probe."""
 
     agent_answered: bool = False
@@ -52,10 +52,10 @@ class Silence:
 
 
 @dataclass(frozen=True)
-class Standing:
+class PeerHealth:
     node: Silence
     proxy: Silence
-    last: Round = Round(agent_answered=True)
+    last: ProbeResult = ProbeResult(agent_answered=True)
     returned_at: float = -math.inf
 
     @classmethod
@@ -66,11 +66,11 @@ class Standing:
     @classmethod
     def doubted(cls, now: float) -> Self:
         """A node from saved state. It may have been gone for long, so one probe decides."""
-        return cls(Silence(now, lasting=True), Silence(now, lasting=True), Round())
+        return cls(Silence(now, lasting=True), Silence(now, lasting=True), ProbeResult())
 
-    def after(self, probe: Round, now: float, timeout_s: float) -> "Standing":
+    def after(self, probe: ProbeResult, now: float, timeout_s: float) -> "PeerHealth":
         alive = probe.verdict is Verdict.ALIVE
-        return Standing(
+        return PeerHealth(
             self.node.after(alive, now, timeout_s),
             self.proxy.after(probe.proxy_answered is not False, now, timeout_s),
             probe,
@@ -101,7 +101,7 @@ class Outage:
     """Nodes whose proxy is silent."""
 
 
-def may_depose(peers: Collection[Standing], now: float, timeout_s: float) -> bool:
+def may_depose(peers: Collection[PeerHealth], now: float, timeout_s: float) -> bool:
     """Whether this node's word on a silent home should bind the others.
 
     It must hear half of the cluster, itself included. When its own network fails or heals, its

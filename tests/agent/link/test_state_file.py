@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from towpath.agent.state import FORMAT, Identity, SavedState, StateFile, load
+from towpath.agent.link.state_file import FORMAT, Identity, SavedState, StateFile, load
 from towpath.system.errors import DaemonError
 
 STATE = SavedState(

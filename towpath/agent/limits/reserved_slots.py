@@ -12,22 +12,22 @@ SPENT_FOR_S = 120.0
 MAX_SPENT = 100_000
 
 
-def stand_in(pin: str) -> str:
+def placeholder_pin(pin: str) -> str:
     """Its own inverse, so an agent that adopts either pin can find the other."""
     return f"{int(pin, 16) ^ (2**128 - 1):032x}"
 
 
 @dataclass
-class Slot:
+class ReservedSlot:
     group: str
     target: str
     expires_at: float
     withdrawn: bool = False
 
 
-class Slots:
+class ReservedSlots:
     def __init__(self) -> None:
-        self.by_pin: dict[str, Slot] = {}
+        self.by_pin: dict[str, ReservedSlot] = {}
         self._by_group: dict[str, dict[str, str]] = {}
         self._spent: OrderedDict[str, float] = OrderedDict()
 
@@ -41,13 +41,13 @@ class Slots:
     def spent(self, pin: str) -> bool:
         """It was released or has expired, so a request for it is a late one."""
         slot = self.by_pin.get(pin)
-        return slot.withdrawn if slot else pin in self._spent or stand_in(pin) in self.by_pin
+        return slot.withdrawn if slot else pin in self._spent or placeholder_pin(pin) in self.by_pin
 
     def take(self, pin: str, group: str, target: str, expires_at: float) -> None:
-        self.by_pin[pin] = Slot(group, target, expires_at)
+        self.by_pin[pin] = ReservedSlot(group, target, expires_at)
         self._by_group.setdefault(group, {})[pin] = target
 
-    def withdraw(self, pin: str, now: float) -> Slot | None:
+    def withdraw(self, pin: str, now: float) -> ReservedSlot | None:
         """Spend a pin, known or not. Returns its slot if this changed it."""
         self._spent[pin] = now
         self._spent.move_to_end(pin)
@@ -58,13 +58,13 @@ class Slots:
             return None
         slot.withdrawn = True
         pins = self._by_group[slot.group]
-        pins[stand_in(pin)] = pins.pop(pin)
+        pins[placeholder_pin(pin)] = pins.pop(pin)
         return slot
 
-    def free(self, pin: str) -> Slot:
+    def free(self, pin: str) -> ReservedSlot:
         slot = self.by_pin.pop(pin)
         pins = self._by_group[slot.group]
-        del pins[stand_in(pin) if slot.withdrawn else pin]
+        del pins[placeholder_pin(pin) if slot.withdrawn else pin]
         if not pins:
             del self._by_group[slot.group]
         return slot

@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from towpath.agent.decide import pace
-from towpath.agent.decide.traffic import Traffic
-from towpath.agent.decide.view import View
-from towpath.agent.frozen import killing_if_frozen
+from towpath.agent.link.view import View
+from towpath.agent.proxy import sample_interval
+from towpath.agent.proxy.frozen import killing_if_frozen
+from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.wire.proxy import Proxy, ProxyError, ProxyOptions, Sample
 from towpath.wire.report import ProxyReport
@@ -69,7 +69,7 @@ class Driver:
 
     def look(self) -> None:
         """The proxy has exited, or holds a request."""
-        self._sample_at = min(self._sample_at, self._sampled_at + 2 * pace.QUICKEST_S)
+        self._sample_at = min(self._sample_at, self._sampled_at + 2 * sample_interval.QUICKEST_S)
         self.wakeup.set()
 
     def cut(self, ip: str) -> None:
@@ -219,7 +219,7 @@ class Driver:
         self._failed_samples = 0
         self._take(sample, now)
         self._sample_outdated = self._changed != set()  # The last sync failed.
-        interval_s = pace.sample_interval_s(
+        interval_s = sample_interval.sample_interval_s(
             sample,
             draining=self._options is not None and self._options.draining,
             since_let_go_s=now - self._let_go_at,
@@ -237,7 +237,7 @@ class Driver:
         if (
             self._traffic.waiting_apps - waited
             or bool(sample.groups) != had_traffic
-            or (sample.groups and now - self._told_at >= pace.BUSY_S)
+            or (sample.groups and now - self._told_at >= sample_interval.BUSY_S)
         ):
             self._told_at = now
             self._on_news()

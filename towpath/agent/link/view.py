@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from towpath.agent.decide.membership import Membership
-from towpath.agent.decide.routes import Routing
+from towpath.agent.link.membership import Membership
+from towpath.agent.proxy.routes import Routing
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import Assignment, ClusterKeys
 from towpath.wire.targets import Peer, TargetGroup

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tests.agent.samples import group
-from towpath.agent.decide.membership import Membership
-from towpath.agent.decide.routes import Routing, avoided
-from towpath.agent.decide.verdicts import Outage
-from towpath.agent.decide.view import View
+from towpath.agent.link.membership import Membership
+from towpath.agent.link.view import View
+from towpath.agent.peers.health import Outage
+from towpath.agent.proxy.routes import Routing, avoided
 from towpath.longpoll.patch import apply
 
 NODES = ["n1", "n2", "n3"]

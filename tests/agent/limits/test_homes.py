@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.agent.samples import group
-from towpath.agent.decide.homes import REST_S, Homes
+from towpath.agent.limits.homes import REST_S, Homes
 
 NODES = ["n1", "n2", "n3"]
 CHAT = group(homes=NODES, term=4, a="n1")

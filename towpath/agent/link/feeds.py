@@ -6,7 +6,7 @@ from collections.abc import Callable
 import aiohttp
 from pydantic import ValidationError
 
-from towpath.agent.decide.view import View
+from towpath.agent.link.view import View
 from towpath.agent.wakeup import Trouble
 from towpath.longpoll.client import Endpoints, Subscription, Update
 from towpath.wire.targets import ASSIGNMENT, NODES, TARGET_GROUPS

@@ -1,1 +1,0 @@
-"""Private. The agent's decisions. Time comes in as an argument, and nothing here does I/O."""
