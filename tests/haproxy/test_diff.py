@@ -13,9 +13,10 @@ from towpath.config.units import join_address
 from towpath.haproxy import proxy as proxy_module
 from towpath.haproxy.commands import BARRIER
 from towpath.haproxy.diff import Differ
-from towpath.haproxy.layout import HOSTS, OWNERS, RECORDS, ROUTES, Layout, Server, in_pool
-from towpath.haproxy.records import Record, Site
+from towpath.haproxy.entries import Site
+from towpath.haproxy.layout import HOSTS, OWNERS, ROUTE_ENTRIES, ROUTES, Layout, Server, in_pool
 from towpath.haproxy.replies import BackendRows, Row
+from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.proxy import ProxyOptions, Route
 from towpath.wire.targets import Canary, Target, TargetGroup
 
@@ -115,14 +116,14 @@ class Worker:
     def check(self):
         """Whatever a request finds leads to a ready server of its own group."""
         for name in (HOSTS, ROUTES):
-            assert set(self.maps[name].values()) <= self.maps[RECORDS].keys()
-        for key, text in self.maps[RECORDS].items():
-            record = Record(*text.split("|"))
-            assert key.startswith(record.group)
-            for backend in filter(in_pool, (record.backend, record.canary)):
-                assert self.maps[OWNERS][backend] == record.group
+            assert set(self.maps[name].values()) <= self.maps[ROUTE_ENTRIES].keys()
+        for key, text in self.maps[ROUTE_ENTRIES].items():
+            entry = RouteEntry(*text.split("|"))
+            assert key.startswith(entry.group)
+            for backend in filter(in_pool, (entry.backend, entry.canary)):
+                assert self.maps[OWNERS][backend] == entry.group
                 servers = self.backends[backend]
-                choices = [servers[record.server]] if record.server else servers.values()
+                choices = [servers[entry.server]] if entry.server else servers.values()
                 assert any(server.state == "ready" for server in choices)
 
     def matches(self, layout):
@@ -183,7 +184,7 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
     worker = Worker(differ.layout)
     worker.run(differ.update(OPTIONS, {}, set(routes)))
     reap(differ, worker, lambda: False)
-    assert not any(worker.maps[name] for name in (OWNERS, RECORDS, ROUTES, HOSTS))
+    assert not any(worker.maps[name] for name in (OWNERS, ROUTE_ENTRIES, ROUTES, HOSTS))
     assert list(differ.layout.servers()) == []
 
 

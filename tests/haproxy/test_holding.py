@@ -118,7 +118,7 @@ async def test_a_held_http_1_0_request_gets_no_chunks(node, a):
     assert reply.endswith(b"\r\n\r\nfirst\nlast\n")
 
 
-async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a):
+async def test_a_crowd_outlasts_its_wakeup_signals_and_queues_in_order_of_arrival(node, a):
     limit = {"max_ongoing_requests": 1, "home": node.peer}
     await node.serve(route("app", hold_s=60, **limit), route("other", hold_s=60))
     other, held = node.begin("/other"), []
@@ -127,9 +127,9 @@ async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a
         await node.waiting("app/http", len(held))
         await asyncio.sleep(0.005)  # The queue tells arrivals apart by the millisecond.
 
-    async def bells_have_rung():
-        (reply,) = await node.admin.ask(["show stat bell 1 -1"])
-        return replies.activity(reply).get("bell", (0, 0))[1] > 4
+    async def signals_have_fired():
+        (reply,) = await node.admin.ask(["show stat wakeup 1 -1"])
+        return replies.activity(reply).get("wakeup", (0, 0))[1] > 4
 
     async def all_are_queued():
         (reply,) = await node.admin.ask(["show stat -1 2 -1"])
@@ -137,7 +137,7 @@ async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a
 
     await node.serve(route("other", unavailable="It cannot start."))
     assert (await other).status == 503
-    await until(bells_have_rung)
+    await until(signals_have_fired)
     await node.serve(route("app", [a], **limit))
     await until(all_are_queued)
     a.gate.set()
@@ -145,9 +145,9 @@ async def test_a_crowd_outlasts_its_bells_and_queues_in_order_of_arrival(node, a
     assert a.seen[1:] == sorted(a.seen[1:])
 
 
-async def test_a_crowd_is_served_without_its_bell(node, a):
+async def test_a_crowd_is_served_without_its_wakeup_socket(node, a):
     await node.serve(route("app", hold_s=60))
-    (node.directory / "bell.sock").unlink()
+    (node.directory / "wakeup.sock").unlink()
     held = [node.begin("/app") for _ in range(CROWD)]
     await node.waiting("app/http", CROWD)
     await node.serve(route("app", [a]))

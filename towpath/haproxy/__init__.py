@@ -1,6 +1,6 @@
 """Private. Target groups in, a running HAProxy out.
 
-`layout`, `records`, `diff`, `commands`, `render`, `replies`, `routes` and `traffic` are pure. The
+`layout`, `entries`, `diff`, `commands`, `render`, `replies`, `routes` and `traffic` are pure. The
 others touch sockets, processes and files, and `proxy` joins the two.
 """
 

@@ -10,13 +10,22 @@ from itertools import count
 
 from towpath.haproxy import commands
 from towpath.haproxy.commands import Command
+from towpath.haproxy.entries import (
+    Entries,
+    GroupEntries,
+    Site,
+    digest,
+    pin_key,
+    role_of,
+    wanted_servers,
+)
 from towpath.haproxy.layout import (
     EMPTY_SLOT,
     FORMAT,
     NAMES,
     OWNERS,
     PINS,
-    RECORDS,
+    ROUTE_ENTRIES,
     ROUTING_MAPS,
     STATE,
     Layout,
@@ -25,15 +34,6 @@ from towpath.haproxy.layout import (
     Server,
     State,
     pool_of,
-)
-from towpath.haproxy.records import (
-    Entries,
-    GroupEntries,
-    Site,
-    digest,
-    pin_key,
-    role_of,
-    wanted_servers,
 )
 from towpath.haproxy.replies import BackendRows
 from towpath.wire.proxy import ProxyOptions, Route
@@ -114,7 +114,7 @@ class Differ:
         return [
             pin
             for pin, value in maps[PINS].items()
-            if pin_key(value.partition("|")[0], pin) not in maps[RECORDS]
+            if pin_key(value.partition("|")[0], pin) not in maps[ROUTE_ENTRIES]
         ]
 
     def forget_pin(self, pin: str) -> list[Command]:

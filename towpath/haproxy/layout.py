@@ -13,14 +13,14 @@ State = Literal["ready", "drain", "maint"]
 
 HOSTS = "hosts.map"  # host/prefix/ -> group
 ROUTES = "routes.map"  # /prefix/ -> group
-RECORDS = "records.map"  # how to serve a group or a pin; see `records.Record`
+ROUTE_ENTRIES = "records.map"  # group or pin -> `RouteEntry`
 LISTS = "lists.map"  # name/1, name/2... -> pieces of a list that Lua reads
 STATE = "state.map"  # facts about the whole proxy
 # These three outlast the routes, until the last request has ended.
 OWNERS = "owners.map"  # backend -> group
 NAMES = "names.map"  # backend/server -> target, where a server is not named after its target
 PINS = "pins.map"  # reservation -> group|target|ip|port
-ROUTING_MAPS = (LISTS, RECORDS, ROUTES, HOSTS, STATE)
+ROUTING_MAPS = (LISTS, ROUTE_ENTRIES, ROUTES, HOSTS, STATE)
 """An entry refers only to maps before its own, so this is the order to add entries in."""
 MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
 HELD = "held.map"

@@ -12,11 +12,11 @@ from towpath.haproxy import commands
 from towpath.haproxy.admin import Admin, Doorbell, Unreachable
 from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
+from towpath.haproxy.entries import Site
 from towpath.haproxy.files import Files
 from towpath.haproxy.layout import OWNERS, PINS, STATE, Layout
 from towpath.haproxy.process import Master
 from towpath.haproxy.program import check_ports, find_program
-from towpath.haproxy.records import Site
 from towpath.haproxy.render import Frame, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep

@@ -10,6 +10,7 @@ import jinja2
 
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
+from towpath.haproxy import route_entry
 from towpath.haproxy.commands import POOLING
 from towpath.haproxy.layout import HELD, Layout, pool_of
 from towpath.wire import targets
@@ -21,19 +22,22 @@ CONFIG = "haproxy.cfg"
 @cache
 def _scripts() -> dict[str, str]:
     found = sorted(files(__package__).joinpath("lua").iterdir(), key=lambda file: file.name)
-    return {file.name: file.read_text("utf-8") for file in found if file.name.endswith(".lua")}
+    scripts = {file.name: file.read_text("utf-8") for file in found if file.name.endswith(".lua")}
+    return scripts | {"route_fields.lua": route_entry.lua_module()}
 
 
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters["ms"] = lambda seconds: f"{max(round(seconds * 1000), 1)}ms"
-    return environment.from_string(files(__package__).joinpath(f"{CONFIG}.j2").read_text("utf-8"))
+    environment.globals["field"] = route_entry.field_expression
+    return environment.get_template(f"{CONFIG}.j2")
 
 
 def listeners(setup: ProxySetup) -> dict[str, tuple[str, int]]:

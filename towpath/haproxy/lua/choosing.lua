@@ -1,8 +1,8 @@
--- The server that `balance: local_first` or `balance: model` prefers.
+-- Finds the server that `balance: local_first` or `balance: model` prefers.
 
 local list = require("maps").list
 
--- A server's requests, or nil if it is busy. It may have been deleted since the list was read.
+-- The number of requests running on a server, or nil if the server is busy or has been deleted.
 local function load_of(txn, backend, name, busy_at)
     -- HAProxy 2.6 overwrites the slash in the string that it is given, so each call gets its own.
     local found, running = pcall(txn.f.srv_conn, txn.f, backend .. "/" .. name)
@@ -67,13 +67,13 @@ local function model_of(txn)
     return type(model) == "string" and model ~= "" and model or nil
 end
 
-local function preferred(txn, record, backend)
-    local busy_at = tonumber(record.busy_at)
-    if record.mode == "*near" then
+local function preferred(txn, entry, backend)
+    local busy_at = tonumber(entry.busy_at)
+    if entry.mode == "*near" then
         return least_loaded(txn, backend, "node", busy_at)
             or least_loaded(txn, backend, "zone", busy_at)
     end
-    local model = record.mode == "*model" and model_of(txn)
+    local model = entry.mode == "*model" and model_of(txn)
     if not model then return nil end
     local digest = txn.c:hex(txn.c:sha1(model))
     return least_loaded(txn, backend, digest, busy_at)

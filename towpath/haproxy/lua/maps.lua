@@ -1,43 +1,50 @@
--- What the agent tells the script, through HAProxy's maps.
+-- Reads the maps that the agent keeps up to date. layout.py says what each one contains.
 
-local maps = { records = Map.new("records.map", Map._str) }
+local maps = { entries = Map.new("records.map", Map._str) }
 local lists = Map.new("lists.map", Map._str)
 local state = Map.new("state.map", Map._str)
--- A map that nothing mentions is not loaded. The agent keeps its own notes in these two.
+-- HAProxy loads only the maps that something mentions. The agent alone uses these two.
 Map.new("owners.map", Map._str)
 Map.new("names.map", Map._str)
 
--- The fields of a record, as records.py writes them.
-local FIELDS = {
-    "mode", "backend", "prefix", "group", "server", "max_queued",
-    "canary", "canary_percent", "busy_at", "hold_ms", "grpc_status", "reason",
-}
+local FIELDS = require("route_fields")
 
+-- Turns a route entry into a table by field name. Empty fields are nil.
 function maps.parse(text)
-    local record, position = {}, 0
+    local entry, position = {}, 0
     for field in (text .. "|"):gmatch("([^|]*)|") do
         position = position + 1
-        if field ~= "" then record[FIELDS[position]] = field end
+        if field ~= "" then entry[FIELDS[position]] = field end
     end
-    return record
+    return entry
 end
 
-function maps.refusal(record, grpc_status, reason)
+-- The inverse of maps.parse.
+function maps.format(entry)
+    local values = {}
+    for position, name in ipairs(FIELDS) do values[position] = entry[name] or "" end
+    return table.concat(values, "|")
+end
+
+-- A route entry that refuses the request, with this gRPC status or else a 503.
+function maps.refusal(entry, grpc_status, reason)
     return {
-        backend = "refuse_" .. (record.group:match("/(grpc)$") or "http"), group = record.group,
+        backend = "refuse_" .. (entry.group:match("/(grpc)$") or "http"), group = entry.group,
         grpc_status = grpc_status, reason = reason:gsub(" ", "%%20"),
     }
 end
 
-function maps.key_of(txn, record)
-    return txn:get_var("txn.key") or record.group
+-- The key under which this request's route entry was found.
+function maps.key_of(txn, entry)
+    return txn:get_var("txn.key") or entry.group
 end
 
--- The successor of a request's `earlier` record, from the text that its key now has, if any.
+-- Parses an entry that was looked up again. If it has gone, so has the app of `earlier`.
 function maps.parse_or_refuse(text, earlier)
     return text and maps.parse(text) or maps.refusal(earlier, "5", "The app has been removed.")
 end
 
+-- A list is stored in numbered pieces, because a map value must fit HAProxy's buffer.
 function maps.list(name)
     local pieces = {}
     while true do
@@ -52,7 +59,7 @@ function maps.stopping(txn)
     return answer == true or answer == 1
 end
 
--- Whether this worker has a successor.
+-- Whether a reload has replaced this worker.
 function maps.replaced(txn)
     return maps.stopping(txn) and not state:lookup("last")
 end

@@ -1,53 +1,57 @@
--- What is too rare to cost every request a rule: holding, canaries, preferred servers, /-/routes.
+-- The Lua entry points, for what is too rare to deserve a rule that every request pays for:
+-- holding, canaries, preferred servers and /-/routes.
 -- HAProxy runs one Lua coroutine at a time, so the tables of these modules need no lock.
 
 local choosing, holding, maps = require("choosing"), require("holding"), require("maps")
 
+-- Another proxy named a group that this one may learn of in a moment, so the request is held.
 local function unknown(txn)
     local group = txn:get_var("txn.group"):gsub("[^%w_./-]", "_")
-    local record = maps.refusal({ group = group }, "14", "The home proxy does not know this app.")
-    record.hold_ms = "2000"
-    return record
+    local entry = maps.refusal({ group = group }, "14", "The home proxy does not know this app.")
+    entry.hold_ms = "2000"
+    return entry
 end
 
-local function decide(txn, record, prefix)
-    local backend = record.backend
-    if record.mode == "*free" and not choosing.load_of(txn, backend, record.server, math.huge) then
-        return decide(txn, maps.refusal(record, "8", "The replica is busy."), prefix)
-    elseif record.reason then
-        holding.count_refusal(record.group)
-        txn:set_var("txn.reason", record.reason)
-        txn:set_var("txn.grpc_status", record.grpc_status)
+-- Picks the backend and server, and leaves a plain route entry for the config's rules to follow.
+local function decide(txn, entry, prefix)
+    local backend = entry.backend
+    if entry.mode == "*free" and not choosing.load_of(txn, backend, entry.server, math.huge) then
+        return decide(txn, maps.refusal(entry, "8", "The replica is busy."), prefix)
+    elseif entry.reason then
+        holding.count_refusal(entry.group)
+        txn:set_var("txn.reason", entry.reason)
+        txn:set_var("txn.grpc_status", entry.grpc_status)
     else
-        if record.canary and math.random() * 100 < tonumber(record.canary_percent) then
-            backend = record.canary
+        if entry.canary and math.random() * 100 < tonumber(entry.canary_percent) then
+            backend = entry.canary
         end
-        local server = choosing.preferred(txn, record, backend)
+        local server = choosing.preferred(txn, entry, backend)
         if server then txn:set_var("txn.server", server) end
     end
-    txn:set_var("txn.route", table.concat({
-        "-", backend, prefix or "", record.group, record.server or "", record.max_queued or "",
-    }, "|"))
+    txn:set_var("txn.route", maps.format({
+        mode = "-", backend = backend, prefix = prefix, group = entry.group,
+        server = entry.server, max_queued = entry.max_queued,
+    }))
 end
 
 core.register_action("route", { "http-req" }, function(txn)
     local text = txn:get_var("txn.route")
-    local record = maps.parse(text)
-    if record.mode == "*unknown" then record, text = unknown(txn), nil end
+    local entry = maps.parse(text)
+    if entry.mode == "*unknown" then entry, text = unknown(txn), nil end
     -- The path matched this prefix, whatever the route becomes while the request is held.
-    local prefix = record.prefix
-    if record.mode == "*model" then -- It may have changed while the body was awaited.
-        text = maps.records:lookup(maps.key_of(txn, record))
-        record = maps.parse_or_refuse(text, record)
+    local prefix = entry.prefix
+    if entry.mode == "*model" then -- The entry may have changed while the body was awaited.
+        text = maps.entries:lookup(maps.key_of(txn, entry))
+        entry = maps.parse_or_refuse(text, entry)
     end
-    if record.hold_ms and holding.needs_detour(txn, record) then
+    if entry.hold_ms and holding.needs_detour(txn, entry) then
         txn:set_var("txn.detour", true)
-        record = nil
-    elseif record.hold_ms then
-        record = holding.hold(txn, record, text)
+        entry = nil
+    elseif entry.hold_ms then
+        entry = holding.hold(txn, entry, text)
     end
-    if not record or maps.replaced(txn) then return txn:unset_var("txn.route") end
-    decide(txn, record, prefix)
+    if not entry or maps.replaced(txn) then return txn:unset_var("txn.route") end
+    decide(txn, entry, prefix)
 end)
 
 core.register_service("routes", "http", function(applet)
@@ -66,8 +70,8 @@ core.register_service("routes", "http", function(applet)
     if applet.method ~= "HEAD" then applet:send(body) end
 end)
 
--- HAProxy turns off O_APPEND on its standard output, so after a truncation it would write on at
--- its old offset, behind a hole. Every worker shares that offset.
+-- HAProxy turns off O_APPEND on its standard output, the access log. After a truncation it would
+-- go on writing at its old offset and leave a hole. All workers share that offset.
 core.register_cli({ "rewind", "log" }, "rewind log : empty the access log", function()
     io.stdout:seek("set", 0)
     local file = io.open("access.log", "w")

@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 from towpath.config.units import split_address
 from towpath.haproxy import commands
-from towpath.haproxy.layout import HOSTS, LISTS, RECORDS, ROUTES, UNLIMITED, Role, Server
+from towpath.haproxy.layout import HOSTS, LISTS, ROUTE_ENTRIES, ROUTES, UNLIMITED, Role, Server
+from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.proxy import ProxyError, ProxyOptions, Route
 from towpath.wire.targets import TargetGroup, standing_pin
 
@@ -30,30 +31,6 @@ class Site(NamedTuple):
     node: str
     zone: str | None
     peer_address: str
-
-
-class Record(NamedTuple):
-    """How to serve a request. The config and the Lua script read these fields by position."""
-
-    mode: str
-    """`-` goes straight to the backend. The others start with `*`, and pass through Lua."""
-    backend: str
-    prefix: str
-    """To strip from the path."""
-    group: str
-    server: str = ""
-    max_queued: int | str = ""
-    canary: str = ""
-    canary_percent: float | str = ""
-    busy_at: int | str = ""
-    hold_ms: int | str = ""
-    """Set if there is no server: how long to wait for another record."""
-    grpc_status: int | str = ""
-    reason: str = ""
-    """For the refusal after that wait, percent-encoded."""
-
-    def __str__(self) -> str:
-        return "|".join(map(str, self)).rstrip("|")
 
 
 def digest(text: str) -> str:
@@ -111,33 +88,35 @@ class GroupEntries:
 
     def all(self) -> Entries:
         local = self._local()
-        records = {f"{self._key}/peer": local, self._key: self._entry(local), **self._pins()}
-        entries = {(RECORDS, key): str(record) for key, record in records.items()}
+        by_key = {f"{self._key}/peer": local, self._key: self._public(local), **self._pins()}
+        entries = {(ROUTE_ENTRIES, key): str(entry) for key, entry in by_key.items()}
         for name, items in self._choices():
             entries |= _listed(name, items)
         if self._group.protocol == "http":
             entries |= self._routes()
         return entries
 
-    def _record(self, mode: str, backend: str) -> Record:
+    def _entry(self, mode: str, backend: str) -> RouteEntry:
         cap = self._group.max_queued_requests
-        return Record(mode, backend, self._prefix, self._key, max_queued="" if cap is None else cap)
+        return RouteEntry(
+            mode, backend, self._prefix, self._key, max_queued="" if cap is None else cap
+        )
 
-    def _local(self) -> Record:
+    def _local(self) -> RouteEntry:
         """For a request that this proxy hands to a replica itself."""
         group = self._group
         serving = [b for role, (b, names) in self._placed.items() if names and role != "home"]
         if not serving:
             return self._waiting()
-        record = self._record("-", serving[0])
+        entry = self._entry("-", serving[0])
         if group.canary and len(serving) == 2:
             share = group.canary.percent
-            record = record._replace(mode="*any", canary=serving[1], canary_percent=share)
+            entry = entry._replace(mode="*any", canary=serving[1], canary_percent=share)
         if group.balance != "least_requests":
-            record = record._replace(mode=_MODES[group.balance], busy_at=group.busy_at or UNLIMITED)
-        return record
+            entry = entry._replace(mode=_MODES[group.balance], busy_at=group.busy_at or UNLIMITED)
+        return entry
 
-    def _waiting(self) -> Record:
+    def _waiting(self) -> RouteEntry:
         group = self._group
         if group.targets.keys() - self._route.avoid:
             # Every slot is taken by a reservation, or by requests in another backend.
@@ -146,34 +125,34 @@ class GroupEntries:
         else:
             wait_s = group.hold_s or 0
             status, reason = 14, group.unavailable or f"{group.app_name} has no replica running."
-        return self._record(_MODES[group.balance], f"refuse_{group.protocol}")._replace(
+        return self._entry(_MODES[group.balance], f"refuse_{group.protocol}")._replace(
             hold_ms=round(wait_s * 1000), grpc_status=status, reason=quote(reason[:1000], safe="")
         )
 
-    def _entry(self, local: Record) -> Record:
+    def _public(self, local: RouteEntry) -> RouteEntry:
         """For a request from outside. A waiting gRPC call would block the connection to a home."""
         if self._route.home and (self._group.protocol == "http" or self._group.targets):
-            return self._record("-", self._placed["home"][0])
+            return self._entry("-", self._placed["home"][0])
         return local
 
-    def _pins(self) -> dict[str, Record]:
+    def _pins(self) -> dict[str, RouteEntry]:
         group, keys = self._group, self._options.keys
-        reserved = self._record("-", f"pinned_{group.protocol}")
+        reserved = self._entry("-", f"pinned_{group.protocol}")
         pins = dict.fromkeys(self._route.reservations, reserved)
         if keys:
             for target in sorted(group.targets.keys() - self._route.avoid):
                 pins[standing_pin(keys.client, self._key, target)] = self._standing(target)
-        return {pin_key(self._key, pin): record for pin, record in pins.items()}
+        return {pin_key(self._key, pin): entry for pin, entry in pins.items()}
 
-    def _standing(self, target: str) -> Record:
+    def _standing(self, target: str) -> RouteEntry:
         if self._route.home not in (None, self._site.peer_address):
-            return self._record("-", self._placed["home"][0])
+            return self._entry("-", self._placed["home"][0])
         backend, names = self._placed[role_of(self._group, target)]
         if target not in names:
             return self._waiting()
         must_not_queue = self._group.protocol == "grpc" and self._group.max_ongoing_requests
-        record = self._record("*free" if must_not_queue else "-", backend)
-        return record._replace(server=names[target])
+        entry = self._entry("*free" if must_not_queue else "-", backend)
+        return entry._replace(server=names[target])
 
     def _choices(self) -> Iterator[tuple[str, list[str]]]:
         """The lists of servers that Lua prefers among."""

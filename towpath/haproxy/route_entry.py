@@ -1,0 +1,51 @@
+"""The route entry: the map value that tells HAProxy how to serve a request.
+
+This class is the only definition of its fields. The templates address them with `field("name")`,
+and the Lua scripts get their names from the generated `route_fields.lua`.
+"""
+
+from typing import NamedTuple
+
+SEPARATOR = "|"
+
+
+class RouteEntry(NamedTuple):
+    """Stored as its fields joined by `|`, because that is what HAProxy's rules can take apart.
+
+    Add a new field at the end: a worker that an earlier release started is updated with these
+    entries until it has been replaced.
+    """
+
+    mode: str
+    """`-` goes straight to the backend. The others start with `*`, and pass through Lua."""
+    backend: str
+    prefix: str
+    """The route prefix to strip from the path."""
+    group: str
+    server: str = ""
+    """The one server that a pinned request may use."""
+    max_queued: int | str = ""
+    canary: str = ""
+    """The backend that gets `canary_percent` of the requests."""
+    canary_percent: float | str = ""
+    busy_at: int | str = ""
+    """The number of running requests at which a preferred server is passed over."""
+    hold_ms: int | str = ""
+    """Set while the group has no server: how long to hold a request for the entry to change."""
+    grpc_status: int | str = ""
+    reason: str = ""
+    """The percent-encoded text of the refusal that follows an unsuccessful hold."""
+
+    def __str__(self) -> str:
+        return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)
+
+
+def field_expression(name: str) -> str:
+    """The HAProxy sample expression for one field of the current request's entry."""
+    return f"var(txn.route),field({RouteEntry._fields.index(name) + 1},{SEPARATOR})"
+
+
+def lua_module() -> str:
+    """A Lua module that returns the names of the fields, in order."""
+    names = ", ".join(f'"{name}"' for name in RouteEntry._fields)
+    return f"return {{ {names} }}\n"
