@@ -1,0 +1,110 @@
+"""The documents of the one endpoint: what gateways must know, and what they have counted.
+
+A gateway imports this module as it starts, so the module imports little.
+"""
+
+import hashlib
+from typing import Literal
+
+from towpath.wire.base import Wire
+
+# Both unix sockets are in the proxy's directory, which only the agent's user can enter.
+GATEWAY_SOCKET = "gateway.sock"
+"""The proxy sends the endpoint's requests here."""
+RETURN_SOCKET = "models.sock"
+"""The gateway hands each request back to the proxy here."""
+
+NO_KEY = ""
+"""The key name under which requests are counted while the endpoint is open."""
+FIRST_TOKEN_BOUNDS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
+DAY_S = 86_400
+
+
+def key_hash(secret: bytes) -> str:
+    """A secret is long and random, so a fast hash protects it."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class ServedModel(Wire):
+    app: str
+    served_as: list[str] = []
+    """What the app's servers call the model, the newest revision's name first. It has several
+    names only while revisions that disagree run together. Empty leaves `model` as it was sent."""
+    affinity: Literal["prefix", "model"] | None = None
+    """The app's `balance`, if that needs something from the request."""
+    created: int = 0
+    """In Unix seconds."""
+
+
+class KeyGrant(Wire):
+    """What one key allows."""
+
+    name: str
+    models: list[str] | None = None
+    """None allows every model."""
+    expires_at: float | None = None
+    requests_per_minute: int | None = None
+    tokens_per_day: int | None = None
+
+
+class EndpointOrder(Wire):
+    """The part of a node's assignment that makes it run a gateway."""
+
+    models: dict[str, ServedModel]
+    """By the name that clients ask for."""
+    keys_required: bool = False
+    keys: dict[str, KeyGrant] = {}
+    """By `key_hash` of the secret. Revoked keys are left out."""
+
+
+class LimitUse(Wire):
+    """How much of its limits a key has used, on one node or on several."""
+
+    requests: dict[int, int] = {}
+    """Requests of the last minute, by the Unix second in which they came."""
+    tokens: dict[int, int] = {}
+    """Input and output tokens, by UTC day: Unix seconds // `DAY_S`."""
+
+
+class UsageRow(Wire):
+    key: str
+    model: str
+    requests: int = 0
+    """Requests that were handed to the app, whatever their outcome."""
+    input_tokens: int = 0
+    """Includes the cached tokens, in every API."""
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    unmetered: int = 0
+    """Those of `requests` whose reply had no usage."""
+
+
+class FirstTokenTimes(Wire):
+    """A histogram of the time from a whole request to the first output of its streamed reply."""
+
+    counts: list[int]
+    """One for each of `FIRST_TOKEN_BOUNDS_S` and one for longer times; not cumulative."""
+    sum_s: float
+
+
+class UsageCounter(Wire):
+    """The totals of one gateway process since it started. They never fall."""
+
+    rows: list[UsageRow] = []
+    """A report may leave out rows that this controller has already had in its current term."""
+    first_token: dict[str, FirstTokenTimes] = {}
+    """By model."""
+    ended: bool = False
+    """The process has ended, and `rows` is whole. The agent deletes its copy once a report with
+    this is answered, so the controller stores it before it answers."""
+
+
+class GatewayReport(Wire):
+    pids: list[int] = []
+    """The workers that take new requests."""
+    counters: dict[str, UsageCounter] = {}
+    """By an id that is never reused. Every counter that the node still has is listed, so the
+    controller may forget one that is missing."""
+    limit_use: dict[str, LimitUse] = {}
+    """This node's alone, by key name, for keys that have a limit."""
+    error: str | None = None
