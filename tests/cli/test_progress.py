@@ -2,7 +2,7 @@
 
 import pytest
 
-from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_step
+from towpath.cli.progress import Tracker, Verdict, app_verdicts, node_verdict, shutdown_verdict
 from towpath.wire.status import Change, Status
 
 
@@ -29,8 +29,8 @@ def status(**fields):
 )
 def test_a_change_is_done_only_when_it_is_what_is_served(action, app, verdict):
     apps = {} if app is None else {"a": {"state": "RUNNING", "replicas": {}, "revision": 2} | app}
-    steps = app_steps(status(apps=apps), {"a": Change(action=action, revision=2)})
-    assert steps["a"].verdict == verdict
+    verdicts = app_verdicts(status(apps=apps), {"a": Change(action=action, revision=2)})
+    assert verdicts["a"].kind == verdict
 
 
 @pytest.mark.parametrize(
@@ -49,45 +49,47 @@ def test_a_change_is_done_only_when_it_is_what_is_served(action, app, verdict):
 def test_a_node_must_reach_its_goal(goal, state, proxy, verdict):
     proxy = {"state": proxy, "pid": None, "reloads": 0}
     node = {"state": state, "address": "127.0.0.1", "proxy": proxy, "settled": True}
-    assert node_step(status(nodes={"n": node}), "n", goal).verdict == verdict
+    assert node_verdict(status(nodes={"n": node}), "n", goal).kind == verdict
 
 
 def test_nothing_is_served_by_a_cluster_that_is_shut_down():
     apps = {"a": {"state": "STOPPED", "replicas": {}, "settled": True}}
     changes = {"a": Change(action="updated"), "b": Change(action="deleted")}
-    steps = app_steps(status(state="SHUT_DOWN", apps=apps), changes)
-    assert [step.verdict for step in steps.values()] == ["failed", "done"]
+    verdicts = app_verdicts(status(state="SHUT_DOWN", apps=apps), changes)
+    assert [verdict.kind for verdict in verdicts.values()] == ["failed", "done"]
 
 
 def test_a_shutdown_that_was_called_off_is_not_a_success():
-    assert shutdown_step(status(settled=True)).verdict == "failed"
-    assert shutdown_step(status(state="SHUT_DOWN", settled=True)).verdict == "done"
+    assert shutdown_verdict(status(settled=True)).kind == "failed"
+    assert shutdown_verdict(status(state="SHUT_DOWN", settled=True)).kind == "done"
 
 
 def test_a_block_fails_the_wait_only_once_it_has_lasted():
-    tracker, blocked = Tracker(), {"a": Step("blocked", "no room")}
+    tracker, blocked = Tracker(), {"a": Verdict("blocked", "no room")}
     assert tracker.see(blocked, 0).failure is None
-    assert tracker.see({"a": Step("moving", "starting")}, 9).failure is None
+    assert tracker.see({"a": Verdict("moving", "starting")}, 9).failure is None
     assert tracker.see(blocked, 11).failure is None
     assert tracker.see(blocked, 20).failure is None
     assert tracker.see(blocked, 21).failure == "a cannot go on: no room"
 
 
 def test_progress_is_told_once_and_every_app_must_finish():
-    tracker, first = Tracker(), {"a": Step("done", "2/2"), "b": Step("moving", "0/1")}
-    assert tracker.see(first, 0).news == ["a: 2/2", "b: 0/1"]
+    tracker, first = Tracker(), {"a": Verdict("done", "2/2"), "b": Verdict("moving", "0/1")}
+    assert tracker.see(first, 0).new_lines == ["a: 2/2", "b: 0/1"]
     again = tracker.see(first, 1)
-    assert (again.news, again.done) == ([], False)
-    last = tracker.see(first | {"b": Step("done", "1/1")}, 2)
-    assert (last.news, last.done) == (["b: 1/1"], True)
+    assert (again.new_lines, again.done) == ([], False)
+    last = tracker.see(first | {"b": Verdict("done", "1/1")}, 2)
+    assert (last.new_lines, last.done) == (["b: 1/1"], True)
 
 
 def test_a_traceback_is_shown_once_when_the_wait_fails():
     def crashed(output):
-        return {"a": Step("blocked", f"exited with code 3; last output: {output}")}
+        return {"a": Verdict("blocked", f"exited with code 3; last output: {output}")}
 
     tracker = Tracker()
-    assert tracker.see(crashed("Traceback\npid 1"), 0).news == ["a: exited with code 3"]
-    assert tracker.see(crashed("Traceback\npid 2"), 1).news == []
-    assert tracker.see(crashed("no such file"), 2).news[0].endswith("last output: no such file")
+    assert tracker.see(crashed("Traceback\npid 1"), 0).new_lines == ["a: exited with code 3"]
+    assert tracker.see(crashed("Traceback\npid 2"), 1).new_lines == []
+    assert (
+        tracker.see(crashed("no such file"), 2).new_lines[0].endswith("last output: no such file")
+    )
     assert tracker.see(crashed("Traceback\npid 3"), 10).failure.endswith("Traceback\npid 3")

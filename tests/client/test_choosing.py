@@ -3,8 +3,8 @@
 from collections import Counter
 
 from towpath.client import Replica, less_loaded_of_two
+from towpath.client.app_cache import AVOID_AFTER_FAILURE_S, AppCache
 from towpath.client.policy import prefer_model
-from towpath.client.view import SHUN_S, View
 
 
 def replica(name, queue_length=0, models=()):
@@ -14,7 +14,7 @@ def replica(name, queue_length=0, models=()):
 class Copy:
     def __init__(self, **fields):
         self.now = 100.0
-        self.view = View(lambda: self.now)
+        self.cache = AppCache(lambda: self.now)
         self.publish(**fields)
 
     def publish(self, revisions=(1, 1), **fields):
@@ -23,11 +23,11 @@ class Copy:
             for name, revision in zip("abcd", revisions, strict=False)
         }
         group = {"app_name": "x", "protocol": "http", "route_prefix": "/", "targets": targets}
-        self.view.take_groups({"x/http": group | fields})
-        self.group = self.view.group(None)
+        self.cache.take_groups({"x/http": group | fields})
+        self.group = self.cache.group(None)
 
     def offered(self, draw=0, **options):
-        replicas = self.view.replicas(self.group, draw=draw, **options)
+        replicas = self.cache.replicas(self.group, draw=draw, **options)
         return {replica.replica_id: replica.queue_length for replica in replicas}
 
 
@@ -54,22 +54,22 @@ def test_unloaded_models_spread_and_stay_put_when_another_replica_goes():
 
 def test_own_selections_count_at_once_and_not_twice():
     copy = Copy()
-    copy.view.hold("a")
+    copy.cache.count_selection("a")
     assert copy.offered() == {"a": 1, "b": 0}
-    copy.view.take_load({"a": 3, "b": 1})
+    copy.cache.take_load({"a": 3, "b": 1})
     assert copy.offered() == {"a": 3, "b": 1}
-    copy.view.let_go("a")
+    copy.cache.uncount_selection("a")
     assert copy.offered() == {"a": 2, "b": 1}
 
 
 def test_a_replica_that_failed_is_passed_over_for_a_while_unless_all_did():
     copy = Copy()
-    copy.view.let_go("a", failed=True)
+    copy.cache.uncount_selection("a", failed=True)
     assert set(copy.offered()) == {"b"}
-    copy.now += SHUN_S + 1
+    copy.now += AVOID_AFTER_FAILURE_S + 1
     assert set(copy.offered()) == {"a", "b"}
-    copy.view.let_go("a", failed=True)
-    copy.view.let_go("b", failed=True)
+    copy.cache.uncount_selection("a", failed=True)
+    copy.cache.uncount_selection("b", failed=True)
     assert set(copy.offered()) == {"a", "b"}
 
 
@@ -92,7 +92,7 @@ def test_only_a_replica_that_appeared_after_the_first_copy_is_too_new():
 def test_the_home_that_was_found_comes_first_until_the_controller_names_another():
     homes = [{"node": n, "ip": "127.0.0.1", "agent_port": 1, "peer_port": 2} for n in "pqr"]
     copy = Copy(homes=homes, home_term=1)
-    copy.view.found_home(copy.group, copy.group.homes[1])
-    assert [home.node for home in copy.view.homes(copy.group)] == ["q", "r", "p"]
+    copy.cache.found_home(copy.group, copy.group.homes[1])
+    assert [home.node for home in copy.cache.homes(copy.group)] == ["q", "r", "p"]
     copy.publish(homes=homes[::-1], home_term=3)
-    assert [home.node for home in copy.view.homes(copy.group)] == ["r", "q", "p"]
+    assert [home.node for home in copy.cache.homes(copy.group)] == ["r", "q", "p"]

@@ -1,4 +1,4 @@
-"""Imports are most of a command's start-up time."""
+"""Speeds up imports, which are most of a command's start-up time."""
 
 import gc
 import os
@@ -10,10 +10,10 @@ _AUTHORITIES = "SSL_CERT_FILE"
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """What an import makes lives for good, so the collector need not search it, now or later.
+    """Objects made by an import are never freed, so the garbage collector is told to skip them.
 
-    Importing aiohttp would also read the system's authorities, for 0.1 s and 2 MiB, though most
-    clusters have no use for them. `towpath.system.http.client_tls` reads them where they have.
+    Importing aiohttp would also read the system's CA certificates, which costs 0.1 s and 2 MiB.
+    Most clusters need none; `towpath.system.http.client_tls` reads them for those that do.
     """
     authorities = os.environ.get(_AUTHORITIES)
     os.environ[_AUTHORITIES] = os.devnull

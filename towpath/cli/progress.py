@@ -1,4 +1,4 @@
-"""What a status means to someone who waits for a change. No I/O and no clock."""
+"""Decides from a status whether a change is done, under way or stuck. It does no I/O."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,47 +7,49 @@ from typing import Literal
 from towpath.wire.status import AppStatus, Change, Progress, Status
 
 BLOCKED_FOR_S = 10.0
-"""A block may clear by itself, as when a node is just joining."""
+"""How long a change may be blocked before the wait fails. A joining node may unblock it."""
 
 
 @dataclass(frozen=True)
-class Step:
-    verdict: Literal["moving", "blocked", "done", "failed"]
+class Verdict:
+    kind: Literal["moving", "blocked", "done", "failed"]
     text: str
 
 
 @dataclass(frozen=True)
-class Outlook:
-    news: list[str]
+class Summary:
+    new_lines: list[str]
     done: bool
     failure: str | None = None
 
 
 class Tracker:
     def __init__(self) -> None:
-        self._said: dict[str, str] = {}
+        self._printed: dict[str, str] = {}
         self._blocked_since: dict[str, float] = {}
 
-    def see(self, steps: Mapping[str, Step], now: float) -> Outlook:
+    def see(self, verdicts: Mapping[str, Verdict], now: float) -> Summary:
         self._blocked_since = {
             name: self._blocked_since.get(name, now)
-            for name, step in steps.items()
-            if step.verdict == "blocked"
+            for name, verdict in verdicts.items()
+            if verdict.kind == "blocked"
         }
-        news, failure = [], None
-        for name, step in steps.items():
-            if step.verdict == "failed":
-                failure = failure or f"{name}: {step.text}"
+        new_lines, failure = [], None
+        for name, verdict in verdicts.items():
+            if verdict.kind == "failed":
+                failure = failure or f"{name}: {verdict.text}"
             elif now - self._blocked_since.get(name, now) >= BLOCKED_FOR_S:
-                failure = failure or f"{name} cannot go on: {step.text}"
-            elif self._said.get(name) != (line := _one_line(step.text)):
-                self._said[name] = line
-                news.append(f"{name}: {line}")
-        return Outlook(news, all(step.verdict == "done" for step in steps.values()), failure)
+                failure = failure or f"{name} cannot go on: {verdict.text}"
+            elif self._printed.get(name) != (line := _one_line(verdict.text)):
+                self._printed[name] = line
+                new_lines.append(f"{name}: {line}")
+        return Summary(
+            new_lines, all(verdict.kind == "done" for verdict in verdicts.values()), failure
+        )
 
 
 def _one_line(text: str) -> str:
-    """A traceback differs at each try, so it is left for the error that ends the wait."""
+    """Leave out a traceback, which differs at each restart. The final error shows it."""
     return text.partition("; last output: ")[0] if "\n" in text else text
 
 
@@ -55,57 +57,59 @@ def ready(app: AppStatus) -> str:
     return f"{sum(r.state == 'RUNNING' for r in app.replicas.values())}/{app.desired}"
 
 
-def _step(progress: Progress, summary: str, *, arrived: bool = True) -> Step:
+def _verdict(progress: Progress, summary: str, *, arrived: bool = True) -> Verdict:
     text = f"{summary}; {progress.message}" if progress.message else summary
     if progress.settled and arrived:
-        return Step("done", text)
-    return Step("blocked" if progress.blocked else "moving", text)
+        return Verdict("done", text)
+    return Verdict("blocked" if progress.blocked else "moving", text)
 
 
-def app_steps(status: Status, changes: Mapping[str, Change]) -> dict[str, Step]:
-    stopped = Step("failed", "the cluster is shut down; `towpath resume` starts it again.")
+def app_verdicts(status: Status, changes: Mapping[str, Change]) -> dict[str, Verdict]:
+    stopped = Verdict("failed", "the cluster is shut down; `towpath resume` starts it again.")
     return {
-        name: _app_step(status.apps.get(name), change)
+        name: _app_verdict(status.apps.get(name), change)
         if status.state == "RUNNING" or change.action == "deleted"
         else stopped
         for name, change in changes.items()
     }
 
 
-def _app_step(app: AppStatus | None, change: Change) -> Step:
+def _app_verdict(app: AppStatus | None, change: Change) -> Verdict:
     deleting = change.action == "deleted"
     if app is None:
-        return Step("done", "gone") if deleting else Step("failed", "it was deleted meanwhile.")
+        return (
+            Verdict("done", "gone") if deleting else Verdict("failed", "it was deleted meanwhile.")
+        )
     if deleting:
         if app.state != "DELETING":
-            return Step("failed", "it was applied again meanwhile.")
-        return _step(app, app.state, arrived=False)
+            return Verdict("failed", "it was applied again meanwhile.")
+        return _verdict(app, app.state, arrived=False)
     if app.failed_revision is not None:
-        return Step("failed", app.message or f"revision {app.failed_revision} failed.")
+        return Verdict("failed", app.message or f"revision {app.failed_revision} failed.")
     if app.settled and change.revision is not None and app.revision not in (None, change.revision):
-        return Step("failed", f"a later change replaced this one with revision {app.revision}.")
+        return Verdict("failed", f"a later change replaced this one with revision {app.revision}.")
     counts = f", {ready(app)} ready" if app.desired else ""
-    return _step(app, f"{app.state}{counts}")
+    return _verdict(app, f"{app.state}{counts}")
 
 
-def node_step(status: Status, name: str, goal: str) -> Step:
+def node_verdict(status: Status, name: str, goal: str) -> Verdict:
     """`goal` is DRAINED or ALIVE."""
     if (node := status.nodes.get(name)) is None:
-        return Step("failed", "the node was forgotten meanwhile.")
+        return Verdict("failed", "the node was forgotten meanwhile.")
     if goal == "DRAINED" and node.state == "ALIVE":
-        return Step("failed", "the node was undrained meanwhile.")
+        return Verdict("failed", "the node was undrained meanwhile.")
     if goal == "ALIVE" and node.state in ("DRAINING", "DRAINED"):
-        return Step("failed", "the node was drained again meanwhile.")
+        return Verdict("failed", "the node was drained again meanwhile.")
     summary = f"{node.state}, proxy {node.proxy.state}"
     if goal == "DRAINED":
-        return _step(node, summary, arrived=node.state == goal)
+        return _verdict(node, summary, arrived=node.state == goal)
     if node.state == "LOST":
-        return Step("blocked", f"{summary}; start its agent.")
+        return Verdict("blocked", f"{summary}; start its agent.")
     serving = node.state == goal and node.proxy.state in ("HEALTHY", "DISABLED")
-    return Step("done" if serving else "moving", summary)
+    return Verdict("done" if serving else "moving", summary)
 
 
-def shutdown_step(status: Status) -> Step:
+def shutdown_verdict(status: Status) -> Verdict:
     if status.state == "RUNNING":
-        return Step("failed", "it was resumed meanwhile.")
-    return _step(status, status.state)
+        return Verdict("failed", "it was resumed meanwhile.")
+    return _verdict(status, status.state)

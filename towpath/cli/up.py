@@ -17,7 +17,7 @@ from towpath.cli.files import FILE
 from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
-from towpath.cli.progress import node_step
+from towpath.cli.progress import node_verdict
 from towpath.cli.service import Signals, first_of, run_service
 from towpath.cli.waiting import statuses, wait_for_apps
 from towpath.client.api import Api
@@ -34,7 +34,7 @@ from towpath.wire.targets import EVENTS
 GRACE_S = 10.0
 """How long requests in flight get after Ctrl-C."""
 LINGER_S = 2.0
-"""How long the API outlives a shutdown, so that whoever asked for it hears of its end."""
+"""How long the API stays up after a shutdown, so that `towpath shutdown` sees it finish."""
 
 
 @setting_options(UpSettings, without=["controller"])
@@ -63,15 +63,17 @@ def up(file: Path | None, prune: bool, **options: Any) -> None:
 
 
 def _state_name(file: Path | None) -> str:
-    """One per app file, so that one project's apps never start with another's."""
+    """Each app file has a state directory of its own, so that projects do not mix."""
     if file is None or not file.is_file():
         return "up"
     return f"up-{hashlib.sha256(bytes(file.resolve())).hexdigest()[:12]}"
 
 
 def _move_to(directory: Path, settings: UpSettings) -> UpSettings:
-    """An agent resolves `cwd` against its own directory. Moving there, where rewriting the specs
-    would not, lets a later `apply` of the same file find them unchanged."""
+    """Change to the app file's directory, against which the agent then resolves each `cwd`.
+
+    Rewriting the specs instead would make a later `apply` of the same file look like a change.
+    """
     binary = settings.haproxy_binary
     binary = str(Path(binary).absolute()) if "/" in binary else binary
     os.chdir(directory)
@@ -86,12 +88,12 @@ async def _run(
         from towpath.agent.daemon import run_agent
         from towpath.controller.daemon import run_controller
 
-    # A signal waits until all has started, so that there is only one way down.
+    # Signals are handled only once everything has started, so there is one shutdown path.
     async with AsyncExitStack() as stack:
         controller = await stack.enter_async_context(run_controller(settings.for_controller()))
         url, token = controller.url, controller.token
         api = await stack.enter_async_context(Api(url, token, settings.ca_file))
-        # Before the agent, which would otherwise begin with the specs of the last run.
+        # The file is applied before the agent starts, or it would run the last run's specs.
         await api.client_key()  # Unlike a write, it waits for a leader.
         await api.resume()
         changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
@@ -139,7 +141,7 @@ async def _serve(api: Api, node: str, changes: Mapping[str, Change], signals: Si
         return
     with suppress(OSError):  # After SIGHUP there is no terminal to write to.
         note("Stopping; Ctrl-C again cuts the requests in flight.")
-    # In order if it can be, which also leaves no replica for the next run to miss.
+    # An orderly shutdown comes first. It also clears the replicas from the stored state.
     with suppress(TowpathError):
         await first_of(signals.next(), asyncio.sleep(GRACE_S), _shut_down(api))
 
@@ -169,12 +171,12 @@ async def _until_shut_down(api: Api, node: str, changes: Mapping[str, Change]) -
 
 
 async def _node_joins(api: Api, name: str) -> None:
-    """Until then, the apps' status would ask for an agent to be started."""
+    """Wait for the node. Until it joins, the apps' status would ask the user to start an agent."""
     async with aclosing(statuses(api, node=name)) as source:
         async for status in source:
             if status.state != "RUNNING":
                 return
-            if name in status.nodes and node_step(status, name, "ALIVE").verdict in (
+            if name in status.nodes and node_verdict(status, name, "ALIVE").kind in (
                 "done",
                 "failed",
             ):

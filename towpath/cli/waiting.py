@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from towpath.cli.output import note
-from towpath.cli.progress import Step, Tracker, app_steps, node_step, shutdown_step
+from towpath.cli.progress import Tracker, Verdict, app_verdicts, node_verdict, shutdown_verdict
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, Unreachable
 from towpath.config.units import format_duration, parse_duration
@@ -18,7 +18,7 @@ from towpath.wire.status import Change, Status
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2
 OUTAGE_S = 30.0
-"""How long the controller may be away. A change goes on after its restart, so the wait does."""
+"""How long the wait tolerates an unreachable controller, whose restart does not end a change."""
 
 
 def _duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -59,7 +59,7 @@ async def statuses(
         else:
             away_since = None
             yield status
-        # The second term spares a controller whose status is large.
+        # A status that is slow to fetch is fetched less often, to spare the controller.
         await asyncio.sleep(max(pause_s, min(2 * (time.monotonic() - asked), 1)))
         pause_s = min(1.2 * pause_s, LONGEST_PAUSE_S)
 
@@ -78,28 +78,30 @@ async def _within(timeout_s: float | None) -> AsyncIterator[None]:
 
 async def _follow(
     source: AsyncGenerator[Status],
-    steps: Callable[[Status], Mapping[str, Step]],
+    verdicts: Callable[[Status], Mapping[str, Verdict]],
     timeout_s: float | None,
 ) -> None:
     tracker = Tracker()
     async with _within(timeout_s), aclosing(source):
         async for status in source:
-            outlook = tracker.see(steps(status), time.monotonic())
-            for line in outlook.news:
+            summary = tracker.see(verdicts(status), time.monotonic())
+            for line in summary.new_lines:
                 note(line)
-            if outlook.failure:
-                raise click.ClickException(outlook.failure)
-            if outlook.done:
+            if summary.failure:
+                raise click.ClickException(summary.failure)
+            if summary.done:
                 return
 
 
 async def wait_for_apps(api: Api, changes: Mapping[str, Change], timeout_s: float | None) -> None:
-    await _follow(statuses(api, list(changes)), lambda s: app_steps(s, changes), timeout_s)
+    await _follow(statuses(api, list(changes)), lambda s: app_verdicts(s, changes), timeout_s)
 
 
 async def wait_for_node(api: Api, node: str, goal: str, timeout_s: float | None) -> None:
-    await _follow(statuses(api, node=node), lambda s: {node: node_step(s, node, goal)}, timeout_s)
+    await _follow(
+        statuses(api, node=node), lambda s: {node: node_verdict(s, node, goal)}, timeout_s
+    )
 
 
 async def wait_for_shutdown(api: Api, timeout_s: float | None) -> None:
-    await _follow(statuses(api), lambda status: {"cluster": shutdown_step(status)}, timeout_s)
+    await _follow(statuses(api), lambda status: {"cluster": shutdown_verdict(status)}, timeout_s)

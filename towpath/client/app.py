@@ -1,13 +1,13 @@
-"""One app, as a client follows it."""
+"""One app, whose replicas a client can choose from."""
 
 import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from towpath.client.choice import Choice, Wish
+from towpath.client.choice import Choice, SelectionRequest
+from towpath.client.connection import Connection
 from towpath.client.errors import NoReplica
-from towpath.client.link import Link
 from towpath.client.policy import Policy
 from towpath.client.selection import Selection
 from towpath.client.trace import trace_in
@@ -17,9 +17,9 @@ from towpath.config.app import Protocol
 class App:
     """Made by `Client.app`."""
 
-    def __init__(self, link: Link, name: str, protocol: Protocol | None) -> None:
+    def __init__(self, connection: Connection, name: str, protocol: Protocol | None) -> None:
         self.name = name
-        self._link = link
+        self._connection = connection
         self._protocol = protocol
 
     @asynccontextmanager
@@ -33,7 +33,7 @@ class App:
         ttl_s: float = 10,
         trace: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Selection]:
-        """Pick a replica and, if the app has a limit, hold one of its slots for this block.
+        """Pick a replica and, if the app has a limit, reserve one of its slots for this block.
 
         Raises `NoReplica` after `timeout_s`. If this process dies, the slot is free again within
         `ttl_s`. `trace` is an incoming request's headers, whose trace context is carried on.
@@ -43,26 +43,28 @@ class App:
         if model_id and not re.fullmatch(r"[^\x00-\x1f\x7f]{1,1024}", model_id):
             raise ValueError("model_id is sent as a header; give up to 1,024 printable characters.")
         context = trace_in(trace or {})
-        wish = Wish(self.name, self._protocol, model_id, policy, reserve, ttl_s, context)
-        selection = await self._choose(wish, timeout_s)
+        request = SelectionRequest(
+            self.name, self._protocol, model_id, policy, reserve, ttl_s, context
+        )
+        selection = await self._choose(request, timeout_s)
         try:
             yield selection
         finally:
             await selection.release()
 
-    async def _choose(self, wish: Wish, timeout_s: float) -> Selection:
+    async def _choose(self, request: SelectionRequest, timeout_s: float) -> Selection:
         choice = None
         try:
             async with asyncio.timeout(timeout_s) as deadline:
-                choice = Choice(self._link, await self._link.view(self.name), wish)
+                choice = Choice(self._connection, await self._connection.cache(self.name), request)
                 return await choice.run()
         except TimeoutError:
             if not deadline.expired():
                 raise
-            obstacle = choice.obstacle if choice else Choice.UNHEARD
+            obstacle = choice.obstacle if choice else Choice.NO_ANSWER
             error = NoReplica(
                 f"No replica of {self.name} was chosen within {timeout_s:g}s: {obstacle}."
             )
-            if trouble := self._link.trouble:
+            if trouble := self._connection.trouble:
                 error.add_note(f"The client's copy of the cluster may be old. {trouble}")
             raise error from None

@@ -1,4 +1,4 @@
-"""Private. One search for a replica, from the first look to a ticket."""
+"""Private. One search for a replica: it retries until it can return a selection."""
 
 import asyncio
 import random
@@ -6,14 +6,14 @@ import secrets
 import time
 from dataclasses import dataclass
 
+from towpath.client.app_cache import AppCache
+from towpath.client.connection import Connection
 from towpath.client.errors import NoReplica, TowpathError
 from towpath.client.http import FAILED, cause
 from towpath.client.lease import Lease
-from towpath.client.link import Link
 from towpath.client.policy import Policy, Replica, less_loaded_of_two, prefer_model
 from towpath.client.selection import Selection
 from towpath.client.ticket import Ticket
-from towpath.client.view import View
 from towpath.config.app import Protocol
 from towpath.config.units import join_address
 from towpath.wire.report import Reservation
@@ -25,11 +25,14 @@ TRIES_PER_PAUSE = 4
 UNKNOWN_APP_S = 1.0
 """An app that was just applied gets this long to appear in the feed."""
 GRPC_MIN_AGE_S = 0.25
-"""A user's stub does not repeat a call whose pin came early, so proxies get a head start."""
+"""A new gRPC replica is not chosen for this long. A proxy that does not know it yet would refuse
+the call, and the user's own gRPC stub would not repeat it."""
 
 
 @dataclass(frozen=True)
-class Wish:
+class SelectionRequest:
+    """The arguments of `App.choose_replica`."""
+
     app: str
     protocol: Protocol | None
     model_id: str | None
@@ -40,14 +43,14 @@ class Wish:
 
 
 class Choice:
-    UNHEARD = "the controller has not answered; check that it runs"
+    NO_ANSWER = "the controller has not answered; check that it runs"
 
-    def __init__(self, link: Link, view: View, wish: Wish) -> None:
-        self.obstacle = self.UNHEARD
-        """What stood in the way last, and the remedy."""
-        self._link = link
-        self._view = view
-        self._wish = wish
+    def __init__(self, connection: Connection, cache: AppCache, request: SelectionRequest) -> None:
+        self.obstacle = self.NO_ANSWER
+        """Why the last attempt found no replica, and the remedy."""
+        self._connection = connection
+        self._cache = cache
+        self._request = request
         self._id = secrets.token_hex(8)
         self._draw = random.uniform(0, 100)
         self._refused: set[str] = set()
@@ -55,7 +58,7 @@ class Choice:
 
     async def run(self) -> Selection:
         pause_s = 0.01
-        while not self._link.closed:
+        while not self._connection.closed:
             group = self._group()
             if group and group.targets:
                 if selection := await self._try(group):
@@ -67,37 +70,37 @@ class Choice:
                 why = group.unavailable or "none is running"
                 self.obstacle = f"{why.rstrip('.')}; see `towpath status`"
                 if group.hold_s:
-                    self._link.wake(self._wish.app)
-            await self._link.news(0.5)
+                    self._connection.wake(self._request.app)
+            await self._connection.wait_for_update(0.5)
         raise TowpathError("The client was closed; choose inside its `async with`.")
 
     def _group(self) -> TargetGroup | None:
-        if self._view.groups is None or self._link.nodes is None:
+        if self._cache.groups is None or self._connection.nodes is None:
             return None
-        if group := self._view.group(self._wish.protocol):
+        if group := self._cache.group(self._request.protocol):
             self._missing_since = None
             return group
-        kind = f"{self._wish.protocol} app" if self._wish.protocol else "app"
+        kind = f"{self._request.protocol} app" if self._request.protocol else "app"
         self.obstacle = f"there is no {kind} of that name; see `towpath status`"
         self._missing_since = self._missing_since or time.monotonic()
         if time.monotonic() - self._missing_since >= UNKNOWN_APP_S:
-            raise NoReplica(f"There is no {kind} named {self._wish.app}; see `towpath status`.")
+            raise NoReplica(f"There is no {kind} named {self._request.app}; see `towpath status`.")
         return None
 
     async def _try(self, group: TargetGroup) -> Selection | None:
         limited = group.max_ongoing_requests is not None
-        if limited and not self._view.homes(group):
+        if limited and not self._cache.homes(group):
             self.obstacle = "its limit needs a healthy HAProxy, and none runs; see `towpath status`"
             return None
-        if not (limited and self._wish.reserve):
+        if not (limited and self._request.reserve):
             min_age_s = GRPC_MIN_AGE_S if group.protocol == "grpc" else 0
             replica = self._pick(group, min_age_s)
             if replica is None:
                 return None
-            self._view.hold(replica.replica_id)
+            self._cache.count_selection(replica.replica_id)
             return self._unreserved(group, replica)
         for _ in range(TRIES_PER_PAUSE):
-            if self._view.group(self._wish.protocol) is not group:
+            if self._cache.group(self._request.protocol) is not group:
                 break
             if (replica := self._pick(group)) is None:
                 self._refused.clear()
@@ -107,18 +110,18 @@ class Choice:
         return None
 
     def _pick(self, group: TargetGroup, min_age_s: float = 0) -> Replica | None:
-        wish = self._wish
-        replicas = self._view.replicas(
+        request = self._request
+        replicas = self._cache.replicas(
             group, draw=self._draw, skip=self._refused, min_age_s=min_age_s
         )
         if not replicas:
             self._refused.clear()
             return None
-        if wish.policy is None:
-            if wish.model_id:
-                return prefer_model(replicas, wish.model_id, group.busy_at)
+        if request.policy is None:
+            if request.model_id:
+                return prefer_model(replicas, request.model_id, group.busy_at)
             return less_loaded_of_two(replicas)
-        chosen = wish.policy(tuple(replicas))
+        chosen = request.policy(tuple(replicas))
         if chosen is None and not self._refused:
             self.obstacle = "the policy took none of them; wait longer, or loosen it"
         elif chosen is not None and chosen not in replicas:
@@ -126,39 +129,41 @@ class Choice:
         return chosen
 
     async def _reserve(self, group: TargetGroup, replica: Replica) -> Lease | None:
-        # Counted before the answer, so that choices made at the same time spread out.
-        self._view.hold(replica.replica_id)
+        # It is counted before the agent answers, so that concurrent choices spread out.
+        self._cache.count_selection(replica.replica_id)
         lease = None
         try:
             lease = await self._ask_homes(group, replica.replica_id)
         finally:
             if lease is None:
-                self._view.let_go(replica.replica_id)
+                self._cache.uncount_selection(replica.replica_id)
         return lease
 
     async def _ask_homes(self, group: TargetGroup, target_id: str) -> Lease | None:
-        link, key = self._link, group_key(group.app_name, group.protocol)
+        connection, key = self._connection, group_key(group.app_name, group.protocol)
         reservation = Reservation(
-            group=key, target=target_id, ttl_s=self._wish.ttl_s, chooser=self._id
+            group=key, target=target_id, ttl_s=self._request.ttl_s, chooser=self._id
         )
         answers = []
-        for home in self._view.homes(group):
-            if link.closed:
+        for home in self._cache.homes(group):
+            if connection.closed:
                 return None
-            lease = Lease(link.session, link.tasks, link.client_key, home, reservation)
+            lease = Lease(
+                connection.session, connection.tasks, connection.client_key, home, reservation
+            )
             try:
                 status = await lease.take()
             except FAILED as error:
                 answers.append(f"{home.node}: {cause(error)}")
                 continue
-            if link.closed:
+            if connection.closed:
                 lease.release()
                 return None
             if status == 200:
-                self._view.found_home(group, home)
+                self._cache.found_home(group, home)
                 return lease
             if status in (404, 409):
-                self._view.found_home(group, home)
+                self._cache.found_home(group, home)
                 self._refused.add(target_id)
                 self.obstacle = "all are at their limit; wait longer, or add replicas"
                 return None
@@ -170,13 +175,13 @@ class Choice:
         return None
 
     def _unreserved(self, group: TargetGroup, replica: Replica) -> Selection:
-        proxies = self._view.homes(group)
+        proxies = self._cache.homes(group)
         if not proxies:
-            proxies = [peer for peer in (self._link.nodes or {}).values() if peer.can_pin]
+            proxies = [peer for peer in (self._connection.nodes or {}).values() if peer.can_pin]
             random.shuffle(proxies)
             proxies.sort(key=lambda peer: peer.node != replica.node)
         key = group_key(group.app_name, group.protocol)
-        pin = standing_pin(self._link.client_key, key, replica.replica_id)
+        pin = standing_pin(self._connection.client_key, key, replica.replica_id)
         return self._selection(group, replica, proxies[:MAX_PROXIES], pin)
 
     def _selection(
@@ -188,7 +193,7 @@ class Choice:
         lease: Lease | None = None,
     ) -> Selection:
         via = [join_address(peer.ip, peer.peer_port) for peer in proxies if peer.peer_port]
-        # Not validated: nothing may raise between taking a slot and handing it over.
+        # The ticket is not validated, because an exception here would leak the reserved slot.
         ticket = Ticket.model_construct(
             version=1,
             app=group.app_name,
@@ -197,13 +202,13 @@ class Choice:
             via=via or [replica.address],
             pin=pin if via else None,
             reserved=lease is not None,
-            model_id=self._wish.model_id,
-            trace=self._wish.trace,
+            model_id=self._request.model_id,
+            trace=self._request.trace,
         )
-        selection = Selection(ticket, self._link.session, lease, self._released)
-        self._link.selections.add(selection)
+        selection = Selection(ticket, self._connection.session, lease, self._released)
+        self._connection.selections.add(selection)
         return selection
 
     def _released(self, selection: Selection) -> None:
-        self._link.selections.discard(selection)
-        self._view.let_go(selection.replica_id, failed=selection._failed)
+        self._connection.selections.discard(selection)
+        self._cache.uncount_selection(selection.replica_id, failed=selection._failed)

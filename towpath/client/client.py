@@ -1,4 +1,4 @@
-"""The way into a cluster."""
+"""The entry point of the Python API."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from towpath.client.api import Api, checked_name
 from towpath.client.app import App
+from towpath.client.connection import Connection
 from towpath.client.errors import TowpathError
-from towpath.client.link import Link
 from towpath.wire.status import Change, Status
 
 
@@ -25,25 +25,25 @@ class Client:
         ca_file: str | Path | None = None,
     ) -> None:
         self._api = Api(controller, token, ca_file)
-        self._link: Link | None = None
+        self._connection: Connection | None = None
 
     async def __aenter__(self) -> Self:
-        self._link = Link(await self._api.__aenter__())
+        self._connection = Connection(await self._api.__aenter__())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        link, self._link = self._link, None
+        connection, self._connection = self._connection, None
         try:
-            if link:
-                await link.close()
+            if connection:
+                await connection.close()
         finally:
             await self._api.__aexit__()
 
     def app(self, name: str, *, protocol: Literal["http", "grpc"] | None = None) -> App:
         """An app that serves both protocols is taken as HTTP, unless `protocol` says otherwise."""
-        if self._link is None:
+        if self._connection is None:
             raise TowpathError("The client is not open; use it inside `async with`.")
-        return App(self._link, checked_name(name, "app name"), protocol)
+        return App(self._connection, checked_name(name, "app name"), protocol)
 
     async def apply(
         self, app_file: Mapping[str, Any], *, dry_run: bool = False, prune: bool = False

@@ -1,4 +1,4 @@
-"""Private. HTTP sessions that send each request once, and words for their failures."""
+"""Private. HTTP sessions that send each request once, and descriptions of their failures."""
 
 import os
 import ssl
@@ -28,9 +28,9 @@ def cause(error: BaseException) -> str:
 
 
 def node_session() -> aiohttp.ClientSession:
-    """For agents and proxies. It has no token, which they must never see."""
+    """A session for agents and proxies. It has no token, because they must never see one."""
     return aiohttp.ClientSession(
-        # Idle connections go before any server would close them under a request.
+        # Idle connections are closed early, before a server's own timeout can race a request.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         cookie_jar=aiohttp.DummyCookieJar(),
         middlewares=[send_once],

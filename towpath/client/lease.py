@@ -17,7 +17,8 @@ AGENT_TIMEOUT_S = 2.0
 
 
 class Lease:
-    """The pin is made here, so that a slot can be given back even if its grant never arrived."""
+    """The client makes the reservation's id (its pin), so it can give the slot back even if the
+    agent's answer is lost."""
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class Lease:
         self._releasing: asyncio.Task[None] | None = None
 
     async def take(self) -> int:
-        """The agent's status; 200 if the slot is ours. However this fails, no slot is kept."""
+        """Return the agent's HTTP status, 200 if the slot is ours. No failure keeps a slot."""
         try:
             status = await self._ask("PUT")
         except NOT_SENT:
@@ -46,17 +47,17 @@ class Lease:
             self.release()
             raise
         if status == 200:
-            self._renewing = self._tasks.keep(self._renew())
+            self._renewing = self._tasks.start_cancellable(self._renew())
         elif status >= 500:
             self.release()
         return status
 
     def release(self) -> asyncio.Task[None]:
-        """It has no await point, so no cancellation can keep it from starting."""
+        """Start giving the slot back. This is synchronous, so cancellation cannot prevent it."""
         if self._renewing:
             self._renewing.cancel()
         if self._releasing is None:
-            self._releasing = self._tasks.finish(self._give_back())
+            self._releasing = self._tasks.start_awaited(self._give_back())
         return self._releasing
 
     async def _renew(self) -> None:

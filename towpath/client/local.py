@@ -18,7 +18,7 @@ class Pointer(Wire):
     token: str = Field(repr=False)
     ca_file: Path | None = None
     owner: ProcessId
-    """Once this process has ended, a stranger may hold the port, and must not get the token."""
+    """After this process ends, another program may have the port and must not get the token."""
 
 
 def state_home() -> Path:

@@ -50,22 +50,22 @@ def describe(target_id: str, target: Target, queue_length: int) -> Replica:
 
 
 def less_loaded_of_two(replicas: Sequence[Replica]) -> Replica:
-    """Two are drawn at random, so that clients with the same old figures do not all pick alike."""
+    """Compare two at random, so that clients with the same stale load figures still spread out."""
     drawn = random.sample(replicas, min(2, len(replicas)))
     return min(drawn, key=lambda replica: replica.queue_length)
 
 
 def prefer_model(replicas: Sequence[Replica], model_id: str, busy_at: int | None) -> Replica:
-    """One that has the model; else the same one for every client, so that it is loaded once."""
-    calm = [
+    """Prefer a replica with the model. Otherwise all clients pick the same, so it loads once."""
+    not_busy = [
         replica
         for replica in replicas
         if replica.queue_length < (busy_at or replica.max_ongoing_requests or DEFAULT_BUSY_AT)
     ]
-    if loaded := [replica for replica in calm if model_id in replica.model_ids]:
+    if loaded := [replica for replica in not_busy if model_id in replica.model_ids]:
         return less_loaded_of_two(loaded)
-    if calm:
-        return max(calm, key=lambda replica: _affinity(model_id, replica.replica_id))
+    if not_busy:
+        return max(not_busy, key=lambda replica: _affinity(model_id, replica.replica_id))
     return less_loaded_of_two(replicas)
 
 

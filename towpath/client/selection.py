@@ -109,7 +109,7 @@ class Selection:
             response = await send(self._session, self._ticket, request)
         except BaseException as error:
             self._failed = isinstance(error, TowpathError)
-            self._let_go()
+            self._close()
             raise
         self._response = response
         if self._released:
@@ -118,7 +118,7 @@ class Selection:
 
     async def release(self) -> None:
         """Close the response and free the slot. Doing so again is harmless."""
-        self._let_go()
+        self._close()
         if self._lease:
             await asyncio.shield(self._lease.release())
 
@@ -147,9 +147,9 @@ class Selection:
             try:
                 yield selection
             finally:
-                selection._let_go()
+                selection._close()
 
-    def _let_go(self) -> None:
+    def _close(self) -> None:
         if self._released:
             return
         self._released = True

@@ -1,4 +1,4 @@
-"""Private. The owner of what a client does in the background."""
+"""Private. A client's background tasks."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -9,20 +9,20 @@ Work = Coroutine[Any, Any, None]
 
 class Tasks:
     def __init__(self) -> None:
-        self._endless: set[asyncio.Task[None]] = set()
-        self._brief: set[asyncio.Task[None]] = set()
+        self._cancellable: set[asyncio.Task[None]] = set()
+        self._awaited: set[asyncio.Task[None]] = set()
 
-    def keep(self, work: Work) -> asyncio.Task[None]:
+    def start_cancellable(self, work: Work) -> asyncio.Task[None]:
         """Work that is cancelled when the client closes."""
-        return _start(work, self._endless)
+        return _start(work, self._cancellable)
 
-    def finish(self, work: Work) -> asyncio.Task[None]:
+    def start_awaited(self, work: Work) -> asyncio.Task[None]:
         """Work with a deadline of its own, which the client waits for when it closes."""
-        return _start(work, self._brief)
+        return _start(work, self._awaited)
 
     async def close(self) -> None:
-        while tasks := self._endless | self._brief:
-            for task in self._endless:
+        while tasks := self._cancellable | self._awaited:
+            for task in self._cancellable:
                 task.cancel()
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 

@@ -1,4 +1,4 @@
-"""Private. All that is needed to reach a chosen replica, and the one request that does."""
+"""Private. A ticket says how to reach a chosen replica; `send` sends one request with it."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ CATCH_UP_S = 1.0
 
 
 class Ticket(Wire):
-    """It holds no token and no key, so it can be handed to a replica."""
+    """A ticket contains no token and no key, so it can be handed to a replica."""
 
     version: Literal[1]
     app: Name

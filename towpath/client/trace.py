@@ -11,7 +11,7 @@ def trace_in(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def current_trace() -> dict[str, str]:
-    """That of OpenTelemetry's current span. A program that has not imported it has none."""
+    """The context of OpenTelemetry's current span; empty if the program has not imported it."""
     carrier: dict[str, str] = {}
     if "opentelemetry.trace" in sys.modules:
         from opentelemetry.propagate import inject

@@ -17,8 +17,8 @@ from towpath.wire.status import Problem
 CONNECT_TIMEOUT_S = 3.0
 PROBE_TIMEOUT_S = 3.0
 REQUEST_TIMEOUT_S = 30.0
-PATIENCE_S = 10.0
-"""How long reads go on while the answer is 503. It outlasts an election."""
+RETRY_READS_FOR_S = 10.0
+"""How long a read is retried while the answer is 503. It is longer than a leader election."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Call:
 
 
 _PROBE = Call("GET", "/v1/client-key", timeout_s=PROBE_TIMEOUT_S)
-"""Any token may ask it, and only a leader answers it."""
+"""A request that finds a working controller: any token may send it, and only a leader answers."""
 
 
 class Transport:
@@ -48,7 +48,7 @@ class Transport:
 
     async def send(self, call: Call) -> bytes:
         if len(self._urls) > 1 and call.timeout_s > PROBE_TIMEOUT_S:
-            # A write gets one try, so a frozen or leaderless controller is found out before it.
+            # A write is never repeated, so a probe first rules out a frozen controller.
             await self._read(_PROBE)
         return await (self._write(call) if call.writes else self._read(call))
 
@@ -65,7 +65,7 @@ class Transport:
             ) from error
 
     async def _read(self, call: Call) -> bytes:
-        deadline, pause_s = time.monotonic() + PATIENCE_S, 0.05
+        deadline, pause_s = time.monotonic() + RETRY_READS_FOR_S, 0.05
         while True:
             failures: dict[str, Exception] = {}
             refusal: ApiError | None = None

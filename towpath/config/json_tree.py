@@ -39,7 +39,7 @@ def _tree(raw: object, location: Location, counter: Iterator[int]) -> object:
 
 
 def line_in_json(text: str, location: Location) -> int:
-    """The line of a place in valid JSON, or of its nearest ancestor. The last of twins wins."""
+    """The last line that has this location in valid JSON, or else its nearest ancestor."""
     here: list[str | int] = []
     found_depth = found_at = 0
     for token in _TOKEN.finditer(text):

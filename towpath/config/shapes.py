@@ -1,4 +1,4 @@
-"""What a model expects at a place in a document."""
+"""Finds the types that a pydantic model expects at a location in a document."""
 
 from collections.abc import Iterator
 from types import UnionType

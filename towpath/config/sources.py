@@ -26,7 +26,7 @@ class _Given:
     value: object
     source: str
     directory: Path = Path()
-    """What a relative path in it starts from."""
+    """The directory that a relative path in the value starts from."""
 
 
 def load_settings(
@@ -67,7 +67,7 @@ def _from_file(model: type[BaseModel], path: Path) -> dict[str, _Given]:
 
 
 def _shaped(model: type[BaseModel], name: str, given: _Given) -> object:
-    """Lists and labels from the text that stands for them, and paths made absolute."""
+    """Split text into a list or labels where the setting is one, and make paths absolute."""
     kinds, value = kinds_at(model, (name,)), given.value
     if kinds & {list, dict} and isinstance(value, str | tuple):
         joined = value if isinstance(value, str) else ",".join(value)

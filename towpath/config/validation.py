@@ -94,5 +94,5 @@ def _given(value: object) -> str:
 
 
 def _shortened(text: str, length: int = 300) -> str:
-    """Keeps the end, where the remedy stands."""
+    """Cut from the middle, because a message ends with its remedy."""
     return text if len(text) <= length else f"{text[: length // 3]}...{text[-length // 2 :]}"

@@ -10,15 +10,15 @@ from towpath.client.policy import Replica, describe
 from towpath.config.app import Protocol
 from towpath.wire.targets import Peer, TargetGroup
 
-SHUN_S = 5.0
-"""How long a replica is passed over after a failed dispatch. With no controller, that failure
-is the only word of its death."""
+AVOID_AFTER_FAILURE_S = 5.0
+"""How long a replica is avoided after a failed dispatch. While the controller is down, that
+failure is the only sign that the replica has died."""
 
 
-class View:
+class AppCache:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.groups: dict[Protocol, TargetGroup] | None = None
-        """None until the controller has been heard."""
+        """None until the controller has first answered."""
         self._clock = clock
         self._mine: Counter[str] = Counter()
         self._others: dict[str, int] = {}
@@ -42,10 +42,10 @@ class View:
         groups = self.groups or {}
         return groups.get(protocol) if protocol else groups.get("http") or groups.get("grpc")
 
-    def hold(self, target_id: str) -> None:
+    def count_selection(self, target_id: str) -> None:
         self._mine[target_id] += 1
 
-    def let_go(self, target_id: str, *, failed: bool = False) -> None:
+    def uncount_selection(self, target_id: str, *, failed: bool = False) -> None:
         self._mine -= Counter([target_id])
         if failed:
             self._failed[target_id] = self._clock()
@@ -53,10 +53,14 @@ class View:
     def replicas(
         self, group: TargetGroup, *, draw: float, skip: Collection[str] = (), min_age_s: float = 0
     ) -> list[Replica]:
-        """Those to offer a policy. `draw`, from 0 to 100, picks the side of a canary."""
+        """The replicas to offer a policy. `draw`, from 0 to 100, picks canary or stable."""
         now = self._clock()
         ids = [key for key in group.targets if now - self._appeared[key] >= min_age_s]
-        ids = [key for key in ids if now - self._failed.get(key, now - SHUN_S * 2) > SHUN_S] or ids
+        ids = [
+            key
+            for key in ids
+            if now - self._failed.get(key, now - AVOID_AFTER_FAILURE_S * 2) > AVOID_AFTER_FAILURE_S
+        ] or ids
         if canary := group.canary:
             side = draw < canary.percent
             on_side = [k for k in ids if (group.targets[k].revision == canary.revision) == side]
@@ -68,7 +72,10 @@ class View:
         ]
 
     def homes(self, group: TargetGroup) -> list[Peer]:
-        """The likeliest first. With no controller, agents move the home down the published list."""
+        """The proxies that may be the app's home, the likeliest first.
+
+        While the controller is down, agents move the home down the published list.
+        """
         homes = [home for home in group.homes or [] if home.peer_port]
         for index, home in enumerate(homes):
             if (group.home_term, home.node) == self._found_home:

@@ -9,53 +9,53 @@ from typing import Any
 from pydantic import ValidationError
 
 from towpath.client.api import Api
+from towpath.client.app_cache import AppCache
 from towpath.client.errors import TowpathError
 from towpath.client.http import node_session
 from towpath.client.selection import Selection
 from towpath.client.tasks import Tasks
-from towpath.client.view import View
 from towpath.longpoll.client import Subscription
 from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer
 
 Document = dict[str, Any]
 
 
-class Link:
+class Connection:
     def __init__(self, api: Api) -> None:
         self.api = api
         self.session = node_session()
         self.tasks = Tasks()
         self.selections: set[Selection] = set()
-        """Those not yet released."""
+        """The selections that have not been released."""
         self.nodes: dict[str, Peer] | None = None
         self.client_key = ""
         self.closed = False
         self._cluster: str | None = None
         self._subscriptions: list[Subscription] = []
         self._not_understood: str | None = None
-        self._views: dict[str, View] = {}
+        self._caches: dict[str, AppCache] = {}
         self._waking: set[str] = set()
         self._joining = asyncio.Lock()
-        self._news = asyncio.Event()
+        self._updated = asyncio.Event()
 
-    async def view(self, app: str) -> View:
-        """The first call needs the controller, and is where a wrong URL or token is heard of."""
+    async def cache(self, app: str) -> AppCache:
+        """The first call contacts the controller, so it raises for a wrong URL or token."""
         async with self._joining:
             if not self.client_key:
                 self.client_key = await self.api.client_key()
                 self._subscribe(NODES, self._take_nodes)
-        if app not in self._views:
-            view = View(time.monotonic)
-            self._subscribe(f"{TARGET_GROUPS}/{app}", view.take_groups)
-            self._subscribe(f"{LOAD}/{app}", view.take_load)
-            self._views[app] = view
-        return self._views[app]
+        if app not in self._caches:
+            cache = AppCache(time.monotonic)
+            self._subscribe(f"{TARGET_GROUPS}/{app}", cache.take_groups)
+            self._subscribe(f"{LOAD}/{app}", cache.take_load)
+            self._caches[app] = cache
+        return self._caches[app]
 
     def wake(self, app: str) -> None:
         """Tell the controller that someone waits for this app, at most once a second."""
         if app not in self._waking:
             self._waking.add(app)
-            self.tasks.keep(self._wake(app))
+            self.tasks.start_cancellable(self._wake(app))
 
     async def _wake(self, app: str) -> None:
         with suppress(TowpathError):
@@ -66,25 +66,25 @@ class Link:
     def _subscribe(self, key: str, take: Callable[[Document], None]) -> None:
         subscription = self.api.subscribe(key, accept=self._accept)
         self._subscriptions.append(subscription)
-        self.tasks.keep(self._follow(key, subscription, take))
+        self.tasks.start_cancellable(self._follow(key, subscription, take))
 
     @property
     def trouble(self) -> str | None:
-        """Why the copies may be out of date."""
+        """Why the cached feeds may be out of date."""
         troubles = (subscription.trouble for subscription in self._subscriptions)
         return self._not_understood or next(filter(None, troubles), None)
 
-    async def news(self, timeout_s: float) -> None:
+    async def wait_for_update(self, timeout_s: float) -> None:
         """Wait until a feed has changed, or for this long."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._news.wait()
+                await self._updated.wait()
 
     async def close(self) -> None:
         self.closed = True
         try:
             for selection in list(self.selections):
-                selection._let_go()
+                selection._close()
             await self.tasks.close()
         finally:
             await self.session.close()
@@ -97,8 +97,8 @@ class Link:
                 take(update.value)
             except ValidationError:
                 self._not_understood = f"The feed {key} is not understood; upgrade this client."
-            news, self._news = self._news, asyncio.Event()
-            news.set()
+            updated, self._updated = self._updated, asyncio.Event()
+            updated.set()
 
     def _accept(self, cluster: str, term: int) -> str | None:
         """A controller that has lost its state knows no apps, which does not mean they are gone."""
