@@ -1,18 +1,11 @@
-"""The documents of the one endpoint: what gateways must know, and what they have counted.
+"""The keys that gateways check, and the usage that they count.
 
 A gateway imports this module as it starts, so the module imports little.
 """
 
 import hashlib
-from typing import Literal
 
 from towpath.wire.base import Wire
-
-# Both unix sockets are in the proxy's directory, which only the agent's user can enter.
-GATEWAY_SOCKET = "gateway.sock"
-"""The proxy sends the endpoint's requests here."""
-RETURN_SOCKET = "models.sock"
-"""The gateway hands each request back to the proxy here."""
 
 NO_KEY = ""
 """The key name under which requests are counted while the endpoint is open."""
@@ -23,17 +16,6 @@ DAY_S = 86_400
 def key_hash(secret: bytes) -> str:
     """A secret is long and random, so a fast hash protects it."""
     return hashlib.sha256(secret).hexdigest()
-
-
-class ServedModel(Wire):
-    app: str
-    served_as: list[str] = []
-    """What the app's servers call the model, the newest revision's name first. It has several
-    names only while revisions that disagree run together. Empty leaves `model` as it was sent."""
-    affinity: Literal["prefix", "model"] | None = None
-    """The app's `balance`, if that needs something from the request."""
-    created: int = 0
-    """In Unix seconds."""
 
 
 class KeyGrant(Wire):
@@ -47,13 +29,12 @@ class KeyGrant(Wire):
     tokens_per_day: int | None = None
 
 
-class EndpointOrder(Wire):
-    """The part of a node's assignment that makes it run a gateway."""
+class KeyRing(Wire):
+    """The keys that open the endpoint."""
 
-    models: dict[str, ServedModel]
-    """By the name that clients ask for."""
-    keys_required: bool = False
-    keys: dict[str, KeyGrant] = {}
+    required: bool = False
+    """False until the first key is made."""
+    grants: dict[str, KeyGrant] = {}
     """By `key_hash` of the secret. Revoked keys are left out."""
 
 
