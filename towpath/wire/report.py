@@ -7,13 +7,14 @@ from pydantic import Field
 from towpath.config.app import Labels, Name, Protocol
 from towpath.config.units import IpAddress
 from towpath.wire.base import Wire
+from towpath.wire.gpus import Gpu, GpuUse
 from towpath.wire.targets import ReplicaInfo
 
 Phase = Literal["starting", "healthy", "unhealthy", "backoff", "port_taken", "stopping", "stopped"]
 
 
 class NodeFacts(Wire):
-    """What stays the same for as long as an agent runs."""
+    """What a node is and offers. Only its GPUs can change while its agent runs."""
 
     agent_id: str
     """Made once per state directory. It tells two machines that claim one name apart."""
@@ -28,6 +29,8 @@ class NodeFacts(Wire):
     labels: Labels = Field(default_factory=dict)
     head: bool = False
     gpus: list[str] = []
+    gpu_devices: dict[str, Gpu] = {}
+    """By the ids in `gpus`, for the devices of which anything is known."""
     cpus: float = 0
     memory: int = 0
     spec_version: int = 1
@@ -60,6 +63,8 @@ class ReplicaReport(Wire):
     failure: Failure | None = None
     taken_port: int | None = None
     """In phase `port_taken`: the port that a stranger holds."""
+    waiting_for: str | None = None
+    """What keeps the replica from starting or waking, in words that follow "waits for"."""
     info: ReplicaInfo | None = None
     info_error: str | None = None
 
@@ -73,7 +78,7 @@ class Counts(Wire):
 
 
 class AppTraffic(Wire):
-    """One proxy's view of an app. Counts are those since the last report that got through."""
+    """One proxy's view of an app. Counts are those since the last acknowledged report."""
 
     running: dict[str, int] = {}
     """By target id."""
@@ -101,6 +106,8 @@ class Report(Wire):
     session: str
     sequence: int
     """Rises within a session, which is one run of the agent."""
+    acknowledged: int | None = None
+    """The `sequence` of the last report whose receipt arrived, or 0. Older agents send None."""
     facts: NodeFacts
     applied: str | None = None
     """The cursor of TARGET_GROUPS that the proxy really has."""
@@ -112,6 +119,10 @@ class Report(Wire):
     """Only apps that have some."""
     home_terms: dict[str, int] = {}
     """Apps whose home this node has moved past the published one."""
+    gpu_use: dict[str, GpuUse] = {}
+    """By device id, for the devices that can be measured."""
+    gpu_error: str | None = None
+    """Why the GPU driver cannot be queried, in its own words."""
     error: str | None = None
 
 
