@@ -103,7 +103,7 @@ async def _run(
         stack.callback(systemd.notify, "STOPPING=1")
         _point_here(url, token, settings.ca_file)
         systemd.notify("READY=1")
-        await _introduce(api, changes, agent.http_url)
+        await _introduce(api, changes, agent.http_url, settings.gateway_route)
         await first_of(
             _serve(api, settings.node, changes, signals), controller.wait(), agent.wait()
         )
@@ -119,7 +119,9 @@ def _point_here(url: str, token: str, ca_file: Path | None) -> None:
         )
 
 
-async def _introduce(api: Api, changes: Mapping[str, Change], proxy_url: str) -> None:
+async def _introduce(
+    api: Api, changes: Mapping[str, Change], proxy_url: str, gateway_route: str
+) -> None:
     show_changes({name: c for name, c in changes.items() if c.action != "unchanged" or c.warnings})
     apps = await api.apps()
     if changes and (others := sorted(apps.keys() - changes.keys())):
@@ -128,7 +130,9 @@ async def _introduce(api: Api, changes: Mapping[str, Change], proxy_url: str) ->
     if not apps:
         say(f"Proxy: {proxy_url} (add apps with `towpath apply FILE`)")
     for name, spec in sorted(apps.items()):
-        if "http" in spec.protocols:
+        if spec.models:
+            say(f"{name}: {proxy_url}{gateway_route} (model: {spec.models[0]})")
+        if spec.claims(name):
             host = f" (Host: {spec.hosts[0]})" if spec.hosts else ""
             say(f"{name}: {proxy_url}{spec.route_prefix(name)}{host}")
         if "grpc" in spec.protocols:

@@ -15,7 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from towpath.config.releases import added_fields_in_use
+from towpath.config.endpoint import ModelName, ModelNames
+from towpath.config.releases import added_fields_in_use, added_in
 from towpath.config.units import (
     CountOrPercent,
     Duration,
@@ -92,6 +93,7 @@ def _distinct(items: list[Any]) -> list[Any]:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+RoutePrefix = Annotated[str, AfterValidator(_route)]
 Text = Annotated[str, Field(max_length=32_768), AfterValidator(_text)]
 Labels = Annotated[
     dict[
@@ -170,6 +172,9 @@ class RunSpec(Strict):
     )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
     memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
+    served_model: ModelName | None = added_in(
+        2, None, description="What the server calls its model; by default `model` is left as sent."
+    )
 
     def later_features(self) -> dict[str, int]:
         """What this spec uses that the first release lacks, with the spec version of each."""
@@ -179,12 +184,13 @@ class RunSpec(Strict):
 class AppSpec(RunSpec):
     """An app. Fields beyond those of `RunSpec` change without restarting anything."""
 
-    route: Annotated[str, AfterValidator(_route)] | None = Field(
+    route: RoutePrefix | None = Field(
         None, description="Path prefix. By default /NAME, or / when hosts are given."
     )
     hosts: Annotated[list[Host], AfterValidator(_distinct)] = Field(
         [], max_length=64, description="Host names that the route is limited to."
     )
+    models: ModelNames = added_in(2, [], description="Names by which clients ask for it at /v1.")
     strip_prefix: bool = Field(True, description="Remove the route from the path.")
     replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
     node_labels: Labels = Field({}, description="Labels that a node must have.")
@@ -228,6 +234,8 @@ class AppSpec(RunSpec):
             )
         if "http" not in self.protocols and (self.info or (self.health or "").startswith("/")):
             raise ValueError("health and info paths need HTTP; add http to protocols")
+        if "http" not in self.protocols and self.models:
+            raise ValueError("models are served by HTTP; add http to protocols")
         if "grpc" not in self.protocols and (self.health or "").startswith(GRPC_HEALTH):
             raise ValueError("health: grpc needs gRPC; add grpc to protocols")
         return self
@@ -254,15 +262,20 @@ class AppSpec(RunSpec):
         if run.targets is not None:
             fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}
         if "http" not in run.protocols:
-            fields["info"] = None
+            fields |= {"info": None, "models": []}
         return self.model_copy(update=fields)
+
+    @property
+    def endpoint_only(self) -> bool:
+        """Whether the app has no route of its own, and is reached only by its models."""
+        return bool(self.models) and not (self.route or self.hosts)
 
     def route_prefix(self, name: str) -> str:
         return self.route or ("/" if self.hosts else f"/{name}")
 
     def claims(self, name: str) -> list[str]:
         """The host and route pairs that no other app may have, like `example.com/chat`."""
-        if "http" not in self.protocols:
+        if "http" not in self.protocols or self.endpoint_only:
             return []
         return [host + self.route_prefix(name) for host in self.hosts or [""]]
 

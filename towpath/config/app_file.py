@@ -10,7 +10,7 @@ from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
 """Starts of top-level keys that are for YAML anchors and for editors."""
-_MAY_BE_BLANK = ("env", "hosts", "node_labels")
+_MAY_BE_BLANK = ("env", "hosts", "models", "node_labels")
 """Left with no value once their last entry is commented out."""
 
 
@@ -20,6 +20,7 @@ def read_app_file(path: Path) -> tuple[AppFile, Document]:
     try:
         app_file = validate(AppFile, _meaningful(document.tree))
         _check_routes(app_file, document)
+        _check_models(app_file, document)
     except ConfigError as error:
         raise document.locate(error) from None
     return app_file, document
@@ -58,6 +59,18 @@ def _check_routes(app_file: AppFile, document: Document) -> None:
                 )
 
 
+def _check_models(app_file: AppFile, document: Document) -> None:
+    owners: dict[str, str] = {}
+    for name, spec in app_file.apps.items():
+        for model in spec.models:
+            if (owner := owners.setdefault(model, name)) != name:
+                line = document.line_of(("apps", owner, "models"))
+                raise ConfigError(
+                    f"{model!r} is already a model of {owner}, on line {line}; rename one of them",
+                    ("apps", name, "models"),
+                )
+
+
 def app_file_schema() -> dict[str, Any]:
     """What editors can check. `read_app_file` checks more, such as fields that exclude others."""
     schema = AppFile.model_json_schema()
@@ -66,7 +79,7 @@ def app_file_schema() -> dict[str, Any]:
     scalar = {"type": ["string", "number", "boolean", "null"]}
     for name in ("env", "node_labels"):
         fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
-    fields["hosts"]["type"] = ["array", "null"]
+    fields["hosts"]["type"] = fields["models"]["type"] = ["array", "null"]
     fields["command"] = {
         "type": ["string", "array", "null"],
         "items": scalar,

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, ConfigDict, Field, IPvAnyNetwork, model_validator
 
-from towpath.config.app import Labels, Name, Strict
+from towpath.config.app import Labels, Name, RoutePrefix, Strict
+from towpath.config.endpoint import Origin
 from towpath.config.units import (
     Duration,
     HostAndPort,
@@ -100,6 +101,13 @@ class ClusterSettings(Strict):
     trusted_proxies: list[IPvAnyNetwork] = Field(
         [], max_length=50, description="Networks whose X-Forwarded headers are believed."
     )
+    gateway_route: RoutePrefix = Field("/v1", description="Route of the endpoint for models.")
+    gateway_origins: list[Origin] = Field(
+        [], max_length=100, description="Origins from which browsers may call that endpoint."
+    )
+    gateway_max_body: Size = Field(
+        ByteSize(128 * 2**20), ge=1024, description="Largest request body that it takes."
+    )
 
     @model_validator(mode="after")
     def _related(self) -> Self:
@@ -178,6 +186,9 @@ class AgentSettings(DaemonSettings):
     )
     max_connections: int | None = Field(
         None, ge=10, description="Client connections; by default what the file limit allows."
+    )
+    gateway_workers: int = Field(
+        1, ge=1, le=64, description="Processes that serve the endpoint for models on this node."
     )
     spare_backends: int = Field(
         64, ge=1, le=30_000, description="Apps per protocol that fit before the first reload."

@@ -59,6 +59,7 @@ class Target(ReplicaInfo, Endpoint):
 
     revision: int | None = None
     max_ongoing_requests: int | None = None
+    served_model: str | None = None
 
 
 class Peer(Wire):
@@ -86,6 +87,12 @@ class TargetGroup(Wire):
     targets: dict[str, Target]
     hosts: list[str] | None = None
     strip_prefix: bool = True
+    models: list[str] | None = None
+    """The names by which clients ask for this app at the one endpoint."""
+    served_model: str | None = None
+    """That of the current revision. Each target has that of its own revision."""
+    endpoint_only: bool | None = None
+    """The app has no route of its own, and `route_prefix` is that of the endpoint."""
     balance: Balance = "least_requests"
     busy_at: int | None = None
     """Requests at which a preferred target spills over. Set unless balance is least_requests."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
 from towpath.controller.apps import replicas
+from towpath.controller.apps.endpoint import check_endpoint, endpoint_warnings
 from towpath.controller.apps.features import unsupported
 from towpath.controller.apps.revisions import at_revision, with_new_revision
 from towpath.controller.nodes.shutdown import resume
@@ -32,7 +33,9 @@ def apply(
         changes[name] = delete(state, name)
     # Checked last, so that two apps can swap routes.
     for name in specs:
-        _check_route(state, state.apps[name])
+        _check_route(state, app := state.apps[name])
+        warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
+        changes[name] = changes[name].model_copy(update={"warnings": warnings})
     resume(state)
     return changes
 
@@ -45,6 +48,7 @@ def _check_route(state: ClusterState, app: AppRecord) -> None:
                 f"give {app.name} another route or hosts, or delete {min(others)}.",
                 f"apps.{app.name}.route",
             )
+    check_endpoint(state, app)
 
 
 def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from towpath.controller.apps.endpoint import endpoint_notes
 from towpath.controller.apps.features import unsupported
 from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.publish.documents import route_prefix
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.wire.report import Counts, Failure, Phase
@@ -151,7 +153,7 @@ def _revisions(
 
 
 def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
-    notes = unsupported(state, app.spec)
+    notes = unsupported(state, app.spec) + endpoint_notes(state, app)
     if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:
         notes.append(f"all replicas share node {nodes.pop()}, so the app cannot outlive that node")
     return notes
@@ -184,7 +186,7 @@ def app_status(
         blocked=blocked,
         replicas=shown,
         desired=app.count,
-        route=app.spec.route_prefix(name) if "http" in app.protocols else None,
+        route=route_prefix(state, app) if "http" in app.protocols else None,
         hosts=app.spec.hosts,
         revision=app.current,
         failed_revision=app.failed.number if app.failed else None,

@@ -84,6 +84,12 @@ def groups(state: ClusterState, name: str) -> dict[str, Document | None]:
     }
 
 
+def route_prefix(state: ClusterState, app: AppRecord) -> str:
+    """Where clients find the app: at its own route, or else at the one endpoint."""
+    spec = app.spec
+    return state.settings.gateway_route if spec.endpoint_only else spec.route_prefix(app.name)
+
+
 def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
     spec, limit = app.spec, app.spec.max_ongoing_requests
     targets = _static_targets(app, protocol) | _replica_targets(state, app, protocol)
@@ -93,10 +99,13 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
     group = TargetGroup(
         app_name=app.name,
         protocol=protocol,
-        route_prefix=spec.route_prefix(app.name),
+        route_prefix=route_prefix(state, app),
         targets={},
         hosts=spec.hosts or None,
-        strip_prefix=spec.strip_prefix,
+        strip_prefix=spec.strip_prefix and not spec.endpoint_only,
+        models=(spec.models or None) if protocol == "http" else None,
+        served_model=spec.served_model,
+        endpoint_only=spec.endpoint_only or None,
         balance=spec.balance,
         busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
         max_ongoing_requests=limit,
@@ -121,7 +130,9 @@ def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
     endpoints = map(split_address, run.targets or []) if protocol in run.protocols else ()
     limit = app.spec.max_ongoing_requests
     return {
-        f"{ip}:{port}": Target(ip=ip, port=port, max_ongoing_requests=limit).document()
+        f"{ip}:{port}": Target(
+            ip=ip, port=port, max_ongoing_requests=limit, served_model=run.served_model
+        ).document()
         for ip, port in endpoints
     }
 
@@ -144,6 +155,7 @@ def _replica_targets(
                     zone=zone,
                     revision=replica.revision,
                     max_ongoing_requests=limit,
+                    served_model=app.run(replica.revision).served_model,
                     model_ids=replica.info.model_ids if replica.info else None,
                     metadata=replica.info.metadata if replica.info else None,
                     stats=stats,

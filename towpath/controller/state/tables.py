@@ -42,6 +42,13 @@ class Ports(defaultdict[str, list[int]]):
             del self[place]
 
 
+def _disown(owners: dict[str, set[str]], names: Iterable[str], app: str) -> None:
+    for name in names:
+        owners[name].discard(app)
+        if not owners[name]:
+            del owners[name]
+
+
 class Tables:
     cluster: ClusterRecord
 
@@ -54,6 +61,8 @@ class Tables:
         self.released_ports: dict[str, ReleasedPort] = {}
         self.claims: dict[str, set[str]] = {}
         """Apps by host and route. There are two only in the middle of an apply."""
+        self.models: dict[str, set[str]] = {}
+        """Apps by the names in their `models`, likewise."""
         self._tables: dict[str, dict[str, Any]] = {
             ClusterRecord.TABLE: {},
             AppRecord.TABLE: self.apps,
@@ -143,6 +152,8 @@ class Tables:
             case AppRecord():
                 for claim in record.claims:
                     self.claims.setdefault(claim, set()).add(record.name)
+                for model in record.spec.models:
+                    self.models.setdefault(model, set()).add(record.name)
             case ClusterRecord():
                 self.cluster = record
 
@@ -156,7 +167,5 @@ class Tables:
             case ReleasedPort():
                 self._released_at.discard(record.ip, record)
             case AppRecord():
-                for claim in record.claims:
-                    self.claims[claim].discard(record.name)
-                    if not self.claims[claim]:
-                        del self.claims[claim]
+                _disown(self.claims, record.claims, record.name)
+                _disown(self.models, record.spec.models, record.name)

@@ -1,0 +1,54 @@
+"""How a node's proxy and its gateway pass requests for the one endpoint to each other.
+
+The proxy sends a client's request to the gateway. The gateway finds the app that has the request's
+model and sends the request back to the proxy, which holds, limits and balances it like any other.
+Both sockets are in the proxy's directory, which only the agent's user can enter.
+"""
+
+import hashlib
+from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # A gateway must start quickly, and needs none of the app's schema.
+    from towpath.wire.targets import TargetGroup
+
+GATEWAY_SOCKET = "gateway.sock"
+"""The gateway listens here."""
+RETURN_SOCKET = "return.sock"
+"""The proxy listens here, for the requests that the gateway sends back."""
+API_PREFIX = "/v1"
+"""The gateway sees every path under this prefix, whatever the setting `gateway_route` is."""
+
+# A request that comes back has these headers beside `targets.GROUP_HEADER`.
+MODEL_HEADER = "x-towpath-model"
+"""The `model_digest` of the model's name, as the replica will see that name."""
+AFFINITY_HEADER = "x-towpath-affinity"
+"""At least 8 hex digits, which are the same for every request of one conversation."""
+
+ERROR_HEADER = "x-towpath-error"
+"""Marks an error that a proxy made, and not a replica. Its body is one sentence of plain text."""
+RENAMED = "renamed"
+"""As the value of `ERROR_HEADER`: no replica serves the model under the name that was sent."""
+
+
+def model_digest(name: str) -> str:
+    """Any name as a header value of a fixed size. It equals HAProxy's `sha1,hex` of the name."""
+    data = name.encode(errors="replace")
+    return hashlib.sha1(data, usedforsecurity=False).hexdigest().upper()
+
+
+def served_names(group: "TargetGroup") -> dict[str | None, float]:
+    """The values of `served_model` among an app's replicas, each with its share of the requests.
+
+    There are several only during a rollout that changes it. None means the name that was sent.
+    """
+    replicas = Counter(target.served_model for target in group.targets.values())
+    if len(replicas) < 2:
+        return {next(iter(replicas), group.served_model): 1.0}
+    if group.canary:
+        share = group.canary.percent / 100
+        others = replicas.total() - replicas[group.served_model]
+        if others < replicas.total():
+            rest = {name: (1 - share) * count / others for name, count in replicas.items()}
+            return rest | {group.served_model: share}
+    return {name: count / replicas.total() for name, count in replicas.items()}
