@@ -5,6 +5,7 @@ from typing import Literal
 from towpath.config.app import Protocol, RunSpec
 from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
 from towpath.wire.base import Wire
+from towpath.wire.gateway import KeyRing
 
 ProxyMode = Literal["serve", "drain", "off"]
 
@@ -41,6 +42,7 @@ class Assignment(Wire):
     keys: ClusterKeys
     token_hashes: list[str]
     """SHA-256, in hex, of each token that may read this agent's metrics."""
+    key_ring: KeyRing = KeyRing()
     logging: Logging
     proxy: ProxyMode
     proxy_restarts: int

@@ -7,6 +7,7 @@ from pydantic import Field
 from towpath.config.app import Labels, Name, Protocol
 from towpath.config.units import IpAddress
 from towpath.wire.base import Wire
+from towpath.wire.gateway import GatewayReport, LimitUse
 from towpath.wire.gpus import Gpu, GpuUse
 from towpath.wire.targets import ReplicaInfo
 
@@ -114,6 +115,7 @@ class Report(Wire):
     saved: str | None = None
     """The cursor that the node would start from after a reboot."""
     proxy: ProxyReport = ProxyReport()
+    gateway: GatewayReport | None = None
     replicas: dict[Name, ReplicaReport] = {}
     traffic: dict[str, AppTraffic] = {}
     """Only apps that have some."""
@@ -131,6 +133,8 @@ class Receipt(Wire):
 
     cluster: str
     term: int
+    limit_use: dict[str, LimitUse] = {}
+    """By key name: how much of its limits the key has used on all other nodes."""
 
 
 class Gossip(Wire):
