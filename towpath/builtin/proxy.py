@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 
 from towpath.builtin.access_log import AccessLog
+from towpath.builtin.context import Context
 from towpath.builtin.server import Server
-from towpath.builtin.state import State
 from towpath.config.units import join_address, split_address
 from towpath.system.network import try_bind
 from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
@@ -51,36 +51,36 @@ class BuiltinProxy:
         self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
     ) -> None:
         server = self._server or Server(
-            State(options, join_address(*self._peer), self._setup.notify), self._access_log
+            Context(options, join_address(*self._peer), self._setup.notify), self._access_log
         )
-        state = server.state
-        state.options = options
+        context = server.context
+        context.options = options
         if changed is None or self._server is None:
-            changed = {*routes, *state.table.routes}
+            changed = {*routes, *context.table.routes}
         for key in changed:
-            state.set_route(key, routes.get(key))
+            context.set_route(key, routes.get(key))
         if self._server is None:
             await self._start(server)
 
     async def sample(self) -> Sample:
         if self._server is None:
             return Sample()
-        return self._server.state.traffic.sample(self._server.state.table.routes)
+        return self._server.context.traffic.sample(self._server.context.table.routes)
 
     async def maintain(self) -> None:
         if self._server:
-            self._access_log.rotate(self._server.state.options.settings.log_file_size)
+            self._access_log.rotate(self._server.context.options.settings.log_file_size)
 
     async def running_on(self, group: str, target: str) -> int:
-        running = self._server.state.traffic.running if self._server else {}
+        running = self._server.context.traffic.running if self._server else {}
         return running[group][target] if group in running else 0
 
     async def dispatching(self, pin: str) -> bool:
-        """Never: reservations live on an app's home."""
+        """Only an app's home has reservations, and the built-in proxy is never a home."""
         return False
 
     async def cut(self, ip: str) -> None:
-        for attempt in self._server.state.traffic.attempts if self._server else ():
+        for attempt in self._server.context.traffic.attempts if self._server else ():
             if split_address(attempt.address)[0] == ip:
                 attempt.cut()
 

@@ -7,7 +7,7 @@ from towpath.wire.targets import TargetGroup
 
 
 class RouteTable:
-    """The HTTP routes, by group key and by what they claim."""
+    """The HTTP routes, by group key and by their pairs of host and path prefix."""
 
     def __init__(self) -> None:
         self.routes: dict[str, Route] = {}
@@ -17,7 +17,7 @@ class RouteTable:
     def set(self, key: str, route: Route | None) -> None:
         if old := self.routes.pop(key, None):
             for claim in _claims(old.group):
-                # Within one change, another app may have taken the claim already.
+                # Another app may have taken over this host and prefix in the same change.
                 if self._keys.get(claim) == key:
                     del self._keys[claim]
         if route and route.group.protocol == "http":
@@ -48,7 +48,7 @@ def _claims(group: TargetGroup) -> list[tuple[str, str]]:
 
 
 def stripped_prefix(group: TargetGroup) -> str:
-    """What comes off the front of each path; empty if nothing does."""
+    """The prefix that is removed from each path, or an empty string."""
     return group.route_prefix.rstrip("/") if group.strip_prefix else ""
 
 

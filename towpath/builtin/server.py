@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from towpath.builtin.access_log import AccessLog
-from towpath.builtin.exchange import Exchange, Record, Refusal
+from towpath.builtin.context import Context
+from towpath.builtin.exchange import Exchange, LogEntry, OwnReply
 from towpath.builtin.headers import REQUEST_ID, request_id
-from towpath.builtin.state import State
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
@@ -21,8 +21,8 @@ _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class Server:
-    def __init__(self, state: State, access_log: AccessLog) -> None:
-        self.state = state
+    def __init__(self, context: Context, access_log: AccessLog) -> None:
+        self.context = context
         self._access_log = access_log
         self._listeners: list[tuple[asyncio.Server, web.Server]] = []
 
@@ -33,7 +33,7 @@ class Server:
             return web.RequestHandler(
                 server,
                 loop=loop,
-                keepalive_timeout=self.state.options.settings.keep_alive_timeout,
+                keepalive_timeout=self.context.options.settings.keep_alive_timeout,
                 logger=server_logger,
                 access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
                 auto_decompress=False,
@@ -45,33 +45,33 @@ class Server:
         self._listeners.append((listener, server))
 
     async def close(self, *, kill: bool) -> None:
-        self.state.stopping = True
+        self.context.stopping = True
         for listener, _ in self._listeners:
             listener.close()
         deadline = time.monotonic() + (0 if kill else STOP_GRACE_S)
-        while self.state.traffic.active and time.monotonic() < deadline:
+        while self.context.traffic.active and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         for _, server in self._listeners:
-            if self.state.traffic.active:
+            if self.context.traffic.active:
                 for connection in server.connections:
                     if connection.transport:
                         connection.transport.abort()
             server.pre_shutdown()
             await server.shutdown(STOP_GRACE_S)
-        await self.state.session.close()
+        await self.context.session.close()
 
     async def public(self, request: web.BaseRequest) -> web.StreamResponse:
-        record = Record(request_id(request.headers), time.monotonic())
+        entry = LogEntry(request_id(request.headers), time.monotonic())
         path = request.rel_url.raw_path
         if path == HEALTH_PATH:
-            return self._own(self._health(), record)
+            return self._own(self._health(), entry)
         try:
-            return await self._route(request, path, record)
-        except Refusal as refusal:
-            return self._own(web.Response(status=refusal.status, text=f"{refusal}\n"), record)
+            return await self._route(request, path, entry)
+        except OwnReply as own_reply:
+            return self._own(web.Response(status=own_reply.status, text=f"{own_reply}\n"), entry)
         finally:
-            if self.state.options.settings.access_log:
-                self._access_log.write(request, record)
+            if self.context.options.settings.access_log:
+                self._access_log.write(request, entry)
 
     async def peer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.rel_url.raw_path == HEALTH_PATH and GROUP_HEADER not in request.headers:
@@ -83,31 +83,31 @@ class Server:
         )
 
     async def _route(
-        self, request: web.BaseRequest, path: str, record: Record
+        self, request: web.BaseRequest, path: str, entry: LogEntry
     ) -> web.StreamResponse:
-        table = self.state.table
-        if not self.state.options.synced:
-            raise Refusal(503, "This proxy has not received its routes yet.")
+        table = self.context.table
+        if not self.context.options.synced:
+            raise OwnReply(503, "This proxy has not received its routes yet.")
         if path == ROUTES_PATH:
-            return self._own(web.json_response(table.listing()), record)
+            return self._own(web.json_response(table.listing()), entry)
         key = table.match(request.headers.get("host", ""), path)
         if key is None:
-            raise Refusal(404, f"No app has this route. {ROUTES_PATH} lists those that exist.")
-        record.app = table.routes[key].group.app_name
-        return await Exchange(self.state, request, key, record).run()
+            raise OwnReply(404, f"No app has this route. {ROUTES_PATH} lists those that exist.")
+        entry.app = table.routes[key].group.app_name
+        return await Exchange(self.context, request, key, entry).run()
 
     def _health(self) -> web.Response:
-        if self.state.draining:
+        if self.context.draining:
             return web.Response(status=503, text="This node is draining.\n")
-        if not self.state.options.synced:
+        if not self.context.options.synced:
             return web.Response(status=503, text="This proxy has not received its routes yet.\n")
         return web.Response(text="success")
 
-    def _own(self, response: web.Response, record: Record) -> web.Response:
-        record.status = response.status
-        response.headers[REQUEST_ID] = record.request_id
+    def _own(self, response: web.Response, entry: LogEntry) -> web.Response:
+        entry.status = response.status
+        response.headers[REQUEST_ID] = entry.request_id
         if response.status == 503:
             response.headers["retry-after"] = "1"
-        if self.state.draining:
+        if self.context.draining:
             response.force_close()
         return response

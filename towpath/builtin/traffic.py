@@ -48,7 +48,7 @@ class Traffic:
                 self.running.pop(attempt.group, None)
 
     def answered(self, group: str, status: int, latency_s: float | None = None) -> None:
-        """The client got this status: from a replica after `latency_s`, or else from us."""
+        """Count a reply. `latency_s` is None for one that the proxy made itself."""
         counts = self._counts[group]
         counts.requests += 1
         counts.responses[f"{status // 100}xx"] += 1
@@ -73,7 +73,7 @@ class Traffic:
             groups[group].latency_s = total_s / replies
         self._latencies.clear()
         arrived, self._arrived = self._arrived, 0
-        # Nothing but a request in flight remembers a server that has left its route.
+        # Unlike HAProxy, this proxy knows a removed server only while it has requests on it.
         busy = {a.address for a in self.attempts if not _is_current(a, routes.get(a.group))}
         return Sample(dict(groups), self.active, arrived, busy=busy, known=set(busy))
 

@@ -1,4 +1,4 @@
-"""A WebSocket after its handshake: bytes both ways, unread.
+"""Copies a WebSocket's bytes both ways after its handshake, without parsing them.
 
 Frames, pings, compression and close codes thus stay between the client and the replica.
 """
@@ -14,7 +14,7 @@ from aiohttp.web import RequestHandler
 
 
 class _Pipe:
-    """Stands where aiohttp expects a WebSocket parser, and writes what it is fed to `sink`."""
+    """Takes the place of aiohttp's WebSocket parser, and writes what it is fed to `sink`."""
 
     def __init__(
         self, source: BaseProtocol, sink: BaseProtocol, progressed: Callable[[], None]

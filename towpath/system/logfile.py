@@ -1,7 +1,7 @@
 """Bounded log files that another process appends to.
 
-Writers hold the file itself, never a pipe, so they neither block nor die when the agent does.
-They cannot be told to reopen it, so it is rotated by copying and truncating.
+Those processes write to the file itself, not to a pipe, so they neither block nor die when the
+agent does. They cannot be told to reopen the file, so it is rotated by copying and truncating.
 """
 
 import os

@@ -8,16 +8,16 @@ def _family(ip: str) -> socket.AddressFamily:
 
 
 def try_bind(ip: str, port: int) -> int:
-    """The port, or a free one for 0, if a server could listen there; otherwise an `OSError`."""
+    """Raise `OSError` unless a server could listen there. Returns the port, a free one for 0."""
     with socket.socket(_family(ip)) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind((ip, port))
         return int(probe.getsockname()[1])
 
 
-def own_end(host: str, port: int) -> str:
-    """The local IP that a connection to this host would come from. Nothing is sent."""
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+def own_end(remote: str, port: int) -> str:
+    """The local IP that a connection to this name or IP would come from. Nothing is sent."""
+    found = socket.getaddrinfo(remote, port, type=socket.SOCK_DGRAM)
     family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind) as probe:
         probe.connect(address)

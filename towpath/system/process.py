@@ -1,4 +1,4 @@
-"""Naming a process so that the name cannot come to mean another one."""
+"""Identifies a process safely, although Linux reuses pids."""
 
 import asyncio
 import os
@@ -29,9 +29,9 @@ def _stat(pid: int) -> list[bytes] | None:
 
 @dataclass(frozen=True)
 class ProcessId:
-    """A pid is reused; together with its start and the boot it is not.
+    """A pid with the process's start time and the boot id, which together are never reused.
 
-    The start is in clock ticks since boot, which a change of the wall clock does not move.
+    The start time is in clock ticks since boot, which a change of the wall clock does not move.
     """
 
     pid: int
@@ -49,7 +49,7 @@ class ProcessId:
 
     @property
     def frozen(self) -> bool:
-        """Stopped by a signal or a debugger."""
+        """Whether a signal or a debugger has stopped the process."""
         fields = _stat(self.pid)
         return fields is not None and fields[0] in (b"T", b"t")
 

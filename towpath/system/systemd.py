@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
-"""Meant for the daemon alone, so its children must not inherit them."""
+"""systemd sets these for the daemon alone, so its children must not inherit them."""
 
 
 def notify(state: str) -> None:
@@ -17,7 +17,7 @@ def notify(state: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """Runs on the daemon's event loop, so it falls silent when that loop is stuck."""
+    """Runs on the daemon's event loop, so systemd restarts a daemon whose loop is stuck."""
     interval_s = int(os.environ.get("WATCHDOG_USEC", "0")) / 3e6
     while interval_s:
         notify("WATCHDOG=1")

@@ -1,4 +1,4 @@
-"""What every request of a running proxy consults."""
+"""What all requests of a running proxy share: routes, counters and the client session."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from towpath.system.http import MAX_HEADER_BYTES
 from towpath.wire.proxy import ProxyOptions, Route
 
 IDLE_CONNECTION_S = 1
-"""Well below the 5 s after which uvicorn closes one, so that no POST races that close."""
+"""How long an idle connection to a replica is kept. uvicorn closes one after 5 s, and a POST that
+is sent at that moment would fail."""
 
 
-class State:
+class Context:
     def __init__(self, options: ProxyOptions, peer_address: str, notify: Callable[[], None]):
         self.options = options
         self.notify = notify
@@ -31,7 +32,7 @@ class State:
         return self.options.draining or self.stopping
 
     def home_of(self, route: Route) -> str | None:
-        """The proxy to forward to. This one enforces no limit, so it is never that proxy."""
+        """The home proxy to forward a limited app's request to, unless that is this proxy."""
         return route.home if self.options.keys and route.home != self._peer_address else None
 
     def set_route(self, key: str, route: Route | None) -> None:
