@@ -8,7 +8,8 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness.cluster import Cluster  # noqa: E402
 from tests.harness.netns import Network  # noqa: E402
-from tests.harness.shared import _shared, _single, _trio, proxy, shared, single, trio  # noqa: E402, F401
+
+pytest_plugins = ["tests.harness.shared"]
 
 
 @pytest.fixture

@@ -9,17 +9,14 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 
 SECRET = "hunter2-in-the-spec"
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("api")) as cluster:
-        cluster.start()
-        cluster.deploy("a", http_app(env={"PASSWORD": SECRET}))
-        yield cluster
+def cluster(file_cluster):
+    file_cluster.deploy("a", http_app(env={"PASSWORD": SECRET}))
+    return file_cluster
 
 
 @pytest.fixture(scope="module")

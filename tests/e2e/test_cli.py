@@ -13,17 +13,10 @@ from unittest import mock
 import pytest
 
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 from towpath.cli import main
 
 BROKEN = {"command": r"printf 'no such \033]0;model\n'; exit 3", "min_healthy": "200ms"}
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    """Each test keeps to apps of its own."""
-    with Cluster(tmp_path_factory.mktemp("cli")) as cluster:
-        yield cluster.start(nodes=2)
+NODES = 2
 
 
 def cli(cluster, *arguments, check=True, env=None, input=""):

@@ -7,20 +7,18 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.harness.apps import http_app
-from tests.harness.cluster import Cluster
 from tests.harness.load import Load
 from tests.harness.waiting import PATIENCE_S
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
+NODES = [{"zone": "west", "label": {"__proto__": "p", "note": MARKUP}}]
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("dashboard")) as cluster:
-        cluster.start(nodes=[{"zone": "west", "label": {"__proto__": "p", "note": MARKUP}}])
-        yield cluster
+def cluster(file_cluster):
+    return file_cluster
 
 
 @pytest.fixture(scope="module")

@@ -10,11 +10,6 @@ from tests.harness.apps import http_app
 from tests.harness.relay import Relay
 
 
-@pytest.fixture(scope="module")
-def proxy():
-    return "haproxy"
-
-
 def merged(document, patch):
     """RFC 7396, apart from the product's own."""
     if not isinstance(patch, dict):
@@ -32,11 +27,11 @@ def static(number):
     return {"targets": [f"127.0.0.1:{number}"]}
 
 
-def test_target_groups_name_each_serving_replica(single):
-    single.deploy("chat", http_app())
-    (replica,) = single.replicas("chat")
-    reply = single.watch("TARGET_GROUPS")
-    assert (reply["kind"], reply["cluster"]) == ("snapshot", single.status()["cluster"])
+def test_target_groups_name_each_serving_replica(shared):
+    shared.deploy("chat", http_app())
+    (replica,) = shared.replicas("chat")
+    reply = shared.watch("TARGET_GROUPS")
+    assert (reply["kind"], reply["cluster"]) == ("snapshot", shared.status()["cluster"])
     group = reply["value"]["chat/http"]
     assert (group["app_name"], group["protocol"], group["route_prefix"]) == (
         "chat",
@@ -45,69 +40,69 @@ def test_target_groups_name_each_serving_replica(single):
     )
     target = group["targets"][replica.id]
     assert (target["ip"], target["port"], target["node"]) == (
-        single.node.address,
+        shared.node.address,
         replica.port,
         "n1",
     )
-    assert single.watch("TARGET_GROUPS/chat")["value"] == reply["value"]
-    single.scale("chat", 0)
-    assert single.targets("chat") == {}
+    assert shared.watch("TARGET_GROUPS/chat")["value"] == reply["value"]
+    shared.scale("chat", 0)
+    assert shared.targets("chat") == {}
 
 
-def test_a_poll_wakes_only_when_its_own_key_changes(single):
-    single.apply({"a": static(1), "b": static(2)})
-    cursor = single.watch("TARGET_GROUPS/a")["cursor"]
+def test_a_poll_wakes_only_when_its_own_key_changes(shared):
+    shared.apply({"a": static(1), "b": static(2)})
+    cursor = shared.watch("TARGET_GROUPS/a")["cursor"]
     with ThreadPoolExecutor() as threads:
-        poll = threads.submit(single.watch, "TARGET_GROUPS/a", cursor)
-        single.deploy("b", static(3))
-        single.deploy("a", static(1) | {"drain_timeout": "1m"})
-        assert single.watch("TARGET_GROUPS/a", cursor, wait=0.2)["kind"] == "unchanged"
-        single.deploy("a", static(4))
+        poll = threads.submit(shared.watch, "TARGET_GROUPS/a", cursor)
+        shared.deploy("b", static(3))
+        shared.deploy("a", static(1) | {"drain_timeout": "1m"})
+        assert shared.watch("TARGET_GROUPS/a", cursor, wait=0.2)["kind"] == "unchanged"
+        shared.deploy("a", static(4))
     assert poll.result()["kind"] == "snapshot"
     assert 4 in [target["port"] for target in poll.result()["value"]["a/http"]["targets"].values()]
 
 
-def test_an_app_can_be_watched_before_it_exists_and_after_it_has_gone(single):
-    before = single.watch("TARGET_GROUPS/later")
+def test_an_app_can_be_watched_before_it_exists_and_after_it_has_gone(shared):
+    before = shared.watch("TARGET_GROUPS/later")
     assert before["value"] == {}
-    single.deploy("later", static(1))
-    during = single.watch("TARGET_GROUPS/later", before["cursor"])
+    shared.deploy("later", static(1))
+    during = shared.watch("TARGET_GROUPS/later", before["cursor"])
     assert list(during["value"]) == ["later/http"]
-    single.delete("later")
-    assert single.watch("TARGET_GROUPS/later", during["cursor"])["value"] == {}
+    shared.delete("later")
+    assert shared.watch("TARGET_GROUPS/later", during["cursor"])["value"] == {}
 
 
-def test_patches_lead_to_the_snapshot_and_touch_only_what_changed(single):
-    single.apply({"chat": http_app(hosts=["a.test"]), "gone": static(1), "still": static(2)})
-    first = single.watch("TARGET_GROUPS")
-    single.deploy("chat", http_app("2", replicas=2))
-    single.delete("gone")
-    reply = single.watch("TARGET_GROUPS", first["cursor"], delta=True)
+def test_patches_lead_to_the_snapshot_and_touch_only_what_changed(shared):
+    shared.apply({"chat": http_app(hosts=["a.test"]), "gone": static(1), "still": static(2)})
+    first = shared.watch("TARGET_GROUPS")
+    shared.deploy("chat", http_app("2", replicas=2))
+    shared.delete("gone")
+    reply = shared.watch("TARGET_GROUPS", first["cursor"], delta=True)
     assert reply["kind"] == "delta"
     document = first["value"]
     for patch in reply["patches"]:
         assert "still/http" not in patch
         document = merged(document, patch)
-    assert document == single.watch("TARGET_GROUPS")["value"]
+    assert document == shared.watch("TARGET_GROUPS")["value"]
 
 
 @pytest.mark.parametrize("cursor", ["nonsense", "0", "é \n", "9" * 500])
-def test_a_malformed_cursor_gets_a_snapshot(single, cursor):
-    assert single.watch("TARGET_GROUPS", cursor, delta=True)["kind"] == "snapshot"
+def test_a_malformed_cursor_gets_a_snapshot(shared, cursor):
+    assert shared.watch("TARGET_GROUPS", cursor, delta=True)["kind"] == "snapshot"
 
 
-def test_subscribers_that_never_read_hold_nobody_up(single):
-    single.apply({f"app{n}": {"targets": [f"127.0.0.1:{p}" for p in range(1, 200)]} for n in "abc"})
+def test_subscribers_that_never_read_hold_nobody_up(shared):
+    shared.apply({f"app{n}": {"targets": [f"127.0.0.1:{p}" for p in range(1, 200)]} for n in "abc"})
     request = (
         f"GET /v1/watch/TARGET_GROUPS HTTP/1.1\r\nHost: test\r\n"
-        f"Authorization: Bearer {single.token}\r\n\r\n"
+        f"Authorization: Bearer {shared.token}\r\n\r\n"
     ).encode()
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        stalled.connect((single.controller.address, 7400))
+        stalled.connect((shared.controller.address, 7400))
         stalled.sendall(request * 200)  # The replies are more than both ends can buffer.
-        single.deploy("chat", http_app())
-        assert single.node.get("/chat").status == 200
+        shared.deploy("chat", http_app())
+        assert shared.node.get("/chat").status == 200
 
 
 def test_a_cursor_means_nothing_to_a_restored_state_directory(cluster, tmp_path):

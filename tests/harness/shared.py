@@ -1,10 +1,13 @@
-"""Clusters that the tests of one file share, once for each kind of proxy.
+"""Clusters that the tests of one file share.
 
-A test that takes `single` or `trio` finds no app and no drained node, and may leave either behind.
-One that changes settings or kills a daemon takes `cluster`.
+`shared` has the file's `NODES` (by default one) on HAProxy. `single` and `trio` have one and three
+nodes, and run each test on both kinds of proxy. A test finds no app, no drained node and no journal
+in them; `file_cluster` is `shared` without that cleaning. A test that changes settings or kills a
+daemon takes `cluster` instead.
 """
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 
 import psutil
 import pytest
@@ -22,62 +25,51 @@ def proxy(request):
 
 
 @pytest.fixture(scope="module")
-def _single(proxy, tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("single")) as cluster:
-        yield cluster.start(agent={"proxy": proxy})
+def file_cluster(request):
+    with Cluster() as cluster:
+        yield cluster.start(nodes=getattr(request.module, "NODES", 1))
 
 
 @pytest.fixture(scope="module")
-def _trio(proxy, tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("trio")) as cluster:
-        yield cluster.start(nodes=3, agent={"proxy": proxy})
+def cluster_of_size(proxy):
+    with ExitStack() as stack:
+        yield cache(lambda n: stack.enter_context(Cluster()).start(n, agent={"proxy": proxy}))
 
 
 @pytest.fixture
-def single(_single):
-    """One node."""
-    return _cleared(_single)
+def shared(file_cluster):
+    return emptied(file_cluster)
 
 
 @pytest.fixture
-def trio(_trio):
-    """Three nodes."""
-    return _cleared(_trio)
-
-
-@pytest.fixture(scope="module")
-def _shared(request):
-    with Cluster().start(nodes=request.module.NODES) as cluster:
-        yield cluster
+def single(cluster_of_size):
+    return emptied(cluster_of_size(1))
 
 
 @pytest.fixture
-def shared(_shared):
-    """The file's own `NODES`, on HAProxy, with no app and an empty journal."""
-    yield _shared
-    for name in _shared.status()["apps"]:
-        _shared.api("DELETE", f"/v1/apps/{name}")
-
-    def emptied():
-        # A request that a failed test left held would keep its replica draining.
-        for node in _shared.nodes.values():
-            for process in node.processes():
-                with suppress(psutil.Error):
-                    if process.cmdline()[-1].endswith("replica.py"):
-                        process.kill()
-        return not _shared.status()["apps"]
-
-    _shared.wait(emptied, "every app to go")
-    (_shared.directory / "journal").unlink(missing_ok=True)
+def trio(cluster_of_size):
+    return emptied(cluster_of_size(3))
 
 
-def _cleared(cluster):
+def emptied(cluster):
     while cluster.others:
         cluster.others.pop().kill()
     for node in cluster.nodes.values():
         node.resume()
-    cluster.apply({}, prune=True)
+    cluster.call("POST", "/v1/apply?prune=1", {"apps": {}})
+
+    def no_app():
+        # A request that a failed test left running would keep its replica draining.
+        for node in cluster.nodes.values():
+            for process in node.processes():
+                with suppress(psutil.Error):
+                    if process.cmdline()[-1].endswith("replica.py"):
+                        process.kill()
+        return not cluster.status()["apps"]
+
+    cluster.wait(no_app, "every app to go")
     for node in cluster.nodes.values():
         if node.status()["state"] in ("DRAINING", "DRAINED"):
             node.undrain()
+    (cluster.directory / "journal").unlink(missing_ok=True)
     return cluster
