@@ -11,6 +11,25 @@ from tests.harness.netns import Network  # noqa: E402
 
 pytest_plugins = ["tests.harness.shared"]
 
+# Each worker takes whole files, so a long file that began last would leave the others idle.
+LONGEST_FIRST = [
+    "tests/e2e/test_soak.py",
+    "tests/real/",
+    "tests/e2e/test_agent_faults.py",
+    "tests/e2e/test_controller",
+    "tests/e2e/test_partitions.py",
+    "tests/e2e/",
+    "tests/deploy/",
+    "tests/haproxy/",
+]
+# scripts/test runs these a second time, on HAProxy 3.
+PROXY_TESTS = (
+    "tests/haproxy/",
+    "tests/e2e/test_from_zero.py",
+    "tests/e2e/test_limits.py",
+    "tests/real/test_llama_server.py",
+)
+
 
 @pytest.fixture
 def network():
@@ -34,11 +53,9 @@ def pytest_configure():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Run the tests marked `extended` too.")
-
-
-def leaves_out_extended(config):
-    return config.args_source is not pytest.Config.ArgsSource.ARGS and not config.getoption("all")
+    parser.addoption("--quick", action="store_true", help="Leave out the tests marked `extended`.")
+    parser.addoption("--all", action="store_true", help="Run every test. This is the default.")
+    parser.addoption("--proxy-only", action="store_true", help="Run only the tests of HAProxy.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,13 +63,20 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "network" in item.fixturenames:
             item.add_marker(pytest.mark.root)
-    if leaves_out_extended(config):
-        items[:] = [item for item in items if not item.get_closest_marker("extended")]
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = sorted((item for item in items if not is_left_out(item)), key=place_in_run)
 
 
-def pytest_terminal_summary(config, terminalreporter):
-    if leaves_out_extended(config):
-        terminalreporter.write_line("Tests marked `extended` were left out; --all runs them too.")
+def is_left_out(item):
+    if item.config.getoption("quick") and item.get_closest_marker("extended"):
+        return True
+    tests_haproxy = item.nodeid.startswith(PROXY_TESTS) and "builtin" not in item.name
+    return item.config.getoption("proxy_only") and not tests_haproxy
+
+
+def place_in_run(item):
+    places = (place for place, path in enumerate(LONGEST_FIRST) if item.nodeid.startswith(path))
+    return next(places, len(LONGEST_FIRST))
 
 
 @pytest.hookimpl(wrapper=True)
