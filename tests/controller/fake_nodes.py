@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from towpath.config.releases import SPEC_VERSION
 from towpath.wire.report import (
     AppTraffic,
     Counts,
@@ -73,6 +74,7 @@ class FakeNode:
     def numbered(cls, number, **facts):
         address = f"10.0.{number // 250}.{number % 250}"
         fixed = {"public_ports": {"http": 8000}, "agent_port": 7401, "peer_port": 7402}
+        facts.setdefault("spec_version", SPEC_VERSION)
         name = f"n{number}"
         return cls(
             name, NodeFacts(agent_id=name, address=address, public_ip=address, **fixed, **facts)

@@ -78,7 +78,7 @@ class Simulation(World):
     def step(self):
         self.decide()
         if self.chance(0.01):
-            step.abandon(self.state)
+            step.abandon(self.state, self.feeds)
             return False
         if self.chance(0.003):
             return self.crash()

@@ -199,7 +199,7 @@ class Leader:
     def _abandon(self, commands: list[_Command], cause: str) -> None:
         if cause != self.trouble:
             log.error("nothing can be stored", cause=cause)
-        step.abandon(self.state)
+        step.abandon(self.state, self.feeds)
         self._metrics.store_failures.inc()
         self.trouble, self._retry_at = cause, time.monotonic() + RETRY_S
         self._refuse(commands, cause)

@@ -90,8 +90,12 @@ def _undo(state: ClusterState, edits: int, departures: int) -> None:
     del state.unpublished_departures[departures:]
 
 
-def abandon(state: ClusterState) -> None:
-    """The journal could not be stored."""
+def abandon(state: ClusterState, feeds: Feeds) -> None:
+    """Undo a step that could not be stored.
+
+    If that has lasted, no replica will be published soon, so proxies are told to stop holding
+    requests for one. That takes no record, so it is the one thing published without being stored.
+    """
     apps, _, _ = _touched(state, state.journal)
     _undo(state, 0, 0)
     for name in apps & state.apps.keys():
@@ -99,6 +103,10 @@ def abandon(state: ClusterState) -> None:
     for name in state.node_views.keys() - state.nodes.keys():
         del state.node_views[name]
     state.placed_at = {name: at for name, at in state.placed_at.items() if name in state.replicas}
+    if state.unstorable_since is None:
+        state.unstorable_since = state.now
+    if state.cannot_store:
+        _publish_groups(state, feeds, set())
     review_all(state)
 
 
@@ -108,6 +116,7 @@ def publish(state: ClusterState, feeds: Feeds, *, everything: bool = False) -> l
     if everything:
         edits += [(None, record) for record in state.records()]
     state.journal.clear()
+    state.unstorable_since = None
     apps, nodes, listed = _touched(state, edits)
     # Groups go first: an agent should hear that a target has left no later than anything else.
     _publish_groups(state, feeds, apps)
@@ -138,6 +147,7 @@ def _touched(state: ClusterState, edits: Iterable[Edit]) -> tuple[set[str], set[
     apps: set[str] = set()
     nodes: set[str] = set()
     listed: set[str] = set()
+    routes_changed = False
     for old, new in edits:
         match record := new or old:
             case ReplicaRecord():
@@ -147,12 +157,16 @@ def _touched(state: ClusterState, edits: Iterable[Edit]) -> tuple[set[str], set[
                     nodes.add(record.node)
             case AppRecord():
                 apps.add(record.name)
+                if not (isinstance(old, AppRecord) and new and old.claims == record.claims):
+                    routes_changed = True
                 if not isinstance(old, AppRecord) or old.spec != record.spec:
                     nodes.update(replica.node for replica in state.replicas_of(record.name))
             case NodeRecord():
                 listed.add(record.name)
             case TokenRecord() | ClusterRecord():
                 nodes.update(state.nodes)
+    if routes_changed:  # A pending route is published by what other apps claim.
+        apps |= state.pending_routes
     return apps, nodes | listed, listed
 
 

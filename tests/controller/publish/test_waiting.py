@@ -102,7 +102,7 @@ def test_a_change_is_not_settled_while_it_cannot_be_stored(lone):
     lone.apply(a=spec(replicas=2))
     lone.exchange(lone.nodes["n1"])
     step.decide(lone.state)
-    step.abandon(lone.state)
+    step.abandon(lone.state, lone.feeds)
     assert len(lone.targets("a")) == 1
     assert (lone.app("a").settled, lone.app("a").blocked) == (False, True)
     lone.settle()

@@ -4,9 +4,10 @@ import difflib
 from collections.abc import Mapping
 
 from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
-from towpath.controller.apps import replicas
-from towpath.controller.apps.endpoint import check_endpoint, endpoint_warnings
+from towpath.controller.apps import replicas, routes
+from towpath.controller.apps.endpoint import endpoint_warnings
 from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.releases import check_agents_can_read
 from towpath.controller.apps.revisions import at_revision, with_new_revision
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Conflict, Invalid, NotFound
@@ -28,27 +29,18 @@ def apply(
 ) -> dict[str, Change]:
     if not prune and len(state.apps) + sum(name not in state.apps for name in specs) > MAX_APPS:
         raise Invalid(f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
+    taking = routes.taking_served_paths(state, specs)
     changes = {name: _put(state, name, spec) for name, spec in specs.items()}
     for name in sorted(state.apps.keys() - specs.keys()) if prune else ():
         changes[name] = delete(state, name)
     # Checked last, so that two apps can swap routes.
     for name in specs:
-        _check_route(state, app := state.apps[name])
+        routes.check_route_is_free(state, app := state.apps[name])
         warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
         changes[name] = changes[name].model_copy(update={"warnings": warnings})
+    routes.defer_routes(state, taking)
     resume(state)
     return changes
-
-
-def _check_route(state: ClusterState, app: AppRecord) -> None:
-    for claim in app.claims:
-        if others := state.claims[claim] - {app.name}:
-            raise Conflict(
-                f"The route {claim} is in use by app {min(others)}; "
-                f"give {app.name} another route or hosts, or delete {min(others)}.",
-                f"apps.{app.name}.route",
-            )
-    check_endpoint(state, app)
 
 
 def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
@@ -71,6 +63,7 @@ def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
 
 def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str) -> Change:
     if (app := app.but(failed=None)) != old:
+        check_agents_can_read(state, app)
         state.put_checked(app)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))
@@ -142,8 +135,11 @@ def rollback(state: ClusterState, name: str, number: int | None = None) -> Chang
     elif number not in kept:
         listed = ", ".join(map(str, kept))
         raise NotFound(f"{name} has no revision {number}; those kept are {listed}.")
-    change = _store(state, app, at_revision(app, number).but(promoted=True), "it was rolled back")
-    _check_route(state, state.apps[name])
+    earlier_app = at_revision(app, number).but(promoted=True)
+    taking = routes.taking_served_paths(state, {name: earlier_app.spec})
+    change = _store(state, app, earlier_app, "it was rolled back")
+    routes.check_route_is_free(state, state.apps[name])
+    routes.defer_routes(state, taking)
     return change
 
 

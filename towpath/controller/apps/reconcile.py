@@ -8,6 +8,7 @@ from towpath.controller.apps import replicas, rollout
 from towpath.controller.apps.autoscale import autoscale
 from towpath.controller.apps.revisions import lasting_failure, make_stable, roll_back_if_failed
 from towpath.controller.apps.rollout import Goal, Member, Plan
+from towpath.controller.apps.routes import release_route
 from towpath.controller.nodes.confirm import may_route, slowest
 from towpath.controller.nodes.homes import reconcile_homes
 from towpath.controller.scheduler.placement import Placer, crowded, has_labels
@@ -29,6 +30,7 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     app = roll_back_if_failed(state, app, wanted)
     app = _autoscale(state, app, wanted)
     app = reconcile_homes(state, app)
+    app = release_route(state, app)
     state.app_views[name].wait = _converge(state, app, wanted)
     _refresh_stats(state, app, wanted)
     state.groups_to_republish.add(name)

@@ -6,6 +6,7 @@ from typing import Literal
 from towpath.controller.apps.endpoint import endpoint_notes
 from towpath.controller.apps.features import unsupported
 from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, ReplicaRecord
@@ -154,6 +155,8 @@ def _revisions(
 
 def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
     notes = unsupported(state, app.spec) + endpoint_notes(state, app)
+    if other := serving_meanwhile(state, app):
+        notes.append(f"app {other} keeps the paths of its route until it can serve")
     if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:
         notes.append(f"all replicas share node {nodes.pop()}, so the app cannot outlive that node")
     return notes

@@ -4,6 +4,7 @@ from typing import Any
 
 from towpath.config.app import Autoscaling, Protocol
 from towpath.config.units import split_address
+from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
 from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
@@ -99,7 +100,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
     group = TargetGroup(
         app_name=app.name,
         protocol=protocol,
-        route_prefix=route_prefix(state, app),
+        route_prefix=_published_route(state, app),
         targets={},
         hosts=spec.hosts or None,
         strip_prefix=spec.strip_prefix and not spec.endpoint_only,
@@ -119,6 +120,13 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         unavailable=unavailable,
     )
     return group.document() | {"targets": targets}
+
+
+def _published_route(state: ClusterState, app: AppRecord) -> str:
+    """A route that must wait is published under `/-/`, where no app's paths can be."""
+    if serving_meanwhile(state, app):
+        return f"/-/pending/{app.name}"
+    return route_prefix(state, app)
 
 
 def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
@@ -172,9 +180,11 @@ def _without_target(
     """How long a request waits for a target, and what its 503 says if none comes."""
     spec, wait = app.spec, state.app_views[app.name].wait
     wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
-    hold_s = spec.start_timeout + WAKE_S if wakes else None
+    hold_s = spec.start_timeout + WAKE_S if wakes or app.route_pending else None
     if served:
         return hold_s or (state.settings.queue_timeout if spec.max_ongoing_requests else None), None
+    if state.cannot_store:
+        return None, "the controller cannot store changes, so no replica can start; see its status"
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
     reports = [state.report_of(replica) for replica in wanted]
     failures = [

@@ -20,6 +20,7 @@ from towpath.controller.state.tables import Tables
 from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
 
 MAX_EVENTS = 1000
+STORE_GRACE_S = 2.0
 MAX_STEP_GAP_S = 1.0
 """The longest that a running controller goes without telling `ClusterState` the time."""
 
@@ -130,6 +131,8 @@ class ClusterState(Tables):
         """By labels. It holds for one batch of the agenda, as a look at an app changes no node."""
         self.groups_to_republish: set[str] = set()
         """Apps whose groups may differ though no record does."""
+        self.unstorable_since: float | None = None
+        """When the first of the steps in a row that could not be stored was made."""
         self.listening_since = now
         self.suspicious_since: float | None = None
         self.measurements: list[tuple[Measure, float]] = []
@@ -144,6 +147,12 @@ class ClusterState(Tables):
                 view.failed_checks = 0
         self.now, self.wall = now, wall
         self.agenda.advance(now)
+
+    @property
+    def cannot_store(self) -> bool:
+        """Whether the store has refused every step for longer than a passing fault would last."""
+        since = self.unstorable_since
+        return since is not None and self.now - since >= STORE_GRACE_S
 
     def silence(self, node: str) -> float:
         return self.now - max(self.node_views[node].seen_at, self.listening_since)

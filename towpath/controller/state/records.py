@@ -94,6 +94,8 @@ class AppRecord(Record):
     """The autoscaler's count."""
     homes: list[str] = []
     home_term: int = 0
+    route_pending: bool = False
+    """Its route has paths that another app served, and it has not been able to serve since."""
 
     @property
     def key(self) -> str:

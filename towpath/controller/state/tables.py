@@ -63,6 +63,8 @@ class Tables:
         """Apps by host and route. There are two only in the middle of an apply."""
         self.models: dict[str, set[str]] = {}
         """Apps by the names in their `models`, likewise."""
+        self.pending_routes: set[str] = set()
+        """The apps that have `route_pending`."""
         self._tables: dict[str, dict[str, Any]] = {
             ClusterRecord.TABLE: {},
             AppRecord.TABLE: self.apps,
@@ -150,6 +152,8 @@ class Tables:
             case ReleasedPort():
                 self._released_at[record.ip][record.key] = record
             case AppRecord():
+                if record.route_pending:
+                    self.pending_routes.add(record.name)
                 for claim in record.claims:
                     self.claims.setdefault(claim, set()).add(record.name)
                 for model in record.spec.models:
@@ -167,5 +171,6 @@ class Tables:
             case ReleasedPort():
                 self._released_at.discard(record.ip, record)
             case AppRecord():
+                self.pending_routes.discard(record.name)
                 _disown(self.claims, record.claims, record.name)
                 _disown(self.models, record.spec.models, record.name)

@@ -1,0 +1,105 @@
+"""Who has a route, and when a new route may take paths that another app serves.
+
+An app that is given such a route before it can serve is marked `route_pending`. Until it can
+serve, the other app keeps those paths. If no other app has them any more, their requests are held.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from towpath.config.app import AppSpec, Autoscaling
+from towpath.controller.refusals import Conflict
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord
+
+
+def check_route_is_free(state: ClusterState, app: AppRecord) -> None:
+    for claim in app.claims:
+        if others := state.claims[claim] - {app.name}:
+            raise Conflict(
+                f"The route {claim} is in use by app {min(others)}; "
+                f"give {app.name} another route or hosts, or delete {min(others)}.",
+                f"apps.{app.name}.route",
+            )
+
+
+def can_serve(state: ClusterState, app: AppRecord) -> bool:
+    """Whether an HTTP request would reach a server, at once or after a wake from zero."""
+    if app.spec.targets is not None:
+        return bool(app.spec.targets)
+    if any(replica.ready and "http" in replica.ports for replica in state.replicas_of(app.name)):
+        return True
+    if app.stable is None or "http" not in (stable := app.run(app.stable)).protocols:
+        return False
+    wakes = isinstance(app.spec.replicas, Autoscaling) and app.spec.replicas.min == 0
+    return wakes or bool(stable.targets)
+
+
+def _prefixes(route: str) -> Iterator[str]:
+    """`/a/b`, `/a` and `/`."""
+    while route != "/":
+        yield route
+        route = route.rpartition("/")[0] or "/"
+    yield "/"
+
+
+class Overlaps:
+    """Finds the apps whose paths a route would take. It is valid until some route changes."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+
+    def of(self, name: str, claims: list[str]) -> Iterator[AppRecord]:
+        for claim in claims:
+            host, slash, rest = claim.partition("/")
+            route = slash + rest
+            taken = [at + prefix for at in dict.fromkeys([host, ""]) for prefix in _prefixes(route)]
+            if host:  # A host's own route also beats every longer route that is for any host.
+                taken += self._hostless_below.get(route, ())
+            for other in taken:
+                for owner in sorted(self._state.claims.get(other, ())):
+                    if owner != name and not self._state.apps[owner].route_pending:
+                        yield self._state.apps[owner]
+
+    @cached_property
+    def _hostless_below(self) -> dict[str, list[str]]:
+        below: dict[str, list[str]] = {}
+        for claim in self._state.claims:
+            for prefix in _prefixes(claim) if claim.startswith("/") else ():
+                below.setdefault(prefix, []).append(claim)
+        return below
+
+
+def taking_served_paths(state: ClusterState, specs: Mapping[str, AppSpec]) -> set[str]:
+    """Before `specs` are stored: the apps whose new route has paths that another app serves.
+
+    An app that keeps one of its present routes is left out, as that route must stay published.
+    """
+    overlaps, taking = Overlaps(state), set()
+    for name, spec in specs.items():
+        claims, old = spec.claims(name), state.apps.get(name)
+        if old and not old.route_pending and not set(old.claims).isdisjoint(claims):
+            continue
+        if any(can_serve(state, other) for other in overlaps.of(name, claims)):
+            taking.add(name)
+    return taking
+
+
+def defer_routes(state: ClusterState, names: set[str]) -> None:
+    for name in sorted(names):
+        if not can_serve(state, app := state.apps[name]):
+            state.put(app.but(route_pending=True))
+
+
+def release_route(state: ClusterState, app: AppRecord) -> AppRecord:
+    if app.route_pending and can_serve(state, app):
+        app = app.but(route_pending=False)
+        state.put(app)
+        state.note("take route", "the app can now serve", app=app.name)
+    return app
+
+
+def serving_meanwhile(state: ClusterState, app: AppRecord) -> str | None:
+    """An app that keeps some of this app's paths for now."""
+    others = Overlaps(state).of(app.name, app.claims) if app.route_pending else ()
+    return next((other.name for other in others), None)
