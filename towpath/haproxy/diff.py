@@ -10,6 +10,7 @@ from itertools import count
 
 from towpath.haproxy import commands
 from towpath.haproxy.commands import Command
+from towpath.haproxy.endpoint import EndpointRoute
 from towpath.haproxy.entries import (
     Entries,
     GroupEntries,
@@ -55,6 +56,7 @@ class Differ:
         self._site = site
         self._entries: dict[str, Collection[tuple[str, str]]] = {}
         self._grpc_groups: set[str] = set()
+        self._endpoint = EndpointRoute()
         self._commands: list[Command] = []
 
     def update(
@@ -155,7 +157,8 @@ class Differ:
             state["grpc"] = min(self._grpc_groups)
         flags = {"synced": options.synced, "draining": options.draining}
         state |= {flag: "yes" for flag, raised in flags.items() if raised}
-        return {(STATE, key): value for key, value in state.items()}
+        entries = {(STATE, key): value for key, value in state.items()}
+        return entries | self._endpoint.entries(options.settings.gateway_route)
 
     def _group(
         self, key: str, route: Route | None, options: ProxyOptions, surplus: list[tuple[str, str]]
@@ -167,6 +170,7 @@ class Differ:
             self._retired.add(owned[role])
             self.leaving.add(owned[role])
         self._grpc_groups.discard(key)
+        self._endpoint.note(key, route.group if route else None, options.settings.gateway_route)
         if route is None:
             return {}
         if route.group.protocol == "grpc":

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from towpath.config.units import split_address
 from towpath.haproxy import commands
+from towpath.haproxy.endpoint import backends_by_model
 from towpath.haproxy.layout import HOSTS, LISTS, ROUTE_ENTRIES, ROUTES, UNLIMITED, Role, Server
 from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.proxy import ProxyError, ProxyOptions, Route
@@ -92,7 +93,9 @@ class GroupEntries:
         entries = {(ROUTE_ENTRIES, key): str(entry) for key, entry in by_key.items()}
         for name, items in self._choices():
             entries |= _listed(name, items)
-        if self._group.protocol == "http":
+        if self._group.models:
+            entries |= self._models()
+        if self._group.protocol == "http" and not self._group.endpoint_only:
             entries |= self._routes()
         return entries
 
@@ -109,6 +112,8 @@ class GroupEntries:
         if not serving:
             return self._waiting()
         entry = self._entry("-", serving[0])
+        if group.models:
+            entry = entry._replace(mode="*any", has_models="yes")
         if group.canary and len(serving) == 2:
             share = group.canary.percent
             entry = entry._replace(mode="*any", canary=serving[1], canary_percent=share)
@@ -172,6 +177,17 @@ class GroupEntries:
                 for tier in tiers:
                     lists.setdefault(tier, []).append(f"{name}={zlib.crc32(id_.encode())}")
             yield from ((f"{backend}/{tier}", items) for tier, items in lists.items())
+
+    def _models(self) -> Entries:
+        backend_of = {
+            target: backend
+            for role, (backend, names) in self._placed.items()
+            for target in (names if role != "home" else ())
+        }
+        entries: Entries = {}
+        for model, backends in backends_by_model(self._group, backend_of).items():
+            entries |= _listed(f"{self._key}/serving/{model}", backends)
+        return entries
 
     def _routes(self) -> Entries:
         group = self._group

@@ -26,6 +26,9 @@ MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
 HELD = "held.map"
 """Written by Lua, and no part of a layout: group -> id of the count, waiting, refused."""
 
+GATEWAY = "gateway"
+"""The backend that leads to the gateway, and the key of its route entry."""
+
 FORMAT = "1"
 """The version of what the maps mean. A worker with another is replaced, not adopted."""
 UNLIMITED = 1_000_000

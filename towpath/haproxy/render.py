@@ -12,8 +12,8 @@ from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
 from towpath.haproxy.commands import POOLING
-from towpath.haproxy.layout import HELD, Layout, pool_of
-from towpath.wire import targets
+from towpath.haproxy.layout import GATEWAY, HELD, Layout, pool_of
+from towpath.wire import endpoint, targets
 from towpath.wire.proxy import ProxySetup
 
 CONFIG = "haproxy.cfg"
@@ -65,6 +65,8 @@ class Frame:
             trusted=" ".join(str(net) for net in settings.trusted_proxies if "%" not in str(net)),
             pooling=POOLING,
             headers=targets,
+            endpoint=endpoint,
+            gateway=GATEWAY,
         )
         return cls(text)
 

@@ -35,6 +35,8 @@ class RouteEntry(NamedTuple):
     grpc_status: int | str = ""
     reason: str = ""
     """The percent-encoded text of the refusal that follows an unsuccessful hold."""
+    has_models: str = ""
+    """Set if a request from the gateway must go to a backend that serves its model's name."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

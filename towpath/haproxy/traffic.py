@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 
-from towpath.haproxy.layout import OWNERS, Layout, pool_of
+from towpath.haproxy.layout import GATEWAY, OWNERS, Layout, pool_of
 from towpath.haproxy.replies import CLASSES, BackendRows, Held, Row
 from towpath.wire.proxy import GroupSample, Sample, Tally
 
@@ -59,6 +59,9 @@ class Meter:
         for backend, rows in readings.items():
             before = self._before.get(backend) or BackendRows()
             self._before[backend] = rows
+            if backend == GATEWAY:  # A request may be in the gateway and in no app's backend yet.
+                sample.active += rows.total.running
+                sample.arrived += _since(rows.total, before.total).requests
             if (key := layout.maps[OWNERS].get(backend)) is None:
                 continue
             servers = layout.backends[backend]

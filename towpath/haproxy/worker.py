@@ -7,7 +7,17 @@ from itertools import islice
 
 from towpath.haproxy import replies
 from towpath.haproxy.admin import Admin
-from towpath.haproxy.layout import FORMAT, HELD, MAPS, OWNERS, STATE, Layout, in_pool
+from towpath.haproxy.layout import (
+    FORMAT,
+    GATEWAY,
+    HELD,
+    MAPS,
+    OWNERS,
+    ROUTE_ENTRIES,
+    STATE,
+    Layout,
+    in_pool,
+)
 from towpath.haproxy.replies import BackendRows, Held
 from towpath.haproxy.traffic import Meter
 
@@ -74,6 +84,8 @@ class Worker:
         else:
             activity = await self._activity(owned)
         stirred = self.meter.stirred({b: row for b, row in activity.items() if in_pool(b)})
+        if GATEWAY in self.layout.maps[ROUTE_ENTRIES] and not self.old:
+            stirred.add(GATEWAY)
         return await self.read_backends({*stirred, *also})
 
     async def read_history(self) -> dict[str, BackendRows]:

@@ -18,6 +18,8 @@ RETURN_SOCKET = "return.sock"
 """The proxy listens here, for the requests that the gateway sends back."""
 API_PREFIX = "/v1"
 """The gateway sees every path under this prefix, whatever the setting `gateway_route` is."""
+LISTED_AS = "-"
+"""What stands for the endpoint where an app's name would: in `/-/routes` and the access log."""
 
 # A request that comes back has these headers beside `targets.GROUP_HEADER`.
 MODEL_HEADER = "x-towpath-model"
@@ -45,10 +47,11 @@ def served_names(group: "TargetGroup") -> dict[str | None, float]:
     replicas = Counter(target.served_model for target in group.targets.values())
     if len(replicas) < 2:
         return {next(iter(replicas), group.served_model): 1.0}
-    if group.canary:
-        share = group.canary.percent / 100
-        others = replicas.total() - replicas[group.served_model]
-        if others < replicas.total():
-            rest = {name: (1 - share) * count / others for name, count in replicas.items()}
-            return rest | {group.served_model: share}
+    if canary := group.canary:
+        for target in group.targets.values():
+            if target.revision == canary.revision:
+                share, new = canary.percent / 100, target.served_model
+                others = replicas.total() - replicas[new]
+                rest = {name: (1 - share) * count / others for name, count in replicas.items()}
+                return rest | {new: share}
     return {name: count / replicas.total() for name, count in replicas.items()}

@@ -4,12 +4,24 @@
 
 local choosing, holding, maps = require("choosing"), require("holding"), require("maps")
 
--- Another proxy named a group that this one may learn of in a moment, so the request is held.
+-- Another proxy or the gateway named a group that this proxy may learn of in a moment, so the
+-- request is held.
 local function unknown(txn)
     local group = txn:get_var("txn.group"):gsub("[^%w_./-]", "_")
-    local entry = maps.refusal({ group = group }, "14", "The home proxy does not know this app.")
+    local entry = maps.refusal({ group = group }, "14", "The proxy does not know this app.")
     entry.hold_ms = "2000"
     return entry
+end
+
+-- The backend for a request from the gateway: `wanted`, unless its replicas call the model by
+-- another name than the request does. Nil if all replicas do.
+local function backend_for_model(entry, wanted, model)
+    local found
+    for backend in maps.list(entry.group .. "/serving/" .. model):gmatch("[^,]+") do
+        if backend == wanted then return backend end
+        found = backend
+    end
+    return found
 end
 
 -- Picks the backend and server, and leaves a plain route entry for the config's rules to follow.
@@ -24,6 +36,12 @@ local function decide(txn, entry, prefix)
     else
         if entry.canary and math.random() * 100 < tonumber(entry.canary_percent) then
             backend = entry.canary
+        end
+        local model = entry.has_models and txn:get_var("txn.model")
+        if model then backend = backend_for_model(entry, backend, model) end
+        if not backend then
+            txn:set_var("txn.error", "renamed")
+            return decide(txn, maps.refusal(entry, "14", "The model has been renamed."), prefix)
         end
         local server = choosing.preferred(txn, entry, backend)
         if server then txn:set_var("txn.server", server) end
@@ -61,6 +79,8 @@ core.register_service("routes", "http", function(applet)
         if routes ~= "" then members[#members + 1] = routes end
         number = number + 1
     end
+    local endpoint = maps.list("gateway/routes")
+    if endpoint ~= "" then members[#members + 1] = endpoint end
     table.sort(members)
     local body = "{" .. table.concat(members, ",") .. "}"
     applet:set_status(200)
