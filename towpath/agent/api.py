@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
-Proof = Literal["peer key", "client key", "token"]
+Credential = Literal["peer key", "client key", "token"]
 Body = TypeVar("Body", bound=Wire)
 
 MAX_BODY = 2**20
@@ -49,7 +49,7 @@ async def _body(request: web.Request, kind: type[Body]) -> Body:
         return kind.model_validate_json(await request.read())
     except web.HTTPRequestEntityTooLarge:
         raise _Refusal(413, f"The body is larger than {MAX_BODY // 2**20} MiB.") from None
-    except OSError:  # The caller has gone. Unlike the controller's, these handlers run on.
+    except OSError:  # The client disconnected, which does not cancel an agent's handlers.
         raise _Refusal(400, "The body broke off.") from None
     except ValidationError as error:
         fault = error.errors()[0]
@@ -76,10 +76,12 @@ class Api:
         )
         return app
 
-    def _needing(self, proof: Proof, handler: Handler) -> Handler:
+    def _needing(self, credential: Credential, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.Response:
-            if not self._shows(request, proof):
-                response = _reply(Problem(error=f"Send this cluster's {proof} as a bearer."), 401)
+            if not self._authorized(request, credential):
+                response = _reply(
+                    Problem(error=f"Send this cluster's {credential} as a bearer."), 401
+                )
                 response.headers["WWW-Authenticate"] = "Bearer"
                 return response
             try:
@@ -89,14 +91,14 @@ class Api:
 
         return guarded
 
-    def _shows(self, request: web.Request, proof: Proof) -> bool:
+    def _authorized(self, request: web.Request, credential: Credential) -> bool:
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
         if (assignment := self._node.view.assignment) is None or scheme.lower() != "bearer":
             return False
         shown = secret.strip().encode(errors="surrogateescape")
-        if proof == "token":
+        if credential == "token":
             return hashlib.sha256(shown).hexdigest() in assignment.token_hashes
-        key = assignment.keys.peer if proof == "peer key" else assignment.keys.client
+        key = assignment.keys.peer if credential == "peer key" else assignment.keys.client
         return hmac.compare_digest(shown, key.encode())
 
     async def _healthz(self, request: web.Request) -> web.Response:
@@ -104,7 +106,7 @@ class Api:
 
     @cached_property
     def _registry(self) -> "CollectorRegistry":
-        from towpath.agent.metrics import registry_for  # Loaded only where somebody scrapes.
+        from towpath.agent.metrics import registry_for  # Imported at the first scrape.
 
         return registry_for(self._node)
 
@@ -115,7 +117,7 @@ class Api:
         return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
 
     async def _gossip(self, request: web.Request) -> web.Response:
-        return _reply(self._node.gossip())
+        return _reply(self._node.failover.gossip())
 
     async def _doctor(self, request: web.Request) -> web.Response:
         return web.json_response({"findings": [f.document() for f in await examine(self._node)]})

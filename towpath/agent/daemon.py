@@ -52,7 +52,8 @@ class Agent:
             ended.pop().result()
         except DaemonError:
             if self._node.view.membership.cluster is None:
-                await self._node.driver.halt()  # This agent started it, and it has no route.
+                # The node never joined, so its proxy has no routes and need not outlive the agent.
+                await self._node.driver.halt()
             raise
 
     async def stop_node(self) -> None:
@@ -60,8 +61,8 @@ class Agent:
         await self._node.stop()
 
     async def _close(self) -> None:
-        # Not in the middle of a call to the proxy, which would leave it half changed.
-        async with self._node.driver.turn():
+        # Cancelling a loop in the middle of a call to the proxy would leave it half changed.
+        async with self._node.driver.exclusive():
             for loop in self._loops:
                 loop.cancel()
             await asyncio.gather(*self._loops, return_exceptions=True)
@@ -98,7 +99,7 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
 
     def notify() -> None:
         if node is not None:
-            node.driver.look()
+            node.driver.sample_soon()
 
     node: Node | None = None
     setup, proxy, reserved = await _adopt_proxy(settings, directory, address, before, notify)
@@ -110,7 +111,7 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
     node = Node(settings, facts, path, view, proxy, controller_session, peer_session)
     node.reservations.adopt(reserved)
     node.state_file.changed()
-    if saved is None:  # The controller must not learn an id that a restart would lose.
+    if saved is None:  # The new agent id must be on disk before the controller learns it.
         await node.state_file.flush()
         if trouble := node.state_file.trouble.sentence:
             raise DaemonError(trouble)
@@ -197,7 +198,7 @@ async def _adopt_proxy(
 
 
 def _proxy(setup: ProxySetup) -> Proxy:
-    """Only the kind in use is loaded."""
+    """Imports only the kind of proxy that is in use, which saves memory and start time."""
     if setup.agent.proxy == "builtin":
         from towpath.builtin import BuiltinProxy
 

@@ -37,7 +37,7 @@ def _finding(check: str, ok: bool, detail: str, remedy: str) -> Finding:
 
 
 def haproxy_version(binary: str) -> Finding:
-    from towpath.haproxy.program import Unfit, find_program  # Not loaded for the built-in proxy.
+    from towpath.haproxy.program import Unfit, find_program  # The built-in proxy never needs it.
 
     remedy = "Install HAProxy 2.6 or later, or name it with --haproxy-binary."
     try:

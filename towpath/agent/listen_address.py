@@ -19,7 +19,7 @@ RETRY_S = 1.0
 
 
 async def find_address(settings: AgentSettings, before: Identity | None) -> str:
-    """At boot the network or the controller's name may come later than the agent."""
+    """Keeps trying, because at boot the agent may start before the network or DNS is up."""
     if settings.address is not None:
         if ipaddress.ip_address(settings.address).is_unspecified:
             raise DaemonError(
@@ -42,7 +42,7 @@ async def find_address(settings: AgentSettings, before: Identity | None) -> str:
 
 
 def listen(address: str, wanted: int, earlier: int | None) -> socket.socket:
-    """For port 0, the earlier choice is kept if it can be: peers have it in their saved state."""
+    """For port 0, reuse the last run's port if it is free, because peers have saved that one."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     if not wanted and earlier:
         with suppress(OSError):

@@ -18,7 +18,7 @@ from towpath.wire.proxy import GroupSample
 if TYPE_CHECKING:
     from towpath.agent.node import Node
 
-# These have series from the start, as Prometheus sees no increase in a series' first sample.
+# These series exist at zero from the start, or Prometheus would miss their first increase.
 CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
 RELOAD_REASONS = ("certificate", "pool", "repair", "requested", "settings", "upgrade")
 
@@ -91,7 +91,7 @@ class _NodeCollector(Collector):
         yield GaugeMetricFamily(
             "towpath_agent_connected",
             "1 if the controller took the last report.",
-            node.reporter.admitted.is_set() and node.reporter.trouble.sentence is None,
+            node.connection.admitted.is_set() and node.reporter.trouble.sentence is None,
         )
         yield GaugeMetricFamily(
             "towpath_agent_state_saved",

@@ -85,7 +85,7 @@ def _control_groups() -> Iterator[Path]:
 
 def _limits(groups: list[Path], name: str) -> Iterator[list[int]]:
     for group in groups:
-        with suppress(OSError, ValueError):  # No such file, or the word "max".
+        with suppress(OSError, ValueError):  # The file is missing, or says "max".
             yield [int(word) for word in (group / name).read_text().split()]
 
 

@@ -1,4 +1,4 @@
-"""How the agent's loops rest, and how they speak of a fault that lasts."""
+"""Two helpers for the agent's loops: waiting for work, and logging a fault that persists."""
 
 import asyncio
 from contextlib import suppress
@@ -10,7 +10,7 @@ log = structlog.get_logger()
 
 class Wakeup(asyncio.Event):
     async def rest(self, timeout_s: float | None = None) -> None:
-        """Wait until set, or for the timeout; then be ready to be set again."""
+        """Wait until the event is set or the timeout has passed, and then clear it."""
         if not self.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
@@ -24,17 +24,17 @@ class Trouble:
     def __init__(self, began: str, ended: str) -> None:
         self.sentence: str | None = None
         self._began, self._ended = began, ended
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def note(self, sentence: str) -> None:
         self.sentence = sentence
-        # Several controllers fail in turn, each in its own words.
-        if sentence not in self._told and len(self._told) < 20:
-            self._told.add(sentence)
+        # Each distinct message is logged once. Retries may alternate between several controllers.
+        if sentence not in self._logged and len(self._logged) < 20:
+            self._logged.add(sentence)
             log.warning(self._began, cause=sentence)
 
     def clear(self) -> None:
         if self.sentence is not None:
             self.sentence = None
-            self._told.clear()
+            self._logged.clear()
             log.info(self._ended)

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.agent.samples import group
-from towpath.agent.limits.homes import REST_S, Homes
+from towpath.agent.limits.homes import MOVE_COOLDOWN_S, Homes
 
 NODES = ["n1", "n2", "n3"]
 CHAT = group(homes=NODES, term=4, a="n1")
@@ -14,7 +14,7 @@ def test_an_app_without_a_limit_has_no_home():
 
 def test_a_home_that_returns_does_not_take_the_traffic_back():
     homes = Homes({})
-    assert homes.depose(CHAT, {"n1"}, 0)
+    assert homes.move_if_silent(CHAT, {"n1"}, 0)
     assert homes.terms == {"chat": 5}
     assert homes.home(CHAT, set()).node == "n2"
 
@@ -22,7 +22,7 @@ def test_a_home_that_returns_does_not_take_the_traffic_back():
 def test_silent_successors_are_passed_over_but_not_all():
     assert Homes({}).home(CHAT, {"n1", "n2"}).node == "n3"
     homes = Homes({})
-    assert not homes.depose(CHAT, set(NODES), 0)
+    assert not homes.move_if_silent(CHAT, set(NODES), 0)
     assert homes.home(CHAT, set(NODES)).node == "n1"
 
 
@@ -35,10 +35,10 @@ def test_a_node_that_only_stepped_around_the_home_falls_back_in_line():
 
 def test_a_home_is_not_moved_twice_in_quick_succession_though_a_silent_one_is_not_used():
     homes = Homes({})
-    homes.depose(CHAT, {"n1"}, 0)
-    assert not homes.depose(CHAT, {"n2"}, REST_S - 1)
+    homes.move_if_silent(CHAT, {"n1"}, 0)
+    assert not homes.move_if_silent(CHAT, {"n2"}, MOVE_COOLDOWN_S - 1)
     assert homes.home(CHAT, {"n2"}).node == "n3"
-    assert homes.depose(CHAT, {"n2"}, REST_S)
+    assert homes.move_if_silent(CHAT, {"n2"}, MOVE_COOLDOWN_S)
 
 
 def test_a_term_is_kept_until_the_controller_has_caught_up():
@@ -62,7 +62,7 @@ def test_the_term_of_a_deleted_app_is_not_passed_on_to_its_namesake():
 def test_agents_agree_after_one_round_of_gossip_whatever_each_has_seen(sightings):
     agents = {name: Homes({}) for name in NODES}
     for step, (name, silent) in enumerate(sightings):
-        agents[name].depose(CHAT, silent - {name}, step * REST_S)
+        agents[name].move_if_silent(CHAT, silent - {name}, step * MOVE_COOLDOWN_S)
     for listener in agents.values():
         for speaker in agents.values():
             listener.learn(CHAT, speaker.terms.get("chat", 0))

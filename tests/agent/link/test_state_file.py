@@ -2,7 +2,10 @@ import json
 
 import pytest
 
+from towpath.agent.link.membership import Membership
 from towpath.agent.link.state_file import FORMAT, Identity, SavedState, StateFile, load
+from towpath.agent.link.view import View
+from towpath.agent.proxy.routes import Routing
 from towpath.system.errors import DaemonError
 
 STATE = SavedState(
@@ -21,7 +24,10 @@ TEXT = STATE.model_dump_json()
 
 async def test_the_cursor_counts_as_saved_only_once_a_write_has_succeeded(tmp_path):
     path = tmp_path / "missing" / "agent.json"
-    file = StateFile(path, lambda: STATE, "c0")
+    view = View(Membership("ours", 3), Routing({"chat": 2}))
+    view.cursor = "c0"
+    file = StateFile(path, STATE.identity, view)
+    view.cursor = "c1"
     file.changed()
     await file.flush()
     assert file.cursor == "c0"

@@ -1,6 +1,6 @@
 import pytest
 
-from towpath.agent.peers.health import CUT_AFTER_S, PeerHealth, ProbeResult, Verdict, may_depose
+from towpath.agent.peers.health import CUT_AFTER_S, PeerHealth, ProbeResult, Verdict, may_move_homes
 
 TIMEOUT_S = 2
 WELL = ProbeResult(agent_answered=True, proxy_answered=True)
@@ -72,11 +72,11 @@ def test_requests_are_cut_on_a_node_long_gone_and_never_on_a_frozen_one():
 )
 def test_half_of_the_cluster_counts_the_node_itself(peers, unheard, enough):
     health = [after((1, NOTHING))] * unheard + [after((1, WELL))] * (peers - unheard)
-    assert may_depose(health, 1, TIMEOUT_S) is enough
+    assert may_move_homes(health, 1, TIMEOUT_S) is enough
 
 
 def test_a_node_whose_network_has_just_healed_deposes_no_home():
     gone = after((1, NOTHING), (2, NOTHING))
     back = after((10, WELL), start=gone)
-    assert not may_depose([gone, back], 10.1, TIMEOUT_S)
-    assert may_depose([gone, back], 10 + TIMEOUT_S, TIMEOUT_S)
+    assert not may_move_homes([gone, back], 10.1, TIMEOUT_S)
+    assert may_move_homes([gone, back], 10 + TIMEOUT_S, TIMEOUT_S)

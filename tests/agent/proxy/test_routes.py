@@ -43,24 +43,24 @@ def test_an_outage_changes_only_the_routes_that_it_touches():
     routing = routing_of(group("one", a="n1", b="n2"), group("two", c="n1", d="n3"))
     routing.observe(outage(nodes=["n2"]))
     refresh = routing.refresh()
-    assert (refresh.changed, refresh.let_go) == ({"one/http"}, False)
+    assert (refresh.changed, refresh.address_removed) == ({"one/http"}, False)
 
 
 def test_only_a_lost_address_calls_for_a_new_sample():
     routing = routing_of(group(a="n1"))
     routing.publish({"chat/http": group(a="n1", b="n2"), "new/http": group("new")})
-    assert not routing.refresh().let_go
+    assert not routing.refresh().address_removed
     routing.publish({"chat/http": group(b="n2")})
     refresh = routing.refresh()
-    assert (refresh.let_go, list(refresh.departed)) == (True, ["a"])
+    assert (refresh.address_removed, list(refresh.departed)) == (True, ["a"])
     routing.publish({"chat/http": group(b="n3")})
-    assert routing.refresh().let_go
+    assert routing.refresh().address_removed
 
 
 def test_both_protocols_of_an_app_move_to_the_same_home():
     routing = routing_of(*(group(protocol=p, homes=NODES, a="n1") for p in ("http", "grpc")))
     assert routing.learn_homes({"chat": 2, "stranger": 7}) == ["chat"]
-    assert routing.refresh().let_go
+    assert routing.refresh().address_removed
     assert {route.home for route in routing.routes.values()} == {"10.0.0.2:7402"}
     assert routing.homes.terms == {"chat": 2}
 
@@ -91,7 +91,7 @@ def test_routes_kept_step_by_step_equal_routes_computed_afresh(steps):
                 routing.publish({key: None})
             case Outage():
                 routing.observe(step)
-                routing.depose_homes(now * 7)
+                routing.move_silent_homes(now * 7)
             case dict(terms):
                 routing.learn_homes(terms)
             case _:

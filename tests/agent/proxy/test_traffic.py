@@ -1,7 +1,7 @@
 from collections import Counter
 
 from tests.agent.samples import group
-from towpath.agent.proxy import sample_interval
+from towpath.agent.proxy import sampling
 from towpath.agent.proxy.traffic import Traffic
 from towpath.wire.proxy import GroupSample, Sample, Tally
 from towpath.wire.report import AppTraffic, Counts
@@ -55,14 +55,14 @@ def test_a_draining_target_still_counts_for_its_revision():
 
 
 def test_sampling_is_quick_only_while_something_waits_on_it():
-    def interval_s(sample, draining=False, since_let_go_s=0):
-        return sample_interval.sample_interval_s(
-            sample, draining=draining, since_let_go_s=since_let_go_s, resting_s=2
+    def interval_s(sample, draining=False, since_removal_s=0):
+        return sampling.sample_interval_s(
+            sample, draining=draining, since_removal_s=since_removal_s, resting_s=2
         )
 
     assert interval_s(Sample()) == 2
-    assert interval_s(Sample(arrived=1)) == sample_interval.BUSY_S
-    assert interval_s(Sample(), draining=True) == sample_interval.WATCHFUL_S
-    assert interval_s(Sample({"chat/http": served(waiting=1)})) == sample_interval.BUSY_S
-    assert interval_s(Sample(busy={"10.0.0.1:30000"})) == sample_interval.QUICKEST_S
-    assert interval_s(Sample(busy={"10.0.0.1:30000"}), since_let_go_s=60) == sample_interval.BUSY_S
+    assert interval_s(Sample(arrived=1)) == sampling.BUSY_S
+    assert interval_s(Sample(), draining=True) == sampling.DRAINING_S
+    assert interval_s(Sample({"chat/http": served(waiting=1)})) == sampling.BUSY_S
+    assert interval_s(Sample(busy={"10.0.0.1:30000"})) == sampling.QUICKEST_S
+    assert interval_s(Sample(busy={"10.0.0.1:30000"}), since_removal_s=60) == sampling.BUSY_S

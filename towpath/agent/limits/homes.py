@@ -9,36 +9,36 @@ from collections.abc import Mapping, Set
 
 from towpath.wire.targets import Peer, TargetGroup
 
-REST_S = 10.0
-"""Two homes that cannot reach each other would otherwise depose one another without pause."""
+MOVE_COOLDOWN_S = 10.0
+"""Without it, two proxies that cannot reach each other would pass the home back and forth."""
 
 
 class Homes:
     def __init__(self, terms: Mapping[str, int]) -> None:
         self.terms = dict(terms)
-        """By app, where it is past the published term. These are gossiped and reported."""
+        """By app, the terms that are above the published one. Peers and the controller get them."""
         self._moved_at: dict[str, float] = {}
 
     def home(self, group: TargetGroup, silent: Set[str]) -> Peer | None:
-        """Where this node sends the app's requests: the first in line that answers."""
+        """Where this node sends the app's requests: the home, or its first successor to answer."""
         if not group.homes:
             return None
-        return _holder(group, self._answering_term(group, silent))
+        return _home_in_term(group, self._answering_term(group, silent))
 
     def learn(self, group: TargetGroup, term: int) -> bool:
-        """Take a term from a peer; true if it is news."""
+        """Take in a term, and return whether it is higher than the one known."""
         if not group.homes or term <= self._term(group):
             return False
         self.terms[group.app_name] = term
         return True
 
-    def depose(self, group: TargetGroup, silent: Set[str], now: float) -> bool:
-        """Move a silent home for good; true if it moved.
+    def move_if_silent(self, group: TargetGroup, silent: Set[str], now: float) -> bool:
+        """Raise the term past a silent home, for the whole cluster. Returns whether it rose.
 
-        Only for a node that hears half of the cluster. One that is cut off steps around the
-        home for itself alone, and falls back in line when it is heard again.
+        Only a node that reaches half of the cluster may call this. A node that is cut off skips
+        the silent home in `home` without raising the term, and uses it again once it answers.
         """
-        if now < self._moved_at.get(group.app_name, -REST_S) + REST_S:
+        if now < self._moved_at.get(group.app_name, -MOVE_COOLDOWN_S) + MOVE_COOLDOWN_S:
             return False
         moved = self.learn(group, self._answering_term(group, silent))
         if moved:
@@ -46,7 +46,7 @@ class Homes:
         return moved
 
     def published(self, app: str, group: TargetGroup | None) -> None:
-        """Forget what the controller has caught up with, or what no longer has a home."""
+        """Forget a local term once the controller publishes it, or the app has no home any more."""
         if group is None or not group.homes:
             self.terms.pop(app, None)
             self._moved_at.pop(app, None)
@@ -58,10 +58,12 @@ class Homes:
 
     def _answering_term(self, group: TargetGroup, silent: Set[str]) -> int:
         term = self._term(group)
-        line = range(term, term + len(group.homes or ()))
-        return next((later for later in line if _holder(group, later).node not in silent), term)
+        candidates = range(term, term + len(group.homes or ()))
+        return next(
+            (later for later in candidates if _home_in_term(group, later).node not in silent), term
+        )
 
 
-def _holder(group: TargetGroup, term: int) -> Peer:
+def _home_in_term(group: TargetGroup, term: int) -> Peer:
     assert group.homes
     return group.homes[(term - (group.home_term or 0)) % len(group.homes)]

@@ -1,4 +1,4 @@
-"""Slots that clients hold on replicas of the limited apps whose home is this node."""
+"""Reserves and releases replicas' slots for clients, at the home proxy of a limited app."""
 
 import time
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from towpath.wire.report import Reservation
 log = structlog.get_logger()
 
 ADOPTED_TTL_S = 30.0
-"""The proxy does not keep expiry times. A living client renews well within this."""
+"""The lifetime of a reservation found in an adopted proxy, which does not store expiry times."""
 RECHECK_S = 0.05
 
 
@@ -45,9 +45,9 @@ class Reservations:
                 self._adopted.add(pin)
 
     async def reserve(self, pin: str, reservation: Reservation) -> Outcome:
-        """Take a slot, or renew one. Raises `ProxyError`, and then holds nothing new."""
+        """Reserve a slot or renew one. If this raises `ProxyError`, nothing new is reserved."""
         await self._driver.started.wait()
-        async with self._driver.turn() as proxy:
+        async with self._driver.exclusive() as proxy:
             if self._slots.spent(pin):
                 return Outcome.SPENT
             if slot := self._slots.by_pin.get(pin):
@@ -72,11 +72,11 @@ class Reservations:
         return outcome
 
     async def release(self, pin: str) -> None:
-        """The slot is free on return, unless its request still runs or the proxy is away."""
+        """On return the slot is free, unless its request still runs or the proxy fails."""
         await self._driver.started.wait()
-        async with self._driver.turn() as proxy:
+        async with self._driver.exclusive() as proxy:
             if self._withdraw(pin):
-                await self._settle(proxy, [pin])
+                await self._free_finished(proxy, [pin])
                 self._wakeup.set()
 
     async def run(self) -> None:
@@ -87,12 +87,12 @@ class Reservations:
             expired = self._slots.expired(time.monotonic())
             if not expired and not self._withdrawn():
                 continue
-            async with self._driver.turn() as proxy:
+            async with self._driver.exclusive() as proxy:
                 for pin in self._slots.expired(time.monotonic()):
                     slot = self._slots.by_pin[pin]
                     log.info("reservation expired", group=slot.group, replica=slot.target)
                     self._withdraw(pin)
-                await self._settle(proxy, self._withdrawn())
+                await self._free_finished(proxy, self._withdrawn())
 
     def _rest_s(self) -> float | None:
         now = time.monotonic()
@@ -109,7 +109,7 @@ class Reservations:
             return limit - running - self._slots.taken(reservation.group, reservation.target)
 
         await self._driver.sync()
-        self._driver.wakeup.set()  # It reports whatever else that sync has applied.
+        self._driver.wakeup.set()  # The driver must report other changes that this sync applied.
         route = self._routing.routes.get(reservation.group)
         if route is None or reservation.target not in route.group.targets:
             return Outcome.UNKNOWN_TARGET
@@ -119,16 +119,16 @@ class Reservations:
             pin, reservation.group, reservation.target, time.monotonic() + reservation.ttl_s
         )
         self._routing.touch([reservation.group])
-        held = False
+        reserved = False
         try:
-            # Other requests got in until the proxy lowered the limit, so only now is a count final.
+            # Other requests could start until the proxy had the reservation, so count them again.
             await self._driver.sync()
-            held = await room() >= 0
+            reserved = await room() >= 0
         finally:
-            if not held:
+            if not reserved:
                 self._free(pin)
         self._wakeup.set()
-        return Outcome.RESERVED if held else Outcome.FULL
+        return Outcome.RESERVED if reserved else Outcome.FULL
 
     def _withdraw(self, pin: str) -> bool:
         slot = self._slots.withdraw(pin, time.monotonic())
@@ -141,7 +141,7 @@ class Reservations:
         self._adopted.discard(pin)
         self._driver.wakeup.set()
 
-    async def _settle(self, proxy: Proxy, pins: list[str]) -> None:
+    async def _free_finished(self, proxy: Proxy, pins: list[str]) -> None:
         if proxy.pid is None:
             for pin in pins:
                 self._free(pin)
@@ -149,7 +149,7 @@ class Reservations:
         try:
             await self._driver.sync()
             for pin in pins:
-                # An adopted pin may itself be the stand-in of one that was being withdrawn.
+                # An adopted pin may itself be the placeholder of one that was being withdrawn.
                 names = [pin, placeholder_pin(pin)] if pin in self._adopted else [pin]
                 if not any([await proxy.dispatching(name) for name in names]):
                     self._free(pin)

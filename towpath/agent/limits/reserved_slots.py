@@ -1,8 +1,9 @@
-"""The reservations that a home proxy keeps.
+"""The table of slots that clients have reserved at this home proxy.
 
-A reservation is withdrawn in two steps. First its slot passes to a stand-in pin, which no client
-holds: nothing more gets in, and nothing else takes the slot. Only when the proxy then shows no
-request under the real pin is the slot free.
+A reservation is named by a pin, a random id that the client makes and sends with its request.
+It is withdrawn in two steps. First the proxy gets a placeholder pin in its place, which no client
+knows: no request can use the slot any more, and it still counts against the limit. The slot is
+freed only when the proxy then shows no request running under the real pin.
 """
 
 from collections import OrderedDict
@@ -13,7 +14,7 @@ MAX_SPENT = 100_000
 
 
 def placeholder_pin(pin: str) -> str:
-    """Its own inverse, so an agent that adopts either pin can find the other."""
+    """Invert every bit, so that an agent which adopts either pin can compute the other."""
     return f"{int(pin, 16) ^ (2**128 - 1):032x}"
 
 
@@ -32,14 +33,14 @@ class ReservedSlots:
         self._spent: OrderedDict[str, float] = OrderedDict()
 
     def of(self, group: str) -> dict[str, str]:
-        """Target ids by the pin that the proxy should have."""
+        """The group's reservations as the proxy should have them: target ids by pin."""
         return dict(self._by_group.get(group, {}))
 
     def taken(self, group: str, target: str) -> int:
         return list(self._by_group.get(group, {}).values()).count(target)
 
     def spent(self, pin: str) -> bool:
-        """It was released or has expired, so a request for it is a late one."""
+        """Whether this pin was released or has expired, and so cannot be reserved again."""
         slot = self.by_pin.get(pin)
         return slot.withdrawn if slot else pin in self._spent or placeholder_pin(pin) in self.by_pin
 
@@ -48,7 +49,7 @@ class ReservedSlots:
         self._by_group.setdefault(group, {})[pin] = target
 
     def withdraw(self, pin: str, now: float) -> ReservedSlot | None:
-        """Spend a pin, known or not. Returns its slot if this changed it."""
+        """Mark a pin as spent, even an unknown one. Returns its slot if that was still reserved."""
         self._spent[pin] = now
         self._spent.move_to_end(pin)
         while len(self._spent) > MAX_SPENT or next(iter(self._spent.values())) < now - SPENT_FOR_S:

@@ -8,9 +8,9 @@ class Membership:
     cluster: str | None = None
     """The cluster that the node's state came from; none before it has first joined one."""
     term: int = 0
-    """The highest that a controller of that cluster has shown."""
+    """The highest leadership term that a controller of that cluster has sent."""
     moving_to: str | None = None
-    """The operator's `--cluster`, until a controller of that cluster has answered, at any term."""
+    """The value of `--cluster`, until a controller of that cluster answers. Any term will do."""
 
     @property
     def claim(self) -> str | None:

@@ -3,16 +3,16 @@
 import asyncio
 import os
 import random
+import secrets
 from collections.abc import Callable
 from http import HTTPStatus
 
 import aiohttp
 from pydantic import ValidationError
 
-from towpath.agent.link.view import View
+from towpath.agent.link.connection import Connection
 from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.wakeup import Trouble, Wakeup
-from towpath.longpoll.client import Endpoints
 from towpath.system.errors import DaemonError
 from towpath.wire.report import Receipt, Report
 from towpath.wire.status import Problem
@@ -25,80 +25,72 @@ class _Undelivered(Exception):
     def __init__(self, sentence: str, *, refused: bool = False) -> None:
         super().__init__(sentence)
         self.refused = refused
-        """Asking again will not help until somebody acts."""
+        """The controller answered and said no, which only an operator can change."""
 
 
 class Reporter:
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        endpoints: Endpoints,
-        node: str,
-        view: View,
-        traffic: Traffic,
-        compose: Callable[[], Report],
-        admit: Callable[[str, int], str | None],
-    ) -> None:
-        self.wakeup = Wakeup()
+    def __init__(self, connection: Connection, traffic: Traffic, report_due: Wakeup) -> None:
+        self.session_id = secrets.token_hex(8)
+        self.sequence = 0
+        """The number of the report that is being sent."""
         self.tried = asyncio.Event()
-        """The first report has had its outcome, whichever it was."""
-        self.admitted = asyncio.Event()
-        """The controller takes this agent for the node that it names, so its orders apply here."""
-        self.trouble = Trouble("no contact with the controller", "in contact with the controller")
-        self._session, self._endpoints, self._node = session, endpoints, node
-        self._view, self._traffic = view, traffic
-        self._compose, self._admit = compose, admit
-        self._term: int | None = None
+        """Set once the first report has succeeded or failed."""
         self.inherited = False
-        """The agent found a proxy or replicas running, and must not leave them."""
+        """The agent found a proxy or replicas running, so it must not exit when it is refused."""
+        self.trouble = Trouble("no contact with the controller", "in contact with the controller")
+        self._connection, self._view = connection, connection.view
+        self._traffic, self._report_due = traffic, report_due
+        self._term: int | None = None
 
     @property
     def _newcomer(self) -> bool:
-        """The node has joined no cluster, and has nothing to serve."""
+        """Whether the node has joined no cluster and has nothing to serve."""
         return self._view.membership.cluster is None and not self.inherited
 
-    async def run(self) -> None:
+    async def run(self, compose: Callable[[], Report]) -> None:
         """Raises `DaemonError` if the node is refused while it has nothing to serve."""
         retry_s = FIRST_RETRY_S
         while True:
-            self.wakeup.clear()
-            delivered = await self._report()
+            self._report_due.clear()
+            self.sequence += 1
+            delivered = await self._deliver(compose())
             self.tried.set()
             if delivered:
                 retry_s = FIRST_RETRY_S
-                await self.wakeup.rest(self._view.settings.report_interval)
+                await self._report_due.rest(self._view.settings.report_interval)
             else:
                 await asyncio.sleep(retry_s * random.uniform(0.5, 1))
                 retry_s = min(2 * retry_s, LONGEST_RETRY_S, self._view.settings.report_interval)
 
-    async def _report(self) -> bool:
-        url, report = self._endpoints.url, self._compose()
+    async def _deliver(self, report: Report) -> bool:
+        link, url = self._connection, self._connection.endpoints.url
         try:
             receipt = await self._send(url, report)
-            if reason := self._admit(receipt.cluster, receipt.term):
+            if reason := link.accept_controller(receipt.cluster, receipt.term):
                 raise _Undelivered(reason, refused=True)
         except _Undelivered as error:
             if error.refused and self._newcomer:
                 raise DaemonError(str(error)) from None
             if error.refused:
-                self.admitted.clear()
+                link.admitted.clear()
             self._traffic.give_back(report.traffic)
             self.trouble.note(str(error))
-            self._endpoints.failed(url)
+            link.endpoints.failed(url)
             return False
         if self.trouble.sentence or self._term not in (None, receipt.term):
-            self._endpoints.kick()  # Polls may be parked on a dead path or a deposed leader.
+            # Long polls may still be waiting on a dead connection or on the former leader.
+            link.endpoints.kick()
         self._term = receipt.term
         self.trouble.clear()
-        self.admitted.set()
+        link.admitted.set()
         return True
 
     async def _send(self, url: str, report: Report) -> Receipt:
-        # A second controller must get its turn well before this node would count as lost.
+        # The deadline leaves time to try another controller before this node counts as lost.
         deadline = aiohttp.ClientTimeout(total=max(1, self._view.settings.node_timeout / 4))
         try:
-            async with self._session.post(
-                f"{url}/v1/nodes/{self._node}/report",
+            async with self._connection.session.post(
+                f"{url}/v1/nodes/{self._connection.node}/report",
                 data=report.model_dump_json().encode(),
                 headers={"Content-Type": "application/json"},
                 timeout=deadline,
@@ -127,7 +119,8 @@ def _cause(error: Exception) -> str:
 
 
 def _receipt(url: str, status: int, body: bytes, *, newcomer: bool) -> Receipt:
-    # An empty store knows no agent's token, so this refusal comes before that of another cluster.
+    # A controller with a new, empty store rejects the token before it can notice that the node
+    # belongs to another cluster, so the message names both causes.
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS) and not newcomer:
         raise _Undelivered(
             f"The controller at {url} does not know this agent's token, so the node keeps serving "

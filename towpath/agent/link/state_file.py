@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
+from towpath.agent.link.view import View
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.config.units import IpAddress, Port
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
 from towpath.wire.assignment import Assignment
 from towpath.wire.base import Wire
+from towpath.wire.report import NodeFacts
 from towpath.wire.targets import Peer
 
 FORMAT = 1
@@ -33,9 +34,19 @@ class Identity(Wire):
     agent_port: Port
     peer_port: Port
 
+    @classmethod
+    def of(cls, node: str, facts: NodeFacts) -> Self:
+        return cls(
+            agent_id=facts.agent_id,
+            node=node,
+            address=facts.address,
+            agent_port=facts.agent_port,
+            peer_port=facts.peer_port,
+        )
+
 
 class SavedState(_Versioned):
-    """No member has a default, so a file that has lost one is seen to be damaged."""
+    """No field has a default, so a file that lacks one fails to load as damaged."""
 
     identity: Identity
     cluster: str | None
@@ -55,12 +66,15 @@ def damaged(path: Path) -> DaemonError:
 
 
 def behind_marker(path: Path) -> Path:
-    """Exists while the proxy may have newer routes than the file, which must not undo them."""
+    """An empty file that exists while the proxy may have newer routes than the state file.
+
+    An agent that finds it leaves the adopted proxy alone until the controller has answered.
+    """
     return path.with_suffix(".behind")
 
 
 def load(path: Path) -> SavedState | None:
-    """None only if there is no such file."""
+    """Returns None if the file does not exist, and raises `DaemonError` if it is unusable."""
     try:
         data = path.read_bytes()
         if (found := _Versioned.model_validate_json(data).format) > FORMAT:
@@ -80,14 +94,13 @@ def load(path: Path) -> SavedState | None:
 
 
 class StateFile:
-    """Writes behind the changes, so that a slow or full disk never holds traffic up."""
+    """Saves the view in the background, so that a slow or full disk never delays traffic."""
 
-    def __init__(self, path: Path, snapshot: Callable[[], SavedState], cursor: str | None) -> None:
-        self.cursor = cursor
-        """Of the target groups that are on disk."""
+    def __init__(self, path: Path, identity: Identity, view: View) -> None:
+        self.cursor = view.cursor
+        """The cursor of the target groups that are on disk."""
         self.trouble = Trouble("state not saved", "state saved again")
-        self._path = path
-        self._snapshot = snapshot
+        self._path, self._identity, self._view = path, identity, view
         self._wakeup = Wakeup()
         self._dirty = False
         self._marked = False
@@ -98,7 +111,7 @@ class StateFile:
         self._wakeup.set()
 
     def routes_changed(self) -> None:
-        """To call before the proxy gets them."""
+        """Call this before the proxy gets the new routes."""
         if not self._marked:
             self._marked = True
             with suppress(OSError):  # An empty file fits on most full disks.
@@ -111,16 +124,31 @@ class StateFile:
             await asyncio.sleep(GATHER_S)
             began = time.monotonic()
             await self.flush()
-            # A large state that changes all the time gets a fifth of the clock at most.
+            # Saving a large state that keeps changing may take a fifth of the time at most.
             await asyncio.sleep(min(4 * (time.monotonic() - began), RETRY_S))
 
     async def flush(self) -> None:
-        # A thread cannot be cancelled, and two must not share the draft file.
+        # A writing thread cannot be cancelled, and two would share one temporary file, so an
+        # earlier write is awaited first.
         if self._writing:
             await asyncio.shield(self._writing)
         if self._dirty:
             self._writing = asyncio.create_task(self._write())
             await asyncio.shield(self._writing)
+
+    def _snapshot(self) -> SavedState:
+        view = self._view
+        return SavedState(
+            format=FORMAT,
+            identity=self._identity,
+            cluster=view.membership.cluster,
+            term=view.membership.term,
+            cursor=view.cursor,
+            groups=view.groups_document,
+            nodes=view.nodes,
+            assignment=view.assignment,
+            home_terms=view.routing.homes.terms,
+        )
 
     async def _write(self) -> None:
         self._dirty = False

@@ -13,20 +13,21 @@ Document = dict[str, Any]
 
 
 class View:
-    """A document that does not validate raises, and changes nothing."""
+    """Each `take_` method raises `ValidationError` for a bad document, and changes nothing."""
 
     def __init__(self, membership: Membership, routing: Routing) -> None:
         self.membership = membership
         self.routing = routing
         self.cursor: str | None = None
-        """Of the target groups. None while they are unknown, which is not the same as empty."""
+        """The cursor of the target groups. It is None while they are unknown, rather than empty."""
         self.behind = False
-        """The groups come from a file that the last agent had no time or room to update."""
+        """The groups were loaded from a file that may be older than the running proxy's routes."""
         self.groups_document: Document = {}
         self.nodes: dict[str, Peer] = {}
         self.assignment: Assignment | None = None
         self._defaults = ClusterSettings()
         self._in_step = False
+        """The last update was accepted, so the next one's `changed` names all that differs."""
 
     @property
     def settings(self) -> ClusterSettings:
@@ -57,7 +58,7 @@ class View:
         self.assignment = Assignment.model_validate(document)
 
     def _parse(self, key: str, document: Any) -> TargetGroup:
-        """A patch leaves the targets that it does not name as they are, so those are reused."""
+        """Validate a group, reusing the parsed targets that the update has not touched."""
         if old := self.routing.groups.get(key):
             match document:
                 case {"targets": dict(targets)}:

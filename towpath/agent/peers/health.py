@@ -1,4 +1,4 @@
-"""What an agent makes of its probes of another node."""
+"""Judges another node's health from the results of this agent's probes."""
 
 import math
 from collections.abc import Collection
@@ -7,19 +7,19 @@ from enum import StrEnum
 from typing import Self
 
 CUT_AFTER_S = 10.0
-"""A short outage is left to TCP, which may still deliver the reply."""
+"""How long a node must be gone before its requests are ended. TCP survives shorter outages."""
 
 
 class Verdict(StrEnum):
     ALIVE = "alive"
     MUTE = "mute"
-    """It accepts connections and answers nothing, as when frozen. Its requests may yet end."""
+    """The node accepts connections and answers nothing, as when frozen. It may still recover."""
     GONE = "gone"
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """One probe of a node. Bare connections are tried only on a node that has missed a probe."""
+    """One probe of a node. `accepted` is a plain TCP connect, tried only after a miss."""
 
     agent_answered: bool = False
     proxy_answered: bool | None = None
@@ -33,12 +33,14 @@ class ProbeResult:
             return Verdict.ALIVE
         if self.agent_accepted:
             return Verdict.MUTE
-        # Replicas outlive their agent, also on a node without a proxy.
+        # On a node with no proxy and a dead agent, the replicas may still be serving.
         return Verdict.ALIVE if self.replica_accepted else Verdict.GONE
 
 
 @dataclass(frozen=True)
 class Silence:
+    """How long something has not answered. It is `lasting` once the timeout has passed."""
+
     heard_at: float
     misses: int = 0
     lasting: bool = False
@@ -46,7 +48,7 @@ class Silence:
     def after(self, heard: bool, now: float, timeout_s: float) -> "Silence":
         if heard:
             return Silence(now)
-        # One miss proves nothing however long it took: this agent may be the one that was paused.
+        # Two misses are needed. One long miss may only mean that this agent was itself paused.
         lasting = self.lasting or (self.misses > 0 and now - self.heard_at >= timeout_s)
         return replace(self, misses=self.misses + 1, lasting=lasting)
 
@@ -60,12 +62,12 @@ class PeerHealth:
 
     @classmethod
     def trusted(cls, now: float) -> Self:
-        """A node that the controller has just named."""
+        """The health of a node that the controller has just published."""
         return cls(Silence(now), Silence(now))
 
     @classmethod
     def doubted(cls, now: float) -> Self:
-        """A node from saved state. It may have been gone for long, so one probe decides."""
+        """The health of a node from saved state. It may be long gone, so one probe decides."""
         return cls(Silence(now, lasting=True), Silence(now, lasting=True), ProbeResult())
 
     def after(self, probe: ProbeResult, now: float, timeout_s: float) -> "PeerHealth":
@@ -86,7 +88,7 @@ class PeerHealth:
         return self.last.verdict if self.node.lasting else Verdict.ALIVE
 
     def abandoned(self, now: float) -> bool:
-        """Requests that still wait for this node will get no answer."""
+        """Whether the node has been gone so long that its requests should be ended."""
         return self.verdict is Verdict.GONE and now - self.node.heard_at >= CUT_AFTER_S
 
 
@@ -95,17 +97,18 @@ class Outage:
     """What this node knows to be broken, without any controller."""
 
     replicas: frozenset[str] = frozenset()
-    """Those that their own agents call down."""
+    """Replicas that their own agents report as down."""
     nodes: frozenset[str] = frozenset()
     proxies: frozenset[str] = frozenset()
     """Nodes whose proxy is silent."""
 
 
-def may_depose(peers: Collection[PeerHealth], now: float, timeout_s: float) -> bool:
-    """Whether this node's word on a silent home should bind the others.
+def may_move_homes(peers: Collection[PeerHealth], now: float, timeout_s: float) -> bool:
+    """Whether this node may move a silent home proxy on behalf of the whole cluster.
 
-    It must hear half of the cluster, itself included. When its own network fails or heals, its
-    peers go or return one by one, and what it sees in between counts for nothing.
+    It must reach half of the nodes, itself included, and none of them may have only just returned.
+    When this node's own network heals, its peers return one by one, and a home that has not yet
+    returned is not really silent.
     """
     heard = sum(peer.last.verdict is Verdict.ALIVE for peer in peers)
     steady = all(now - peer.returned_at >= timeout_s for peer in peers)

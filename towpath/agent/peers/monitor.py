@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from itertools import islice
 
 import aiohttp
@@ -10,7 +9,8 @@ import structlog
 
 from towpath.agent.link.view import View
 from towpath.agent.peers import probes
-from towpath.agent.peers.health import Outage, PeerHealth, ProbeResult, Verdict, may_depose
+from towpath.agent.peers.failover import Failover
+from towpath.agent.peers.health import Outage, PeerHealth, ProbeResult, Verdict, may_move_homes
 from towpath.agent.wakeup import Wakeup
 from towpath.wire.targets import Peer
 
@@ -22,28 +22,21 @@ MOST_PROBES_PER_S = 200
 
 class PeerMonitor:
     def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        node: str,
-        view: View,
-        *,
-        on_outage: Callable[[], None],
-        on_homes: Callable[[list[str]], None],
-        on_abandoned: Callable[[Peer], None],
+        self, session: aiohttp.ClientSession, node: str, view: View, failover: Failover
     ) -> None:
         self.health: dict[str, PeerHealth] = {}
         self.wakeup = Wakeup()
-        """To set when the nodes have changed."""
-        self._session, self._node, self._view = session, node, view
-        self._on_outage, self._on_homes, self._on_abandoned = on_outage, on_homes, on_abandoned
+        """Set this when the list of nodes has changed."""
+        self._session, self._node, self._view, self._failover = session, node, view, failover
         self._down: dict[str, list[str]] = {}
+        """The replicas that each peer says are down."""
         self._abandoned: set[str] = set()
 
     @property
     def others(self) -> dict[str, Peer]:
         return {name: peer for name, peer in self._view.nodes.items() if name != self._node}
 
-    def outage(self) -> Outage:
+    def _outage(self) -> Outage:
         nodes = self.health.items()
         return Outage(
             replicas=frozenset(replica for down in self._down.values() for replica in down),
@@ -51,12 +44,12 @@ class PeerMonitor:
             proxies=frozenset(name for name, s in nodes if s.proxy.lasting),
         )
 
-    async def survey(self) -> None:
+    async def probe_all_once(self) -> None:
         """Probe each node once, to learn what happened since the state was saved."""
         others = self.others
         self.health = dict.fromkeys(others, PeerHealth.doubted(time.monotonic()))
         await asyncio.gather(*(self._probe(peer, first=True) for peer in others.values()))
-        self._on_outage()
+        self._failover.take_peer_outage(self._outage())
 
     async def run(self) -> None:
         watched: dict[str, asyncio.Task[None]] = {}
@@ -76,7 +69,7 @@ class PeerMonitor:
         del self.health[name]
         self._down.pop(name, None)
         self._abandoned.discard(name)
-        self._on_outage()
+        self._failover.take_peer_outage(self._outage())
 
     async def _watch(self, name: str) -> None:
         while True:
@@ -95,7 +88,9 @@ class PeerMonitor:
         questions = [self._ask_agent(peer, timeout_s / 2), self._ask_proxy(peer, timeout_s / 2)]
         if before.suspect:
             questions.append(probes.accepts(peer.ip, peer.agent_port, timeout_s / 2))
-            questions += [probes.accepts(peer.ip, p, timeout_s / 2) for p in self._ports(peer)]
+            questions += [
+                probes.accepts(peer.ip, p, timeout_s / 2) for p in self._replica_ports(peer)
+            ]
         agent, proxy, *accepted = await asyncio.gather(*questions)
         probe = ProbeResult(bool(agent), proxy, any(accepted[:1]), any(accepted[1:]))
         after = self.health[peer.node] = before.after(probe, time.monotonic(), timeout_s)
@@ -105,27 +100,27 @@ class PeerMonitor:
             say = log.info if after.verdict is Verdict.ALIVE else log.warning
             say("verdict on a peer changed", peer=peer.node, verdict=after.verdict.value)
         if (after.verdict, after.proxy.lasting) != (before.verdict, before.proxy.lasting):
-            self._on_outage()
+            self._failover.take_peer_outage(self._outage())
 
     def _act(self, peer: Peer) -> None:
         health, routing, now = self.health[peer.node], self._view.routing, time.monotonic()
         timeout_s = self._view.settings.peer_timeout
-        if health.proxy.lasting and may_depose(self.health.values(), now, timeout_s):
-            self._on_homes(routing.depose_homes(now))
+        if health.proxy.lasting and may_move_homes(self.health.values(), now, timeout_s):
+            self._failover.homes_moved(routing.move_silent_homes(now))
         if not health.abandoned(now):
             self._abandoned.discard(peer.node)
         elif peer.node not in self._abandoned:
             self._abandoned.add(peer.node)
-            self._on_abandoned(peer)
+            self._failover.abandon(peer)
 
     async def _ask_agent(self, peer: Peer, timeout_s: float) -> bool | None:
         key = self._view.keys.peer if self._view.keys else ""
         answered, gossip = await probes.ask_agent(self._session, peer, key, timeout_s)
         if gossip is not None:
-            self._on_homes(self._view.routing.learn_homes(gossip.home_terms))
+            self._failover.homes_moved(self._view.routing.learn_homes(gossip.home_terms))
             if gossip.down != self._down.get(peer.node, []):
                 self._down[peer.node] = gossip.down
-                self._on_outage()
+                self._failover.take_peer_outage(self._outage())
         return answered
 
     async def _ask_proxy(self, peer: Peer, timeout_s: float) -> bool | None:
@@ -133,8 +128,8 @@ class PeerMonitor:
             return None
         return await probes.proxy_answers(self._session, peer.ip, peer.peer_port, timeout_s)
 
-    def _ports(self, peer: Peer) -> list[int]:
-        """Of a few of the node's replicas."""
+    def _replica_ports(self, peer: Peer) -> list[int]:
+        """The ports of a few of that node's replicas."""
         groups = self._view.routing.groups.values()
         ports = (t.port for group in groups for t in group.targets.values() if t.node == peer.node)
         return list(islice(ports, REPLICAS_TRIED))

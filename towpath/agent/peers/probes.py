@@ -1,7 +1,8 @@
-"""Single questions to a port of the cluster. Silence is an answer, so none of them raises."""
+"""Single probes of an agent, a proxy or a port. A failed probe is a result, and never raises."""
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import aiohttp
@@ -31,16 +32,31 @@ async def proxy_answers(
 
     `once` closes the connection, which would otherwise keep a worker alive after a reload.
     """
-    place, headers = f"{join_address(ip, port)}/-/healthz", {"Connection": "close"} if once else {}
-    return await _get(session, place, headers, timeout_s) is not None
+    location, headers = (
+        f"{join_address(ip, port)}/-/healthz",
+        {"Connection": "close"} if once else {},
+    )
+    return await _get(session, location, headers, timeout_s) is not None
+
+
+@dataclass(frozen=True)
+class OwnProxyProbe:
+    """Probes this node's own proxy on its peer port."""
+
+    session: aiohttp.ClientSession
+    ip: str
+    port: int
+
+    async def answers(self, timeout_s: float) -> bool:
+        return await proxy_answers(self.session, self.ip, self.port, timeout_s, once=True)
 
 
 async def ask_agent(
     session: aiohttp.ClientSession, peer: Peer, key: str, timeout_s: float
 ) -> tuple[bool, Gossip | None]:
     """Whether the agent answered at all, and its gossip if it took the key."""
-    place = f"{join_address(peer.ip, peer.agent_port)}/v1/gossip"
-    answer = await _get(session, place, {"Authorization": f"Bearer {key}"}, timeout_s)
+    location = f"{join_address(peer.ip, peer.agent_port)}/v1/gossip"
+    answer = await _get(session, location, {"Authorization": f"Bearer {key}"}, timeout_s)
     if answer is not None and answer[0] == HTTPStatus.OK:
         with suppress(ValidationError):
             return True, Gossip.model_validate_json(answer[1])
@@ -48,12 +64,12 @@ async def ask_agent(
 
 
 async def _get(
-    session: aiohttp.ClientSession, place: str, headers: dict[str, str], timeout_s: float
+    session: aiohttp.ClientSession, location: str, headers: dict[str, str], timeout_s: float
 ) -> tuple[int, bytes] | None:
     try:
         async with (
             asyncio.timeout(timeout_s),
-            session.get(f"http://{place}", headers=headers, allow_redirects=False) as response,
+            session.get(f"http://{location}", headers=headers, allow_redirects=False) as response,
         ):
             return response.status, await response.read()
     except (aiohttp.ClientError, OSError):

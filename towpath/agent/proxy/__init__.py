@@ -1,4 +1,4 @@
 """Drives this node's proxy: computes its routes, applies them, and measures its traffic.
 
-`routes`, `sample_interval` and `traffic` make decisions and do no I/O.
+`routes`, `sampling`, `sync_state` and `traffic` make decisions and do no I/O.
 """

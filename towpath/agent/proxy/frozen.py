@@ -19,14 +19,15 @@ SLOW_CALL_S = 0.25
 
 @contextmanager
 def killing_if_frozen(proxy: Proxy) -> Iterator[None]:
-    """Look at the proxy's processes for as long as the block drags on."""
+    """While the block is slow to finish, check the proxy's processes and kill frozen ones."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
 
     def check(suspects: Set[ProcessId]) -> None:
         nonlocal timer
         frozen = _frozen(proxy.pid)
-        # Seen twice: when a whole node is resumed, the agent may wake a moment before its proxy.
+        # A process must be seen frozen twice. When a paused node resumes, the agent may run a
+        # moment before its proxy does.
         for process in frozen & suspects:
             log.warning("killing a frozen proxy process", pid=process.pid)
             process.send(signal.SIGKILL)
@@ -40,7 +41,8 @@ def killing_if_frozen(proxy: Proxy) -> Iterator[None]:
 
 
 def _frozen(master: int | None) -> set[ProcessId]:
-    if master is None or master == os.getpid():  # The built-in proxy: our children are replicas.
+    # The built-in proxy runs inside the agent, whose child processes are replicas.
+    if master is None or master == os.getpid():
         return set()
     try:
         pids = [master, *(worker.pid for worker in psutil.Process(master).children())]

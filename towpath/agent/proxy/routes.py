@@ -1,4 +1,4 @@
-"""From published target groups and local knowledge to what the proxy should serve."""
+"""Computes the proxy's routes from the published target groups and the outages seen here."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from towpath.wire.targets import Peer, Target, TargetGroup, group_key
 
 
 def avoided(group: TargetGroup, outage: Outage) -> frozenset[str]:
-    """Never all: when nothing looks well, the fault may be in the looking."""
+    """The targets that should get no new request.
+
+    If every target looks dead, all are kept: this node's own probes are the likelier fault.
+    """
     down = outage.replicas.intersection(group.targets)
     unheard = (
         {name for name, target in group.targets.items() if target.node in outage.nodes}
@@ -29,7 +32,7 @@ class Refresh:
     """Keys of routes that are new, different or gone."""
     departed: dict[str, Target] = field(default_factory=dict)
     """Targets that left, by id."""
-    let_go: bool = False
+    address_removed: bool = False
     """Some address is no longer a target or a home, or no longer reserved."""
 
 
@@ -39,7 +42,7 @@ class Routing:
     def __init__(self, home_terms: Mapping[str, int]) -> None:
         self.groups: dict[str, TargetGroup] = {}
         self.routes: dict[str, Route] = {}
-        """As of the last `refresh`."""
+        """The routes as the last `refresh` computed them."""
         self.outage = Outage()
         self.homes = Homes(home_terms)
         self.reserved_slots = ReservedSlots()
@@ -51,6 +54,7 @@ class Routing:
         return bool(self._stale)
 
     def touch(self, keys: Iterable[str]) -> None:
+        """Mark routes for the next `refresh`."""
         self._stale.update(keys)
 
     def publish(self, changes: Mapping[str, TargetGroup | None]) -> None:
@@ -86,21 +90,21 @@ class Routing:
             self.touch(self._limited)
 
     def learn_homes(self, terms: Mapping[str, int]) -> list[str]:
-        """Take a peer's terms. Returns the apps whose home moved."""
+        """Take in the home terms that a peer knows, and return the apps whose home moved."""
         return self._rehome(
             app
             for app, term in terms.items()
             if any(self.homes.learn(group, term) for group in self.groups_of(app).values())
         )
 
-    def depose_homes(self, now: float) -> list[str]:
-        """Move the homes that are silent. Returns their apps."""
+    def move_silent_homes(self, now: float) -> list[str]:
+        """Move each home whose proxy is silent, and return the apps concerned."""
         silent = self.outage.proxies
         groups = [self.groups[key] for key in self._limited] if silent else []
-        return self._rehome(g.app_name for g in groups if self.homes.depose(g, silent, now))
+        return self._rehome(g.app_name for g in groups if self.homes.move_if_silent(g, silent, now))
 
     def forget_homes(self) -> None:
-        """Terms mean nothing in another cluster."""
+        """Call this on joining another cluster, where the old home terms do not apply."""
         self.homes = Homes({})
         self.touch(self._limited)
 
@@ -136,9 +140,10 @@ class Routing:
 
 def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:
     if new is None or new.home != old.home:
-        result.let_go = True
+        result.address_removed = True
     elif not old.group.targets.keys() >= set(old.reservations.values()):
-        result.let_go = True  # A reservation may have been all that kept a target busy.
+        # A removed target stays busy while it has a reservation, and this one may just have ended.
+        result.address_removed = True
     kept = new.group.targets if new else {}
     if kept is old.group.targets:
         return
@@ -146,4 +151,4 @@ def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:
         successor = kept.get(name)
         if successor is not target and (successor is None or successor.address != target.address):
             result.departed[name] = target
-            result.let_go = True
+            result.address_removed = True

@@ -54,12 +54,8 @@ class Traffic:
     def forget(self, key: str) -> None:
         self.totals.pop(key, None)
 
-    @property
-    def waiting_apps(self) -> set[str]:
-        return {key.partition("/")[0] for key, measured in self.now.items() if measured.waiting}
-
     def take(self) -> dict[str, AppTraffic]:
-        """By app. The counts start again from zero, unless they are given back."""
+        """Each app's traffic for a report. The counts restart at zero; see `give_back`."""
         running: dict[str, Counter[str]] = {}
         waiting = self.waiting_clients.by_app()
         for key, measured in self.now.items():
@@ -80,7 +76,7 @@ class Traffic:
         }
 
     def give_back(self, traffic: Mapping[str, AppTraffic]) -> None:
-        """The report did not get through, so the next one carries its counts."""
+        """Call this when a report got no receipt, so that the next one includes its counts."""
         for app, taken in traffic.items():
             self._unsent.setdefault(app, _Unsent()).add(taken.total, taken.revisions)
 
@@ -90,7 +86,8 @@ class Traffic:
         totals.responses.update(measured.responses)
         if measured.latency_s is not None:
             totals.latency_s = measured.latency_s
-        # Refusals show only in the classes, and requests that got no answer only in the targets.
+        # The proxy's own refusals appear only among the 5xx responses, and requests that got no
+        # reply appear only among the targets' errors.
         errors = max(measured.responses["5xx"], sum(t.errors for t in measured.targets.values()))
         for name, tally in measured.targets.items():
             target = group.targets.get(name) or self._departed.get(name)
