@@ -1,23 +1,18 @@
-"""What clients see while the controller's disk is full."""
+"""What clients see while the controller cannot write to its disk."""
 
-import pytest
+from resource import RLIM_INFINITY, RLIMIT_FSIZE, prlimit
 
-from tests.e2e.faults import SmallDisk
 from tests.e2e.serving import deploy_asleep
 from tests.harness.apps import http_app
 
 
-@pytest.mark.root
 def test_a_wake_that_cannot_be_stored_is_refused_with_the_cause(cluster):
     cluster.start()
-    disk = SmallDisk(cluster.controller)
     deploy_asleep(cluster, {"chat": http_app(replicas={"min": 0, "max": 1}, start_timeout="1h")})
-    disk.fill()
-    # The store may have room left inside its own files, which these changes use up.
-    for _ in range(2000):
-        if cluster.api("POST", "/v1/tokens", json={"role": "reader"}).status == 503:
-            break
+    # On a disk that is merely full, SQLite keeps finding room in its own files for a while.
+    prlimit(cluster.controller.pid, RLIMIT_FSIZE, (0, RLIM_INFINITY))
     reply = cluster.node.get("/chat")
-    assert (reply.status, "the controller cannot store changes" in reply.text) == (503, True)
-    disk.empty()
+    assert reply.status == 503
+    assert "the controller cannot store changes" in reply.text
+    prlimit(cluster.controller.pid, RLIMIT_FSIZE, (RLIM_INFINITY, RLIM_INFINITY))
     cluster.wait(lambda: cluster.node.get("/chat").status == 200, "the app to wake")
