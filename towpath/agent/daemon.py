@@ -22,6 +22,7 @@ from towpath.agent.node import Node
 from towpath.agent.proxy.frozen import killing_if_frozen
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.resources import discover
+from towpath.config.releases import SPEC_VERSION
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
 from towpath.system.errors import DaemonError
@@ -224,4 +225,5 @@ def _facts(setup: ProxySetup, agent_id: str, agent_port: int) -> NodeFacts:
         gpus=resources.gpus,
         cpus=resources.cpus,
         memory=resources.memory,
+        spec_version=SPEC_VERSION,
     )
