@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from towpath.haproxy.admin import Admin
-from towpath.system.files import write_private
+from towpath.haproxy.directory import Directory
 from towpath.wire.proxy import ProxyError
 
 MAX_BYTES = 2**18
@@ -17,17 +17,18 @@ _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----[A-Za-z0-9+/=\s]+-----END \1--
 
 
 class Certificate:
-    def __init__(self, source: Path, directory: Path) -> None:
+    def __init__(self, source: Path, directory: Directory) -> None:
         self.name = f"cert-{hashlib.sha256(os.fsencode(source)).hexdigest()[:12]}.pem"
         self.fault: str | None = None
-        self._source, self._copy = source, directory / self.name
+        self._source, self._copy = source, directory.path / self.name
+        self._directory = directory
         self._seen: bytes | None = None
 
     def prepare(self) -> None:
         """Before a worker starts. An earlier copy will do if the file is bad."""
         self._seen = None
         if pem := self._changed():
-            write_private(self._copy, pem.encode(), durable=False)
+            self._directory.write(self.name, pem.encode())
         if self.fault and not self._copy.exists():
             raise ProxyError(self.fault)
 
@@ -42,7 +43,7 @@ class Certificate:
         if reply.startswith("Transaction"):
             (reply,) = await admin.ask([f"commit ssl cert {self.name}"])
         if "Success!" in reply:
-            write_private(self._copy, pem.encode(), durable=False)
+            self._directory.write(self.name, pem.encode())
         else:
             await admin.ask([f"abort ssl cert {self.name}"])
             self._refuse(" ".join(reply.split())[:200])
@@ -90,5 +91,5 @@ class Certificate:
         )
 
 
-def certificates(sources: Sequence[Path], directory: Path) -> list[Certificate]:
+def certificates(sources: Sequence[Path], directory: Directory) -> list[Certificate]:
     return [Certificate(source, directory) for source in dict.fromkeys(sources)]

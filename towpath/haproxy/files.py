@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from towpath.config.settings import ClusterSettings
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
+from towpath.haproxy.directory import Directory
 from towpath.haproxy.process import ACCESS_LOG, OWN_LOG
 from towpath.haproxy.render import CONFIG, Frame
-from towpath.system.files import write_private
 from towpath.system.logfile import rotate
 from towpath.wire.proxy import ProxyError, ProxySetup
 
@@ -20,12 +20,19 @@ class Files:
     def __init__(self, setup: ProxySetup) -> None:
         self.directory = setup.directory.resolve()
         self._setup = setup
-        self._certificates = certificates(setup.agent.tls_cert, self.directory)
+        self._writer = Directory(self.directory)
+        self._certificates = certificates(setup.agent.tls_cert, self._writer)
         self._frame: tuple[ClusterSettings, Frame] | None = None
 
     @property
     def faults(self) -> list[str]:
-        return [each.fault for each in self._certificates if each.fault]
+        faults = [each.fault for each in self._certificates if each.fault]
+        if self._writer.overflowing:
+            faults.append(
+                f"The disk is full, so some files of {self.directory} are kept in memory; "
+                "free some space there."
+            )
+        return faults
 
     def frame(self, settings: ClusterSettings) -> Frame:
         if not self._frame or (self._frame[0] is not settings and self._frame[0] != settings):
@@ -35,12 +42,16 @@ class Files:
         return self._frame[1]
 
     def write(self, contents: Mapping[str, str]) -> None:
-        """They need not outlast a power cut: every start writes them again."""
         with self.writing():
             for name, text in contents.items():
-                path, data = self.directory / name, text.encode()
-                if not path.exists() or path.read_bytes() != data:
-                    write_private(path, data, durable=False)
+                self._writer.write(name, text.encode())
+
+    def move_to_disk(self) -> None:
+        with self.writing():
+            self._writer.move_to_disk()
+
+    def close(self) -> None:
+        self._writer.close()
 
     async def write_checked(
         self, contents: Mapping[str, str], check: Callable[[str], Awaitable[None]]
@@ -49,7 +60,7 @@ class Files:
         self.write({CANDIDATE if name == CONFIG else name: text for name, text in contents.items()})
         await check(CANDIDATE)
         with self.writing():
-            (self.directory / CANDIDATE).replace(self.directory / CONFIG)
+            self._writer.rename(CANDIDATE, CONFIG)
 
     def prepare_certificates(self) -> None:
         for certificate in self._certificates:

@@ -121,6 +121,8 @@ class HAProxy:
         with self._upkeep.noting("logs"):
             if self._files.rotate_logs(self._options.settings.log_file_size):
                 await self._admin.ask(["rewind log"])
+        with self._upkeep.noting("full disk"):
+            self._files.move_to_disk()
         with self._upkeep.noting("certificates"):
             if not self._outdated and await self._files.renew_certificates(self._admin):
                 await self.reload("certificate")
@@ -174,6 +176,7 @@ class HAProxy:
         if self.pid and self._unsaved and self._trusted and not self._outdated:
             with self._upkeep.noting("files"):
                 self._files.write(render(self._wanted_frame, self._differ.layout))
+        self._files.close()
         self._master.detach()
         if self._doorbell:
             self._doorbell.close()
