@@ -56,13 +56,34 @@ local function decoded(json)
         end))
 end
 
+local MOST_MODEL_MEMBERS, LONGEST_MODEL_MEMBER = 32, 2048
+
+-- Decodes only the values of members named "model", because decoding a whole prompt can take
+-- seconds, in which no other request can run Lua. json_query then picks the top-level member.
+local function with_models_decoded(body)
+    local pieces, copied, searched = {}, 0, 0
+    for _ = 1, MOST_MODEL_MEMBERS do
+        local _, name_end = body:find('"model"', searched + 1, true)
+        if not name_end then break end
+        local rest = body:sub(name_end + 1, name_end + LONGEST_MODEL_MEMBER)
+        -- With its escapes blanked out, a string ends at the next quote.
+        local _, length = rest:gsub([[\.]], "__"):find('^%s*:%s*"[^"]*"')
+        searched = name_end + (length or 0)
+        if length and rest:sub(1, length):find("\\", 1, true) then
+            pieces[#pieces + 1] = body:sub(copied + 1, name_end)
+            pieces[#pieces + 1] = decoded(rest:sub(1, length))
+            copied = searched
+        end
+    end
+    return copied == 0 and body or table.concat(pieces) .. body:sub(copied + 1)
+end
+
 local function model_of(txn)
     local model = txn.f:req_fhdr("serve_multiplexed_model_id") or txn.f:req_fhdr("x-model-id")
     if not model then
         local body = txn.f:req_body()
         if not body or not body:find("^%s*{") then return nil end
-        if body:find("\\", 1, true) then body = decoded(body) end
-        model = txn.c:json_query(body, "$.model")
+        model = txn.c:json_query(with_models_decoded(body), "$.model")
     end
     return type(model) == "string" and model ~= "" and model or nil
 end
