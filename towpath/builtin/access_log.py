@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from towpath.builtin.exchange import LogEntry
+from towpath.builtin.relay import LogEntry
 from towpath.system.logfile import open_log, rotate
 
 

@@ -8,8 +8,9 @@ from aiohttp import web
 
 from towpath.builtin.access_log import AccessLog
 from towpath.builtin.context import Context
-from towpath.builtin.exchange import Exchange, LogEntry, OwnReply
+from towpath.builtin.exchange import Exchange
 from towpath.builtin.headers import REQUEST_ID, request_id
+from towpath.builtin.relay import LogEntry, OwnReply
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
