@@ -23,7 +23,9 @@ class Context:
         self.stopping = False
         self.table = RouteTable()
         self.traffic = Traffic()
-        self.session = _transparent_session()
+        self.session = transparent_session(
+            aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S)
+        )
         self._peer_address = peer_address
         self._changes: dict[str, asyncio.Event] = {}
 
@@ -47,10 +49,10 @@ class Context:
                 await self._changes.setdefault(key, asyncio.Event()).wait()
 
 
-def _transparent_session() -> aiohttp.ClientSession:
+def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
     """A client that adds, remembers, decodes and repeats nothing."""
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S),
+        connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         auto_decompress=False,

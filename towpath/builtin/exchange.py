@@ -6,29 +6,44 @@ from collections import Counter
 
 import aiohttp
 from aiohttp import web
+from multidict import CIMultiDict
 
+from towpath.builtin import headers
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
-from towpath.builtin.routing import choose, stripped_prefix
+from towpath.builtin.routing import choose, serving, stripped_prefix
+from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 RETRY_PAUSE_S = 1.0
 
 
+class Renamed(OwnReply):
+    """No replica knows the model by the name that the gateway sent."""
+
+
 class Exchange:
     """aiohttp cancels `run` when the client goes, so an abandoned request reaches no replica."""
 
     def __init__(
-        self, context: Context, request: web.BaseRequest, key: str, entry: LogEntry
+        self,
+        context: Context,
+        request: web.BaseRequest,
+        key: str,
+        entry: LogEntry,
+        *,
+        from_gateway: bool = False,
     ) -> None:
         self._context = context
         self._request = request
         self._key = key
         self._entry = entry
         self._settings = context.options.settings
-        self._prefix = stripped_prefix(context.table.routes[key].group)
+        self._from_gateway = from_gateway
+        self._model = request.headers.get(MODEL_HEADER) if from_gateway else None
+        self._prefix = "" if from_gateway else stripped_prefix(context.table.routes[key].group)
         self._tried: set[str] = set()
         self._relay = Relay(context, request, entry)
 
@@ -79,8 +94,11 @@ class Exchange:
             if home := context.home_of(route):
                 return Attempt(self._key, home, None, silence_s)
             running = context.traffic.running.get(self._key, Counter())
-            if target := choose(route, self._tried, running, random.random):
+            named = serving(route, self._model) if self._model else route
+            if target := choose(named, self._tried, running, random.random):
                 return Attempt(self._key, route.group.targets[target].address, target, silence_s)
+            if route.group.targets.keys() - route.avoid:
+                raise Renamed(503, "The model has been renamed.")
             group, waiting = route.group, context.traffic.waiting[self._key]
             left_s = (group.hold_s or 0) - self._entry.queue_s
             if left_s <= 0:
@@ -107,12 +125,23 @@ class Exchange:
         context, entry = self._context, self._entry
         entry.target, entry.address = attempt.target, attempt.address
         self._tried.add(attempt.target or attempt.address)
-        outgoing = self._relay.outgoing_headers(self._prefix)
-        if attempt.target is None and context.options.keys:
-            outgoing.update({GROUP_HEADER: self._key, KEY_HEADER: context.options.keys.peer})
+        outgoing = self._outgoing_headers(to_home=attempt.target is None)
         path = self._request.rel_url.raw_path.removeprefix(self._prefix) or "/"
         async with self._relay.send(context.session, attempt, path, outgoing) as reply:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
             return await self._relay.pass_back(reply, attempt)
+
+    def _outgoing_headers(self, *, to_home: bool) -> CIMultiDict[str]:
+        received, keys = self._request.headers, self._context.options.keys
+        if self._from_gateway:  # Its forwarded headers were set on its way to the gateway.
+            outgoing = headers.passed_on(received)
+        else:
+            outgoing = self._relay.outgoing_headers(self._prefix)
+        if to_home and keys:
+            outgoing.update({GROUP_HEADER: self._key, KEY_HEADER: keys.peer})
+            for name in (MODEL_HEADER, AFFINITY_HEADER) if self._from_gateway else ():
+                if name in received:
+                    outgoing[name] = received[name]
+        return outgoing

@@ -51,12 +51,7 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 def for_replica(
     received: CIMultiDictProxy[str], *, client_ip: str, trusted: bool, request_id: str, prefix: str
 ) -> CIMultiDict[str]:
-    # aiohttp's client keeps only one of two headers whose names differ in case.
-    lowered = ((name.lower(), value) for name, value in end_to_end(received).items())
-    dropped = _INTERNAL if trusted else _INTERNAL + _FORWARDED
-    headers = CIMultiDict((name, value) for name, value in lowered if not name.startswith(dropped))
-    headers.popall("expect", None)  # The proxy answers it.
-
+    headers = passed_on(received, _INTERNAL if trusted else _INTERNAL + _FORWARDED)
     headers[REQUEST_ID] = request_id
     headers["x-forwarded-for"] = ", ".join([*headers.getall("x-forwarded-for", ()), client_ip])
     headers.setdefault("x-forwarded-proto", "http")
@@ -64,6 +59,17 @@ def for_replica(
         headers.setdefault("x-forwarded-host", received["host"])
     if prefix:
         headers["x-forwarded-prefix"] = headers.get("x-forwarded-prefix", "").rstrip("/") + prefix
+    return headers
+
+
+def passed_on(
+    received: CIMultiDictProxy[str], dropped: tuple[str, ...] = _INTERNAL
+) -> CIMultiDict[str]:
+    """A request's headers for the next hop, less those whose names start with one of `dropped`."""
+    # aiohttp's client keeps only one of two headers whose names differ in case.
+    lowered = ((name.lower(), value) for name, value in end_to_end(received).items())
+    headers = CIMultiDict((name, value) for name, value in lowered if not name.startswith(dropped))
+    headers.popall("expect", None)  # The proxy answers it.
     if wants_websocket(received):
         headers.update(connection="upgrade", upgrade="websocket")
     return headers

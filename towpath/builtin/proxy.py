@@ -54,13 +54,15 @@ class BuiltinProxy:
             Context(options, join_address(*self._peer), self._setup.notify), self._access_log
         )
         context = server.context
-        context.options = options
+        context.options, context.table.endpoint_route = options, options.settings.gateway_route
         if changed is None or self._server is None:
             changed = {*routes, *context.table.routes}
         for key in changed:
             context.set_route(key, routes.get(key))
         if self._server is None:
             await self._start(server)
+        if context.table.has_models:
+            await self._link_gateway(server)
 
     async def sample(self) -> Sample:
         if self._server is None:
@@ -104,6 +106,15 @@ class BuiltinProxy:
                 await server.close(kill=True)
                 raise self._cannot_listen(address, error) from error
         self._server = server
+
+    async def _link_gateway(self, server: Server) -> None:
+        try:
+            await server.link_gateway(self._setup.directory)
+        except OSError as error:
+            raise ProxyError(
+                f"Cannot make the gateway's socket in {self._setup.directory} ({error.strerror}); "
+                "free space there, or fix its permissions."
+            ) from error
 
     def _cannot_listen(self, address: tuple[str, int], error: OSError) -> ProxyError:
         flag = "--http-port" if address is self._public else "--peer-port"

@@ -23,6 +23,9 @@ class OwnReply(Exception):
         super().__init__(text)
         self.status = status
 
+    def response(self) -> web.Response:
+        return web.Response(status=self.status, text=f"{self}\n")
+
 
 @dataclass
 class LogEntry:

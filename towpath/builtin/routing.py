@@ -1,9 +1,14 @@
 """Which app a request belongs to, and which of its targets should get it."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
+from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
 from towpath.wire.proxy import Route
 from towpath.wire.targets import TargetGroup
+
+ENDPOINT = "endpoint"
+"""What `RouteTable.match` gives for the one endpoint. No group has this key."""
 
 
 class RouteTable:
@@ -13,8 +18,15 @@ class RouteTable:
         self.routes: dict[str, Route] = {}
         self._keys: dict[tuple[str, str], str] = {}
         self._depth = 0
+        self.endpoint_route = API_PREFIX
+        self._with_models: set[str] = set()
+
+    @property
+    def has_models(self) -> bool:
+        return bool(self._with_models)
 
     def set(self, key: str, route: Route | None) -> None:
+        self._with_models.discard(key)
         if old := self.routes.pop(key, None):
             for claim in _claims(old.group):
                 # Another app may have taken over this host and prefix in the same change.
@@ -24,32 +36,56 @@ class RouteTable:
             self.routes[key] = route
             self._keys.update(dict.fromkeys(_claims(route.group), key))
             self._depth = max(self._depth, route.group.route_prefix.count("/"))
+            if route.group.models:
+                self._with_models.add(key)
 
     def match(self, host_header: str, path: str) -> str | None:
         """The longest whole-segment prefix wins, and any route for the host beats the others."""
         if not path.startswith("/") or path.startswith("/-/"):
             return None
-        segments = path.split("/", self._depth + 1)[: self._depth + 1]
+        depth = max(self._depth, self.endpoint_route.count("/"))
+        segments = path.split("/", depth + 1)[: depth + 1]
         for host in (host_header.partition(":")[0].lower().removesuffix("."), ""):
             for length in range(len(segments), 0, -1):
-                if key := self._keys.get((host, "/".join(segments[:length]))):
+                prefix = "/".join(segments[:length])
+                if key := self._keys.get((host, prefix)):
                     return key
+                if self._with_models and not host and prefix == self.endpoint_route.rstrip("/"):
+                    return ENDPOINT
         return None
 
     def listing(self) -> dict[str, str]:
-        return {
+        endpoint = {self.endpoint_route: LISTED_AS} if self._with_models else {}
+        return endpoint | {
             host + (prefix or "/"): self.routes[key].group.app_name
             for (host, prefix), key in sorted(self._keys.items())
         }
 
 
 def _claims(group: TargetGroup) -> list[tuple[str, str]]:
+    if group.endpoint_only:
+        return []
     return [(host, group.route_prefix.rstrip("/")) for host in group.hosts or [""]]
 
 
 def stripped_prefix(group: TargetGroup) -> str:
     """The prefix that is removed from each path, or an empty string."""
     return group.route_prefix.rstrip("/") if group.strip_prefix else ""
+
+
+def serving(route: Route, model: str) -> Route:
+    """The route with only the targets that know their model by the name that has this digest."""
+    group = route.group
+    names = {target.served_model for target in group.targets.values()}
+    known = {
+        name
+        for name in names
+        if model in map(model_digest, (group.models or ()) if name is None else [name])
+    }
+    if known == names:
+        return route
+    targets = {id_: each for id_, each in group.targets.items() if each.served_model in known}
+    return replace(route, group=group.model_copy(update={"targets": targets}))
 
 
 def choose(

@@ -1,22 +1,29 @@
-"""The two listeners of a running proxy, and the pages that it answers itself."""
+"""The listeners of a running proxy, and the pages that it answers itself."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
 from towpath.builtin.access_log import AccessLog
 from towpath.builtin.context import Context
-from towpath.builtin.exchange import Exchange
+from towpath.builtin.endpoint import GatewayError, GatewayLink
+from towpath.builtin.exchange import Exchange, Renamed
 from towpath.builtin.headers import REQUEST_ID, request_id
 from towpath.builtin.relay import LogEntry, OwnReply
+from towpath.builtin.routing import ENDPOINT
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
+from towpath.wire.endpoint import ERROR_HEADER, RENAMED
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"
 STOP_GRACE_S = 2.0
+UNKNOWN_GROUP_S = 2.0
+"""The gateway may learn of a new app a moment before the proxy, so its request waits this long."""
 
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -26,24 +33,42 @@ class Server:
         self.context = context
         self._access_log = access_log
         self._listeners: list[tuple[asyncio.Server, web.Server]] = []
+        self._gateway: GatewayLink | None = None
 
     async def listen(self, ip: str, port: int, handler: _Handler) -> None:
-        loop, server = asyncio.get_running_loop(), web.Server(handler, handler_cancellation=True)
-
-        def connect() -> web.RequestHandler:
-            return web.RequestHandler(
-                server,
-                loop=loop,
-                keepalive_timeout=self.context.options.settings.keep_alive_timeout,
-                logger=server_logger,
-                access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
-                auto_decompress=False,
-                max_line_size=MAX_HEADER_BYTES,
-                max_field_size=MAX_HEADER_BYTES,
-            )
-
-        listener = await loop.create_server(connect, ip, port, backlog=BACKLOG)
+        server, loop = web.Server(handler, handler_cancellation=True), asyncio.get_running_loop()
+        listener = await loop.create_server(
+            partial(self._connect, server), ip, port, backlog=BACKLOG
+        )
         self._listeners.append((listener, server))
+
+    async def link_gateway(self, directory: Path) -> None:
+        """Open the way to the gateway and back, unless it is open."""
+        if self._gateway:
+            return
+        link = GatewayLink(directory)
+        server = web.Server(self._from_gateway, handler_cancellation=True)
+        try:
+            listener = await asyncio.get_running_loop().create_unix_server(
+                partial(self._connect, server), sock=link.bind_return_socket(), backlog=BACKLOG
+            )
+        except OSError:
+            await link.close()
+            raise
+        self._listeners.append((listener, server))
+        self._gateway = link
+
+    def _connect(self, server: web.Server) -> web.RequestHandler:
+        return web.RequestHandler(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=self.context.options.settings.keep_alive_timeout,
+            logger=server_logger,
+            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
 
     async def close(self, *, kill: bool) -> None:
         self.context.stopping = True
@@ -60,6 +85,8 @@ class Server:
             server.pre_shutdown()
             await server.shutdown(STOP_GRACE_S)
         await self.context.session.close()
+        if self._gateway:
+            await self._gateway.close()
 
     async def public(self, request: web.BaseRequest) -> web.StreamResponse:
         entry = LogEntry(request_id(request.headers), time.monotonic())
@@ -69,10 +96,28 @@ class Server:
         try:
             return await self._route(request, path, entry)
         except OwnReply as own_reply:
-            return self._own(web.Response(status=own_reply.status, text=f"{own_reply}\n"), entry)
+            return self._own(own_reply.response(), entry)
         finally:
-            if self.context.options.settings.access_log:
-                self._access_log.write(request, entry)
+            self._log(request, entry)
+
+    async def _from_gateway(self, request: web.BaseRequest) -> web.StreamResponse:
+        entry = LogEntry(request_id(request.headers), time.monotonic())
+        key = request.headers.get(GROUP_HEADER, "")
+        entry.app = key.partition("/")[0]
+        try:
+            if key not in self.context.table.routes:
+                await self.context.route_changed(key, UNKNOWN_GROUP_S)
+            return await Exchange(self.context, request, key, entry, from_gateway=True).run()
+        except OwnReply as own_reply:
+            response = self._own(own_reply.response(), entry)
+            response.headers[ERROR_HEADER] = RENAMED if isinstance(own_reply, Renamed) else "proxy"
+            return response
+        finally:
+            self._log(request, entry)
+
+    def _log(self, request: web.BaseRequest, entry: LogEntry) -> None:
+        if self.context.options.settings.access_log:
+            self._access_log.write(request, entry)
 
     async def peer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.rel_url.raw_path == HEALTH_PATH and GROUP_HEADER not in request.headers:
@@ -92,6 +137,10 @@ class Server:
         if path == ROUTES_PATH:
             return self._own(web.json_response(table.listing()), entry)
         key = table.match(request.headers.get("host", ""), path)
+        if key == ENDPOINT:
+            if self._gateway is None:
+                raise GatewayError(503, "This node cannot reach its gateway; see towpath status.")
+            return await self._gateway.forward(self.context, request, entry)
         if key is None:
             raise OwnReply(404, f"No app has this route. {ROUTES_PATH} lists those that exist.")
         entry.app = table.routes[key].group.app_name
