@@ -19,6 +19,9 @@ def check(file: Path, defaults: bool) -> None:
     """Validate FILE offline, and print it as it is understood."""
     app_file, document = read_app_file(file)
     say_json(app_file.model_dump(mode="json", exclude_unset=not defaults))
+    for name, spec in app_file.apps.items():
+        for field, warning in spec.command_warnings():
+            note(f"Warning: {document.place(('apps', name, field))}: {name}: {field} {warning}")
     note(f"{document.name} is valid, with {counted(len(app_file.apps), 'app')}.")
 
 

@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     ByteSize,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -17,6 +15,9 @@ from pydantic import (
 
 from towpath.config.endpoint import ModelName, ModelNames
 from towpath.config.releases import added_fields_in_use, added_in
+from towpath.config.requests import Headers, Requests
+from towpath.config.shell import lost_flags
+from towpath.config.strict import Strict
 from towpath.config.units import (
     CountOrPercent,
     Duration,
@@ -115,17 +116,6 @@ Command = Annotated[
 ]
 
 
-class Strict(BaseModel):
-    """Something that a user wrote, where an unknown field is a mistake."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        defer_build=True,
-        allow_inf_nan=False,
-    )
-
-
 class Autoscaling(Strict):
     min: int = Field(1, ge=0, le=MAX_REPLICAS, description="Fewest replicas; 0 scales to zero.")
     max: int = Field(ge=1, le=MAX_REPLICAS, description="Most replicas.")
@@ -167,6 +157,13 @@ class RunSpec(Strict):
     health: HealthCheck | None = Field(
         None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
     )
+    probe_headers: Headers = added_in(
+        2, {}, description="Headers of the agent's requests to a replica; $NAME is expanded."
+    )
+    warmup: Requests = added_in(2, [], description="Requests that must succeed before traffic.")
+    stop_command: Command | None = added_in(
+        2, None, description="Run in place of SIGTERM, with the command's pid in $PID."
+    )
     gpus: Annotated[float, AfterValidator(_whole_or_fraction)] = Field(
         0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
     )
@@ -175,6 +172,11 @@ class RunSpec(Strict):
     served_model: ModelName | None = added_in(
         2, None, description="What the server calls its model; by default `model` is left as sent."
     )
+
+    def command_warnings(self) -> list[tuple[str, str]]:
+        """The ways in which its commands would lose flags, each with the name of its field."""
+        commands = {name: getattr(self, name) for name in _COMMANDS}
+        return [(name, text) for name, each in commands.items() for text in lost_flags(each or "")]
 
     def later_features(self) -> dict[str, int]:
         """What this spec uses that the first release lacks, with the spec version of each."""
@@ -236,14 +238,18 @@ class AppSpec(RunSpec):
             raise ValueError("health and info paths need HTTP; add http to protocols")
         if "http" not in self.protocols and self.models:
             raise ValueError("models are served by HTTP; add http to protocols")
+        if "http" not in self.protocols and self.warmup:
+            raise ValueError("warmup requests need HTTP; add http to protocols")
         if "grpc" not in self.protocols and (self.health or "").startswith(GRPC_HEALTH):
             raise ValueError("health: grpc needs gRPC; add grpc to protocols")
         return self
 
     def _check_command(self) -> None:
-        program = self.command[0] if isinstance(self.command, list) and self.command else None
-        if not str(self.command or "").strip() or program == "":
+        if _is_blank(self.command):
             raise ValueError("give a command to run, or the targets of servers that already run")
+        for field in _COMMANDS:
+            if getattr(self, field) is not None and _is_blank(getattr(self, field)):
+                raise ValueError(f"{field} is empty; give a command, or remove the field")
 
     def _check_static(self) -> None:
         for field in _NEED_COMMAND:
@@ -280,7 +286,13 @@ class AppSpec(RunSpec):
         return [host + self.route_prefix(name) for host in self.hosts or [""]]
 
 
+def _is_blank(command: str | list[str] | None) -> bool:
+    return not command or not (command[0] if isinstance(command, list) else command.strip())
+
+
+_COMMANDS = ("command", "stop_command")
 _NEED_COMMAND = (
+    *("probe_headers", "warmup", "stop_command"),
     *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
     *("replicas", "node_labels", "info", "canary"),
 )

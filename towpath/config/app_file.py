@@ -10,7 +10,7 @@ from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
 """Starts of top-level keys that are for YAML anchors and for editors."""
-_MAY_BE_BLANK = ("env", "hosts", "models", "node_labels")
+_MAY_BE_BLANK = ("env", "hosts", "models", "node_labels", "probe_headers", "warmup")
 """Left with no value once their last entry is commented out."""
 
 
@@ -77,13 +77,15 @@ def app_file_schema() -> dict[str, Any]:
     fields = schema["$defs"]["AppSpec"]["properties"]
     # An editor sees numbers and booleans where the reader sees text.
     scalar = {"type": ["string", "number", "boolean", "null"]}
-    for name in ("env", "node_labels"):
+    for name in ("env", "node_labels", "probe_headers"):
         fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
     fields["hosts"]["type"] = fields["models"]["type"] = ["array", "null"]
-    fields["command"] = {
-        "type": ["string", "array", "null"],
-        "items": scalar,
-        "description": fields["command"]["description"],
-    }
+    for name in ("command", "stop_command"):
+        description = fields[name]["description"]
+        fields[name] = {
+            "type": ["string", "array", "null"],
+            "items": scalar,
+            "description": description,
+        }
     schema["patternProperties"] = {"^(x-|\\$schema)": {}}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -25,7 +25,8 @@ def _fields(shape: Any) -> dict[str, Any]:
     is_model = (
         get_origin(shape) is None and isinstance(shape, type) and issubclass(shape, BaseModel)
     )
-    return shape.model_fields if is_model else {}
+    fields = shape.model_fields if is_model else {}
+    return {field.alias or name: field for name, field in fields.items()}
 
 
 def _inside(shape: Any, part: str | int) -> Iterator[Any]:
@@ -48,4 +49,7 @@ def kinds_at(model: type[BaseModel], location: Location) -> set[Any]:
 
 
 def fields_at(model: type[BaseModel], location: Location) -> list[str]:
-    return [name for shape in shapes_at(model, location) for name in _fields(shape)]
+    """The fields that may stand there. A list, as of requests, may be written as its one item."""
+    shapes = shapes_at(model, location)
+    items = [item for shape in shapes if get_origin(shape) is list for item in _inside(shape, 0)]
+    return [name for shape in shapes + items for name in _fields(shape)]

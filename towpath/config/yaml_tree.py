@@ -13,6 +13,7 @@ from ruamel.yaml.reader import ReaderError
 
 from towpath.config.errors import ConfigError, Location
 from towpath.config.limits import MAX_BYTES, check_depth, check_entries, check_values
+from towpath.config.scalars import Unquoted
 from towpath.config.shapes import kinds_at
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -114,7 +115,8 @@ class YamlReader:
         value: object
         if isinstance(event, events.ScalarEvent):
             self._count(1, len(event.value))
-            value = None if self._is_null(event, location) else event.value
+            text = event.value if event.style or event.tag else Unquoted(event.value)
+            value = None if self._is_null(event, location) else text
         else:
             self._count(1, 0)
             check_depth(location)

@@ -46,8 +46,20 @@ class Failure(Wire):
     exit_code: int | None = None
     output: str = ""
     """The end of what it wrote, or why it could not be started, with secrets masked."""
+    error_line: str = ""
+    """The line of its output that best says why. Like `output`, it is only for admins."""
+    remedy: str = ""
     timed_out: bool = False
     """It ran for the whole of `start_timeout` without passing a check."""
+
+
+class FailedCheck(Wire):
+    """The last result of the checks of a replica that is starting or unhealthy."""
+
+    reason: str
+    remedy: str = ""
+    listening: bool = False
+    """The replica listens somewhere, so this is more than the usual wait for its port."""
 
 
 class ReplicaReport(Wire):
@@ -62,6 +74,9 @@ class ReplicaReport(Wire):
     failures: int = 0
     """Runs in a row that ended badly. A minute of health clears it."""
     failure: Failure | None = None
+    """How the last of those runs ended. Older agents keep it after `failures` is cleared."""
+    failed_check: FailedCheck | None = None
+    warming_up: bool = False
     taken_port: int | None = None
     """In phase `port_taken`: the port that a stranger holds."""
     waiting_for: str | None = None

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 
 from towpath.config.app import REPLICA_VARIABLES
+from towpath.config.shell import join_flag_lines
 
-_NAMES = "|".join(REPLICA_VARIABLES)
+_NAMES = "|".join((*REPLICA_VARIABLES, "PID"))  # Only `stop_command` is given PID.
 _REFERENCE = re.compile(rf"\$(?:({_NAMES})\b|\{{({_NAMES})\}})")
 
 # These patterns cover only as much of the shell's grammar as a plain sequence of commands needs.
@@ -22,7 +23,7 @@ _BUILT_IN = re.compile(
 
 def arguments(command: str | list[str], environment: Mapping[str, str]) -> list[str]:
     if isinstance(command, str):
-        return ["/bin/sh", "-c", _with_exec(command)]
+        return ["/bin/sh", "-c", _with_exec(join_flag_lines(command))]
     return [
         _REFERENCE.sub(lambda found: environment.get(found[1] or found[2], found[0]), word)
         for word in command

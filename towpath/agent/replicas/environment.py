@@ -6,11 +6,13 @@ import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
+from string import Template
 
 from dotenv.parser import parse_stream
 
 from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import REPLICA_VARIABLES, RunSpec
+from towpath.config.requests import is_header_value
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.system import systemd
 from towpath.wire.assignment import ReplicaOrder
@@ -62,6 +64,26 @@ def environment(
         # CUDA would number the fastest device first; nvidia-smi goes by the bus.
         variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return variables
+
+
+def probe_headers(run: RunSpec, variables: Mapping[str, str]) -> dict[str, str]:
+    """The app's `probe_headers`, with the replica's variables put in."""
+    headers = {}
+    for name, template in run.probe_headers.items():
+        try:
+            headers[name] = Template(template).substitute(variables).strip()
+        except KeyError as error:
+            raise CannotStart(
+                "lacks a variable that probe_headers needs",
+                f"The header {name} uses ${error.args[0]}, which is not set on this node; "
+                "set it in env or env_file, or write $$ for a dollar sign.",
+            ) from None
+        if not is_header_value(headers[name]):
+            raise CannotStart(
+                "cannot use its probe_headers",
+                f"The header {name} is not one line of ASCII text; correct its variables.",
+            )
+    return headers
 
 
 def read_env_file(run: RunSpec) -> dict[str, str]:

@@ -11,4 +11,4 @@ class CannotStart(Exception):
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(detail)
-        self.failure = Failure(cause=cause, output=detail)
+        self.failure = Failure(cause=cause, output=detail, error_line=detail)

@@ -26,16 +26,18 @@ class Health:
     """How many checks in a row have failed."""
     reason: str = ""
     """Why the last failed check failed."""
+    remedy: str = ""
     listening: bool = False
 
     def passed_check(self, now_s: float) -> None:
         if self.phase != "healthy" or self.failed:
             self.phase, self.since_s, self.failed = "healthy", now_s, 0
 
-    def failed_check(self, now_s: float, reason: str, listening: bool) -> None:
+    def failed_check(self, now_s: float, reason: str, listening: bool, remedy: str = "") -> None:
         if self.phase == "healthy" and not self.failed:
             self.since_s = now_s
-        self.failed, self.reason, self.listening = self.failed + 1, reason, listening
+        self.failed += 1
+        self.reason, self.remedy, self.listening = reason, remedy, listening
         if self.phase == "healthy" and self.failed >= FAILED_CHECKS:
             self.phase = "unhealthy"
 
@@ -49,7 +51,10 @@ class Health:
             return Failure(cause=f"was not ready in {limit} ({self.reason})", timed_out=True)
         if self.phase == "unhealthy" and now_s - self.since_s >= order.unhealthy_after_s:
             limit = format_duration(order.unhealthy_after_s)
-            return Failure(cause=f"failed its checks for {limit} ({self.reason})")
+            # A server that listens may only have been too busy with requests to pass.
+            busy = "if it was busy with requests, raise unhealthy_after" if self.listening else ""
+            cause = f"failed its checks for {limit} ({self.reason})"
+            return Failure(cause=cause, remedy="; ".join(filter(None, (self.remedy, busy))))
         return None
 
     def pause_s(self, now_s: float, interval_s: float) -> float:

@@ -24,6 +24,13 @@ class _Model(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     id: str
+    status: JsonValue = None
+
+    @property
+    def loaded(self) -> bool:
+        """llama-server's router lists every model that it could load, each with a status."""
+        value = self.status.get("value") if isinstance(self.status, dict) else self.status
+        return value not in ("unloaded", "loading", "failed", "downloading")
 
 
 class _Reply(BaseModel):
@@ -49,7 +56,7 @@ def parse_info(body: bytes, mask: Mask) -> ReplicaInfo:
         raise BadInfo("the reply has none of model_ids, data, stats and metadata; add one")
     ids = reply.model_ids
     if ids is None and reply.data is not None:
-        ids = [model.id for model in reply.data]
+        ids = [model.id for model in reply.data if model.loaded]
     return ReplicaInfo(
         model_ids=None if ids is None else _model_ids(ids),
         stats=_object("stats", reply.stats, mask),

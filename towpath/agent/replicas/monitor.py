@@ -1,68 +1,167 @@
-"""Checking one run for as long as it lasts, and polling its `info` path."""
+"""Watches one run for as long as it lasts: checks it, warms it up and polls its `info` path."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from towpath.agent.replicas.client import ReplicaClient, refusal
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.health import Health
-from towpath.agent.replicas.info import BadInfo, parse_info
+from towpath.agent.replicas.info import MAX_REPLY_BYTES, BadInfo, parse_info
+from towpath.agent.replicas.listeners import listener_remedy, listening_addresses
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.wire.assignment import ReplicaOrder
+from towpath.config.units import format_duration
+from towpath.wire.report import FailedCheck, Failure
+
+EXPLAIN_INTERVAL_S = 1.0
+WARMUP_RETRY_S = 1.0
+INFO_PATIENCE_S = 60.0
+"""How long a poll of `info` stays open. New ones would only pile up in a busy server's backlog."""
 
 
 class Monitor:
-    """Keeps its findings in `health`, `info` and `info_error`, for the replica to report."""
+    """Keeps its findings in its public attributes, and calls `found` when they may be new."""
 
-    def __init__(self, context: NodeContext, saved: SavedReplica, mask: Mask) -> None:
-        self._context, self._saved, self._mask = context, saved, mask
+    def __init__(
+        self,
+        context: NodeContext,
+        saved: SavedReplica,
+        mask: Mask,
+        headers: Mapping[str, str],
+        found: Callable[[], None],
+    ) -> None:
+        self._context, self._saved, self._mask, self._found = context, saved, mask, found
+        self.client = ReplicaClient(context.probes, saved, headers)
         self.health = (
             Health(saved.phase, time.monotonic())
             if saved.phase in ("healthy", "unhealthy")
             else Health("starting", saved.started_s)
         )
+        self.failed_check: FailedCheck | None = None
+        self.warming_up = False
         self.info = saved.info
         self.info_error: str | None = None
         self._info_path = saved.order.info
+        self._warmups_left = list(saved.order.run.warmup if saved.phase == "starting" else ())
+
+    async def watch(self, may_restart: Callable[[], bool]) -> Failure:
+        """Return once the run should be restarted, with the reason."""
+        async with asyncio.TaskGroup() as group:
+            others = [group.create_task(self._poll_info()), group.create_task(self._explain())]
+            failure = await self._check_until_failed(may_restart)
+            for task in others:
+                task.cancel()
+        if not failure.remedy and self.failed_check:
+            return failure.model_copy(update={"remedy": self.failed_check.remedy})
+        return failure
+
+    async def _check_until_failed(self, may_restart: Callable[[], bool]) -> Failure:
+        while True:
+            await self.check()
+            if self.health.phase != "starting":
+                self._found()
+            now_s = time.monotonic()
+            if may_restart() and (failure := self.health.restart_reason(now_s, self._saved.order)):
+                return failure
+            pause_s = self.health.pause_s(now_s, self._context.settings.health_interval)
+            await asyncio.sleep(WARMUP_RETRY_S if self.warming_up else pause_s)
 
     async def check(self) -> None:
-        order, process = self._saved.order, self._saved.process
+        """Check once. The first pass of a run includes its warmup, and so may take long."""
+        process, timeout_s = self._saved.process, self._context.settings.health_timeout
         try:
             # The kernel goes on accepting connections for a stopped process.
             if process and process.frozen:
-                raise ProbeFailed("its process is frozen")
-            await self._context.probes.check(order, self._context.settings.health_timeout)
-        except ProbeFailed as failure:
-            self.health.failed_check(time.monotonic(), failure.reason, failure.listening)
+                raise ProbeFailed("its process is frozen", listening=False)
+            await self.client.check(timeout_s)
+            await self._warm_up()
+        except ProbeFailed as error:
+            self.health.failed_check(time.monotonic(), error.reason, error.listening, error.remedy)
+            if self.health.phase == "unhealthy":
+                self.failed_check = self._last_result()
             return
         if self.health.phase == "starting":
-            await self._ask_info(order)  # A replica is never published without its models.
+            await self._ask_info(timeout_s)  # A replica is never published without its models.
         self.health.passed_check(time.monotonic())
+        self.failed_check = None
 
-    async def poll_info(self, found: Callable[[], None]) -> None:
+    async def _warm_up(self) -> None:
+        """Send the `warmup` requests that have not yet succeeded, within `start_timeout`."""
+        order = self._saved.order
+        if self._warmups_left and not self.warming_up:
+            self.warming_up, self.health.reason = True, ""  # The earlier failed checks are over.
+        while self._warmups_left:
+            left_s = self._saved.started_s + order.start_timeout_s - time.monotonic()
+            number = len(order.run.warmup) - len(self._warmups_left) + 1
+            try:
+                await self.client.perform(self._warmups_left[0], max(round(left_s, 1), 0) + 0.1)
+            except ProbeFailed as error:
+                reason = f"warmup request {number}: {error.reason}"
+                raise ProbeFailed(reason, error.remedy, error.listening) from None
+            del self._warmups_left[0]
+        self.warming_up = False
+
+    def _last_result(self) -> FailedCheck | None:
+        health = self.health
+        if not health.reason:
+            return None
+        return FailedCheck(reason=health.reason, remedy=health.remedy, listening=health.listening)
+
+    async def _explain(self) -> None:
+        """While the run starts, report once a second why it is not ready.
+
+        Checks come far more often, and a quick start is over before it has anything to explain.
+        """
+        await asyncio.sleep(EXPLAIN_INTERVAL_S / 2)
+        while self.health.phase == "starting":
+            result = self._last_result()
+            if result and not result.listening and (remedy := await self._other_listeners()):
+                result = FailedCheck(reason=result.reason, remedy=remedy, listening=True)
+            if self.health.phase == "starting":
+                self.failed_check = result
+                self._found()
+            # All replicas wake at the same moments, so that they share one process listing.
+            await asyncio.sleep(EXPLAIN_INTERVAL_S - time.monotonic() % EXPLAIN_INTERVAL_S)
+
+    async def _other_listeners(self) -> str:
+        saved = self._saved
+        members = saved.tree.members(await self._context.lister.snapshot(), saved.process)
+        found = await asyncio.to_thread(listening_addresses, [each.pid for each in members])
+        return listener_remedy(found, self._context.address, saved.order.ports.values())
+
+    async def _poll_info(self) -> None:
+        loop = asyncio.get_running_loop()
         while True:
             await asyncio.sleep(self._context.settings.info_interval)
-            if self.health.phase == "healthy":
-                await self._ask_info(self._saved.order)
-                found()
+            if self.health.phase != "healthy":
+                continue
+            timeout_s = self._context.settings.health_timeout
+            late = loop.call_later(timeout_s, self._info_is_late, timeout_s)
+            try:
+                await self._ask_info(max(timeout_s, INFO_PATIENCE_S))
+            finally:
+                late.cancel()
+            self._found()
 
-    async def _ask_info(self, order: ReplicaOrder) -> None:
+    def _info_is_late(self, timeout_s: float) -> None:
+        self.info_error = f"no answer in {format_duration(timeout_s)}"
+        self._found()
+
+    async def _ask_info(self, timeout_s: float) -> None:
+        order = self._saved.order
         if order.info != self._info_path:
             self._info_path, self.info, self.info_error = order.info, None, None
         if order.info is None or "http" not in order.ports:
             return
-        timeout_s = self._context.settings.health_timeout
         try:
-            status, body = await self._context.probes.get(
-                order.ports["http"], order.info, timeout_s
-            )
-            if status != 200:
-                raise BadInfo(f"the reply is HTTP {status}; check the info path")
-            info = parse_info(body, self._mask)
+            reply = await self.client.get(order.info, timeout_s, limit=MAX_REPLY_BYTES)
+            if reply.status != 200:
+                raise BadInfo(f"the reply is {refusal(reply.status, 'info')}")
+            info = parse_info(reply.body, self._mask)
         except (ProbeFailed, BadInfo) as error:
-            self.info_error = error.reason if isinstance(error, ProbeFailed) else str(error)
+            self.info_error = str(error)
             return
         if self.info and self.info.metadata is not None:
             info = info.model_copy(update={"metadata": self.info.metadata})

@@ -1,25 +1,37 @@
-"""The requests that the agent sends to its own replicas."""
+"""The ways in which the agent reaches its own replicas: TCP, HTTP and gRPC."""
 
 import asyncio
+import errno
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import aiohttp
 from yarl import URL
 
-from towpath.agent.replicas.info import MAX_REPLY_BYTES
-from towpath.config.app import GRPC_HEALTH
-from towpath.config.units import join_address
+from towpath.config.requests import Request
+from towpath.config.units import format_duration, join_address
 from towpath.system.http import MAX_HEADER_BYTES
-from towpath.wire.assignment import ReplicaOrder
+from towpath.system.network import try_bind
 
 
 @dataclass
 class ProbeFailed(Exception):
     reason: str
-    """Any reader may see this, so it quotes nothing from the spec or from the reply."""
+    """Clients of the app may see this, so it quotes nothing from the spec or from the reply."""
+    remedy: str = ""
     listening: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}" if self.remedy else self.reason
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    content_type: str
+    body: bytes
 
 
 class Probes:
@@ -31,20 +43,15 @@ class Probes:
         if self._session:
             await self._session.close()
 
-    async def check(self, order: ReplicaOrder, timeout_s: float) -> None:
-        """Every port must accept, and the app's own check, if it has one, must pass."""
-        health = order.run.health or ""
-        for port in order.ports.values():
-            await self._connect(port, timeout_s)
-        if health.startswith("/"):
-            status, _ = await self.get(order.ports["http"], health, timeout_s)
-            if not 200 <= status < 400:
-                raise ProbeFailed(f"HTTP {status}")
-        elif health:
-            service = health.removeprefix(GRPC_HEALTH).removeprefix(":")
-            await _ask_grpc(join_address(self._address, order.ports["grpc"]), service, timeout_s)
+    def is_bound(self, port: int) -> bool:
+        """Whether some socket has this port. The kernel answers, so the server notices nothing."""
+        try:
+            try_bind(self._address, port)
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+        return False
 
-    async def _connect(self, port: int, timeout_s: float) -> None:
+    async def connect(self, port: int, timeout_s: float) -> None:
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         with socket.socket(family) as probe:
             probe.setblocking(False)
@@ -52,11 +59,17 @@ class Probes:
                 async with asyncio.timeout(timeout_s):
                     await asyncio.get_running_loop().sock_connect(probe, (self._address, port))
             except OSError as error:
-                reason = os.strerror(error.errno).lower() if error.errno else "no answer"
-                raise ProbeFailed(f"{reason} on port {port}", listening=False) from None
+                raise _no_connection(error, port) from None
 
-    async def get(self, port: int, path: str, timeout_s: float) -> tuple[int, bytes]:
-        """The status and the body, which is cut one byte past `MAX_REPLY_BYTES`."""
+    async def http(
+        self,
+        port: int,
+        request: Request,
+        headers: Mapping[str, str],
+        timeout_s: float,
+        limit: int | None,
+    ) -> Reply:
+        """Read up to one byte past `limit`. With no limit, read the body to its end and drop it."""
         # A connection that stayed open would occupy a server that takes one at a time.
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -66,38 +79,67 @@ class Probes:
             auto_decompress=False,
             max_field_size=MAX_HEADER_BYTES,
         )
-        url = URL(f"http://{join_address(self._address, port)}{path}", encoded=True)
+        url = URL(f"http://{join_address(self._address, port)}{request.path}", encoded=True)
         try:
             async with (
                 asyncio.timeout(timeout_s),
-                self._session.get(url, allow_redirects=False) as response,
+                self._session.request(
+                    request.method, url, json=request.body, headers=headers, allow_redirects=False
+                ) as response,
             ):
                 body = bytearray()
-                while chunk := await response.content.read(MAX_REPLY_BYTES + 1 - len(body)):
-                    body += chunk
-                return response.status, bytes(body)
+                async for chunk in response.content.iter_any():
+                    if limit is not None:
+                        body += chunk[: limit + 1 - len(body)]
+                        if len(body) > limit:
+                            break
+                return Reply(response.status, response.headers.get("Content-Type", ""), bytes(body))
         except TimeoutError:
-            raise ProbeFailed(f"no answer in {timeout_s:g}s") from None
+            raise ProbeFailed(f"no answer in {format_duration(timeout_s)}") from None
+        except aiohttp.ClientConnectorError as error:
+            raise _no_connection(error.os_error, port) from None
         except aiohttp.ClientError:
             raise ProbeFailed("no valid HTTP reply") from None
 
+    async def grpc_health(
+        self, port: int, service: str, headers: Mapping[str, str], timeout_s: float
+    ) -> None:
+        """`headers` have lower-case names. The one named `host` becomes the call's authority."""
+        import grpc
+        from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-async def _ask_grpc(target: str, service: str, timeout_s: float) -> None:
-    import grpc
-    from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+        # Each check gets its own channel and pool, as gRPC backs off after a refused connection.
+        options: list[tuple[str, int | str]]
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        metadata = dict(headers)
+        if authority := metadata.pop("host", None):
+            options.append(("grpc.default_authority", authority))
+        async with grpc.aio.insecure_channel(join_address(self._address, port), options) as channel:
+            check: grpc.aio.UnaryUnaryMultiCallable[HealthCheckRequest, HealthCheckResponse | None]
+            check = channel.unary_unary(
+                "/grpc.health.v1.Health/Check",
+                HealthCheckRequest.SerializeToString,
+                HealthCheckResponse.FromString,
+            )
+            request = HealthCheckRequest(service=service)
+            try:
+                reply = await check(request, timeout=timeout_s, metadata=tuple(metadata.items()))
+            except grpc.aio.AioRpcError as error:
+                name = error.code().name
+                raise ProbeFailed(f"gRPC status {name}", _GRPC_REMEDIES.get(name, "")) from None
+        if reply is None or reply.status != HealthCheckResponse.SERVING:
+            raise ProbeFailed("gRPC health is not SERVING")
 
-    # Each check gets its own channel and pool, because gRPC backs off after a refused connection.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    async with grpc.aio.insecure_channel(target, options) as channel:
-        check: grpc.aio.UnaryUnaryMultiCallable[HealthCheckRequest, HealthCheckResponse | None]
-        check = channel.unary_unary(
-            "/grpc.health.v1.Health/Check",
-            HealthCheckRequest.SerializeToString,
-            HealthCheckResponse.FromString,
-        )
-        try:
-            reply = await check(HealthCheckRequest(service=service), timeout=timeout_s)
-        except grpc.aio.AioRpcError as error:
-            raise ProbeFailed(f"gRPC status {error.code().name}") from None
-    if reply is None or reply.status != HealthCheckResponse.SERVING:
-        raise ProbeFailed("gRPC health is not SERVING")
+
+KEY_REMEDY = "give the server's key in probe_headers"
+_GRPC_REMEDIES = {
+    "UNAUTHENTICATED": KEY_REMEDY,
+    "PERMISSION_DENIED": KEY_REMEDY,
+    "UNIMPLEMENTED": "add the standard health service to the server, or remove health",
+    "NOT_FOUND": "check the service's name in health",
+}
+
+
+def _no_connection(error: OSError, port: int) -> ProbeFailed:
+    reason = os.strerror(error.errno).lower() if error.errno else "no answer"
+    return ProbeFailed(f"{reason} on port {port}", listening=False)

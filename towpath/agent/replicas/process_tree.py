@@ -70,8 +70,17 @@ class ProcessTree:
         )
         return min(leaders, key=lambda entry: _start_order(entry.process), default=None)
 
-    async def end(self, lister: ProcessLister, leader: ProcessId | None, grace_s: float) -> None:
-        """SIGTERM, then SIGKILL after `grace_s`. Returns once no member is left."""
+    async def end(
+        self,
+        lister: ProcessLister,
+        leader: ProcessId | None,
+        grace_s: float,
+        *,
+        terminate: bool = True,
+    ) -> None:
+        """Send SIGTERM if `terminate`, and SIGKILL after `grace_s`. Return once all have exited."""
+        # A stopped process acts on SIGTERM only once it continues.
+        first_signals = (signal.SIGTERM, signal.SIGCONT) if terminate else ()
         loop = asyncio.get_running_loop()
         deadline = loop.time() + grace_s
         known: set[ProcessId] = set()
@@ -82,8 +91,7 @@ class ProcessTree:
             if not known:
                 return
             if (left_s := deadline - loop.time()) > 0:
-                # A stopped process acts on SIGTERM only once it continues.
-                await _signal(known, (signal.SIGTERM, signal.SIGCONT), left_s)
+                await _signal(known, first_signals, left_s)
             else:
                 await _signal(known, (signal.SIGKILL,), 1)
 

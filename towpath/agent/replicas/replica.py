@@ -1,35 +1,34 @@
 """The life of one replica: its command is started, checked and restarted until it must stop."""
 
 import asyncio
-import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import structlog
 
+from towpath.agent.replicas.client import ReplicaClient
 from towpath.agent.replicas.context import NodeContext
-from towpath.agent.replicas.environment import environment, read_env_file
+from towpath.agent.replicas.environment import environment, probe_headers, read_env_file
+from towpath.agent.replicas.error_line import with_output
 from towpath.agent.replicas.errors import CannotStart
 from towpath.agent.replicas.health import restart_delay_s
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.monitor import Monitor
+from towpath.agent.replicas.ports import taken_port
 from towpath.agent.replicas.process_list import MARKER, variables_of
 from towpath.agent.replicas.run import Run
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.system.network import try_bind
+from towpath.agent.replicas.stopping import end_run
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
 Goal = Literal["unknown", "run", "drain", "stop"]
 """What the assignment wants of a replica. It is `unknown` from adoption to the first assignment."""
 
-LEFTOVER_GRACE_S = 1
 PORT_RETRY_S = 1
-LAST_LINES = 20
-LAST_BYTES = 2000
 
 
 class Replica:
@@ -44,6 +43,10 @@ class Replica:
         self._monitor: Monitor | None = None
         self._taken_port: int | None = None
         self.report = self._describe()
+
+    @property
+    def client(self) -> ReplicaClient | None:
+        return self._monitor.client if self._monitor else None
 
     def set_goal(self, goal: Goal, order: ReplicaOrder | None = None) -> None:
         """Tell the replica what the assignment wants. Once the goal is `stop`, it stays so."""
@@ -67,24 +70,39 @@ class Replica:
                 process = saved.process = leader.process
                 saved.phase, saved.marker, saved.info = "starting", leader.marker, None
                 saved.started_s = time.monotonic()
+        # The env_file may have changed since the start, so the process's own values win. The file
+        # is read as well, because a process that sets its title overwrites them.
         started_with = variables_of(process.pid) if process else {}
-        secrets = [started_with.get(name, "") for name in saved.secret_names]
+        in_use = {name: started_with[name] for name in saved.secret_names if name in started_with}
+        from_file: dict[str, str] = {}
         with suppress(CannotStart):
-            secrets += read_env_file(saved.order.run).values()
-        self._output.mask = Mask(secrets)
-        self._run = Run(process)
+            from_file = read_env_file(saved.order.run)
+        self._output.mask = Mask([*in_use.values(), *from_file.values()])
+        variables = self._variables(from_file | in_use)
+        self._run = Run(process, variables | {MARKER: saved.marker or saved.tree.new_marker()})
         if saved.phase == "stopping":
             self._goal = "stop"
         elif process:
             self._log.info("replica adopted", pid=process.pid)
-            self._monitor = Monitor(self._context, saved, self._output.mask)
-            if saved.phase != "healthy":
+            headers = {}
+            with suppress(CannotStart):
+                headers = probe_headers(saved.order.run, variables)
+            self._monitor = self._new_monitor(headers)
+            # A warmup could take minutes, and the agent's own start waits for this check.
+            if saved.phase != "healthy" and not saved.order.run.warmup:
                 await self._monitor.check()
             saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
         else:
             # It is no fault of the app's if the machine went down, so no failure is counted.
             saved.phase, saved.process, saved.info = "starting", None, None
         self._publish()
+
+    def _variables(self, from_file: Mapping[str, str]) -> dict[str, str]:
+        node, address = self._context.node, self._context.address
+        return environment(self._path.stem, self._saved.order, node, address, from_file)
+
+    def _new_monitor(self, headers: Mapping[str, str]) -> Monitor:
+        return Monitor(self._context, self._saved, self._output.mask, headers, self._take_findings)
 
     async def supervise(self) -> None:
         """Returns once the replica has stopped. Cancelling it leaves the processes running."""
@@ -101,7 +119,7 @@ class Replica:
         elif self._run and self._monitor:
             await self._supervise_run(self._run, self._monitor)
         elif self._run:
-            await self._end_processes(LEFTOVER_GRACE_S)
+            await self._end_processes()
         elif self._goal == "unknown":
             await self._until(lambda: self._goal != "unknown")
         else:
@@ -121,7 +139,7 @@ class Replica:
     async def _start(self) -> None:
         self._saved.order = self._order
         try:
-            self._taken_port = _taken_port(self._context.address, self._order)
+            self._taken_port = taken_port(self._context.address, self._order)
             if self._taken_port is None:
                 self._spawn()
                 return
@@ -137,21 +155,21 @@ class Replica:
         await self._back_off(PORT_RETRY_S)
 
     def _spawn(self) -> None:
-        saved, order, context = self._saved, self._order, self._context
+        saved, order = self._saved, self._order
         from_file = read_env_file(order.run)
         self._output.mask = Mask(from_file.values())
-        variables = environment(self._path.stem, order, context.node, context.address, from_file)
+        variables = self._variables(from_file)
+        headers = probe_headers(order.run, variables)
         again = saved.marker is not None
         saved.secret_names, saved.output_from = sorted(from_file), self._output.end()
         saved.phase, saved.started_s = "starting", time.monotonic()
         self._save_before_start()
         variables[MARKER] = saved.tree.new_marker()
-        self._run = run = Run.start(order.run, variables, self._output.path)
-        if run.process:
-            saved.tree.mark(run.process.pid)
+        command = order.run.command or ""
+        self._run = run = Run.start(command, order.run, variables, self._output.path, saved.tree)
         saved.process, saved.marker = run.process, variables[MARKER]
         saved.restarts += again
-        self._monitor = Monitor(context, saved, self._output.mask)
+        self._monitor = self._new_monitor(headers)
         self._log.info("replica started", pid=run.process and run.process.pid, **order.ports)
         self._publish()
 
@@ -171,40 +189,26 @@ class Replica:
         """Return when the run has ended, has failed its checks for too long, or must stop."""
         async with asyncio.TaskGroup() as group:
             ended = group.create_task(run.ended())
-            unhealthy = group.create_task(self._check(monitor))
-            polled = group.create_task(monitor.poll_info(lambda: self._take_findings(monitor)))
+            unhealthy = group.create_task(monitor.watch(lambda: self._goal == "run"))
             stop_ordered = group.create_task(self._until(lambda: self._goal == "stop"))
-            tasks = (ended, unhealthy, polled, stop_ordered)
+            tasks = (ended, unhealthy, stop_ordered)
             done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in pending:
                 task.cancel()
         if stop_ordered in done:
             return
-        crashed = ended in done
-        failure = (ended if crashed else unhealthy).result()
-        output = self._output.tail(self._saved.output_from, LAST_LINES, LAST_BYTES)
+        failure = (ended if ended in done else unhealthy).result()
         self._monitor = None
-        self._fail(failure.model_copy(update={"output": output}))
-        grace_s = self._order.stop_timeout_s
-        await self._end_processes(min(grace_s, LEFTOVER_GRACE_S) if crashed else grace_s)
+        self._fail(
+            with_output(failure, self._output, self._saved.output_from, exited=ended in done)
+        )
+        await self._end_processes()
         self._output.note(f"The replica {failure.cause}.")
         await self._back_off(restart_delay_s(self._saved.failures))
 
-    async def _check(self, monitor: Monitor) -> Failure:
-        while True:
-            await monitor.check()
-            if monitor.health.phase != "starting":
-                self._take_findings(monitor)
-            now_s = time.monotonic()
-            if self._goal == "run" and (
-                failure := monitor.health.restart_reason(now_s, self._order)
-            ):
-                return failure
-            await asyncio.sleep(
-                monitor.health.pause_s(now_s, self._context.settings.health_interval)
-            )
-
-    def _take_findings(self, monitor: Monitor) -> None:
+    def _take_findings(self) -> None:
+        if not (monitor := self._monitor):
+            return
         saved, health = self._saved, monitor.health
         if health.phase == "healthy" != saved.phase:
             self._log.info("replica healthy")
@@ -214,7 +218,10 @@ class Replica:
             self._log.warning("replica's info ignored", reason=monitor.info_error)
         saved.phase, saved.info = health.phase, monitor.info
         if health.stable(time.monotonic()):
-            saved.failures = 0
+            saved.failures, saved.failure = 0, None
+        elif health.phase == "healthy" and saved.failure and saved.failure.timed_out:
+            # The replica has now shown that it can start in time.
+            saved.failure = saved.failure.model_copy(update={"timed_out": False})
         self._publish()
 
     def _fail(self, failure: Failure) -> None:
@@ -224,11 +231,15 @@ class Replica:
         self._log.warning("replica failed", cause=failure.cause, failures=saved.failures)
         self._publish()
 
-    async def _end_processes(self, grace_s: float) -> None:
+    async def _end_processes(self) -> None:
         """End every process of the last run."""
         if self._run:
-            await self._saved.tree.end(self._context.lister, self._run.process, grace_s)
-            self._run.reap()
+            spec, tree, timeout_s = (
+                self._saved.order.run,
+                self._saved.tree,
+                self._order.stop_timeout_s,
+            )
+            await end_run(self._run, spec, timeout_s, tree, self._context.lister, self._output)
             self._output.rotate_if_large(self._context.settings.log_file_size)
             await asyncio.to_thread(self._output.scrub)
         self._run = self._monitor = self._saved.process = self._saved.info = None
@@ -238,7 +249,7 @@ class Replica:
         if self._run:
             self._saved.phase = "stopping"
             self._publish()
-            await self._end_processes(self._order.stop_timeout_s)
+            await self._end_processes()
             self._output.note("The replica was stopped.")
         with suppress(OSError):  # The next agent would find no process, and try again.
             self._path.unlink()
@@ -248,7 +259,7 @@ class Replica:
         self._publish()
 
     def _describe(self) -> ReplicaReport:
-        saved = self._saved
+        saved, monitor = self._saved, self._monitor
         return ReplicaReport(
             app=saved.order.app,
             revision=saved.order.revision,
@@ -261,7 +272,9 @@ class Replica:
             failure=saved.failure,
             taken_port=self._taken_port if saved.phase == "port_taken" else None,
             info=saved.info,
-            info_error=self._monitor.info_error if self._monitor else None,
+            info_error=monitor.info_error if monitor else None,
+            failed_check=monitor.failed_check if monitor else None,
+            warming_up=monitor is not None and monitor.warming_up,
         )
 
     def _publish(self) -> None:
@@ -280,20 +293,6 @@ class Replica:
 
 
 def _worth_saving(report: ReplicaReport) -> object:
-    """The report without its stats, which change too often to be worth a write."""
-    return report.model_dump(exclude={"info": {"stats": True}, "info_error": True})
-
-
-def _taken_port(address: str, order: ReplicaOrder) -> int | None:
-    for port in order.ports.values():
-        try:
-            try_bind(address, port)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                return port
-            raise CannotStart(
-                f"cannot use port {port} ({error.strerror})",
-                f"Cannot listen on {address} port {port} ({error.strerror}); "
-                "check the agent's --address and the controller's port ranges.",
-            ) from error
-    return None
+    """The report without what changes too often to be worth a write, or is not saved at all."""
+    unsaved = dict.fromkeys(("info_error", "failed_check", "warming_up"), True)
+    return report.model_dump(exclude={"info": {"stats": True}, **unsaved})

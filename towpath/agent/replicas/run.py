@@ -1,14 +1,15 @@
-"""One run of a replica's command, from its start to its end."""
+"""One run of a command, from its start to its end."""
 
 import os
 import signal
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from towpath.agent.replicas.command import arguments
 from towpath.agent.replicas.environment import working_directory
 from towpath.agent.replicas.errors import CannotStart
+from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.config.app import RunSpec
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
@@ -21,12 +22,21 @@ _SHELL_CODES = {126: " (command cannot be run)", 127: " (command not found)"}
 class Run:
     process: ProcessId | None
     """None if the process had ended before the agent could identify it."""
+    variables: dict[str, str] = field(repr=False)
     child: subprocess.Popen[bytes] | None = None
     """None if an earlier agent started it."""
 
     @classmethod
-    def start(cls, spec: RunSpec, variables: dict[str, str], log: Path) -> "Run":
-        command, directory = arguments(spec.command or "", variables), working_directory(spec)
+    def start(
+        cls,
+        command: str | list[str],
+        spec: RunSpec,
+        variables: dict[str, str],
+        log: Path,
+        tree: ProcessTree,
+    ) -> "Run":
+        """Start one of the spec's commands in its `cwd`, as a member of `tree`."""
+        words, directory = arguments(command, variables), working_directory(spec)
         try:
             log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             output = open_log(log)
@@ -38,7 +48,7 @@ class Run:
         try:
             # asyncio would kill its subprocesses when the agent exits, so Popen is used.
             child = subprocess.Popen(
-                command,
+                words,
                 cwd=directory,
                 env=variables,
                 stdin=subprocess.DEVNULL,
@@ -47,10 +57,11 @@ class Run:
                 start_new_session=True,
             )
         except OSError as error:
-            raise _refusal(error, command[0], directory) from error
+            raise _refusal(error, words[0], directory) from error
         finally:
             os.close(output)
-        return cls(ProcessId.of(child.pid), child)
+        tree.mark(child.pid)
+        return cls(ProcessId.of(child.pid), variables, child)
 
     async def ended(self) -> Failure:
         if self.process:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from towpath.agent.replicas.client import ReplicaClient
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.node_logs import NodeLogs
 from towpath.agent.replicas.probes import Probes
@@ -93,6 +94,11 @@ class Replicas:
             | {key: report for key, (report, _) in self._ended.items()}
             | {key: replica.report for key, replica in self._replicas.items()}
         )
+
+    def client_of(self, replica_id: str) -> ReplicaClient | None:
+        """A client that sends the replica its `probe_headers`, or None if no process runs."""
+        replica = self._replicas.get(replica_id)
+        return replica.client if replica else None
 
     def logs(self, app: str, query: LogQuery) -> LogPage:
         return self._logs.page(app, query)

@@ -22,7 +22,10 @@ route = Routes()
 def _visible(call: Call, run: R) -> R:
     if call.role == "admin":
         return run
-    return run.model_copy(update={"env": dict.fromkeys(run.env, "<hidden>")})
+    secret = {"env": run.env, "probe_headers": run.probe_headers}
+    return run.model_copy(
+        update={field: dict.fromkeys(names, "<hidden>") for field, names in secret.items()}
+    )
 
 
 async def _change(call: Call, command: Callable[[ClusterState], T]) -> T:

@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from towpath.config.app import MAX_REPLICAS, AppSpec, Strict
+from towpath.config.app import MAX_REPLICAS, AppSpec
 from towpath.config.settings import LogFormat, LogLevel
+from towpath.config.strict import Strict
 from towpath.wire.base import Wire
 from towpath.wire.status import Finding, Role, TokenInfo
 

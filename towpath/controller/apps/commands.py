@@ -37,6 +37,7 @@ def apply(
     for name in specs:
         routes.check_route_is_free(state, app := state.apps[name])
         warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
+        warnings += [f"{field} {text}" for field, text in app.spec.command_warnings()]
         changes[name] = changes[name].model_copy(update={"warnings": warnings})
     routes.defer_routes(state, taking)
     resume(state)

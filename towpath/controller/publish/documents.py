@@ -3,6 +3,7 @@
 from typing import Any
 
 from towpath.config.app import Autoscaling, Protocol
+from towpath.config.shell import join_flag_lines
 from towpath.config.units import split_address
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.state.cluster_state import ClusterState
@@ -61,13 +62,18 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
     app = state.apps[replica.app]
+    run = app.run(replica.revision)
+    if isinstance(run.command, str) and state.nodes[replica.node].facts.spec_version == 1:
+        # An agent of the first release would run the server without the flags on later lines.
+        run = run.model_copy(update={"command": join_flag_lines(run.command)})
     return ReplicaOrder(
         app=app.name,
         revision=replica.revision,
-        run=app.run(replica.revision),
+        run=run,
         ports=replica.ports,
         gpus=replica.gpus,
         info=app.spec.info if "http" in replica.ports else None,
+        hosts=app.spec.hosts,
         start_timeout_s=app.spec.start_timeout,
         unhealthy_after_s=app.spec.unhealthy_after,
         stop_timeout_s=app.spec.stop_timeout,

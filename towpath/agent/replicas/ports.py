@@ -1,0 +1,23 @@
+"""Checks that a replica's ports are free before it starts."""
+
+import errno
+
+from towpath.agent.replicas.errors import CannotStart
+from towpath.system.network import try_bind
+from towpath.wire.assignment import ReplicaOrder
+
+
+def taken_port(address: str, order: ReplicaOrder) -> int | None:
+    """Return a port that another program holds, for which the controller can give another."""
+    for port in order.ports.values():
+        try:
+            try_bind(address, port)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return port
+            raise CannotStart(
+                f"cannot use port {port} ({error.strerror})",
+                f"Cannot listen on {address} port {port} ({error.strerror}); "
+                "check the agent's --address and the controller's port ranges.",
+            ) from error
+    return None

@@ -1,0 +1,26 @@
+"""Gives YAML's unquoted scalars their JSON types, in the few places that hold arbitrary JSON."""
+
+import json
+import re
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_WORDS = {
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+}
+
+
+class Unquoted(str):
+    """Text that stood in a YAML file without quotes, such as `1` as opposed to `"1"`."""
+
+
+def with_json_types(tree: object) -> object:
+    """The tree with each unquoted number, boolean and null converted. Other text stays text."""
+    if isinstance(tree, dict):
+        return {key: with_json_types(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [with_json_types(item) for item in tree]
+    if not isinstance(tree, Unquoted):
+        return tree
+    return json.loads(tree) if _NUMBER.fullmatch(tree) else _WORDS.get(tree, str(tree))
