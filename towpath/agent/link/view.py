@@ -37,6 +37,11 @@ class View:
     def keys(self) -> ClusterKeys | None:
         return self.assignment.keys if self.assignment else None
 
+    def is_down(self, ip: str) -> bool:
+        """Whether probes fail for every node at this IP, which several nodes may share."""
+        sharing = {name for name, peer in self.nodes.items() if peer.ip == ip}
+        return sharing <= self.routing.outage.nodes
+
     def take_groups(self, document: Document, changed: Set[str] | None, cursor: str) -> None:
         before = self.groups_document
         if changed is None or not self._in_step:

@@ -56,9 +56,7 @@ class Failover:
 
     def abandon(self, peer: Peer) -> None:
         """End the requests that wait for a node which has gone."""
-        # Requests are ended by IP, and several nodes may share one, so all of them must be down.
-        sharing = {name for name, other in self._view.nodes.items() if other.ip == peer.ip}
-        if sharing <= self._routing.outage.nodes:
+        if self._view.is_down(peer.ip):
             log.warning("ending requests that wait for a gone node", peer=peer.node)
             self._driver.cut(peer.ip)
 

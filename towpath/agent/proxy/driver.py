@@ -66,7 +66,8 @@ class Driver:
         self._retries = _Retries()
         self._halted = False
         self._restarts_ordered = view.assignment.proxy_restarts if view.assignment else None
-        self._to_cut: set[str] = set()
+        self._to_cut: dict[str, float] = {}
+        """The IPs of gone nodes whose requests are still to be ended, and when to try."""
         self._retry_at = self._maintain_at = 0.0
 
     @property
@@ -85,7 +86,7 @@ class Driver:
 
     def cut(self, ip: str) -> None:
         """End the requests that wait for a node which has gone."""
-        self._to_cut.add(ip)
+        self._to_cut[ip] = 0
         self.wakeup.set()
 
     async def halt(self) -> None:
@@ -125,7 +126,7 @@ class Driver:
     def _rest_s(self) -> float | None:
         due = [self._retry_at] if self._retry_at else []
         if self._serving:
-            due += [self._sampling.due_at, self._maintain_at]
+            due += [self._sampling.due_at, self._maintain_at, *self._to_cut.values()]
         return max(0.001, min(due) - time.monotonic()) if due else None
 
     def _fail(self, sentence: str) -> None:
@@ -147,7 +148,8 @@ class Driver:
             await run(self._apply_assignment)
         if not self._serving:
             return
-        await run(self._cut)
+        if any(time.monotonic() >= due_at for due_at in self._to_cut.values()):
+            await run(self._cut)
         if time.monotonic() >= self._sampling.due_at:
             await run(self._sample)
         # Maintenance can be slow, so route changes and the report go first.
@@ -264,8 +266,12 @@ class Driver:
             self._report_due.set()
 
     async def _cut(self) -> None:
-        while self._to_cut:
-            await self.proxy.cut(self._to_cut.pop())
+        retry_at = time.monotonic() + self._retries.delay_s
+        self._to_cut = dict.fromkeys(self._to_cut, retry_at)
+        for ip in list(self._to_cut):
+            if self._view.is_down(ip):  # The node may have returned since the first try.
+                await self.proxy.cut(ip)
+            del self._to_cut[ip]
 
     async def _answers(self) -> bool:
         return await self._probe.answers(self._view.settings.proxy_check_interval)
