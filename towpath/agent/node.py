@@ -149,6 +149,7 @@ class Node:
             cluster=self.view.membership.claim,
             session=self.reporter.session_id,
             sequence=self.reporter.sequence,
+            acknowledged=self.reporter.acknowledged,
             facts=self.facts,
             applied=self.driver.applied,
             saved=self.state_file.cursor,

@@ -92,6 +92,9 @@ class Counts(Wire):
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(requests=self.requests + other.requests, errors=self.errors + other.errors)
 
+    def __sub__(self, other: "Counts") -> "Counts":
+        return Counts(requests=self.requests - other.requests, errors=self.errors - other.errors)
+
 
 class AppTraffic(Wire):
     """One proxy's view of an app. Counts are those since the last acknowledged report."""

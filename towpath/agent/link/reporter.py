@@ -33,6 +33,8 @@ class Reporter:
         self.session_id = secrets.token_hex(8)
         self.sequence = 0
         """The number of the report that is being sent."""
+        self.acknowledged = 0
+        """The number of the last report whose receipt arrived."""
         self.tried = asyncio.Event()
         """Set once the first report has succeeded or failed."""
         self.inherited = False
@@ -80,7 +82,7 @@ class Reporter:
         if self.trouble.sentence or self._term not in (None, receipt.term):
             # Long polls may still be waiting on a dead connection or on the former leader.
             link.endpoints.kick()
-        self._term = receipt.term
+        self._term, self.acknowledged = receipt.term, report.sequence
         self.trouble.clear()
         link.admitted.set()
         return True

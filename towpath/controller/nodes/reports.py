@@ -8,6 +8,7 @@ from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1
 """Load figures come from every proxy, so an app that already runs looks at them in batches."""
+_NO_TRAFFIC = AppTraffic()
 
 
 def needs_admission(state: ClusterState, name: str, report: Report) -> bool:
@@ -48,8 +49,9 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
         state.agenda.add_at(state.now + state.settings.report_interval, "spread")
     if last is None or last.replicas != report.replicas:
         _take_replicas(state, name, last.replicas if last else None, report.replicas)
+    counted = last.traffic if last and _repeats_counts(report, last) else {}
     for app in sorted(report.traffic.keys() | (last.traffic.keys() if last else ())):
-        _take_traffic(state, name, app, report.traffic.get(app))
+        _take_traffic(state, name, app, report.traffic.get(app), counted.get(app, _NO_TRAFFIC))
     for app, term in report.home_terms.items():
         if app in state.apps and term > state.app_views[app].home_term:
             state.app_views[app].home_term = term
@@ -78,7 +80,17 @@ def _as_stored(state: ClusterState, replica: ReplicaRecord, report: ReplicaRepor
     return serves and not state.apps[replica.app].rolling
 
 
-def _take_traffic(state: ClusterState, node: str, name: str, traffic: AppTraffic | None) -> None:
+def _repeats_counts(report: Report, last: Report) -> bool:
+    """Whether the agent missed the receipt for `last`, and so sends those counts again."""
+    if report.session != last.session or report.acknowledged is None:
+        return False
+    return report.acknowledged < last.sequence
+
+
+def _take_traffic(
+    state: ClusterState, node: str, name: str, traffic: AppTraffic | None, counted: AppTraffic
+) -> None:
+    """`counted` is the part of `traffic` that an earlier report has already added."""
     if (app := state.apps.get(name)) is None:
         return
     view = state.app_views[name]
@@ -86,13 +98,14 @@ def _take_traffic(state: ClusterState, node: str, name: str, traffic: AppTraffic
         view.traffic.pop(node, None)
     else:
         view.traffic[node] = traffic
-        view.total += traffic.total
+        view.total += traffic.total - counted.total
         view.revisions = {
             kept.number: view.revisions.get(kept.number, Counts())
             + traffic.revisions.get(kept.number, Counts())
+            - counted.revisions.get(kept.number, Counts())
             for kept in app.revisions
         }
-        if traffic.total.requests:
+        if traffic.total.requests > counted.total.requests:
             view.touch(state.now)  # They may have begun and ended between two samples.
     if isinstance(app.spec.replicas, Autoscaling):
         state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
