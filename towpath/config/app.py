@@ -17,6 +17,7 @@ from towpath.config.endpoint import ModelName, ModelNames
 from towpath.config.releases import added_fields_in_use, added_in
 from towpath.config.requests import Headers, Requests
 from towpath.config.shell import lost_flags
+from towpath.config.sleep import Sleep
 from towpath.config.strict import Strict
 from towpath.config.units import (
     CountOrPercent,
@@ -167,11 +168,22 @@ class RunSpec(Strict):
     gpus: Annotated[float, AfterValidator(_whole_or_fraction)] = Field(
         0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
     )
+    gpu_memory: Size = added_in(
+        2, ByteSize(0), description="Memory on each of its GPUs, which it then shares with others."
+    )
+    sleep: Sleep | None = added_in(
+        2, None, description="Requests that put a replica to sleep in place of a stop, and wake it."
+    )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
     memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
     served_model: ModelName | None = added_in(
         2, None, description="What the server calls its model; by default `model` is left as sent."
     )
+
+    @property
+    def gpu_count(self) -> int:
+        """The devices that each replica runs on."""
+        return max(int(self.gpus), 1) if self.gpus or self.gpu_memory else 0
 
     def command_warnings(self) -> list[tuple[str, str]]:
         """The ways in which its commands would lose flags, each with the name of its field."""
@@ -196,6 +208,10 @@ class AppSpec(RunSpec):
     strip_prefix: bool = Field(True, description="Remove the route from the path.")
     replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
     node_labels: Labels = Field({}, description="Labels that a node must have.")
+    priority: int = added_in(2, 0, ge=-1000, le=1000, description="Higher evicts lower.")
+    min_uptime: Duration = added_in(
+        2, 30, description="How long a new or woken replica in use is safe from eviction."
+    )
     info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
     balance: Balance = Field("least_requests", description="How a replica is chosen.")
     busy_at: int | None = Field(
@@ -223,6 +239,7 @@ class AppSpec(RunSpec):
     def _consistent(self) -> Self:
         if self.targets is None:
             self._check_command()
+            self._check_gpus_and_sleep()
         else:
             self._check_static()
         if self.balance == "local_first" and self.max_ongoing_requests:
@@ -250,6 +267,18 @@ class AppSpec(RunSpec):
         for field in _COMMANDS:
             if getattr(self, field) is not None and _is_blank(getattr(self, field)):
                 raise ValueError(f"{field} is empty; give a command, or remove the field")
+
+    def _check_gpus_and_sleep(self) -> None:
+        if self.gpu_memory and self.gpus % 1:
+            raise ValueError("gpu_memory cannot go with a fraction in gpus; remove one of them")
+        if self.sleep is None:
+            return
+        if "http" not in self.protocols:
+            raise ValueError("sleep requests need HTTP; add http to protocols")
+        if self.sleep.gpu_memory and not self.gpu_count:
+            raise ValueError("sleep.gpu_memory needs a GPU; give the app gpu_memory or gpus")
+        if 0 < self.gpu_memory < self.sleep.gpu_memory:
+            raise ValueError("sleep.gpu_memory is more than the app's gpu_memory; lower it")
 
     def _check_static(self) -> None:
         for field in _NEED_COMMAND:
@@ -294,6 +323,7 @@ _COMMANDS = ("command", "stop_command")
 _NEED_COMMAND = (
     *("probe_headers", "warmup", "stop_command"),
     *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
+    *("gpu_memory", "sleep", "priority", "min_uptime"),
     *("replicas", "node_labels", "info", "canary"),
 )
 

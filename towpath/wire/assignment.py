@@ -54,3 +54,5 @@ class Assignment(Wire):
     left alone, and not restarted. So missing knowledge never stops a replica."""
     stop: list[str]
     """Replicas that every live proxy has let go of."""
+    sleep: list[str] = []
+    """Drained replicas that are to fall asleep and stay so. One that returns to `run` is woken."""

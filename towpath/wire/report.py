@@ -11,7 +11,9 @@ from towpath.wire.gateway import GatewayReport, LimitUse
 from towpath.wire.gpus import Gpu, GpuUse
 from towpath.wire.targets import ReplicaInfo
 
-Phase = Literal["starting", "healthy", "unhealthy", "backoff", "port_taken", "stopping", "stopped"]
+Phase = Literal[
+    "starting", "healthy", "unhealthy", "backoff", "port_taken", "sleeping", "stopping", "stopped"
+]
 
 
 class NodeFacts(Wire):
