@@ -100,9 +100,14 @@ class GroupEntries:
         return entries
 
     def _entry(self, mode: str, backend: str) -> RouteEntry:
-        cap = self._group.max_queued_requests
+        cap, timeout_s = self._group.max_queued_requests, self._group.request_timeout_s
         return RouteEntry(
-            mode, backend, self._prefix, self._key, max_queued="" if cap is None else cap
+            mode,
+            backend,
+            self._prefix,
+            self._key,
+            max_queued="" if cap is None else cap,
+            timeout_ms=max(round(timeout_s * 1000), 1) if timeout_s else "",
         )
 
     def _local(self) -> RouteEntry:

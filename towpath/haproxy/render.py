@@ -1,6 +1,7 @@
 """The files that a worker starts from."""
 
 import hashlib
+import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,8 +13,9 @@ from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
 from towpath.haproxy.commands import POOLING
+from towpath.haproxy.connection_limits import MAX_AUTOMATIC_FILES, connection_limits
 from towpath.haproxy.layout import GATEWAY, HELD, Layout, pool_of
-from towpath.wire import endpoint, targets
+from towpath.wire import endpoint, request_limits, targets
 from towpath.wire.proxy import ProxySetup
 
 CONFIG = "haproxy.cfg"
@@ -56,10 +58,14 @@ class Frame:
     def of(
         cls, setup: ProxySetup, settings: ClusterSettings, certificates: Sequence[str], threads: int
     ) -> "Frame":
+        _, file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        ports = len(setup.public_ports)
         text = _template().render(
             settings=settings,
             threads=threads,
-            max_connections=setup.agent.max_connections,
+            connections=connection_limits(setup.agent.max_connections, ports, file_limit),
+            max_automatic_files=MAX_AUTOMATIC_FILES,
+            limits=request_limits,
             binds={name: join_address(*end) for name, end in listeners(setup).items()},
             certificates=certificates,
             trusted=" ".join(str(net) for net in settings.trusted_proxies if "%" not in str(net)),

@@ -37,6 +37,8 @@ class RouteEntry(NamedTuple):
     """The percent-encoded text of the refusal that follows an unsuccessful hold."""
     has_models: str = ""
     """Set if a request from the gateway must go to a backend that serves its model's name."""
+    timeout_ms: int | str = ""
+    """The app's own `request_timeout`, if it has one."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

@@ -103,6 +103,8 @@ class TargetGroup(Wire):
     """For a limited app: the home proxy, then its successors."""
     home_term: int | None = None
     """Rises by one each time that the home moves to its successor."""
+    request_timeout_s: float | None = None
+    """The longest silence within a request. Unset, the cluster's setting applies."""
     hold_s: float | None = None
     """With no target, a request waits this long for one. Unset, it gets a 503 at once."""
     unavailable: str | None = None
