@@ -1,7 +1,7 @@
 """Decides from a status whether a change is done, under way or stuck. It does no I/O."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from towpath.wire.status import AppStatus, Change, Progress, Status
@@ -14,6 +14,7 @@ BLOCKED_FOR_S = 10.0
 class Verdict:
     kind: Literal["moving", "blocked", "done", "failed"]
     text: str
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,10 @@ class Tracker:
             elif self._printed.get(name) != (line := _one_line(verdict.text)):
                 self._printed[name] = line
                 new_lines.append(f"{name}: {line}")
-        return Summary(
-            new_lines, all(verdict.kind == "done" for verdict in verdicts.values()), failure
-        )
+        if done := all(verdict.kind == "done" for verdict in verdicts.values()):
+            for name, verdict in verdicts.items():
+                new_lines += [f"Warning: {name}: {warning}" for warning in verdict.warnings]
+        return Summary(new_lines, done, failure)
 
 
 def _one_line(text: str) -> str:
@@ -55,6 +57,11 @@ def _one_line(text: str) -> str:
 
 def ready(app: AppStatus) -> str:
     return f"{sum(r.state == 'RUNNING' for r in app.replicas.values())}/{app.desired}"
+
+
+def with_output(app: AppStatus) -> str:
+    """The app's message, and below it the output of the failure that the message is about."""
+    return f"{app.message}; last output: \n{app.output}" if app.output else app.message
 
 
 def _verdict(progress: Progress, summary: str, *, arrived: bool = True) -> Verdict:
@@ -85,11 +92,12 @@ def _app_verdict(app: AppStatus | None, change: Change) -> Verdict:
             return Verdict("failed", "it was applied again meanwhile.")
         return _verdict(app, app.state, arrived=False)
     if app.failed_revision is not None:
-        return Verdict("failed", app.message or f"revision {app.failed_revision} failed.")
+        return Verdict("failed", with_output(app) or f"revision {app.failed_revision} failed.")
     if app.settled and change.revision is not None and app.revision not in (None, change.revision):
         return Verdict("failed", f"a later change replaced this one with revision {app.revision}.")
     counts = f", {ready(app)} ready" if app.desired else ""
-    return _verdict(app, f"{app.state}{counts}")
+    verdict = _verdict(app.model_copy(update={"message": with_output(app)}), f"{app.state}{counts}")
+    return replace(verdict, warnings=app.warnings)
 
 
 def node_verdict(status: Status, name: str, goal: str) -> Verdict:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import click
 
 from towpath.cli.connection import connected, json_option
-from towpath.cli.output import say, say_json, say_table
-from towpath.cli.progress import ready
+from towpath.cli.output import counted, say, say_json, say_table
+from towpath.cli.progress import ready, with_output
 from towpath.client.api import Api
 from towpath.wire.status import AppStatus, Status
 
@@ -30,18 +30,27 @@ async def status(api: Api, apps: tuple[str, ...], as_json: bool) -> None:
 
 def show_status(state: Status, *, whole: bool = True) -> None:
     apps = sorted(state.apps.items())
-    say(f"Cluster {state.cluster}: {state.state}")
+    say(f"Cluster {state.cluster}: {state.state}{_failed_apps(state)}")
     for remark in filter(None, [state.message, *state.notes]):
         say(remark)
     _section(
         [_app_row(name, app) for name, app in apps],
-        [(name, remark) for name, app in apps for remark in (app.message, *app.notes)],
+        [
+            (name, text)
+            for name, app in apps
+            for text in (with_output(app), *app.warnings, *app.notes)
+        ],
         "No apps yet; add some with `towpath apply FILE`.",
     )
     _section([row for name, app in apps for row in _revision_rows(name, app)])
     _section(
         [row for _, app in apps for row in _replica_rows(app)],
-        [(name, each.message) for _, app in apps for name, each in sorted(app.replicas.items())],
+        [
+            (name, replica.message)
+            for _, app in apps
+            for name, replica in sorted(app.replicas.items())
+            if f"{name} {replica.message}" not in app.message
+        ],
     )
     if whole:
         _section(
@@ -49,6 +58,12 @@ def show_status(state: Status, *, whole: bool = True) -> None:
             [(name, node.message) for name, node in sorted(state.nodes.items())],
             "No nodes yet; start one with `towpath agent`.",
         )
+
+
+def _failed_apps(state: Status) -> str:
+    names = sorted(name for name, app in state.apps.items() if app.state == "FAILED")
+    listed = ", ".join(names[:5]) + (", ..." if names[5:] else "")
+    return f", with {counted(len(names), 'failed app')}: {listed}" if names else ""
 
 
 def _section(rows: list[Row], remarks: Iterable[tuple[str, str]] = (), if_empty: str = "") -> None:

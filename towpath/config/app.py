@@ -229,6 +229,9 @@ class AppSpec(RunSpec):
     max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
     max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
     canary: Percent | None = Field(None, description="Hold a new revision at this share.")
+    max_error_rate: Percent | None = added_in(
+        2, None, description="Share of 5xx replies above which a new revision is rolled back."
+    )
     min_healthy: Duration = Field(5, description="Healthy time before a new replica counts.")
     start_timeout: PositiveDuration = Field(600, description="Time to pass the first check.")
     unhealthy_after: PositiveDuration = Field(30, description="Failing time before a restart.")
@@ -324,7 +327,7 @@ _NEED_COMMAND = (
     *("probe_headers", "warmup", "stop_command"),
     *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
     *("gpu_memory", "sleep", "priority", "min_uptime"),
-    *("replicas", "node_labels", "info", "canary"),
+    *("replicas", "node_labels", "info", "canary", "max_error_rate"),
 )
 
 

@@ -76,6 +76,10 @@ class AppStatus(Progress):
     requests: int = 0
     errors: int = 0
     notes: list[str] = []
+    warnings: list[str] = []
+    """What is wrong with the last change, though it goes on or is complete."""
+    output: str = ""
+    """For admins: the end of the output of the failed run that `message` is about."""
 
 
 class ProxyStatus(Wire):

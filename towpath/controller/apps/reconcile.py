@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from towpath.config.app import Autoscaling
 from towpath.controller.apps import replicas, rollout
 from towpath.controller.apps.autoscale import autoscale
+from towpath.controller.apps.probation import probation_s
 from towpath.controller.apps.revisions import lasting_failure, make_stable, roll_back_if_failed
 from towpath.controller.apps.rollout import Goal, Member, Plan
 from towpath.controller.apps.routes import release_route
@@ -18,6 +19,7 @@ from towpath.controller.state.records import AppRecord, ReplicaRecord
 
 def reconcile_app(state: ClusterState, name: str) -> None:
     app = state.apps.get(name)
+    _note_incidents(state, name)
     for replica in state.replicas_of(name):
         if replica.stage != "wanted":
             replicas.advance_drain(state, replica)
@@ -35,6 +37,13 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     _refresh_stats(state, app, wanted)
     state.groups_to_republish.add(name)
     state.app_views[name].changed_replicas.clear()  # Last, as a fault undoes what was made of it.
+
+
+def _note_incidents(state: ClusterState, name: str) -> None:
+    view = state.app_views.get(name)
+    while view and view.incidents:
+        replica, action, reason = view.incidents.popleft()
+        state.note(action, reason, replica=replica)
 
 
 def _forget_once_gone(state: ClusterState, name: str) -> None:
@@ -107,8 +116,8 @@ def _member(state: ClusterState, app: AppRecord, replica: ReplicaRecord, running
     proven = replica.ready
     if proven and app.rolling and replica.revision != app.stable:
         since, _ = state.healthy_since.get(replica.id, (math.inf, 0))
-        if not (proven := state.now >= since + app.spec.min_healthy):
-            state.agenda.add_at(since + app.spec.min_healthy, "app", app.name)
+        if not (proven := state.now >= (due := since + probation_s(state, app))):
+            state.agenda.add_at(due, "app", app.name)
     return Member(
         id=replica.id,
         revision=replica.revision,

@@ -1,5 +1,6 @@
 """One replica's life: wanted, draining, stopping, gone."""
 
+from towpath.controller.apps.failures import why_not_ready
 from towpath.controller.nodes.confirm import answers, has_proxy, who_uses
 from towpath.controller.nodes.ports import release_ports
 from towpath.controller.scheduler.placement import Placement
@@ -87,9 +88,7 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
 def _why_down(report: ReplicaReport | None) -> str:
     if report is None:
         return "its node no longer runs it"
-    if report.phase == "unhealthy" or report.failure is None:
-        return "it fails its health check"
-    return f"it {report.failure.cause}"
+    return f"it {why_not_ready(report, with_output=False) or 'is starting again'}"
 
 
 def _publish(

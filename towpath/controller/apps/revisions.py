@@ -1,13 +1,14 @@
 """An app's revisions: which is current, which is stable, and when one has failed."""
 
 from towpath.config.app import RunSpec
+from towpath.controller.apps.failures import lasting_failure_in
+from towpath.controller.apps.probation import too_many_errors, track_rollout
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
 from towpath.wire.report import Failure
 from towpath.wire.status import Revision
 
 KEPT_REVISIONS = 10
-FAILED_RUNS = 3
 
 
 def with_new_revision(state: ClusterState, app: AppRecord, run: RunSpec) -> AppRecord:
@@ -31,29 +32,36 @@ def make_stable(state: ClusterState, app: AppRecord) -> None:
     ]
     if app.rolling:
         state.note("finish rollout", f"revision {app.current} serves all requests", app=app.name)
-    state.put(app.but(stable=app.current, revisions=revisions, promoted=False))
+    state.put(app := app.but(stable=app.current, revisions=revisions, promoted=False))
+    track_rollout(state, app)
 
 
 def lasting_failure(state: ClusterState, replica: ReplicaRecord) -> Failure | None:
     """How a replica ended, if it cannot start or keeps dying."""
-    report = state.report_of(replica)
-    if report is None or report.failure is None:
-        return None
-    timed_out = report.failure.timed_out and report.phase != "healthy"
-    return report.failure if report.failures >= FAILED_RUNS or timed_out else None
+    return lasting_failure_in(state.report_of(replica))
 
 
 def roll_back_if_failed(
     state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]
 ) -> AppRecord:
-    if app.stable is None or not app.rolling:
+    track_rollout(state, app)
+    if not app.rolling:
         return app
     for replica in wanted:
         if replica.revision == app.current and (failure := lasting_failure(state, replica)):
-            reason = f"revision {app.current} {failure.cause}; returning to revision {app.stable}"
-            state.note("roll back", reason, replica=replica)
-            failed = FailedRevision(number=app.current, failure=failure)
-            app = at_revision(app, app.stable).but(failed=failed)
-            state.put(app)
-            break
+            return _roll_back(state, app, failure, replica)
+    if failure := too_many_errors(state, app):
+        return _roll_back(state, app, failure)
+    return app
+
+
+def _roll_back(
+    state: ClusterState, app: AppRecord, failure: Failure, replica: ReplicaRecord | None = None
+) -> AppRecord:
+    reason = f"revision {app.current} {failure.cause}; returning to revision {app.stable}"
+    state.note("roll back", reason, app=app.name, replica=replica)
+    failed = FailedRevision(number=app.current, failure=failure)
+    app = at_revision(app, app.stable or app.current).but(failed=failed)
+    state.put(app)
+    track_rollout(state, app)
     return app

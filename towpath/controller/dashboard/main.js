@@ -68,7 +68,9 @@ function showStatus(status, traffic) {
   main.hidden = false;
   show(element("cluster"), [new Text(`cluster ${status.cluster}`)]);
   const state = status.state.toLowerCase().replace("_", " ");
+  const failed = Object.keys(status.apps).filter((name) => status.apps[name].state === "FAILED");
   const notes = [
+    failed.length > 0 && `Failed apps: ${failed.slice(0, 5).join(", ")}${failed[5] ? ", ..." : ""}`,
     status.state !== "RUNNING" && `The cluster is ${state}.`,
     status.message,
     ...status.notes,

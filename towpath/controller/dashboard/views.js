@@ -72,6 +72,8 @@ export function appCard(name, app, traffic) {
       "div",
       { class: "remarks" },
       app.message && html("p", { class: app.blocked ? "bad" : "" }, prose(app.message)),
+      app.output && html("p", { class: "muted" }, code(app.output)),
+      app.warnings.map((warning) => html("p", { class: "bad" }, prose(warning))),
       app.notes.map((note) => html("p", { class: "muted" }, prose(note))),
       revisions.length > 1 && rollout(revisions),
     ),

@@ -1,6 +1,7 @@
 """Taking in a node's report. It changes no record, only what is known and what is due."""
 
 from towpath.config.app import Autoscaling
+from towpath.controller.apps.failures import incidents
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ReplicaRecord
@@ -70,6 +71,9 @@ def _take_replicas(
             _as_stored(state, replica, report) if old is None else old.get(replica.id) == report
         ):
             state.review([replica])
+            if report and old is not None:  # A new leader cannot tell which are events already.
+                found = incidents(old.get(replica.id), report)
+                state.app_views[replica.app].incidents.extend((replica, *each) for each in found)
     if not new.keys() <= state.replicas.keys():
         state.agenda.add("node", node)
 
@@ -109,6 +113,8 @@ def _take_traffic(
             view.touch(state.now)  # They may have begun and ended between two samples.
     if isinstance(app.spec.replicas, Autoscaling):
         state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
+    elif app.rolling and app.spec.max_error_rate:
+        state.agenda.add_at(state.now + _SMOOTHING_S, "app", name)
 
 
 def wake(state: ClusterState, name: str) -> None:

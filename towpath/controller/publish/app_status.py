@@ -4,21 +4,18 @@ from collections.abc import Iterable
 from typing import Literal
 
 from towpath.controller.apps.endpoint import endpoint_notes
+from towpath.controller.apps.failures import describe_failure, recent_failure, why_not_ready
 from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, ReplicaRecord
-from towpath.wire.report import Counts, Failure, Phase
+from towpath.wire.report import Counts, Phase
 from towpath.wire.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RevisionStatus
 
 _STATES: dict[Phase, ReplicaState] = {"unhealthy": "UNHEALTHY", "backoff": "BACKOFF"}
-
-
-def _told(failure: Failure, with_output: bool) -> str:
-    output = failure.output.strip() if with_output else ""
-    return f"{failure.cause}; last output: {output}" if output else failure.cause
 
 
 def _replica(
@@ -26,9 +23,9 @@ def _replica(
 ) -> ReplicaStatus:
     report = state.report_of(replica)
     departure = state.departures.get(replica.path)
-    failure = report.failure if report else None
+    failure = recent_failure(report)
     shown: ReplicaState = _STATES.get(report.phase, "STARTING") if report else "STARTING"
-    message = _told(failure, output) if failure else ""
+    message = why_not_ready(report, with_output=output) if report else ""
     if state.nodes[replica.node].lost:
         shown, message = "LOST", "its node is lost" + ("; it still serves" if replica.ready else "")
     elif replica.stage == "draining":
@@ -37,10 +34,11 @@ def _replica(
     elif replica.stage == "stopping":
         shown, message = "STOPPING", ""
     elif replica.ready:
-        shown = "RUNNING"
-        message = (
-            f"its info is ignored: {report.info_error}" if report and report.info_error else ""
-        )
+        shown, message = "RUNNING", ""
+        if report and report.info_error:
+            message = f"its info is ignored: {report.info_error}"
+        elif failure:
+            message = f"was restarted, as it {describe_failure(failure, with_output=output)}"
     return ReplicaStatus(
         node=replica.node,
         state=shown,
@@ -81,18 +79,42 @@ def stranded(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> Wait | N
 
 def _trouble(state: ClusterState, wanted: list[ReplicaRecord], output: bool) -> Wait | None:
     """The most telling thing about the replicas that are not ready."""
-    found, unready = None, [replica for replica in wanted if not replica.ready]
-    for replica in unready:
+    if (replica := _worst(state, wanted)) is None:
+        return None
+    if failure := lasting_failure(state, replica):
+        return Wait(f"replica {replica.id} {describe_failure(failure, with_output=output)}", True)
+    if wait := stranded(state, (each for each in wanted if not each.ready)):
+        return wait
+    report = state.report_of(replica)
+    if state.silent(replica.node) and not recent_failure(report):
+        return Wait(f"node {replica.node} is silent")
+    reason = why_not_ready(report, with_output=output) if report else ""
+    return Wait(f"replica {replica.id} {reason}") if reason else None
+
+
+def _worst(state: ClusterState, wanted: list[ReplicaRecord]) -> ReplicaRecord | None:
+    """Of the replicas that are not ready, the one that the app's message is about."""
+
+    def badness(replica: ReplicaRecord) -> tuple[bool, ...]:
         report = state.report_of(replica)
-        if failure := lasting_failure(state, replica):
-            return Wait(f"replica {replica.id} {_told(failure, output)}", True)
-        if report and report.failure and report.phase != "unhealthy":
-            found = Wait(f"replica {replica.id} {_told(report.failure, output)}")
-        elif found is None and state.silent(replica.node):
-            found = Wait(f"node {replica.node} is silent")
-        elif found is None and report and report.phase == "unhealthy":
-            found = Wait(f"replica {replica.id} fails its health check")
-    return stranded(state, unready) or found
+        check = report.failed_check if report else None
+        return (
+            bool(lasting_failure(state, replica)),
+            bool(recent_failure(report)),
+            state.silent(replica.node),
+            bool(check and check.listening),
+            bool(report and why_not_ready(report, with_output=False)),
+        )
+
+    return max((replica for replica in wanted if not replica.ready), key=badness, default=None)
+
+
+def _last_output(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> str:
+    """The output of the failure that the app's message names, unless the message has it all."""
+    failure = app.failed.failure if app.failed else None
+    if failure is None and (replica := _worst(state, wanted)):
+        failure = recent_failure(state.report_of(replica))
+    return failure.output if failure and failure.output.strip() != failure.error_line else ""
 
 
 def app_wait(
@@ -175,7 +197,7 @@ def app_status(
 
     wanted = [replica for replica in replicas if replica.stage == "wanted"]
     if app.failed:
-        told = _told(app.failed.failure, with_output)
+        told = describe_failure(app.failed.failure, with_output=with_output)
         message = f"revision {app.failed.number} was rolled back, as it {told}"
     elif app.in_canary and not wait:
         message = (
@@ -200,4 +222,6 @@ def app_status(
         requests=view.total.requests,
         errors=view.total.errors,
         notes=_notes(state, app, wanted),
+        warnings=error_warnings(state, app),
+        output=_last_output(state, app, wanted) if with_output else "",
     )

@@ -5,6 +5,7 @@ from typing import Any
 from towpath.config.app import Autoscaling, Protocol
 from towpath.config.shell import join_flag_lines
 from towpath.config.units import split_address
+from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
@@ -192,12 +193,7 @@ def _without_target(
     if state.cannot_store:
         return None, "the controller cannot store changes, so no replica can start; see its status"
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
-    reports = [state.report_of(replica) for replica in wanted]
-    failures = [
-        report.failure
-        for report in reports
-        if report and report.failure and (report.failures > 1 or report.failure.timed_out)
-    ]
+    failures = [found for each in wanted if (found := failed_start(state.report_of(each), runs=2))]
     if failures and len(failures) == len(wanted) and not app.rolling:
         cause = " ".join(failures[0].cause.encode("ascii", "replace").decode().split())
         return None, f"the app cannot start: it {cause[:200]}"

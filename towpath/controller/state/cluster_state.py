@@ -4,7 +4,7 @@ No time is stored. A new leader starts every timer afresh, which only ever makes
 """
 
 import hashlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -58,6 +58,16 @@ class NodeView:
 
 
 @dataclass
+class RolloutCounts:
+    """What it takes to compare the requests of two revisions since a rollout began."""
+
+    stable: int
+    new: int
+    at_start: dict[int, Counts]
+    ended_at: float | None = None
+
+
+@dataclass
 class AppView:
     position: int = 0
     """Of TARGET_GROUPS, when this app's last change was published."""
@@ -68,6 +78,11 @@ class AppView:
     """By node."""
     total: Counts = field(default_factory=Counts)
     revisions: dict[int, Counts] = field(default_factory=dict)
+    rollout: RolloutCounts | None = None
+    incidents: deque[tuple[ReplicaRecord, str, str]] = field(
+        default_factory=lambda: deque(maxlen=100)
+    )
+    """Failures and restarts from reports that are not yet events, each with action and reason."""
     autoscaler: Autoscaler | None = None
     woken: bool = False
     home_term: int = 0
