@@ -1,7 +1,8 @@
 """A replica for tests. It needs only the standard library, and dies at once on SIGTERM.
 
 Environment: VERSION (told in replies), START_DELAY and EXIT_AFTER (seconds), IGNORE_SIGTERM,
-UNHEALTHY, INFO (the JSON served at /info).
+UNHEALTHY, INFO (the JSON served at /info), CLOSE_AFTER_REPLY (seconds after which it closes a
+connection that has had one reply, without having said so, as llama-server does after a stream).
 
 The last segment of the path picks the answer, so any prefix may come before it:
 
@@ -208,6 +209,9 @@ async def serve_http(state):
                 exchange = Exchange(state, reader, writer, await reader.readuntil(b"\r\n\r\n"))
                 await exchange.answer()
                 if exchange.headers.get("connection", "").lower() == "close":
+                    break
+                if "CLOSE_AFTER_REPLY" in os.environ:
+                    await asyncio.sleep(float(os.environ["CLOSE_AFTER_REPLY"]))
                     break
         writer.close()
 
