@@ -11,6 +11,7 @@ from pathlib import Path
 
 import aiohttp
 
+from towpath.agent.gateway import Gateway
 from towpath.agent.limits.reservations import Reservations
 from towpath.agent.link.connection import Connection
 from towpath.agent.link.feeds import Feeds
@@ -67,19 +68,21 @@ class Node:
         self.replicas = Replicas(
             state_path.parent, node=name, address=facts.address, notify=self._replicas_changed.set
         )
+        self.gateway = Gateway(state_path.parent, view, settings.gateway_workers, self.report_due)
         self._logging = Logging()
         self._stopped = False
 
     async def adopt(self) -> None:
-        """Take over the replicas that an earlier agent left, and apply the saved assignment."""
+        """Take over what an earlier agent left running, and apply the saved assignment."""
         await self.replicas.adopt()
+        self.gateway.adopt()
         self.reporter.inherited = bool(self.driver.proxy.pid or self.replicas.reports())
         self._apply_assignment()
         self.failover.take_own_replicas(self.replicas.reports())
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         return [
-            self.reporter.run(self._report),
+            self.reporter.run(self._report, self.gateway.reported),
             self.state_file.run(),
             self._follow_groups(),
             self._follow_nodes(),
@@ -94,11 +97,12 @@ class Node:
         try:
             await self.driver.halt()
         finally:
-            await self.replicas.stop_all()
+            await asyncio.gather(self.gateway.stop(), self.replicas.stop_all())
 
     async def _follow_groups(self) -> None:
         async for _ in self.feeds.changes(TARGET_GROUPS):
             self.state_file.routes_changed()
+            self.gateway.view_changed()
             self.driver.wakeup.set()
 
     async def _follow_nodes(self) -> None:
@@ -109,6 +113,7 @@ class Node:
     async def _follow_assignment(self) -> None:
         async for _ in self.feeds.changes(self.feeds.assignment_key):
             self._apply_assignment()
+            self.gateway.view_changed()
             self.driver.wakeup.set()
             self.state_file.changed()
 
@@ -123,7 +128,7 @@ class Node:
         # controller get a moment to bring the view up to date before the proxy is touched.
         await asyncio.gather(self.peers.probe_all_once(), self._catch_up())
         async with asyncio.TaskGroup() as tasks:
-            for part in (self.driver, self.reservations, self.peers):
+            for part in (self.gateway, self.driver, self.reservations, self.peers):
                 tasks.create_task(part.run())
 
     async def _catch_up(self) -> None:
@@ -154,6 +159,7 @@ class Node:
             applied=self.driver.applied,
             saved=self.state_file.cursor,
             proxy=self.driver.report,
+            gateway=self.gateway.report(),
             replicas=self.replicas.reports(),
             traffic=self.traffic.take(),
             home_terms=self.view.routing.homes.terms,

@@ -49,22 +49,29 @@ class Reporter:
         """Whether the node has joined no cluster and has nothing to serve."""
         return self._view.membership.cluster is None and not self.inherited
 
-    async def run(self, compose: Callable[[], Report]) -> None:
-        """Raises `DaemonError` if the node is refused while it has nothing to serve."""
+    async def run(
+        self, compose: Callable[[], Report], on_outcome: Callable[[Report, Receipt | None], None]
+    ) -> None:
+        """Raises `DaemonError` if the node is refused while it has nothing to serve.
+
+        `on_outcome` gets each report with its receipt, or with None if it was not delivered.
+        """
         retry_s = FIRST_RETRY_S
         while True:
             self._report_due.clear()
             self.sequence += 1
-            delivered = await self._deliver(compose())
+            report = compose()
+            receipt = await self._deliver(report)
+            on_outcome(report, receipt)
             self.tried.set()
-            if delivered:
+            if receipt:
                 retry_s = FIRST_RETRY_S
                 await self._report_due.rest(self._view.settings.report_interval)
             else:
                 await asyncio.sleep(retry_s * random.uniform(0.5, 1))
                 retry_s = min(2 * retry_s, LONGEST_RETRY_S, self._view.settings.report_interval)
 
-    async def _deliver(self, report: Report) -> bool:
+    async def _deliver(self, report: Report) -> Receipt | None:
         link, url = self._connection, self._connection.endpoints.url
         try:
             receipt = await self._send(url, report)
@@ -78,14 +85,14 @@ class Reporter:
             self._traffic.give_back(report.traffic)
             self.trouble.note(str(error))
             link.endpoints.failed(url)
-            return False
+            return None
         if self.trouble.sentence or self._term not in (None, receipt.term):
             # Long polls may still be waiting on a dead connection or on the former leader.
             link.endpoints.kick()
         self._term, self.acknowledged = receipt.term, report.sequence
         self.trouble.clear()
         link.admitted.set()
-        return True
+        return receipt
 
     async def _send(self, url: str, report: Report) -> Receipt:
         # The deadline leaves time to try another controller before this node counts as lost.

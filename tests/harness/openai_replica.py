@@ -1,0 +1,94 @@
+"""A stand-in for a model server, whose replies a test can pace. It has only the standard library.
+
+Every POST under /v1 gets a chat completion. Members of a JSON body steer it:
+
+    stream      send events, with usage only if `stream_options` asks for it
+    gate        after the first event, or before a plain reply, wait until this file exists
+
+It answers 404 to a `model` other than $SERVED_MODEL, if that is set. It writes a `post` to the
+harness's journal for each request, and a `left` for each whose caller went away at the gate.
+"""
+
+import hashlib
+import json
+import os
+import select
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 2}}
+
+
+def record(event, **fields):
+    with Path(os.environ["HARNESS_JOURNAL"]).open("a") as journal:
+        journal.write(json.dumps({"event": event, **fields}) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.answer(200, {})
+
+    def do_POST(self):
+        left, digest, start = int(self.headers["Content-Length"]), hashlib.sha256(), b""
+        while left and (piece := self.rfile.read(min(left, 2**20))):
+            left, start = left - len(piece), start or piece
+            digest.update(piece)
+        body = {}
+        with suppress(ValueError):
+            body = json.loads(start)
+        seen = {"model": body.get("model"), "tag": body.get("tag"), "sha256": digest.hexdigest()}
+        record("post", **seen, headers=dict(self.headers))
+        if os.environ.get("SERVED_MODEL", body.get("model")) != body.get("model"):
+            self.answer(404, {"error": {"message": "no such model"}})
+        elif body.get("stream"):
+            self.stream(body)
+        elif self.pass_gate(body):
+            choice = {"index": 0, "message": {"role": "assistant", "content": "Hello"}}
+            version = os.environ.get("VERSION")
+            self.answer(200, {**seen, "version": version, "choices": [choice], "usage": USAGE})
+
+    def answer(self, status, document):
+        data = json.dumps(document).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def stream(self, body):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        self.event(json.dumps({"choices": [{"index": 0, "delta": {"content": "Hel"}}]}))
+        if not self.pass_gate(body):
+            return
+        self.event(json.dumps({"choices": [{"index": 0, "delta": {"content": "lo"}}]}))
+        if body.get("stream_options", {}).get("include_usage"):
+            self.event(json.dumps({"choices": [], "usage": USAGE}))
+        self.event("[DONE]")
+        self.wfile.write(b"0\r\n\r\n")
+
+    def event(self, text):
+        data = f"data: {text}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def pass_gate(self, body) -> bool:
+        while "gate" in body and not Path(body["gate"]).exists():
+            if select.select([self.connection], [], [], 0.02)[0]:
+                record("left", tag=body.get("tag"))
+                self.close_connection = True
+                return False
+        return True
+
+
+if __name__ == "__main__":
+    ThreadingHTTPServer.request_queue_size = 128
+    ThreadingHTTPServer((os.environ["HOST"], int(os.environ["PORT"])), Handler).serve_forever()

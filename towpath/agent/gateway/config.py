@@ -1,0 +1,51 @@
+"""Computes the gateway's configuration from what the controller has published."""
+
+from collections.abc import Mapping
+
+from towpath.gateway.files import Config, Model, ServedName
+from towpath.wire.assignment import Assignment
+from towpath.wire.endpoint import MODEL_HEADER, model_digest, served_names
+from towpath.wire.gateway import KeyRing, LimitUse
+from towpath.wire.targets import GROUP_HEADER, TargetGroup
+
+
+def gateway_config(
+    groups: Mapping[str, TargetGroup], assignment: Assignment, return_socket: str
+) -> Config:
+    return Config(
+        return_socket=return_socket,
+        models={
+            name: _model(name, key, group)
+            for key, group in groups.items()
+            for name in group.models or ()
+        },
+        keys=assignment.key_ring,
+        origins=assignment.settings.gateway_origins,
+        max_body_bytes=assignment.settings.gateway_max_body,
+    )
+
+
+def merge_limit_use(
+    known: Mapping[str, LimitUse], received: Mapping[str, LimitUse], keys: KeyRing, today: int
+) -> dict[str, LimitUse]:
+    """A new leader lacks the nodes that have yet to report, so today's tokens never fall."""
+    merged = dict(received)
+    for key in known.keys() & {grant.name for grant in keys.grants.values()}:
+        use, tokens = received.get(key, LimitUse()), known[key].tokens.get(today, 0)
+        if tokens > use.tokens.get(today, 0):
+            merged[key] = LimitUse(requests=use.requests, tokens={today: tokens})
+    return merged
+
+
+def _model(name: str, key: str, group: TargetGroup) -> Model:
+    served_as = [
+        ServedName(
+            name=served or name,
+            weight=weight,
+            headers=f"{GROUP_HEADER}: {key}\r\n{MODEL_HEADER}: {model_digest(served or name)}\r\n",
+        )
+        for served, weight in served_names(group).items()
+    ]
+    return Model(
+        served_as=served_as, by_prefix=group.balance != "model", loaded=bool(group.targets)
+    )

@@ -1,0 +1,120 @@
+"""Keeps one whole, current generation of workers behind the socket that the proxy connects to.
+
+That socket's name is a symbolic link to a generation's own socket. Every repair and upgrade is the
+same step: start a new generation, move the link, and delete the other generations' sockets. Their
+workers then finish their requests and exit.
+"""
+
+import hashlib
+import os
+import secrets
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+import towpath
+from towpath.agent.gateway.workers import Workers
+from towpath.agent.wakeup import Trouble
+from towpath.gateway import files
+from towpath.system.http import BACKLOG
+
+log = structlog.get_logger()
+
+START_TIMEOUT_S = 30.0
+RETRY_S = 1.0
+
+
+def _fingerprint(workers: int) -> str:
+    """Differs between any two agents that would start different gateways."""
+    digest = hashlib.sha256(f"{sys.executable} {workers}".encode())
+    root = Path(towpath.__file__).parent
+    for package in ("gateway", "wire", "system"):
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+class Generations:
+    def __init__(self, directory: Path, link: Path, workers: Workers, size: int) -> None:
+        self.trouble = Trouble("gateway does not start", "gateway started")
+        self.current: str | None = None
+        """The generation that the link leads to."""
+        self._directory, self._link, self._workers, self._size = directory, link, workers, size
+        self._fingerprint = _fingerprint(size)
+        self._starting: str | None = None
+        self._started_at = 0.0
+        with suppress(FileNotFoundError):
+            self.current = link.resolve(strict=True).stem
+
+    def keep_serving(self) -> None:
+        if self._starting is not None:
+            self._advance(self._starting)
+        if self._starting is not None:
+            return
+        self._retire_all_but(self.current)
+        resting = self.trouble.sentence and time.monotonic() < self._started_at + RETRY_S
+        if not resting and not self._is_whole(self.current):
+            self._advance(self._start())
+
+    def retire(self) -> None:
+        self._link.unlink(missing_ok=True)
+        self.current = self._starting = None
+        self._retire_all_but(None)
+        self.trouble.clear()
+
+    def _is_whole(self, generation: str | None) -> bool:
+        return (
+            generation is not None
+            and generation.startswith(self._fingerprint)
+            and len(self._workers.running(generation)) == self._size
+        )
+
+    def _start(self) -> str:
+        generation = f"{self._fingerprint}{secrets.token_hex(8)}"
+        self._starting, self._started_at = generation, time.monotonic()
+        log.info("starting the gateway", workers=self._size)
+        directory = os.open(self._directory, os.O_PATH)
+        try:
+            with socket.socket(socket.AF_UNIX) as listener:
+                # A socket's path may have only 107 bytes, and this one is short wherever it leads.
+                listener.bind(f"/proc/self/fd/{directory}/{files.socket_name(generation)}")
+                listener.listen(BACKLOG)
+                for number in range(self._size):
+                    self._workers.start(f"{generation}-{number}", listener)
+        finally:
+            os.close(directory)
+        return generation
+
+    def _advance(self, generation: str) -> None:
+        if not self._is_whole(generation):
+            self._starting = None
+            # A worker that had begun to serve is still listed, for the sake of its totals.
+            if sum(name.startswith(generation) for name in self._workers.by_id) < self._size:
+                log_path = self._directory / files.LOG
+                self.trouble.note(f"The gateway exits as it starts; see {log_path}.")
+            return
+        # On a full disk a worker serves without a record, hence the timeout.
+        ready = (
+            all(worker.counter for worker in self._workers.running(generation))
+            or time.monotonic() > self._started_at + START_TIMEOUT_S
+        )
+        # With nobody else to serve them, requests do best to wait in the new socket's backlog.
+        if generation != self.current and (ready or not self._workers.running(self.current)):
+            draft = self._link.with_suffix(".new")
+            draft.unlink(missing_ok=True)
+            target = self._directory / files.socket_name(generation)
+            draft.symlink_to(os.path.relpath(target, self._link.parent))
+            draft.replace(self._link)
+            self.current = generation
+        if ready:
+            self._starting = None
+            self.trouble.clear()
+
+    def _retire_all_but(self, generation: str | None) -> None:
+        for path in self._directory.glob(files.socket_name("*")):
+            if path.stem != generation:
+                path.unlink()

@@ -1,0 +1,157 @@
+"""The loop that keeps the gateway's files and workers in step with the node's view."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from towpath.agent.gateway.config import gateway_config, merge_limit_use
+from towpath.agent.gateway.delivery import Delivery
+from towpath.agent.gateway.generations import Generations
+from towpath.agent.gateway.workers import SCAN_S, Workers
+from towpath.agent.link.view import View
+from towpath.agent.wakeup import Trouble, Wakeup
+from towpath.gateway import files
+from towpath.gateway.limits import LimitFiles, is_limited
+from towpath.system.files import write_private
+from towpath.system.logfile import rotate
+from towpath.wire.base import Wire
+from towpath.wire.endpoint import GATEWAY_SOCKET, RETURN_SOCKET
+from towpath.wire.gateway import DAY_S, GatewayReport, KeyRing, LimitUse
+from towpath.wire.report import Receipt, Report
+
+
+class Gateway:
+    def __init__(self, state_dir: Path, view: View, size: int, report_due: Wakeup) -> None:
+        self._directory, proxy_directory = state_dir / "gateway", state_dir / "proxy"
+        self._return_socket = os.path.relpath(proxy_directory / RETURN_SOCKET, self._directory)
+        self._view, self._report_due, self._wakeup = view, report_due, Wakeup()
+        self._workers = Workers(self._directory, self._wakeup.set)
+        self._generations = Generations(
+            self._directory, proxy_directory / GATEWAY_SOCKET, self._workers, size
+        )
+        self._limits = LimitFiles(self._directory / files.LIMITS)
+        self._delivery = Delivery()
+        self._config: files.Config | None = None
+        self._other_nodes = files.OtherNodes()
+        self._written: dict[str, Wire] = {}
+        self._limit_use: dict[str, LimitUse] = {}
+        self._view_changed = True
+        self._stopped = False
+        self._trouble = Trouble("gateway not managed", "gateway managed again")
+
+    def adopt(self) -> None:
+        """Find the workers of an earlier agent. The first report must already list their totals."""
+        self._workers.scan()
+        with suppress(OSError, ValueError):
+            data = (self._directory / files.OTHER_NODES).read_bytes()
+            self._other_nodes = files.OtherNodes.model_validate_json(data)
+        if self._workers.running(self._generations.current):
+            # Their config may be newer than the agent's saved state, and lack a revoked key.
+            with suppress(OSError, ValueError):
+                data = (self._directory / files.CONFIG).read_bytes()
+                self._config = self._written[files.CONFIG] = files.Config.model_validate_json(data)
+                self._view_changed = False
+
+    def view_changed(self) -> None:
+        self._view_changed = True
+        self._wakeup.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                news = self._news()
+                self._step()
+                if self._news() != news:
+                    self._report_due.set()
+                await self._wakeup.rest(SCAN_S if self._wanted or self._workers.by_id else None)
+        finally:
+            self._workers.detach()
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await self._workers.stop()
+
+    def report(self) -> GatewayReport | None:
+        if not self._wanted and not self._workers.by_id:
+            return None
+        counters = {
+            name: self._delivery.news(name, worker.counter, ended=worker.ended)
+            for name, worker in self._workers.by_id.items()
+            if worker.counter
+        }
+        pids, limit_use, error = self._news()
+        return GatewayReport(pids=pids, counters=counters, limit_use=limit_use, error=error)
+
+    def reported(self, report: Report, receipt: Receipt | None) -> None:
+        """Take the outcome of a report. There is no receipt if it failed."""
+        if receipt is None:
+            self._delivery.failed()
+            return
+        counters = report.gateway.counters if report.gateway else {}
+        self._delivery.delivered(counters, receipt.cluster, receipt.term)
+        for name, counter in counters.items():
+            if counter.ended:
+                with suppress(OSError):  # The counter is then reported again.
+                    self._workers.forget(name)
+        known, today = self._other_nodes.limit_use, int(time.time()) // DAY_S
+        keys = self._config.keys if self._config else KeyRing()
+        if (merged := merge_limit_use(known, receipt.limit_use, keys, today)) != known:
+            self._other_nodes = files.OtherNodes(limit_use=merged)
+            self._wakeup.set()
+
+    @property
+    def _wanted(self) -> bool:
+        assignment = self._view.assignment
+        has_proxy = assignment is None or assignment.proxy != "off"
+        return has_proxy and self._config is not None and bool(self._config.models)
+
+    def _news(self) -> tuple[list[int], dict[str, LimitUse], str | None]:
+        """What the controller should hear of at once, when it changes."""
+        serving = self._workers.running(self._generations.current)
+        pids = [worker.process.pid for worker in serving if worker.counter]
+        return pids, self._limit_use, self._trouble.sentence or self._generations.trouble.sentence
+
+    def _step(self) -> None:
+        view = self._view
+        if self._view_changed and view.assignment is not None and view.cursor is not None:
+            self._config = gateway_config(view.routing.groups, view.assignment, self._return_socket)
+            self._view_changed = False
+        if self._stopped or self._config is None or not (self._wanted or self._workers.by_id):
+            return
+        try:
+            try:
+                self._write_files(self._config)
+            finally:  # A full disk must not keep a killed gateway from coming back.
+                self._manage_workers(self._config)
+        except OSError as error:
+            self._trouble.note(
+                f"Cannot manage the gateway in {self._directory} ({error.strerror}), so it may "
+                "miss changes to models and keys; free some space or repair the disk."
+            )
+        else:
+            self._trouble.clear()
+
+    def _write_files(self, config: files.Config) -> None:
+        """They need not outlast a power cut, since they are written before a gateway starts."""
+        for name, document in ((files.CONFIG, config), (files.OTHER_NODES, self._other_nodes)):
+            if self._written.get(name) != document:
+                self._directory.mkdir(mode=0o700, exist_ok=True)
+                for part in (files.WORKERS, files.LIMITS):
+                    (self._directory / part).mkdir(exist_ok=True)
+                data = document.model_dump_json().encode()
+                write_private(self._directory / name, data, durable=False)
+                self._written[name] = document
+                if document is config:
+                    self._limits.keep_only(grant.name for grant in config.keys.grants.values())
+
+    def _manage_workers(self, config: files.Config) -> None:
+        self._workers.scan()
+        if self._wanted:
+            self._generations.keep_serving()
+        else:
+            self._generations.retire()
+        now = int(time.time())
+        limited = [grant.name for grant in config.keys.grants.values() if is_limited(grant)]
+        self._limit_use = {key: use for key in limited if (use := self._limits.read(key, now))}
+        rotate(self._directory / files.LOG, self._view.settings.log_file_size)

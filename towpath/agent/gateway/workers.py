@@ -1,0 +1,153 @@
+"""The gateway's processes on this node, whichever agent started them, and their totals."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from towpath.gateway import files
+from towpath.system import systemd
+from towpath.system.logfile import open_log
+from towpath.system.process import ProcessId
+from towpath.wire.gateway import UsageCounter
+
+log = structlog.get_logger()
+
+SCAN_S = 0.5
+STUCK_S = 15.0
+STOP_TIMEOUT_S = 5.0
+
+
+@dataclass
+class Worker:
+    process: ProcessId
+    watcher: asyncio.Task[None]
+    child: subprocess.Popen[bytes] | None = None
+    counter: UsageCounter | None = None
+    """None until the worker has written its record, which shows that it serves."""
+    ended: bool = False
+    """It has exited, and its record has been read since."""
+    record: bytes = b""
+    touched_ns: int = 0
+    silent_s: float = 0
+
+
+class Workers:
+    def __init__(self, directory: Path, on_exit: Callable[[], None]) -> None:
+        self.by_id: dict[str, Worker] = {}
+        self._directory, self._on_exit = directory, on_exit
+        self._scanned_at = time.monotonic()
+
+    def running(self, generation: str | None) -> list[Worker]:
+        return [
+            worker
+            for name, worker in self.by_id.items()
+            if files.generation_of(name) == generation and not worker.ended
+        ]
+
+    def start(self, worker_id: str, listener: socket.socket) -> None:
+        # The gateway gets no token, and cannot speak to systemd in the agent's name.
+        withheld = ("TOWPATH_", *systemd.VARIABLES)
+        output = open_log(self._directory / files.LOG)
+        try:
+            child = subprocess.Popen(
+                [sys.executable, "-m", "towpath.gateway", worker_id, str(listener.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[listener.fileno()],
+                cwd=self._directory,
+                env={
+                    name: text for name, text in os.environ.items() if not name.startswith(withheld)
+                },
+                start_new_session=True,
+            )
+        finally:
+            os.close(output)
+        if process := ProcessId.of(child.pid):
+            self._add(worker_id, process).child = child
+        else:
+            child.wait()
+
+    def scan(self) -> None:
+        """Read the workers' records, take note of exits, and kill a worker that is stuck."""
+        # Time in which the agent did not run says nothing about the workers.
+        now = time.monotonic()
+        passed_s, self._scanned_at = min(now - self._scanned_at, 2 * SCAN_S), now
+        for path in (self._directory / files.WORKERS).glob("*.json"):
+            if path.stem not in self.by_id:
+                self._adopt(path)
+        for name, worker in list(self.by_id.items()):
+            if not worker.ended:
+                self._refresh(name, worker, passed_s)
+            if worker.ended and worker.counter is None:
+                del self.by_id[name]
+
+    def forget(self, worker_id: str) -> None:
+        """Delete the record of an ended worker, whose totals the controller has stored."""
+        files.record_path(self._directory, worker_id).unlink(missing_ok=True)
+        # A record that came back after a power cut would be counted a second time.
+        descriptor = os.open(self._directory / files.WORKERS, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        del self.by_id[worker_id]
+
+    async def stop(self) -> None:
+        """End every worker now. Each saves its totals first."""
+        workers = list(self.by_id.values())
+        for worker in workers:
+            worker.process.send(signal.SIGTERM)
+        for worker in workers:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(worker.process.exited(), STOP_TIMEOUT_S)
+            worker.process.send(signal.SIGKILL)
+
+    def detach(self) -> None:
+        for worker in self.by_id.values():
+            worker.watcher.cancel()
+
+    def _add(self, worker_id: str, process: ProcessId) -> Worker:
+        async def watch() -> None:
+            await process.exited()
+            self._on_exit()
+
+        worker = self.by_id[worker_id] = Worker(process, asyncio.create_task(watch()))
+        return worker
+
+    def _adopt(self, path: Path) -> None:
+        try:
+            record = files.WorkerRecord.model_validate_json(path.read_bytes())
+        except ValueError:  # Records are replaced whole, so only a power cut can damage one.
+            log.warning("deleting a damaged record of a gateway worker", path=str(path))
+            path.unlink()
+        else:
+            self._add(path.stem, record.process).counter = record.counter
+
+    def _refresh(self, worker_id: str, worker: Worker, passed_s: float) -> None:
+        ended = not worker.process.alive  # This comes first, so the record read is the last one.
+        path = files.record_path(self._directory, worker_id)
+        with suppress(FileNotFoundError, ValueError):
+            touched_ns, data = path.stat().st_mtime_ns, path.read_bytes()
+            worker.silent_s = worker.silent_s + passed_s if touched_ns == worker.touched_ns else 0
+            worker.touched_ns = touched_ns
+            if data != worker.record:
+                worker.counter = files.WorkerRecord.model_validate_json(data).counter
+                worker.record = data
+        worker.ended = ended
+        if ended:
+            code = worker.child.poll() if worker.child else None
+            log.info("gateway worker ended", pid=worker.process.pid, exit_code=code)
+        elif worker.silent_s > STUCK_S:
+            log.warning("killing a gateway worker that is stuck", pid=worker.process.pid)
+            worker.process.send(signal.SIGKILL)

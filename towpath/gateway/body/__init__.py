@@ -1,0 +1,27 @@
+"""Finds `model` in a request's body, and says how to edit the body. Nothing here does I/O."""
+
+import re
+
+from towpath.gateway.body.base import Body
+from towpath.gateway.body.forms import MultipartBody, UrlEncodedBody
+from towpath.gateway.body.json_object import JsonBody
+from towpath.gateway.errors import bad_request
+from towpath.gateway.spool import Buffer
+
+_OBJECT = re.compile(rb"\s*\{")
+
+
+def parse_body(data: Buffer, content_type: bytes) -> Body:
+    """Raises `ApiError` unless the body names exactly one model."""
+    media_type = content_type.partition(b";")[0].strip().lower()
+    # The body decides before its label does: `curl -d` labels JSON as a form.
+    if _OBJECT.match(data):
+        return JsonBody(data)
+    if media_type == b"multipart/form-data":
+        return MultipartBody(data, content_type)
+    if media_type == b"application/x-www-form-urlencoded":
+        return UrlEncodedBody(data)
+    raise bad_request(
+        "The body is neither a JSON object nor a form; "
+        'send one, uncompressed, that names the model, like {"model": "NAME"}.'
+    )

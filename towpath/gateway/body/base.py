@@ -1,0 +1,47 @@
+"""What every kind of body offers."""
+
+from abc import ABC, abstractmethod
+from typing import TypeVar
+
+from towpath.gateway.errors import ApiError, bad_request
+from towpath.gateway.spool import Edit
+
+MAX_FIELDS = 1000
+"""Of a form, or at the top level of a JSON object."""
+MAX_MODEL_BYTES = 2048
+"""Of the model's name as it was sent. It leaves room for 256 bytes that are all escaped."""
+
+T = TypeVar("T")
+
+
+class Body(ABC):
+    model: str
+
+    @abstractmethod
+    def rename(self, model: str) -> Edit:
+        """The edit that makes the body name another model."""
+
+    def ask_for_usage(self) -> Edit | None:
+        """The edit that makes a stream of completions end with its usage, if it would not."""
+        return None
+
+    def affinity(self, path: bytes) -> bytes | None:
+        """A key that is the same in every turn of the body's conversation, if it has one."""
+        return None
+
+
+def only_model(found: list[T]) -> T:
+    """With two, the server might take another one than the key was checked for."""
+    if not found:
+        raise bad_request("The request names no `model`; add one that GET /v1/models lists.")
+    if len(found) > 1:
+        raise bad_request("The request has `model` more than once; send only one.")
+    return found[0]
+
+
+def too_many_fields() -> ApiError:
+    return bad_request(f"The body has more than {MAX_FIELDS} fields; send fewer.")
+
+
+def invalid_model() -> ApiError:
+    return bad_request("`model` must be UTF-8 text of up to 256 bytes; see GET /v1/models.")

@@ -1,0 +1,125 @@
+"""JSON bodies. Only the top level is decoded, which is what keeps a long prompt cheap."""
+
+import re
+
+import msgspec
+from msgspec import Raw
+
+from towpath.gateway.body.affinity import affinity_key
+from towpath.gateway.body.base import (
+    MAX_FIELDS,
+    MAX_MODEL_BYTES,
+    Body,
+    invalid_model,
+    only_model,
+    too_many_fields,
+)
+from towpath.gateway.errors import bad_request
+from towpath.gateway.spool import Buffer, Edit
+
+MAX_NAME_LENGTH = 1024
+MAX_STREAM_OPTIONS_BYTES = 4096
+
+_TRUE = Raw(b"true")
+_BEFORE_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*"\s*:\s*')
+_text_decoder = msgspec.json.Decoder(str)
+_options_decoder = msgspec.json.Decoder(dict[str, Raw] | None)
+
+
+class _Name:
+    """A member's name. No two are equal, so a decoded object keeps members that share a name."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class _MemberDecoder:
+    """Splits an object into its members, and gives up as soon as there are too many."""
+
+    def __init__(self) -> None:
+        self._decoder = msgspec.json.Decoder(dict[_Name, Raw], dec_hook=self._name)
+        self._count = 0
+
+    def decode(self, data: Buffer) -> list[tuple[str, Raw]]:
+        self._count = 0
+        return [(name.text, value) for name, value in self._decoder.decode(data).items()]
+
+    def _name(self, _: type, text: str) -> _Name:
+        self._count += 1
+        if self._count > MAX_FIELDS:
+            raise too_many_fields()
+        if len(text) > MAX_NAME_LENGTH:
+            raise bad_request(f"A field's name is over {MAX_NAME_LENGTH} characters; shorten it.")
+        return _Name(text)
+
+
+_member_decoder = _MemberDecoder()
+
+
+def _members(data: Buffer) -> list[tuple[str, Raw]]:
+    try:
+        try:
+            return _member_decoder.decode(data)
+        except msgspec.DecodeError:
+            # JSON allows half a surrogate pair, as in a prompt that JavaScript has cut short, but
+            # msgspec does not. This copy has other escapes there, and every byte keeps its place.
+            return _member_decoder.decode(
+                data[:].replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
+            )
+    except msgspec.DecodeError as error:
+        raise bad_request(f"The body is not valid JSON ({error}); correct it.") from None
+    except RecursionError:
+        raise bad_request("The body's JSON is nested too deeply; flatten it.") from None
+
+
+class JsonBody(Body):
+    def __init__(self, data: Buffer) -> None:
+        self._data = data
+        self._members = _members(data)
+        self._values = dict(self._members)
+        # Servers written in Go match names without case, so to them `Model` is a second model.
+        name = only_model([name for name, _ in self._members if name.lower() == "model"])
+        if name != "model":
+            raise bad_request(f"The body has `{name}`; spell it `model`.")
+        if len(self._values["model"]) > MAX_MODEL_BYTES:
+            raise invalid_model()
+        try:
+            self.model = _text_decoder.decode(self._values["model"])
+        except ValueError:
+            raise invalid_model() from None
+
+    def rename(self, model: str) -> Edit:
+        return Edit(*self._span("model"), msgspec.json.encode(model))
+
+    def ask_for_usage(self) -> Edit | None:
+        if self._values.get("stream") != _TRUE:
+            return None
+        given = self._values.get("stream_options")
+        if given is None:
+            inside = self._data.find(b"{", 0) + 1
+            return Edit(inside, inside, b'"stream_options":{"include_usage":true},')
+        if len(given) > MAX_STREAM_OPTIONS_BYTES:
+            raise bad_request("`stream_options` is too long; leave out what the server ignores.")
+        try:
+            options = _options_decoder.decode(given) or {}
+        except (ValueError, RecursionError):
+            raise bad_request("`stream_options` is not an object; correct it.") from None
+        if options.get("include_usage") == _TRUE:
+            return None
+        wanted = msgspec.json.encode(options | {"include_usage": _TRUE})
+        return Edit(*self._span("stream_options"), wanted)
+
+    def affinity(self, path: bytes) -> bytes | None:
+        return affinity_key(self._values, path)
+
+    def _span(self, wanted: str) -> tuple[int, int]:
+        """Where the value of the last member with this name lies. The body is known to be valid."""
+        spans, end = {}, 0
+        for name, value in self._members:
+            before = _BEFORE_VALUE.match(self._data, end)
+            assert before is not None
+            end = before.end() + len(value)
+            spans[name] = before.end(), end
+        return spans[wanted]

@@ -1,0 +1,87 @@
+"""A request's head, and what can be decided from it alone. Nothing here does I/O."""
+
+import re
+from urllib.parse import unquote_to_bytes
+
+from towpath.gateway.errors import ApiError
+from towpath.gateway.files import Config, Model
+from towpath.wire.gateway import NO_KEY, KeyGrant, key_hash
+
+Headers = list[tuple[bytes, bytes]]
+"""Names are in lower case."""
+
+HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade".split()
+)
+# Without Accept-Encoding, servers send replies that the gateway can read.
+_NOT_FORWARDED = HOP_BY_HOP | {b"content-length", b"content-type", b"expect", b"accept-encoding"}
+_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
+_DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
+_ANYONE = KeyGrant(name=NO_KEY)
+
+
+class Request:
+    def __init__(self, method: bytes, target: bytes, headers: Headers) -> None:
+        self.method = method
+        self.path, _, self.query = target.partition(b"?")
+        self.plain_path = unquote_to_bytes(self.path).rstrip(b"/")
+        """The path as a server may come to read it."""
+        self.headers = headers
+        self.fields = dict(headers)
+        """The last value of each header."""
+        self.is_websocket = self.fields.get(b"upgrade", b"").lower() == b"websocket"
+
+    def check_path(self) -> None:
+        """A server that resolves `..` must not be led to its paths outside /v1."""
+        if not self.path.startswith(b"/v1/") or _DOT_SEGMENT.search(self.plain_path):
+            raise ApiError(404, "The endpoint has no such path; try GET /v1/models.")
+
+    def check_method(self) -> None:
+        if self.method != (b"GET" if self.is_websocket else b"POST"):
+            raise ApiError(
+                404,
+                "This request names no model, so no app can take it; the endpoint serves "
+                "GET /v1/models, POST with `model` in the body, and WebSockets with ?model=.",
+            )
+
+    def forwarded_headers(self, *, keys_required: bool) -> bytes:
+        dropped = _NOT_FORWARDED_WITH_KEYS if keys_required else _NOT_FORWARDED
+        lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] not in dropped]
+        # Of several content types, the server gets only the one by which the body was read.
+        if content_type := self.fields.get(b"content-type"):
+            lines.append(b"content-type: %s\r\n" % content_type)
+        return b"".join(lines)
+
+    def grant(self, config: Config, now: float) -> KeyGrant:
+        """What the caller may do. Anthropic's client can send both headers, and either will do."""
+        if not config.keys.required:
+            return _ANYONE
+        scheme, _, bearer = self.fields.get(b"authorization", b"").partition(b" ")
+        secrets = (bearer if scheme.lower() == b"bearer" else None, self.fields.get(b"x-api-key"))
+        problem = "The request has no key; send one as `Authorization: Bearer KEY` or `x-api-key`."
+        for secret in filter(None, secrets):
+            grant = config.keys.grants.get(key_hash(secret.strip()))
+            if grant is None:
+                problem = "The key is wrong or was revoked; make one with `towpath key create`."
+            elif grant.expires_at is not None and now >= grant.expires_at:
+                problem = "The key has expired; make a new one with `towpath key create`."
+            else:
+                return grant
+        raise ApiError(401, problem, "invalid_api_key")
+
+
+def may_use(grant: KeyGrant, name: str) -> bool:
+    return grant.models is None or name in grant.models
+
+
+def find_model(config: Config, grant: KeyGrant, name: str) -> Model:
+    """The answer does not tell a key which models exist beyond its own."""
+    model = config.models.get(name)
+    if model is None or not may_use(grant, name):
+        raise ApiError(
+            404,
+            f"The model {name[:256]!r} does not exist, or this key may not use it; "
+            "GET /v1/models lists those that it may.",
+            "model_not_found",
+        )
+    return model
