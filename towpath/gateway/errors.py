@@ -48,4 +48,5 @@ def from_proxy(status: int, sentence: str) -> ApiError:
         remedy = "Ask for a stream, or raise request_timeout."
     else:
         remedy = "Try again; `towpath logs` may show why the replica failed."
-    return ApiError(status, f"{sentence} {remedy}", retry_after_s=1 if status == 503 else 0)
+    cause = sentence[:1].upper() + sentence[1:].rstrip(".")
+    return ApiError(status, f"{cause}. {remedy}", retry_after_s=1 if status == 503 else 0)

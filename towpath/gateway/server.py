@@ -48,7 +48,7 @@ class ClientConnection(asyncio.Protocol):
         """Set from a request's head until the end of its reply."""
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
-        self._target = b""
+        self._target = self._reply_head = b""
         self._headers: Headers = []
         self._receiving = self._upgraded = self._chunked = self._last_reply = False
         self._discarding: asyncio.TimerHandle | None = None
@@ -61,11 +61,11 @@ class ClientConnection(asyncio.Protocol):
 
     def reply(self, status: int, headers: bytes, body: bytes) -> None:
         self.start_reply(status, headers, len(body))
-        if self._parser.get_method() != b"HEAD":
-            self.write(body)
+        self.write(b"" if self._parser.get_method() == b"HEAD" else body)
         self.end_reply()
 
     def start_reply(self, status: int, headers: bytes, length: int | None) -> None:
+        """The head is sent by the next `write`, together with its data."""
         old_client = self._parser.get_http_version() == "1.0"
         self._last_reply = (
             old_client
@@ -81,16 +81,19 @@ class ClientConnection(asyncio.Protocol):
         if self._last_reply:
             headers += b"connection: close\r\n"
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
-        self.transport.write(b"%s%s\r\n" % (line, headers))
+        self._reply_head = b"%s%s\r\n" % (line, headers)
 
     def start_tunnel(self, headers: bytes) -> None:
         self._chunked, self._last_reply = False, True
         upgrade = b"connection: upgrade\r\nupgrade: websocket\r\n"
-        self.transport.write(b"%s%s%s\r\n" % (_STATUS_LINES[101], headers, upgrade))
+        self._reply_head = b"%s%s%s\r\n" % (_STATUS_LINES[101], headers, upgrade)
 
     def write(self, data: bytes) -> None:
-        if data:
-            self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
+        if data and self._chunked:
+            data = b"%x\r\n%s\r\n" % (len(data), data)
+        if self._reply_head:
+            data, self._reply_head = self._reply_head + data, b""
+        self.transport.write(data)
 
     def end_reply(self) -> None:
         self.handler = None

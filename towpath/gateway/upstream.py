@@ -1,8 +1,11 @@
 """Connections back to the proxy, each of which carries one request at a time."""
 
 import asyncio
+import itertools
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Protocol, cast
 
 import httptools
@@ -13,11 +16,15 @@ IDLE_S = 0.5
 """An idle connection is dropped long before the proxy's keep-alive timeout can race with it."""
 CONNECT_S = 2.0
 RETRY_S = 0.05
+BATCH_PIECES = 4
+"""Of a request, in one write. A head and a small body with one edit make four."""
 
 
 class ReplyHandler(Protocol):
     def on_reply_head(self, status: int, headers: Headers) -> None: ...
-    def on_reply_data(self, data: bytes) -> None: ...
+    def on_reply_data(self, data: bytes) -> None:
+        """Called after each read, also if that brought none of the body."""
+
     def on_reply_end(self) -> None: ...
     def on_proxy_busy(self, busy: bool) -> None: ...
     def on_proxy_gone(self) -> None: ...
@@ -37,8 +44,7 @@ class Upstream(asyncio.Protocol):
         self._busy = self._upgraded = self._ends_at_close = self._complete = self._reusable = False
 
     def send(self, handler: ReplyHandler, head: bytes, body: Iterator[bytes]) -> None:
-        self._handler, self._unsent = handler, body
-        self.transport.write(head)
+        self._handler, self._unsent = handler, itertools.chain([head], body)
         self._send_body()
 
     def abort(self) -> None:
@@ -48,15 +54,16 @@ class Upstream(asyncio.Protocol):
 
     def _send_body(self) -> None:
         while self._unsent and not self._busy and not self.transport.is_closing():
-            if (piece := next(self._unsent, None)) is None:
+            batch = list(itertools.islice(self._unsent, BATCH_PIECES))
+            if len(batch) < BATCH_PIECES:
                 self._unsent = None
-            else:
-                self.transport.write(piece)
+            self.transport.writelines(batch)
 
     def _finish(self) -> None:
         """The connection is back in the pool before the handler hears, so that it can be reused."""
         handler, self._handler = self._handler, None
-        if self._reusable and self._unsent is None and not self.transport.get_write_buffer_size():
+        sent = self._unsent is None and not self.transport.get_write_buffer_size()
+        if self._reusable and sent and not self.transport.is_closing():
             self.transport.resume_reading()
             self._pool.put(self)
         else:
@@ -76,10 +83,9 @@ class Upstream(asyncio.Protocol):
         else:
             self._parse(data)
         # All that one read brought is passed on together, which makes a busy stream cheaper.
-        if self._received:
-            received, self._received = self._received, []
-            if self._handler:
-                self._handler.on_reply_data(b"".join(received))
+        received, self._received = self._received, []
+        if self._handler:
+            self._handler.on_reply_data(b"".join(received))
         if self._complete and self._handler:
             self._finish()
 
@@ -96,11 +102,23 @@ class Upstream(asyncio.Protocol):
             self.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if isinstance(error, ConnectionError):
+            self._read_early_reply()
         handler, self._handler, self._unsent = self._handler, None, None
         if handler and self._ends_at_close and error is None:
             handler.on_reply_end()
         elif handler:
             handler.on_proxy_gone()
+
+    def _read_early_reply(self) -> None:
+        """The proxy may refuse a request and close before it has read the body.
+
+        The transport stops reading when a write fails, but its socket is still open at this point.
+        """
+        with suppress(OSError):
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            while self._handler and (data := os.read(descriptor, 2**16)):
+                self.data_received(data)
 
     def pause_writing(self) -> None:
         self._busy = True

@@ -1,0 +1,100 @@
+"""Requests that pass the proxy, the gateway and the proxy again, on both kinds of proxy."""
+
+import hashlib
+import json
+
+import anthropic
+import openai
+import pytest
+
+from tests.e2e.serving import deploy_asleep
+from tests.harness import web
+from tests.harness.apps import http_app
+from tests.harness.chats import CHAT, GatedStream, chat, chat_body, gateways, model_app
+from tests.harness.shared import only_haproxy
+
+
+def test_a_gateway_runs_only_while_some_app_has_models(single):
+    node = single.node
+    single.deploy("web", http_app())
+    single.wait(lambda: not gateways(node), "no gateway")
+
+    single.apply({"a": model_app("alpha", version="a"), "b": model_app("org/beta", version="b")})
+
+    assert chat(node, "alpha").json["version"] == "a"
+    assert chat(node, "org/beta").json["version"] == "b"
+    assert len(gateways(node)) == 1
+    single.delete("a", "b")
+    single.wait(lambda: not gateways(node), "the gateway to exit")
+
+
+def test_a_large_body_with_the_model_last_arrives_byte_for_byte(single):
+    single.deploy("a", model_app("alpha"))
+    body = json.dumps(chat_body("alpha", padding="é" * 2_000_000), indent=3).encode()
+
+    whole = single.node.post(CHAT, body=body)
+    chunked = single.node.post(CHAT, body=iter([body[:1000], body[1000:]]))
+
+    assert whole.json["sha256"] == chunked.json["sha256"] == hashlib.sha256(body).hexdigest()
+
+
+def test_a_client_that_is_still_uploading_gets_its_refusal(single):
+    single.deploy("a", model_app("alpha"))
+
+    reply = single.node.post(CHAT, body=bytes(20_000_000), headers={"Origin": "https://a.example"})
+
+    assert reply.status == 403
+
+
+def test_official_clients_list_models_without_waking_them_and_a_chat_does(single):
+    node = single.node
+    deploy_asleep(single, {"a": model_app("org/alpha", replicas={"min": 0, "max": 1})})
+    first = openai.OpenAI(base_url=f"{node.url}/v1", api_key="none", max_retries=0)
+    second = anthropic.Anthropic(base_url=node.url, api_key="none", max_retries=0)
+
+    with first, second:
+        assert [(m.id, m.status["value"]) for m in first.models.list()] == [
+            ("org/alpha", "unloaded")
+        ]
+        assert [model.display_name for model in second.models.list()] == ["org/alpha"]
+        assert second.models.retrieve("org/alpha").id == "org/alpha"
+        with pytest.raises(openai.NotFoundError) as missing:
+            first.chat.completions.create(**chat_body("beta"))
+        assert missing.value.code == "model_not_found"
+        with pytest.raises(anthropic.NotFoundError) as missing:
+            second.messages.create(**chat_body("beta", max_tokens=1))
+        assert missing.value.body["error"]["type"] == "not_found_error"
+        assert not single.replicas("a", None)
+
+        chunks = first.chat.completions.create(**chat_body("org/alpha", stream=True))
+
+        assert [chunk.choices[0].delta.content for chunk in chunks] == ["Hel", "lo"]
+        single.wait(lambda: first.models.retrieve("org/alpha").status["value"] == "loaded")
+
+
+@pytest.mark.parametrize("size", [0, 5_000_000])
+def test_the_proxys_own_refusal_is_an_error_that_clients_parse(single, size):
+    single.deploy("a", model_app("alpha", replicas=0))
+
+    reply = chat(single.node, "alpha", padding="x" * size)
+
+    assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+    assert "towpath status" in reply.json["error"]["message"]
+    assert "x-towpath-error" not in reply.headers
+
+
+@only_haproxy
+def test_a_client_that_leaves_frees_its_slot_or_its_place_in_the_queue(single):
+    node = single.node
+    single.deploy("a", model_app("alpha", max_ongoing_requests=1))
+    running = GatedStream(node, "alpha", tag="running")
+    with web.Connection(node.url) as queued:
+        queued.raw.request("POST", CHAT, json.dumps(chat_body("alpha", tag="queued")))
+        single.wait(lambda: single.app("a")["waiting"] == 1, "a request to queue")
+    single.wait(lambda: single.app("a")["waiting"] == 0, "the queue to empty")
+
+    running.connection.close()
+
+    single.wait(lambda: single.journal("left"), "the replica to see its caller go")
+    assert chat(node, "alpha", tag="next").status == 200
+    assert [post["tag"] for post in single.journal("post")] == ["running", "next"]
