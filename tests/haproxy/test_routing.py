@@ -241,17 +241,6 @@ async def test_a_silent_replica_is_a_504(new_node, a):
     assert await node.status("/app/wait") == 504
 
 
-async def test_connections_to_a_replica_are_shared_and_then_retired(node, a):
-    await node.serve()
-    await node.serve(route("app", [a]))
-    most = 0
-    for _ in range(30):
-        await node.echo("/app", "POST", headers={"connection": "close"})
-        most = max(most, a.connections)
-    assert 1 <= most < 10
-    await until(lambda: not a.connections, timeout_s=4.5)  # uvicorn closes them at 5 s.
-
-
 async def test_a_draining_proxy_fails_its_check_and_tells_clients_to_close(node, a):
     await node.serve(route("app", [a]), draining=True)
     assert await node.status("/-/healthz") == 503

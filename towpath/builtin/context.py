@@ -26,6 +26,10 @@ class Context:
         self.session = transparent_session(
             aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_S)
         )
+        self.single_use_session = transparent_session(
+            aiohttp.TCPConnector(limit=0, force_close=True)
+        )
+        """Opens a new connection for each request."""
         self._peer_address = peer_address
         self._changes: dict[str, asyncio.Event] = {}
 

@@ -127,11 +127,21 @@ class Exchange:
         self._tried.add(attempt.target or attempt.address)
         outgoing = self._outgoing_headers(to_home=attempt.target is None)
         path = self._request.rel_url.raw_path.removeprefix(self._prefix) or "/"
-        async with self._relay.send(context.session, attempt, path, outgoing) as reply:
+        async with self._relay.send(self._session(attempt), attempt, path, outgoing) as reply:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
             return await self._relay.pass_back(reply, attempt)
+
+    def _session(self, attempt: Attempt) -> aiohttp.ClientSession:
+        """Some servers close a connection just after a reply without saying so, and the next
+        request on it fails. So only a first try that can be repeated risks a shared connection."""
+        context = self._context
+        if attempt.target is None:
+            return context.session
+        trusted = context.table.routes[self._key].group.reuse_connections
+        shares = (trusted or self._request.method in SAFE_METHODS) and not self._entry.retries
+        return context.session if shares else context.single_use_session
 
     def _outgoing_headers(self, *, to_home: bool) -> CIMultiDict[str]:
         received, keys = self._request.headers, self._context.options.keys

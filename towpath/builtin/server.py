@@ -85,6 +85,7 @@ class Server:
             server.pre_shutdown()
             await server.shutdown(STOP_GRACE_S)
         await self.context.session.close()
+        await self.context.single_use_session.close()
         if self._gateway:
             await self._gateway.close()
 

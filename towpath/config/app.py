@@ -226,6 +226,9 @@ class AppSpec(RunSpec):
     max_queued_requests: int | None = Field(
         None, ge=0, le=MAX_REQUESTS, description="Requests that may wait for a replica."
     )
+    reuse_connections: bool = added_in(
+        2, False, description="Reuse connections to replicas for every method, not only safe ones."
+    )
     max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
     max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
     canary: Percent | None = Field(None, description="Hold a new revision at this share.")

@@ -57,10 +57,23 @@ def delete_entry(map_name: str, key: str) -> Command:
     return Command(f"del map {map_name} " + re.sub(r"([\\ ;<])", r"\\\1", key))
 
 
-def add_server(path: str, server: Server) -> Command:
+def pool_naming(major_version: int) -> str:
+    """The server option that names the pool of idle connections that a try may draw from.
+
+    HAProxy evaluates the expression at every try. From `txn.pool` = 0 it gives 1, the shared pool.
+    At a retry it gives a random number, so the retry gets a new connection and not a second stale
+    one. Without `txn.pool` it gives no name. HAProxy 2 lacks the keyword, but keeps connections
+    apart by `sni`, even without TLS.
+    """
+    keyword = "pool-conn-name" if major_version >= 3 else "sni"
+    return f"{keyword} rand,mul(txn.pool),mod(2147483647),or(1),set-var(txn.pool)"
+
+
+def add_server(path: str, server: Server, major_version: int) -> Command:
+    """An added server inherits nothing from `default-server`, so every option is repeated here."""
     return Command(
         f"add server {path} {server.address} minconn {server.maxconn} maxconn {server.maxconn} "
-        + POOLING["http"],
+        f"{POOLING['http']} {pool_naming(major_version)}",
         r".*New server registered.*",
     )
 

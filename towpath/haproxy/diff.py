@@ -47,6 +47,8 @@ class Differ:
 
     def __init__(self, layout: Layout, site: Site) -> None:
         self.layout = layout
+        self.major_version = 2
+        """That of the HAProxy which is to run the commands."""
         self.leaving: set[str] = set()
         """Backends with something to remove once its requests have ended."""
         self._closed: set[str] = set()
@@ -233,7 +235,8 @@ class Differ:
         else:
             choices = (f"{server.target}:{n}" if n else server.target for n in count())
             name = next(choice for choice in choices if choice not in servers)
-            self._commands.append(commands.add_server(f"{backend}/{name}", server))
+            path = f"{backend}/{name}"
+            self._commands.append(commands.add_server(path, server, self.major_version))
             servers[name] = replace(server, state="maint")
         if name != server.target or pool_of(backend).slots:
             self._put(NAMES, f"{backend}/{name}", server.target)

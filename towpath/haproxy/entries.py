@@ -108,6 +108,7 @@ class GroupEntries:
             self._key,
             max_queued="" if cap is None else cap,
             timeout_ms=max(round(timeout_s * 1000), 1) if timeout_s else "",
+            reuse="yes" if self._group.reuse_connections else "",
         )
 
     def _local(self) -> RouteEntry:

@@ -233,6 +233,7 @@ class HAProxy:
             self._upkeep.postpone("reload", RELOAD_RETRY_S)
             return await self._converge(None)
         trusted, self._trusted = changed is not None, False
+        self._differ.major_version = self._workers.current.major_version
         batch = self._differ.update(self._options, self._routes.by_group, changed)
         if self._differ.layout.outgrown:
             return await self.reload("pool")

@@ -12,7 +12,7 @@ import jinja2
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
-from towpath.haproxy.commands import POOLING
+from towpath.haproxy.commands import POOLING, pool_naming
 from towpath.haproxy.connection_limits import MAX_AUTOMATIC_FILES, connection_limits
 from towpath.haproxy.layout import GATEWAY, HELD, Layout, pool_of
 from towpath.wire import endpoint, request_limits, targets
@@ -70,6 +70,7 @@ class Frame:
             certificates=certificates,
             trusted=" ".join(str(net) for net in settings.trusted_proxies if "%" not in str(net)),
             pooling=POOLING,
+            pool_naming=pool_naming,
             headers=targets,
             endpoint=endpoint,
             gateway=GATEWAY,

@@ -39,6 +39,8 @@ class RouteEntry(NamedTuple):
     """Set if a request from the gateway must go to a backend that serves its model's name."""
     timeout_ms: int | str = ""
     """The app's own `request_timeout`, if it has one."""
+    reuse: str = ""
+    """Set if requests of every method may share connections to the app's replicas."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

@@ -33,6 +33,7 @@ class Worker:
     def __init__(self, pid: int, admin: Admin, meter: Meter) -> None:
         self.pid, self.meter = pid, meter
         self.layout = Layout()
+        self.major_version = 2
         self.old = False
         self.finished = False
         """It is old and has no request. Idle clients may keep it alive, but it hands all that
@@ -52,6 +53,11 @@ class Worker:
     def addresses(self) -> set[str]:
         """Of an old worker, which no longer changes."""
         return {server.address for _, _, server in self.layout.servers()}
+
+    async def read_version(self) -> None:
+        """The program on disk may have been upgraded since this worker started."""
+        (reply,) = await self.ask(["show version"])
+        self.major_version = int(reply.partition(".")[0])
 
     async def read_layout(self) -> Layout | None:
         """None if a release that keeps other maps started this worker."""

@@ -54,7 +54,9 @@ class Workers:
             raise Unreachable("HAProxy is between two workers; try again in a moment.")
         if self._current and self._current.pid == processes.current:
             return False
-        self._current = self._worker(processes.current)
+        worker = self._worker(processes.current)
+        await worker.read_version()
+        self._current = worker
         self._off_since.clear()
         return True
 

@@ -98,6 +98,8 @@ class TargetGroup(Wire):
     """Requests at which a preferred target spills over. Set unless balance is least_requests."""
     max_ongoing_requests: int | None = None
     max_queued_requests: int | None = None
+    reuse_connections: bool | None = None
+    """Requests that cannot be retried may share connections to a target too."""
     canary: Canary | None = None
     homes: list[Peer] | None = None
     """For a limited app: the home proxy, then its successors."""

@@ -118,6 +118,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
         max_ongoing_requests=limit,
         max_queued_requests=spec.max_queued_requests,
+        reuse_connections=spec.reuse_connections or None,
         canary=Canary(revision=app.current, percent=spec.canary)
         if app.in_canary and spec.canary
         else None,
