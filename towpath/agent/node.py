@@ -162,6 +162,7 @@ class Node:
             gateway=self.gateway.report(),
             replicas=self.replicas.reports(),
             traffic=self.traffic.take(),
+            revoked_keys=self.view.revoked_keys,
             home_terms=self.view.routing.homes.terms,
             error=self.state_file.trouble.sentence or self.feeds.trouble,
         )

@@ -22,6 +22,7 @@ _SECTIONS = {
         "apps": ["apply", "scale", "restart", "rollback", "promote", "delete", "revisions"],
     },
     "Look": {"status": ["status"], "feeds": ["logs", "events", "watch"], "doctor": ["doctor"]},
+    "Serve models": {"keys": ["models", "key", "usage"]},
     "Change nodes": {"nodes": ["drain", "undrain", "reload", "forget", "shutdown", "resume"]},
     "Administer": {"tokens": ["token"], "cluster": ["logging", "backup", "restore"]},
     "Set up an editor or a shell": {"files": ["schema", "completion"]},

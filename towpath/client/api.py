@@ -14,6 +14,7 @@ from towpath.config.app import AppFile, AppSpec, check_name
 from towpath.longpoll.client import Endpoints, Subscription
 from towpath.wire.assignment import Logging
 from towpath.wire.base import Wire
+from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, ModelStatus, Usage
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Finding, Revisions, Role, Status, TokenInfo
 
@@ -173,6 +174,22 @@ class Api:
         await self._transport.send(
             _write("DELETE", f"/v1/tokens/{checked_name(token_id, 'token id')}")
         )
+
+    async def keys(self) -> list[KeyInfo]:
+        return (await self._call(Keys, Call("GET", "/v1/keys"))).keys
+
+    async def create_key(self, fields: Mapping[str, object]) -> CreatedKey:
+        return await self._call(CreatedKey, _write("POST", "/v1/keys", fields))
+
+    async def revoke_key(self, name: str) -> None:
+        await self._transport.send(_write("DELETE", f"/v1/keys/{checked_name(name, 'key name')}"))
+
+    async def usage(self, since: str | None = None) -> Usage:
+        query = [] if since is None else [("since", since)]
+        return await self._call(Usage, Call("GET", "/v1/usage", query))
+
+    async def models(self) -> list[ModelStatus]:
+        return (await self._call(Models, Call("GET", "/v1/models"))).models
 
     async def client_key(self) -> str:
         return (await self._call(_ClientKey, Call("GET", "/v1/client-key"))).key

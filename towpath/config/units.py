@@ -20,7 +20,7 @@ _NUMBER = r"\d+(?:\.\d+)?"
 _TERM = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
 
 
-def parse_duration(value: object) -> float:
+def parse_duration(value: object, most_s: float = MAX_DURATION_S) -> float:
     """Seconds, from a bare number or from text such as `1m30s`."""
     text = str(value).strip()
     if re.fullmatch(_NUMBER, text):
@@ -29,9 +29,14 @@ def parse_duration(value: object) -> float:
         seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _TERM.findall(text))
     else:
         raise ValueError(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
-    if seconds > MAX_DURATION_S:
-        raise ValueError(f"{text} is too long; the most is {format_duration(MAX_DURATION_S)}")
+    if seconds > most_s:
+        raise ValueError(f"{text} is too long; the most is {format_duration(most_s)}")
     return round(seconds, 3)
+
+
+def parse_long_duration(value: object) -> float:
+    """For a time that no timer measures, such as the life of a key."""
+    return _positive(parse_duration(value, 36_500 * 86400))
 
 
 def format_duration(seconds: float) -> str:
@@ -122,6 +127,11 @@ Duration = Annotated[
     WithJsonSchema({"type": ["string", "number"], "examples": ["30s", "5m"]}),
 ]
 PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
+LongDuration = Annotated[
+    float,
+    BeforeValidator(parse_long_duration),
+    WithJsonSchema({"type": ["string", "number"], "examples": ["12h", "30d"]}),
+]
 Percent = Annotated[
     float,
     BeforeValidator(_percent),

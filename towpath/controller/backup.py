@@ -5,6 +5,8 @@ import json
 
 from pydantic import ValidationError
 
+from towpath.controller.endpoint.restore import with_later_keys_and_usage
+from towpath.controller.endpoint.usage import store_reported
 from towpath.controller.refusals import Conflict, Invalid
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import (
@@ -34,6 +36,7 @@ def _checksum(records: dict[str, str]) -> str:
 
 
 def back_up(state: ClusterState) -> Backup:
+    store_reported(state)
     records = {record.path: record.text() for record in state.records()}
     return Backup(
         towpath_backup=FORMAT, created_at=state.wall, sha256=_checksum(records), records=records
@@ -69,5 +72,5 @@ def restored(state: ClusterState, records: list[Record], *, force: bool) -> list
         record.but(term=max(record.term, state.cluster.term), restored=True)
         if isinstance(record, ClusterRecord)
         else record
-        for record in records
+        for record in with_later_keys_and_usage(state, records)
     ]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import structlog
 
 from towpath.controller import step
+from towpath.controller.endpoint import keys, usage
 from towpath.controller.metrics import Metrics
 from towpath.controller.nodes import membership, reports
 from towpath.controller.refusals import Refusal, TryAgain
@@ -104,7 +105,10 @@ class Leader:
             if self._ended:
                 raise TryAgain(NOT_LEADING)
             writes: dict[str, str | None] = {record.path: None for record in self.state.records()}
-            writes |= {record.path: record.text() for record in replacement(self.state)}
+            try:
+                writes |= {record.path: record.text() for record in replacement(self.state)}
+            finally:
+                self.state.undo()
             try:
                 await self._store.commit(writes)
             except WriteRefused as error:
@@ -122,7 +126,17 @@ class Leader:
             self.observe(lambda state: self._take(name, report))
         if (node := state.nodes.get(name)) and node.proxy is ProxyState.STARTING:
             self.on_node(name)
-        return Receipt(cluster=state.cluster.id, term=state.cluster.term)
+        await self._take_endpoint_news(name, report)
+        limit_use = state.gateways.limits.elsewhere(name, state.wall)
+        return Receipt(cluster=state.cluster.id, term=state.cluster.term, limit_use=limit_use)
+
+    async def _take_endpoint_news(self, name: str, report: Report) -> None:
+        if gateway := report.gateway:
+            self.observe(lambda state: usage.take_report(state, name, gateway))
+            if any(counter.ended for counter in gateway.counters.values()):
+                await self.command(usage.store_reported)  # The answer lets the node delete them.
+        if (revoked := report.revoked_keys) is not None:
+            await self.command(lambda state: keys.revoke_again(state, revoked))
 
     def _admit(self, state: ClusterState, name: str, report: Report) -> None:
         # In one step, so that nothing is placed on a returning node before its replicas are known.

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
 
+from towpath.controller.endpoint_metrics import endpoint_metrics
 from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState, Measure
 from towpath.wire.status import ProxyState
@@ -69,6 +70,7 @@ class _Gauges:
         yield GaugeMetricFamily("towpath_subscribers", "Polls that wait.", self._subscribers)
         yield from _node_gauges(self._state)
         yield from _app_gauges(self._state)
+        yield from endpoint_metrics(self._state)
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

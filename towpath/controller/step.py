@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from towpath.controller.apps.reconcile import reconcile_app
+from towpath.controller.endpoint.usage import reconcile_usage
 from towpath.controller.nodes.homes import review_homes
 from towpath.controller.nodes.liveness import reconcile_liveness
 from towpath.controller.nodes.membership import reconcile_node, review_spread
@@ -16,6 +17,7 @@ from towpath.controller.state.records import (
     AppRecord,
     ClusterRecord,
     EventRecord,
+    KeyRecord,
     NodeRecord,
     ReplicaRecord,
     TokenRecord,
@@ -34,6 +36,7 @@ _RECONCILERS: Mapping[Kind, Callable[[ClusterState, str], None]] = {
     "ports": reconcile_ports,
     "app": reconcile_app,
     "shutdown": reconcile_shutdown,
+    "usage": reconcile_usage,
 }
 
 
@@ -163,7 +166,7 @@ def _touched(state: ClusterState, edits: Iterable[Edit]) -> tuple[set[str], set[
                     nodes.update(replica.node for replica in state.replicas_of(record.name))
             case NodeRecord():
                 listed.add(record.name)
-            case TokenRecord() | ClusterRecord():
+            case TokenRecord() | KeyRecord() | ClusterRecord():
                 nodes.update(state.nodes)
     if routes_changed:  # A pending route is published by what other apps claim.
         apps |= state.pending_routes

@@ -11,11 +11,18 @@ NO_KEY = ""
 """The key name under which requests are counted while the endpoint is open."""
 FIRST_TOKEN_BOUNDS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 DAY_S = 86_400
+MAX_REVOKED = 10_000
+"""So many of the latest revocations are remembered, against the restore of an older backup."""
 
 
 def key_hash(secret: bytes) -> str:
     """A secret is long and random, so a fast hash protects it."""
     return hashlib.sha256(secret).hexdigest()
+
+
+def key_id(digest: str) -> str:
+    """A short name for a key, from its `key_hash`. Unlike the key's name, it is never reused."""
+    return digest[:16]
 
 
 class KeyGrant(Wire):
@@ -36,6 +43,8 @@ class KeyRing(Wire):
     """False until the first key is made."""
     grants: dict[str, KeyGrant] = {}
     """By `key_hash` of the secret. Revoked keys are left out."""
+    revoked: list[str] = []
+    """The `key_id` of each of those, oldest first."""
 
 
 class LimitUse(Wire):

@@ -136,6 +136,9 @@ class Report(Wire):
     """The cursor that the node would start from after a reboot."""
     proxy: ProxyReport = ProxyReport()
     gateway: GatewayReport | None = None
+    revoked_keys: list[str] | None = None
+    """Set if a restore has made the controller forget that keys are required, or that the keys
+    with these ids were revoked."""
     replicas: dict[Name, ReplicaReport] = {}
     traffic: dict[str, AppTraffic] = {}
     """Only apps that have some."""

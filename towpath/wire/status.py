@@ -100,6 +100,8 @@ class NodeStatus(Progress):
     gpus: list[str] = []
     replicas: int = 0
     proxy: ProxyStatus
+    gateway_pids: list[int] = []
+    """The gateway's workers. A node runs them only while some app has models."""
 
 
 class Status(Progress):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from towpath.agent.link.membership import Membership
+from towpath.agent.link.revocations import with_memory
 from towpath.agent.proxy.routes import Routing
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import Assignment, ClusterKeys
@@ -25,6 +26,8 @@ class View:
         self.groups_document: Document = {}
         self.nodes: dict[str, Peer] = {}
         self.assignment: Assignment | None = None
+        self.revoked_keys: list[str] | None = None
+        """What the controller has forgotten of revocations; see `Report.revoked_keys`."""
         self._defaults = ClusterSettings()
         self._in_step = False
         """The last update was accepted, so the next one's `changed` names all that differs."""
@@ -60,7 +63,10 @@ class View:
         self.nodes = {name: Peer.model_validate(peer) for name, peer in document.items()}
 
     def take_assignment(self, document: Mapping[str, Any]) -> None:
-        self.assignment = Assignment.model_validate(document)
+        published = Assignment.model_validate(document)
+        earlier = self.assignment if self.keys == published.keys else None  # Of the same cluster.
+        ring, self.revoked_keys = with_memory(published.key_ring, (earlier or published).key_ring)
+        self.assignment = published.model_copy(update={"key_ring": ring})
 
     def _parse(self, key: str, document: Any) -> TargetGroup:
         """Validate a group, reusing the parsed targets that the update has not touched."""

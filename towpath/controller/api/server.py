@@ -9,7 +9,7 @@ from aiohttp import web
 
 from towpath.config.errors import ConfigError
 from towpath.controller import refusals
-from towpath.controller.api import apps, cluster, feeds, nodes
+from towpath.controller.api import apps, cluster, feeds, keys, nodes
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
@@ -106,6 +106,7 @@ ROUTES = [
     *nodes.route.table,
     *feeds.route.table,
     *cluster.route.table,
+    *keys.route.table,
     *route.table,
 ]
 

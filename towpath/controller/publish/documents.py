@@ -7,6 +7,7 @@ from towpath.config.shell import join_flag_lines
 from towpath.config.units import split_address
 from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
+from towpath.controller.endpoint.keys import key_ring
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
 from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
@@ -58,7 +59,7 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
         run={each.id: _order(state, each) for each in there if each.stage == "wanted"},
         stop=sorted(each.id for each in there if each.stage == "stopping"),
-    ).document()
+    ).document() | {"key_ring": key_ring(state)}
 
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:

@@ -51,6 +51,8 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
         shown = "LOST" if node.lost else "SILENT"
         wait = Wait("its agent does not report", state.overdue(node.name))
     parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
+    gateway = view.report.gateway if view.report else None
+    parts.append(gateway.error if gateway else None)
     if ports_blocked and node.lost:
         parts.append(f"it holds back {ports_blocked} ports until it returns or is forgotten")
     return NodeStatus(
@@ -63,6 +65,7 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
         labels=facts.labels,
         gpus=facts.gpus,
         replicas=state.count_on(node.name),
+        gateway_pids=gateway.pids if gateway else [],
         proxy=ProxyStatus(
             state=node.proxy or "DISABLED",
             pid=view.proxy.pid,

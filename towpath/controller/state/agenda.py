@@ -4,7 +4,7 @@ import heapq
 import math
 from typing import Literal, get_args
 
-Kind = Literal["liveness", "node", "homes", "spread", "ports", "app", "shutdown"]
+Kind = Literal["liveness", "node", "homes", "spread", "ports", "app", "shutdown", "usage"]
 Topic = tuple[Kind, str]
 
 # The order of work. Nodes come before apps, so that nothing is placed on what a node still holds.

@@ -15,6 +15,7 @@ from towpath.config.settings import ClusterSettings
 from towpath.controller.apps.autoscale import Autoscaler
 from towpath.controller.refusals import Invalid
 from towpath.controller.state.agenda import Agenda, Topic
+from towpath.controller.state.gateway_reports import GatewayReports
 from towpath.controller.state.records import EventRecord, Record, ReplicaRecord
 from towpath.controller.state.tables import Tables
 from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
@@ -148,6 +149,7 @@ class ClusterState(Tables):
         """Apps whose groups may differ though no record does."""
         self.unstorable_since: float | None = None
         """When the first of the steps in a row that could not be stored was made."""
+        self.gateways = GatewayReports()
         self.listening_since = now
         self.suspicious_since: float | None = None
         self.measurements: list[tuple[Measure, float]] = []

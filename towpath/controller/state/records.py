@@ -1,5 +1,6 @@
 """What the controller stores. Each record is one JSON text under `TABLE/key`."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,11 +10,18 @@ from towpath.config.app import AppSpec, Autoscaling, Protocol, RunSpec
 from towpath.config.units import join_address
 from towpath.wire.assignment import ClusterKeys, Logging
 from towpath.wire.base import Wire
+from towpath.wire.gateway import KeyGrant, UsageRow, key_id
 from towpath.wire.report import Failure, NodeFacts
 from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format that this release reads."""
+ENDPOINT_FORMAT = 2
+"""The format that added keys and usage. A store keeps format 1 until it has either, so that until
+then a controller of the first release can still take over."""
+
+Period = Literal["hour", "day", "earlier"]
 
 
 class UnreadableRecords(Exception):
@@ -41,11 +49,13 @@ class Record(Wire):
 class ClusterRecord(Record):
     TABLE = "cluster"
 
-    format: int = FORMAT
+    format: int = 1
     id: str
     term: int
     """Rises with each leader. It follows the wall clock, so a restored backup cannot lower it."""
     keys: ClusterKeys
+    keys_required: bool = False
+    """A key to the one endpoint has been made, so every request there needs one."""
     logging: Logging = Logging()
     shutdown: Literal["no", "proxies", "replicas", "done"] = "no"
     """What a shutdown is stopping now."""
@@ -218,6 +228,56 @@ class EventRecord(Record, Event):
         return str(self.sequence)
 
 
+class KeyRecord(Record):
+    """A key to the one endpoint. A revoked one is kept, so that a restore cannot revive it."""
+
+    TABLE = "key"
+
+    digest: str
+    grant: KeyGrant
+    created_at: float
+    revoked_at: float | None = None
+
+    @property
+    def key(self) -> str:
+        return key_id(self.digest)
+
+
+def _row_id(row: UsageRow) -> str:
+    """A model's name may be any text, which a store may not take as a key."""
+    return hashlib.sha256(f"{row.key}/{row.model}".encode()).hexdigest()[:20]
+
+
+class UsageRecord(Record):
+    """What one key used of one model in one period."""
+
+    TABLE = "usage"
+
+    period: Period
+    start: int
+    end: int
+    row: UsageRow
+
+    @property
+    def key(self) -> str:
+        return f"{self.period}/{self.start}/{_row_id(self.row)}"
+
+
+class CounterRecord(Record):
+    """How much of one row of a gateway's totals has been added to the `UsageRecord`s."""
+
+    TABLE = "counter"
+
+    node: str
+    counter: str
+    row: UsageRow
+    changed_at: float
+
+    @property
+    def key(self) -> str:
+        return f"{self.counter}/{_row_id(self.row)}"
+
+
 _KINDS: dict[str, type[Record]] = {
     kind.TABLE: kind
     for kind in (
@@ -228,6 +288,9 @@ _KINDS: dict[str, type[Record]] = {
         NodeRecord,
         ReleasedPort,
         EventRecord,
+        KeyRecord,
+        UsageRecord,
+        CounterRecord,
     )
 }
 

@@ -7,12 +7,15 @@ from typing import Any
 from towpath.controller.state.records import (
     AppRecord,
     ClusterRecord,
+    CounterRecord,
     EventRecord,
+    KeyRecord,
     NodeRecord,
     Record,
     ReleasedPort,
     ReplicaRecord,
     TokenRecord,
+    UsageRecord,
 )
 
 Edit = tuple[Record | None, Record | None]
@@ -59,6 +62,11 @@ class Tables:
         self.tokens: dict[str, TokenRecord] = {}
         self.events: dict[str, EventRecord] = {}
         self.released_ports: dict[str, ReleasedPort] = {}
+        self.keys: dict[str, KeyRecord] = {}
+        self.usage: dict[str, UsageRecord] = {}
+        self.counters: dict[str, CounterRecord] = {}
+        self.key_ring: dict[str, Any] | None = None
+        """The published form of the keys. An edit that affects it resets it to None."""
         self.claims: dict[str, set[str]] = {}
         """Apps by host and route. There are two only in the middle of an apply."""
         self.models: dict[str, set[str]] = {}
@@ -72,6 +80,9 @@ class Tables:
             NodeRecord.TABLE: self.nodes,
             TokenRecord.TABLE: self.tokens,
             EventRecord.TABLE: self.events,
+            KeyRecord.TABLE: self.keys,
+            UsageRecord.TABLE: self.usage,
+            CounterRecord.TABLE: self.counters,
             ReleasedPort.TABLE: self.released_ports,
         }
         self._of_app, self._on_node, self._released_at = Index(), Index(), Index()
@@ -95,6 +106,9 @@ class Tables:
 
     def released_ports_at(self, ip: str) -> list[ReleasedPort]:
         return list(self._released_at.get(ip, {}).values())
+
+    def apps_with_models(self) -> set[str]:
+        return {app for apps in self.models.values() for app in apps}
 
     def records(self) -> list[Record]:
         return [record for table in self._tables.values() for record in table.values()]
@@ -134,6 +148,8 @@ class Tables:
         self._swap(old, new)
 
     def _swap(self, old: Record | None, new: Record | None) -> None:
+        if isinstance(old or new, KeyRecord | ClusterRecord):
+            self.key_ring = None
         if old is not None:
             self._unindex(old)
             if new is None:

@@ -1,0 +1,51 @@
+"""Routes about the one endpoint: its keys, its usage and its models."""
+
+import secrets
+
+from towpath.config.units import parse_long_duration
+from towpath.controller.api.bodies import Done
+from towpath.controller.api.routing import Call, Routes
+from towpath.controller.endpoint import keys, usage
+from towpath.controller.publish.models import models
+from towpath.controller.refusals import Invalid
+from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, Usage
+
+route = Routes()
+
+
+@route("GET /v1/keys", "admin", Keys)
+async def list_keys(call: Call) -> Keys:
+    """Every key to the endpoint for models, without its secret."""
+    return Keys(keys=await call.leader.read(keys.listed))
+
+
+@route("POST /v1/keys", "admin", CreatedKey, NewKey)
+async def create_key(call: Call) -> CreatedKey:
+    """Make a key. Only this reply has its secret. From the first key on, the endpoint needs one."""
+    wanted, secret = await call.body(NewKey), f"sk-tp-{secrets.token_hex(24)}"
+    return await call.leader.command(lambda state: keys.create(state, wanted, secret))
+
+
+@route("DELETE /v1/keys/{name}", "admin", Done)
+async def revoke_key(call: Call) -> Done:
+    """Revoke a key by its name."""
+    await call.leader.command(lambda state: keys.revoke(state, call.name))
+    return Done()
+
+
+@route("GET /v1/usage", "reader", Usage, since="string")
+async def get_usage(call: Call) -> Usage:
+    """Requests and tokens by key and model: in all, or in a recent time such as 24h."""
+    since = call.request.query.get("since")
+    try:
+        since_s = None if since is None else parse_long_duration(since[:100])
+    except ValueError as error:
+        raise Invalid(f"The parameter since is wrong: {error}.", "since") from None
+    return await call.leader.read(lambda state: usage.totals(state, since_s))
+
+
+@route("GET /v1/models", "reader", Models)
+async def list_models(call: Call) -> Models:
+    """Each model, its app, and where it is loaded."""
+    admin = call.role == "admin"
+    return Models(models=await call.leader.read(lambda state: models(state, with_output=admin)))

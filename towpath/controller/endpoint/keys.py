@@ -1,0 +1,116 @@
+"""Keys to the one endpoint. Only their hashes are stored."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from towpath.controller.apps.endpoint import open_route_warning
+from towpath.controller.refusals import Conflict, NotFound
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import ENDPOINT_FORMAT, KeyRecord
+from towpath.wire.gateway import MAX_REVOKED, KeyGrant, KeyRing, key_hash, key_id
+from towpath.wire.keys import CreatedKey, KeyInfo, NewKey
+
+MAX_KEYS = 10_000
+_MOST_WARNINGS = 20
+
+
+def create(state: ClusterState, wanted: NewKey, secret: str) -> CreatedKey:
+    names = {record.grant.name for record in state.keys.values() if record.revoked_at is None}
+    if wanted.name in names:
+        raise Conflict(
+            f"There is already a key {wanted.name}; revoke it first, or choose another name.",
+            "name",
+        )
+    if len(names) >= MAX_KEYS:
+        raise Conflict(f"A cluster has at most {MAX_KEYS:,} keys; revoke some first.")
+    now = round(state.wall, 3)
+    grant = KeyGrant(
+        expires_at=None if wanted.expires is None else now + wanted.expires,
+        **wanted.model_dump(exclude={"expires"}),
+    )
+    record = KeyRecord(digest=key_hash(secret.encode()), grant=grant, created_at=now)
+    state.put(record)
+    state.note("create key", f"an operator made {wanted.name}")
+    warnings = _warnings(state, wanted)
+    require_keys(state)
+    return CreatedKey(**dict(_info(state, record)), secret=secret, warnings=warnings)
+
+
+def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
+    warnings = []
+    if state.models and not state.cluster.keys_required:
+        warnings.append("this is the first key, so every request for a model now needs one")
+    for name in sorted(state.apps_with_models()):
+        if state.apps[name].claims:
+            warnings.append(open_route_warning(state.apps[name]))
+    for model in wanted.models or ():
+        if model not in state.models:
+            warnings.append(
+                f"no app has the model {model!r}; `towpath models` lists those that exist"
+            )
+    return warnings[:_MOST_WARNINGS]
+
+
+def require_keys(state: ClusterState) -> None:
+    """Close the endpoint to requests without a key. Nothing opens it again."""
+    if not state.cluster.keys_required:
+        stored_format = max(state.cluster.format, ENDPOINT_FORMAT)
+        state.put(state.cluster.but(keys_required=True, format=stored_format))
+        state.groups_to_republish |= state.apps_with_models()
+
+
+def revoke(state: ClusterState, name: str) -> None:
+    for record in state.keys.values():
+        if record.grant.name == name and record.revoked_at is None:
+            return _revoke(state, record, f"an operator revoked {name}")
+    raise NotFound(f"There is no key {name[:100]!r} to revoke; `towpath key list` shows the keys.")
+
+
+def revoke_again(state: ClusterState, ids: Iterable[str]) -> None:
+    """Take in what a node remembers and a restored backup does not: that keys are required, and
+    that these were revoked."""
+    require_keys(state)
+    for id_ in ids:
+        if (record := state.keys.get(id_)) and record.revoked_at is None:
+            _revoke(state, record, f"{record.grant.name} had been revoked before the restore")
+
+
+def _revoke(state: ClusterState, record: KeyRecord, reason: str) -> None:
+    state.put(record.but(revoked_at=round(state.wall, 3)))
+    state.note("revoke key", reason)
+    for forgotten in _revoked(state.keys.values())[:-MAX_REVOKED]:
+        state.drop(forgotten)
+
+
+def _revoked(records: Iterable[KeyRecord]) -> list[KeyRecord]:
+    """Oldest first."""
+    found = [record for record in records if record.revoked_at is not None]
+    return sorted(found, key=lambda record: (record.revoked_at, record.key))
+
+
+def listed(state: ClusterState) -> list[KeyInfo]:
+    records = sorted(state.keys.values(), key=lambda record: (record.created_at, record.key))
+    return [_info(state, record) for record in records]
+
+
+def _info(state: ClusterState, record: KeyRecord) -> KeyInfo:
+    expires_at = record.grant.expires_at
+    expired = expires_at is not None and expires_at <= state.wall
+    return KeyInfo(
+        **dict(record.grant),
+        state="REVOKED" if record.revoked_at is not None else "EXPIRED" if expired else "ACTIVE",
+        created_at=record.created_at,
+        revoked_at=record.revoked_at,
+    )
+
+
+def key_ring(state: ClusterState) -> dict[str, Any]:
+    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes."""
+    if state.key_ring is None:
+        records = state.keys.values()
+        state.key_ring = KeyRing(
+            required=state.cluster.keys_required,
+            grants={each.digest: each.grant for each in records if each.revoked_at is None},
+            revoked=[key_id(each.digest) for each in _revoked(records)],
+        ).document()
+    return state.key_ring

@@ -1,0 +1,38 @@
+"""The metrics of the one endpoint: usage by key and model, and time to first token."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+
+from towpath.controller.endpoint.usage import totals
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.wire.gateway import FIRST_TOKEN_BOUNDS_S
+
+_COUNTERS = {
+    "requests": ("requests", "Requests that were handed to a model's app."),
+    "unmetered": ("unmetered_requests", "Those of the requests whose reply had no usage."),
+    "input_tokens": ("input_tokens", "Input tokens, the cached ones too."),
+    "output_tokens": ("output_tokens", "Output tokens."),
+    "cached_tokens": ("cached_tokens", "Input tokens that the server had cached."),
+}
+
+
+def endpoint_metrics(state: ClusterState) -> Iterator[Metric]:
+    rows = totals(state).usage
+    for count, (name, meaning) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"towpath_model_{name}", meaning, labels=["key", "model"])
+        for row in rows:
+            counter.add_metric([row.key, row.model], getattr(row, count))
+        yield counter
+    histogram = HistogramMetricFamily(
+        "towpath_model_first_token_seconds",
+        "From a whole request to the first output of its streamed reply.",
+        labels=["model"],
+    )
+    bounds = [*map(str, FIRST_TOKEN_BOUNDS_S), "+Inf"]
+    for model, times in sorted(state.gateways.first_token.by_model.items()):
+        if model in state.models:
+            buckets = list(zip(bounds, accumulate(times.counts), strict=False))
+            histogram.add_metric([model], buckets, times.sum_s)
+    yield histogram

@@ -1,0 +1,27 @@
+"""Each model of the one endpoint, and where it is loaded."""
+
+from towpath.controller.publish.status import status
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.wire.keys import ModelStatus
+
+
+def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
+    names = sorted(state.apps_with_models())
+    if not names:  # Without names, `status` would describe every app.
+        return []
+    found = []
+    for name, app in status(state, names, with_output=with_output).apps.items():
+        spec, replicas = state.apps[name].spec, app.replicas.values()
+        loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
+        found += [
+            ModelStatus(
+                model=model,
+                app=name,
+                state="LOADED" if loaded else "WAITING" if app.desired else "IDLE",
+                loaded=loaded,
+                waiting=app.waiting,
+                message=app.message,
+            )
+            for model in spec.models
+        ]
+    return sorted(found, key=lambda each: each.model)

@@ -1,0 +1,63 @@
+"""What the controller's API takes and tells about keys, usage and models."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from towpath.config.app import Name
+from towpath.config.endpoint import ModelNames
+from towpath.config.strict import Strict
+from towpath.config.units import LongDuration
+from towpath.wire.base import Wire
+from towpath.wire.gateway import KeyGrant, UsageRow
+
+OTHERS = "*"
+"""The key and model of the row into which the smallest old rows of usage are merged."""
+
+
+class NewKey(Strict):
+    name: Name
+    models: ModelNames | None = Field(None, min_length=1, description="By default all.")
+    requests_per_minute: int | None = Field(None, ge=1, le=10**9)
+    tokens_per_day: int | None = Field(None, ge=1, le=10**15)
+    expires: LongDuration | None = Field(None, description="From now, like 30d; by default never.")
+
+
+class KeyInfo(KeyGrant):
+    state: Literal["ACTIVE", "EXPIRED", "REVOKED"]
+    created_at: float
+    revoked_at: float | None = None
+
+
+class CreatedKey(KeyInfo):
+    secret: str
+    """Only this answer has it."""
+    warnings: list[str] = []
+
+
+class Keys(Wire):
+    keys: list[KeyInfo]
+
+
+class Usage(Wire):
+    usage: list[UsageRow]
+    since: float | None = None
+    """When the earliest period in the totals began. None if they go back to the first request."""
+
+
+class ModelStatus(Wire):
+    model: str
+    app: str
+    state: Literal["LOADED", "ASLEEP", "WAITING", "IDLE"]
+    """WAITING means that a replica is wanted and none is ready yet. IDLE means none is wanted."""
+    loaded: list[str] = []
+    """For each ready replica its node, and for each of the app's `targets` its address."""
+    asleep: list[str] = []
+    """For each sleeping replica, its node."""
+    waiting: int = 0
+    """Requests that wait for a replica."""
+    message: str = ""
+
+
+class Models(Wire):
+    models: list[ModelStatus]
