@@ -120,15 +120,35 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         max_ongoing_requests=limit,
         max_queued_requests=spec.max_queued_requests,
         reuse_connections=spec.reuse_connections or None,
-        canary=Canary(revision=app.current, percent=spec.canary)
-        if app.in_canary and spec.canary
-        else None,
+        canary=_canary(app, targets),
         homes=homes or None,
         home_term=app.home_term if homes else None,
         hold_s=hold_s,
         unavailable=unavailable,
     )
     return group.document() | {"targets": targets}
+
+
+def _canary(app: AppRecord, targets: dict[str, Document]) -> Canary | None:
+    """The revision whose targets proxies keep apart from the others, with a queue of their own.
+
+    Beside a canary that was asked for, that is a revision that changes `served_model`. The gateway
+    has written one name into a request before the proxy chooses a replica for it.
+    """
+    if app.in_canary and app.spec.canary:
+        return Canary(revision=app.current, percent=app.spec.canary)
+    if not app.spec.models:
+        return None
+    stable_name = app.run(app.stable or app.current).served_model
+    renamed = [
+        target["revision"]
+        for target in targets.values()
+        if "revision" in target and target.get("served_model") != stable_name
+    ]
+    if not renamed:
+        return None
+    share = renamed.count(max(renamed)) / len(targets)
+    return Canary(revision=max(renamed), percent=round(100 * share, 2))
 
 
 def _published_route(state: ClusterState, app: AppRecord) -> str:
