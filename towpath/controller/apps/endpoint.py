@@ -27,9 +27,7 @@ def check_endpoint(state: ClusterState, app: AppRecord) -> None:
 
 def endpoint_warnings(state: ClusterState, app: AppRecord) -> list[str]:
     """What `apply` says of an app that it accepts."""
-    warnings = []
-    if app.spec.models and app.claims:
-        warnings.append(open_route_warning(app))
+    warnings = ways_without_a_key(app)
     if app.spec.served_model and not app.spec.models:
         warnings.append("served_model has no effect, as the app has no models; list them")
     route = state.settings.gateway_route
@@ -42,11 +40,20 @@ def endpoint_warnings(state: ClusterState, app: AppRecord) -> list[str]:
     return warnings
 
 
-def open_route_warning(app: AppRecord) -> str:
-    return (
-        f"the route {app.claims[0]} opens every path of app {app.name} without a key; "
-        "remove its route and hosts to serve it only through the endpoint for models"
-    )
+def ways_without_a_key(app: AppRecord) -> list[str]:
+    """A warning for each way by which clients reach an app with models past the endpoint."""
+    warnings = []
+    if app.spec.models and app.claims:
+        warnings.append(
+            f"the route {app.claims[0]} opens every path of app {app.name} without a key; "
+            "remove its route and hosts to serve it only through the endpoint for models"
+        )
+    if app.spec.models and "grpc" in app.protocols:
+        warnings.append(
+            f"gRPC calls reach app {app.name} without a key; remove grpc from its protocols "
+            "to serve it only through the endpoint for models"
+        )
+    return warnings
 
 
 def endpoint_notes(state: ClusterState, app: AppRecord) -> list[str]:

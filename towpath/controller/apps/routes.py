@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from towpath.config.app import AppSpec, Autoscaling
+from towpath.controller.apps.endpoint import check_endpoint
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
@@ -21,6 +22,7 @@ def check_route_is_free(state: ClusterState, app: AppRecord) -> None:
                 f"give {app.name} another route or hosts, or delete {min(others)}.",
                 f"apps.{app.name}.route",
             )
+    check_endpoint(state, app)
 
 
 def can_serve(state: ClusterState, app: AppRecord) -> bool:

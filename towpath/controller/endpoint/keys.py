@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from towpath.controller.apps.endpoint import open_route_warning
+from towpath.controller.apps.endpoint import ways_without_a_key
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ENDPOINT_FORMAT, KeyRecord
@@ -41,8 +41,7 @@ def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
     if state.models and not state.cluster.keys_required:
         warnings.append("this is the first key, so every request for a model now needs one")
     for name in sorted(state.apps_with_models()):
-        if state.apps[name].claims:
-            warnings.append(open_route_warning(state.apps[name]))
+        warnings += ways_without_a_key(state.apps[name])
     for model in wanted.models or ():
         if model not in state.models:
             warnings.append(

@@ -31,6 +31,8 @@ def test_a_route_beside_models_is_served_with_a_warning():
         "/chat",
         None,
     )
+    (warning,) = world.apply(both=spec(models=["n"], protocols=["http", "grpc"]))["both"].warnings
+    assert "gRPC calls reach app both without a key" in warning
 
 
 def test_a_model_belongs_to_one_app_and_can_move_in_one_apply():
