@@ -56,7 +56,7 @@ class Replica:
         self.id, self.fields = id_, fields
         self.gate = asyncio.Event()
         self.seen = []
-        self.client_ports = set()
+        self.peers = set()
         self.running = self.peak = 0
 
     async def start(self, ip="127.0.0.1"):
@@ -79,7 +79,7 @@ class Replica:
 
     async def handle(self, request):
         self.seen.append(request.raw_path)
-        self.client_ports.add(request.protocol.peername[1])
+        self.peers.add(request.protocol.peername)
         self.running += 1
         self.peak = max(self.peak, self.running)
         try:

@@ -68,5 +68,5 @@ async def test_connections_are_shared_and_then_retired(node, a, method, fields):
     await node.serve(route("app", [a], **fields))
     for _ in range(30):
         await node.echo("/app", method, headers={"connection": "close"})
-    assert 1 <= len(a.client_ports) < 10
+    assert 1 <= len(a.peers) < 10
     await until(lambda: not a.connections, timeout_s=4.5)  # uvicorn closes them at 5 s.

@@ -6,7 +6,8 @@ commands are ordered so that a request is served rightly between any two of them
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 
 from towpath.haproxy import commands
 from towpath.haproxy.commands import Command
@@ -23,10 +24,12 @@ from towpath.haproxy.entries import (
 from towpath.haproxy.layout import (
     EMPTY_SLOT,
     FORMAT,
+    HOSTS,
     NAMES,
     OWNERS,
     PINS,
     ROUTE_ENTRIES,
+    ROUTES,
     ROUTING_MAPS,
     STATE,
     Layout,
@@ -253,13 +256,20 @@ class Differ:
         return {pin: id_ for pin, id_ in route.reservations.items() if pin in pins}
 
     def _switch(self, wanted: Entries, stale: Collection[tuple[str, str]]) -> None:
-        def rank(entry: tuple[str, str]) -> tuple[int, str]:
-            return ROUTING_MAPS.index(entry[0]), entry[1]
+        """Add the strongest routes first and remove them last. At every step, a path then goes
+        to the app that had it or to the app that gets it, and never to a third."""
+
+        def rank(entry: tuple[str, str]) -> tuple[int, int, str]:
+            return ROUTING_MAPS.index(entry[0]), -len(entry[1]), entry[1]
 
         for entry in sorted(wanted, key=rank):
             self._put(*entry, wanted[entry])
-        for entry in sorted(stale, key=rank, reverse=True):
-            self._delete(*entry)
+        for map_name, entries in groupby(sorted(stale, key=rank, reverse=True), itemgetter(0)):
+            if map_name in (HOSTS, ROUTES, ROUTE_ENTRIES):
+                # A request may be between two lookups, and need what is about to be removed.
+                self._commands.append(commands.BARRIER)
+            for entry in entries:
+                self._delete(*entry)
 
     def _put(self, map_name: str, key: str, value: str) -> None:
         entries = self.layout.maps[map_name]

@@ -84,19 +84,18 @@ class GroupEntries:
     ) -> None:
         self._key, self._route, self._group = key, route, route.group
         self._placed, self._options, self._site = placed, options, site
-        strips = self._group.protocol == "http" and self._group.strip_prefix
-        self._prefix = self._group.route_prefix.rstrip("/") if strips else ""
 
     def all(self) -> Entries:
         local = self._local()
-        by_key = {f"{self._key}/peer": local, self._key: self._public(local), **self._pins()}
+        public = self._public(local)
+        by_key = {f"{self._key}/peer": local, self._key: public, **self._pins()}
         entries = {(ROUTE_ENTRIES, key): str(entry) for key, entry in by_key.items()}
         for name, items in self._choices():
             entries |= _listed(name, items)
         if self._group.models:
             entries |= self._models()
         if self._group.protocol == "http" and not self._group.endpoint_only:
-            entries |= self._routes()
+            entries |= self._routes(public)
         return entries
 
     def _entry(self, mode: str, backend: str) -> RouteEntry:
@@ -104,7 +103,7 @@ class GroupEntries:
         return RouteEntry(
             mode,
             backend,
-            self._prefix,
+            "",
             self._key,
             max_queued="" if cap is None else cap,
             timeout_ms=max(round(timeout_s * 1000), 1) if timeout_s else "",
@@ -195,10 +194,16 @@ class GroupEntries:
             entries |= _listed(f"{self._key}/serving/{model}", backends)
         return entries
 
-    def _routes(self) -> Entries:
+    def _routes(self, public: RouteEntry) -> Entries:
         group = self._group
         hosts, prefix = group.hosts or [""], group.route_prefix.rstrip("/")
-        entries = {(HOSTS if host else ROUTES, f"{host}{prefix}/"): self._key for host in hosts}
+        key, entries = self._key, Entries()
+        if prefix and group.strip_prefix:
+            # The key includes the prefix, so a route that is moving never leads to an entry that
+            # strips another prefix than the one that matched.
+            key = f"{self._key}@{prefix}"
+            entries[ROUTE_ENTRIES, key] = str(public._replace(prefix=prefix))
+        entries |= {(HOSTS if host else ROUTES, f"{host}{prefix}/"): key for host in hosts}
         app = json.dumps(group.app_name)
         shown = (f"{json.dumps(host + group.route_prefix)}:{app}" for host in hosts)
         return entries | _listed(f"{self._placed['main'][0]}/routes", shown)

@@ -11,8 +11,8 @@ Role = Literal["main", "canary", "home"]
 """A group's backends: its targets, those of its canary revision, and the way to its home."""
 State = Literal["ready", "drain", "maint"]
 
-HOSTS = "hosts.map"  # host/prefix/ -> group
-ROUTES = "routes.map"  # /prefix/ -> group
+HOSTS = "hosts.map"  # host/prefix/ -> key of its route entry
+ROUTES = "routes.map"  # /prefix/ -> key of its route entry
 ROUTE_ENTRIES = "records.map"  # group or pin -> `RouteEntry`
 LISTS = "lists.map"  # name/1, name/2... -> pieces of a list that Lua reads
 STATE = "state.map"  # facts about the whole proxy
@@ -20,8 +20,8 @@ STATE = "state.map"  # facts about the whole proxy
 OWNERS = "owners.map"  # backend -> group
 NAMES = "names.map"  # backend/server -> target, where a server is not named after its target
 PINS = "pins.map"  # reservation -> group|target|ip|port
-ROUTING_MAPS = (LISTS, ROUTE_ENTRIES, ROUTES, HOSTS, STATE)
-"""An entry refers only to maps before its own, so this is the order to add entries in."""
+ROUTING_MAPS = (LISTS, ROUTE_ENTRIES, HOSTS, ROUTES, STATE)
+"""The order to add entries in: each refers only to maps before its own, and HOSTS beats ROUTES."""
 MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
 HELD = "held.map"
 """Written by Lua, and no part of a layout: group -> id of the count, waiting, refused."""

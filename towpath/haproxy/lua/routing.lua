@@ -59,7 +59,9 @@ core.register_action("route", { "http-req" }, function(txn)
     if entry.mode == "*unknown" then entry, text = unknown(txn), nil end
     -- The path matched this prefix, whatever the route becomes while the request is held.
     local prefix = entry.prefix
-    if entry.mode == "*model" then -- The entry may have changed while the body was awaited.
+    -- The entry may have changed while the body was awaited. And a held request watches its
+    -- group's entry, which outlasts that of a route.
+    if text and (entry.mode == "*model" or entry.hold_ms) then
         text = maps.entries:lookup(maps.key_of(txn, entry))
         entry = maps.parse_or_refuse(text, entry)
     end
