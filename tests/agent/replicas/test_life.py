@@ -89,7 +89,7 @@ async def test_lasting_health_clears_failures(bench, monkeypatch):
     monkeypatch.setattr("towpath.agent.replicas.health.STABLE_AFTER_S", 0.1)
     os.kill((await bench.serve()).pid, signal.SIGKILL)
     await bench.until(failures=1)
-    await bench.until(phase="healthy", failures=0, restarts=1)
+    await bench.until(phase="healthy", failures=0, failure=None, restarts=1)
 
 
 async def test_stranger_on_the_port_is_not_taken_for_the_replica(bench):
