@@ -272,7 +272,7 @@ class Simulation(World):
 
     def check_nothing_is_missed(self):
         state = self.state
-        if state.apps_awaiting_capacity and not all(
+        if state.scheduling.unmet and not all(
             state.heard(name) or state.silent(name) for name in state.nodes
         ):
             return  # A pause has excused a silence, which need not wake an app that waits for room.

@@ -7,8 +7,8 @@ import pytest
 from tests.controller.simulation import Broken, Simulation
 from towpath.controller import step
 from towpath.controller.apps import replicas
+from towpath.controller.apps.inventory import ClusterInventory, find_open_nodes
 from towpath.controller.nodes import liveness, ports
-from towpath.controller.scheduler import placement
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-10").split("-"))
 SECONDS = 300
@@ -29,13 +29,13 @@ def test_the_rules_hold_through_faults_and_the_cluster_converges(seed):
 
 @pytest.mark.extended
 def test_apps_that_are_due_together_get_the_nodes_that_each_would_find(monkeypatch):
-    def checked(state, labels):
-        found = shared(state, labels)
-        assert found == placement._open_nodes(state, labels)
+    def checked(inventory, choice):
+        found = shared(inventory, choice)
+        assert found == find_open_nodes(inventory._state, choice)
         return found
 
-    shared = placement.open_nodes
-    monkeypatch.setattr(placement, "open_nodes", checked)
+    shared = ClusterInventory.open_nodes
+    monkeypatch.setattr(ClusterInventory, "open_nodes", checked)
     for seed in (1, 2, 3):
         play(seed)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from towpath.controller.apps.reconcile import reconcile_app
+from towpath.controller.apps.scheduling import place, schedule
 from towpath.controller.endpoint.usage import reconcile_usage
 from towpath.controller.nodes.homes import review_homes
 from towpath.controller.nodes.liveness import reconcile_liveness
@@ -35,6 +36,8 @@ _RECONCILERS: Mapping[Kind, Callable[[ClusterState, str], None]] = {
     "spread": review_spread,
     "ports": reconcile_ports,
     "app": reconcile_app,
+    "schedule": schedule,
+    "place": place,
     "shutdown": reconcile_shutdown,
     "usage": reconcile_usage,
 }
@@ -52,6 +55,8 @@ def review_all(state: ClusterState) -> None:
     """Put everything on the agenda: for a new leader, and after a step that was not stored."""
     state.agenda.add("liveness")
     state.agenda.add("shutdown")
+    state.scheduling.decisions.clear()
+    state.capacity_changed()
     for name in state.nodes:
         state.agenda.add("node", name)
     for name in sorted({*state.apps, *state.app_views, *(r.app for r in state.replicas.values())}):
@@ -69,21 +74,28 @@ def decide(state: ClusterState) -> list[tuple[Topic, Exception]]:
     faults = []
     state.agenda.advance(state.now)
     while topics := state.agenda.take():
-        state.open_nodes.clear()
+        state.scheduling.open_nodes.clear()
         for kind, name in topics:
             edits, departures = len(state.journal), len(state.unpublished_departures)
             try:
                 _RECONCILERS[kind](state, name)
             except Exception as error:
                 _undo(state, edits, departures)
-                state.agenda.add_at(state.now + _FAULT_RETRY_S, kind, name)
+                _set_aside(state, kind, name)
                 faults.append(((kind, name), error))
-                if kind == "app":
-                    state.app_views[name].wait = Wait("the controller failed; see its log", True)
                 if len(faults) >= _MOST_FAULTS:
                     raise
     state.trim_events()
     return faults
+
+
+def _set_aside(state: ClusterState, kind: Kind, name: str) -> None:
+    """Try a failed topic again later. Meanwhile a failed app is left out of scheduling."""
+    if kind in ("app", "place"):
+        kind = "app"
+        state.app_views[name].wait = Wait("the controller failed; see its log", True)
+        state.scheduling.forget(name)
+    state.agenda.add_at(state.now + _FAULT_RETRY_S, kind, name)
 
 
 def _undo(state: ClusterState, edits: int, departures: int) -> None:
@@ -211,6 +223,7 @@ def _forget_views(state: ClusterState, edits: Iterable[Edit]) -> None:
             state.departures.pop(old.path, None)
         if isinstance(old, ReplicaRecord):
             state.placed_at.pop(old.id, None)
+            state.ready_at.pop(old.id, None)
             state.healthy_since.pop(old.id, None)
         elif isinstance(old, NodeRecord):
             state.node_views.pop(old.name, None)

@@ -9,7 +9,7 @@ from towpath.wire.report import Counts
 
 Role = Literal["admin", "agent", "reader"]
 ReplicaState = Literal[
-    "STARTING", "RUNNING", "UNHEALTHY", "BACKOFF", "DRAINING", "STOPPING", "LOST"
+    "STARTING", "RUNNING", "UNHEALTHY", "BACKOFF", "DRAINING", "SLEEPING", "STOPPING", "LOST"
 ]
 AppState = Literal[
     "PENDING", "DEPLOYING", "RUNNING", "CANARY", "DEGRADED", "FAILED", "IDLE", "STOPPED", "DELETING"

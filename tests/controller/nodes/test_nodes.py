@@ -139,7 +139,7 @@ def test_a_drained_proxy_that_its_agent_never_stopped_is_live_while_it_answers(n
 
 def test_replicas_with_nowhere_to_go_keep_serving():
     world = World(1)
-    world.apply(a=spec(max_unavailable=1))
+    world.apply(a=spec())
     world.settle()
     world.command(membership.set_draining, "n1", True)
     world.run(1000)

@@ -96,8 +96,8 @@ def delete(state: ClusterState, name: str) -> Change:
     state.drop(app)
     state.note("delete app", "an operator asked", app=name)
     for replica in state.replicas_of(name):
-        if replica.stage == "wanted":
-            replicas.retire(state, replica, app.spec.drain_timeout, "its app was deleted")
+        if replica.active or replica.resting:
+            replicas.stop(state, replica, app.spec.drain_timeout, "its app was deleted")
     state.agenda.add("app", name)
     return Change(action="deleted")
 

@@ -1,11 +1,13 @@
-"""One replica's life: wanted, draining, stopping, gone."""
+"""Moves one replica through its life (`lifecycle.py`), by command and by what its node reports."""
 
 from towpath.controller.apps.failures import why_not_ready
+from towpath.controller.apps.inventory import needs_of
+from towpath.controller.apps.lifecycle import Life, become, life_of
 from towpath.controller.nodes.confirm import answers, has_proxy, who_uses
 from towpath.controller.nodes.ports import release_ports
-from towpath.controller.scheduler.placement import Placement
+from towpath.controller.scheduler.outputs import Placement
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.controller.state.records import EVICTION_FORMAT, AppRecord, ReplicaRecord
 from towpath.wire.report import ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
@@ -13,41 +15,90 @@ LINGER_S = 5.0
 """For this long a leaving replica holds up a rollout. After it, only long requests keep it."""
 
 
-def start(
-    state: ClusterState, app: AppRecord, revision: int, placement: Placement, reason: str
-) -> ReplicaRecord:
-    run = app.run(revision)
-    replica = ReplicaRecord(
+def new_queued(state: ClusterState, app: AppRecord, placement: Placement) -> ReplicaRecord:
+    run = app.run(placement.revision)
+    needs = needs_of(run)
+    return ReplicaRecord(
         id=state.new_replica_id(app.name),
         app=app.name,
-        revision=revision,
-        node=placement.node.name,
-        ip=placement.node.facts.address,
+        revision=placement.revision,
+        node=placement.node,
+        ip=state.nodes[placement.node].facts.address,
         ports=placement.ports,
         gpus=placement.gpus,
-        gpu_share=min(run.gpus, 1),
-        cpus=run.cpus,
-        memory=run.memory,
+        gpu_share=needs.gpu_share,
+        gpu_memory=needs.gpu_memory,
+        cpus=needs.cpus,
+        memory=needs.memory,
+        asleep_gpu_memory=run.sleep.gpu_memory if run.sleep else None,
+        stage="queued",
     )
-    state.put(replica)
+
+
+def start(state: ClusterState, app: AppRecord, replica: ReplicaRecord, reason: str) -> None:
+    """Order a queued replica's node to start it, or to wake it."""
+    state.put(become(replica, Life.WAKING if replica.asleep else Life.STARTING))
     state.placed_at[replica.id] = state.now
-    state.note("start replica", reason, replica=replica)
-    return replica
+    state.note("wake replica" if replica.asleep else "start replica", reason, replica=replica)
 
 
 def retire(
     state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, reason: str
 ) -> None:
-    stage = "draining" if replica.served else "stopping"
-    state.put(replica.but(stage=stage, ready=False, drain_timeout_s=drain_timeout_s))
-    state.note("drain replica" if replica.served else "stop replica", reason, replica=replica)
+    """Take a replica out of its app's count. One that waits to be woken simply sleeps on."""
+    if life_of(replica) is Life.QUEUED_TO_WAKE:
+        _leave(state, become(replica, Life.ASLEEP), "release room", reason)
+    else:
+        stop(state, replica, drain_timeout_s, reason)
+
+
+def stop(state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, reason: str) -> None:
+    """Begin to end a replica: by a drain if a proxy may still use it, and otherwise at once."""
+    life = life_of(replica)
+    if life is Life.QUEUED:
+        state.drop(replica)
+        state.note("release room", reason, replica=replica)
+        _after_removal(state, replica)
+    elif life in (Life.READY, Life.MOVING, Life.UNREADY, Life.DRAINING_TO_SLEEP):
+        draining = become(replica, Life.DRAINING, drain_timeout_s=drain_timeout_s)
+        _leave(state, draining, "drain replica", reason)
+    else:
+        stopping = become(replica, Life.STOPPING, drain_timeout_s=drain_timeout_s)
+        _leave(state, stopping, "stop replica", reason)
+
+
+def keep_queued(state: ClusterState, replica: ReplicaRecord, reason: str) -> None:
+    _raise_format(state)
+    state.note("reserve room", reason, replica=replica)
+
+
+def _raise_format(state: ClusterState) -> None:
+    state.put(state.cluster.but(format=max(state.cluster.format, EVICTION_FORMAT)))
+
+
+def put_to_sleep(
+    state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, reason: str
+) -> None:
+    _raise_format(state)
+    draining = become(replica, Life.DRAINING_TO_SLEEP, drain_timeout_s=drain_timeout_s)
+    _leave(state, draining, "drain replica", reason)
+
+
+def _leave(state: ClusterState, replica: ReplicaRecord, action: str, reason: str) -> None:
+    state.put(replica)
+    state.note(action, reason, replica=replica)
+    state.healthy_since.pop(replica.id, None)
     state.agenda.add("app", replica.app)
-    state.capacity_changed()  # Not yet, but what waits for room may no longer be blocked.
+    state.capacity_changed()  # The room is not free yet, but others can now reserve it.
 
 
 def remove(state: ClusterState, replica: ReplicaRecord) -> None:
     state.drop(replica)
     release_ports(state, replica)
+    _after_removal(state, replica)
+
+
+def _after_removal(state: ClusterState, replica: ReplicaRecord) -> None:
     state.agenda.add("app", replica.app)
     state.agenda.add("node", replica.node)
     state.agenda.add("shutdown")
@@ -65,7 +116,7 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
         # Only its agent may have gone, so it serves on until it is replaced or stops answering.
         alive = answers(state, node) if has_proxy(state, node) else view.replicas_answer
         if replica.ready and not alive:
-            state.put(replica.but(ready=False))
+            state.put(become(replica, Life.UNREADY))
         return
     if view.report is None:
         return
@@ -75,13 +126,15 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
         reason = f"another program holds port {port}"
         retire(state, replica.but(taken_port=port), app.spec.drain_timeout, reason)
     elif report and report.phase == "stopped":
-        retire(state, replica, app.spec.drain_timeout, "its node has already stopped it")
+        failure = report.failure if replica.sleep else None
+        reason = f"it {failure.cause}" if failure else "its node has already stopped it"
+        retire(state, replica, app.spec.drain_timeout, reason)
     elif report and report.phase == "healthy":
         _publish(state, app, replica, report)
     else:
         state.healthy_since.pop(replica.id, None)
         if replica.ready:
-            state.put(replica.but(ready=False))
+            state.put(become(replica, Life.UNREADY))
             state.note("withdraw replica", _why_down(report), replica=replica)
 
 
@@ -100,14 +153,24 @@ def _publish(
     if app.spec.info and report.info:
         info = ReplicaInfo(model_ids=report.info.model_ids, metadata=report.info.metadata)
     if not replica.ready or info != replica.info:
-        state.put(replica.but(ready=True, served=True, info=info))
-    if not replica.served:
-        state.app_views[app.name].touch(state.now)
+        state.put(
+            replica.but(info=info) if replica.ready else become(replica, Life.READY, info=info)
+        )
+    if life_of(replica) in (Life.STARTING, Life.WAKING):
+        _begin_uptime(state, replica)
     if not replica.ready:
         state.note("publish replica", "it passed its health check", replica=replica)
-    if (placed_at := state.placed_at.pop(replica.id, None)) is not None:
+    if (placed_at := state.placed_at.pop(replica.id, None)) is not None and not replica.sleep:
         state.app_views[app.name].start_s = state.now - placed_at
         state.measurements.append(("replica_start", state.now - placed_at))
+
+
+def _begin_uptime(state: ClusterState, replica: ReplicaRecord) -> None:
+    view = state.app_views[replica.app]
+    view.touch(state.now)
+    state.ready_at[replica.id] = state.now
+    if view.waiting and sum(each.ready for each in state.replicas_of(replica.app)) == 1:
+        view.owed = view.waiting
 
 
 def advance_drain(state: ClusterState, replica: ReplicaRecord) -> None:
@@ -128,11 +191,17 @@ def advance_drain(state: ClusterState, replica: ReplicaRecord) -> None:
     elif lost:
         # If the node returns, it reports the replica, which is then drained anew.
         remove(state, replica)
+    elif replica.sleep and not departure.blocked_by:
+        # A server that is put to sleep under a request may crash, so only a full drain ends here.
+        state.put(become(replica, Life.FALLING_ASLEEP))
+        state.note("sleep replica", "every proxy has let go of it", replica=replica)
+        state.agenda.add("app", replica.app)
     else:
         reason = "every proxy has let go of it"
         if departure.blocked_by:
             reason = f"drain_timeout passed while node {departure.blocked_by} still used it"
-        state.put(replica.but(stage="stopping"))
+        state.put(become(replica, Life.STOPPING))
+        state.capacity_changed()
         state.note("stop replica", reason, replica=replica)
         # It may have ended while it drained, and then no further report would tell of it.
         state.agenda.add("app", replica.app)

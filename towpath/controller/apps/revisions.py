@@ -32,7 +32,10 @@ def make_stable(state: ClusterState, app: AppRecord) -> None:
     ]
     if app.rolling:
         state.note("finish rollout", f"revision {app.current} serves all requests", app=app.name)
-    state.put(app := app.but(stable=app.current, revisions=revisions, promoted=False))
+    failed = app.failed if app.failed and app.failed.number != app.current else None
+    state.put(
+        app := app.but(stable=app.current, revisions=revisions, promoted=False, failed=failed)
+    )
     track_rollout(state, app)
 
 

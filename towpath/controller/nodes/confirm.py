@@ -65,3 +65,11 @@ def slowest(state: ClusterState) -> tuple[int, str] | None:
         if (found is None or place < found) and may_route(state, node):
             found = place
     return found
+
+
+def unheard_proxy(state: ClusterState) -> str | None:
+    """A node whose proxy may be sending requests that the controller does not hear of."""
+    for name, node in state.nodes.items():
+        if not state.heard(name) and may_route(state, node):
+            return name
+    return None

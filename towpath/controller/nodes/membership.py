@@ -85,11 +85,12 @@ def reconcile_node(state: ClusterState, name: str) -> None:
         reconcile_proxy(state, node)
 
 
-def set_draining(state: ClusterState, name: str, draining: bool) -> None:
+def set_draining(state: ClusterState, name: str, draining: bool, *, force: bool = False) -> None:
     node = _node(state, name)
-    if node.draining != draining:
-        state.put(node.but(draining=draining))
-        state.note("drain node" if draining else "undrain node", "an operator asked", node=name)
+    if (node.draining, node.drain_forced) != (draining, force):
+        state.put(node.but(draining=draining, drain_forced=force))
+        reason = "an operator asked, with --force" if force else "an operator asked"
+        state.note("drain node" if draining else "undrain node", reason, node=name)
         _review(state, name)
 
 

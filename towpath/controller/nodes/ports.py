@@ -1,6 +1,7 @@
 """Replicas' ports: lowest first, and never given out while a proxy may still know the last use."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import filterfalse
 
 from towpath.config.app import Protocol
@@ -18,9 +19,11 @@ def range_of(settings: ClusterSettings, protocol: Protocol) -> str:
     return settings.http_port_range if protocol == "http" else settings.grpc_port_range
 
 
-def free_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> int | None:
+def free_port(
+    state: ClusterState, node: NodeRecord, protocol: Protocol, planned: Iterable[int] = ()
+) -> int | None:
     facts = node.facts
-    taken = state.ports_used(node)
+    taken = state.ports_used(node).union(planned)
     taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
     taken.update(released.port for released in state.released_ports_at(facts.address))
     return next(filterfalse(taken.__contains__, ports_in(range_of(state.settings, protocol))), None)

@@ -3,12 +3,15 @@
 from towpath.config.app import Autoscaling
 from towpath.controller.apps.failures import incidents
 from towpath.controller.refusals import Conflict
+from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ReplicaRecord
 from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1
 """Load figures come from every proxy, so an app that already runs looks at them in batches."""
+_WAKE_LASTS_S = 3.0
+"""A client that waits for a replica repeats its call of `wake` about once a second."""
 _NO_TRAFFIC = AppTraffic()
 
 
@@ -48,6 +51,9 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
         state.agenda.add("liveness")
         state.capacity_changed()
         state.agenda.add_at(state.now + state.settings.report_interval, "spread")
+    if _foreign_use(last) != _foreign_use(report):
+        state.scheduling.rooms.pop(name, None)
+        state.capacity_changed()
     if last is None or last.replicas != report.replicas:
         _take_replicas(state, name, last.replicas if last else None, report.replicas)
     counted = last.traffic if last and _repeats_counts(report, last) else {}
@@ -57,6 +63,12 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
         if app in state.apps and term > state.app_views[app].home_term:
             state.app_views[app].home_term = term
             state.agenda.add("app", app)
+
+
+def _foreign_use(report: Report | None) -> dict[str, int]:
+    """By device, the memory that other programs use."""
+    uses = report.gpu_use if report else {}
+    return {gpu: use.foreign for gpu, use in uses.items() if use.foreign}
 
 
 def _take_replicas(
@@ -109,12 +121,21 @@ def _take_traffic(
             - counted.revisions.get(kept.number, Counts())
             for kept in app.revisions
         }
+        view.owed -= _dispatched(traffic) - _dispatched(counted)
+        if traffic.running or traffic.waiting or traffic.total.requests > counted.total.requests:
+            view.used_at = max(view.used_at, state.now)
         if traffic.total.requests > counted.total.requests:
             view.touch(state.now)  # They may have begun and ended between two samples.
+    view.owed = max(min(view.owed, view.waiting), 0) if view.owed else 0
     if isinstance(app.spec.replicas, Autoscaling):
         state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
     elif app.rolling and app.spec.max_error_rate:
         state.agenda.add_at(state.now + _SMOOTHING_S, "app", name)
+
+
+def _dispatched(traffic: AppTraffic) -> int:
+    """The requests that have reached a replica."""
+    return sum(counts.requests for counts in traffic.revisions.values())
 
 
 def wake(state: ClusterState, name: str) -> None:
@@ -122,4 +143,7 @@ def wake(state: ClusterState, name: str) -> None:
     view = state.app_views[name]
     if view.autoscaler:
         view.woken = True
+        if not any(replica.ready for replica in state.replicas_of(name)):
+            view.woken_until = state.now + _WAKE_LASTS_S
+        view.used_at = max(state.now, view.woken_until - IN_USE_S)
         state.agenda.add("app", name)

@@ -6,6 +6,7 @@ from typing import Literal
 from towpath.controller.apps.endpoint import endpoint_notes
 from towpath.controller.apps.failures import describe_failure, recent_failure, why_not_ready
 from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.lifecycle import Life, life_of
 from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
@@ -33,6 +34,12 @@ def _replica(
         shown, message = "DRAINING", f"node {blocker} has not let go of it" if blocker else ""
     elif replica.stage == "stopping":
         shown, message = "STOPPING", ""
+    elif replica.asleep:
+        shown, message = "SLEEPING", "waits for room to wake" if replica.active else ""
+    elif replica.stage == "sleeping":
+        shown, message = "DRAINING", "is falling asleep"
+    elif replica.sleep:
+        message = message or "is waking"
     elif replica.ready:
         shown, message = "RUNNING", ""
         if report and report.info_error:
@@ -142,15 +149,17 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     ready = sum(replica.ready for replica in wanted)
     if state.cluster.shutdown in ("replicas", "done"):
         return "STOPPED"
+    if app.failed and app.failed.number == app.current and not wanted:
+        return "FAILED"
     if wait is None:
         if app.count == 0 and app.spec.targets is None:
             return "STOPPED" if app.spec.replicas == 0 else "IDLE"
         return "CANARY" if app.in_canary else "RUNNING"
     if failing and not ready:
         return "FAILED"
-    if not wanted and app.count and app.name in state.apps_awaiting_capacity:
+    if not wanted and app.count and state.scheduling.lacks_room(app.name):
         return "PENDING"
-    broken = any(replica.served and not replica.ready for replica in wanted)
+    broken = any(life_of(replica) is Life.UNREADY for replica in wanted)
     lacking = ready < app.count and (failing or broken or wait.blocked)
     return "DEGRADED" if lacking and not app.rolling else "DEPLOYING"
 
@@ -189,6 +198,8 @@ def app_status(
 ) -> AppStatus:
     app, view = state.apps.get(name), state.app_views[name]
     running, replicas = view.running(), state.replicas_of(name)
+    # A replica that is only queued has no process yet. The app's message says what it waits for.
+    replicas = [replica for replica in replicas if life_of(replica) is not Life.QUEUED]
     shown = {r.id: _replica(state, r, running.get(r.id, 0), with_output) for r in replicas}
     wait = app_wait(state, name, slowest, with_output=with_output)
     message, blocked = (wait.reason, wait.blocked) if wait else ("", False)
@@ -198,7 +209,10 @@ def app_status(
     wanted = [replica for replica in replicas if replica.stage == "wanted"]
     if app.failed:
         told = describe_failure(app.failed.failure, with_output=with_output)
-        message = f"revision {app.failed.number} was rolled back, as it {told}"
+        outcome = "gave up its room" if app.failed.number == app.current else "was rolled back"
+        message = f"revision {app.failed.number} {outcome}, as it {told}"
+    elif app.evicted_for and not wait and not wanted:
+        message = f"evicted to make room for app {app.evicted_for}"
     elif app.in_canary and not wait:
         message = (
             f"revision {app.current} gets {app.spec.canary:g}% of requests "

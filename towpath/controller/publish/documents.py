@@ -59,7 +59,12 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
         run={each.id: _order(state, each) for each in there if each.stage == "wanted"},
         stop=sorted(each.id for each in there if each.stage == "stopping"),
+        sleep=sorted(each.id for each in there if _is_to_sleep(each)),
     ).document() | {"key_ring": key_ring(state)}
+
+
+def _is_to_sleep(replica: ReplicaRecord) -> bool:
+    return replica.stage == "sleeping" or (replica.stage == "queued" and replica.asleep)
 
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
@@ -223,6 +228,8 @@ def _without_target(
         return None, "no node has room for the app"
     if not wanted and not wakes and app.count == 0:
         return None, "the app has no replicas"
-    if any(replica.served for replica in wanted):
+    if not wanted and state.scheduling.lacks_room(app.name):
+        return hold_s, "the app is waiting for other apps to make room"
+    if any(replica.served and not replica.sleep for replica in wanted):
         return hold_s or RESTART_HOLD_S, "no replica of the app is healthy"
     return hold_s, "the app is starting"

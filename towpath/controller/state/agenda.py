@@ -4,10 +4,14 @@ import heapq
 import math
 from typing import Literal, get_args
 
-Kind = Literal["liveness", "node", "homes", "spread", "ports", "app", "shutdown", "usage"]
+Kind = Literal[
+    "place", "liveness", "node", "homes", "spread", "ports", "app", "schedule", "shutdown", "usage"
+]
 Topic = tuple[Kind, str]
 
-# The order of work. Nodes come before apps, so that nothing is placed on what a node still holds.
+# The order of work. Nodes come before apps, so that no room is given away that a node still uses.
+# The scheduler runs once all apps have declared their demands, and its decisions (`place`) are
+# carried out before anything else can change.
 _ORDER: tuple[Kind, ...] = get_args(Kind)
 
 

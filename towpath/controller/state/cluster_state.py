@@ -14,9 +14,11 @@ from pydantic import JsonValue, ValidationError
 from towpath.config.settings import ClusterSettings
 from towpath.controller.apps.autoscale import Autoscaler
 from towpath.controller.refusals import Invalid
+from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.state.agenda import Agenda, Topic
 from towpath.controller.state.gateway_reports import GatewayReports
-from towpath.controller.state.records import EventRecord, Record, ReplicaRecord
+from towpath.controller.state.records import EventRecord, NodeRecord, Record, ReplicaRecord
+from towpath.controller.state.scheduling import Scheduling
 from towpath.controller.state.tables import Tables
 from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
 
@@ -86,6 +88,12 @@ class AppView:
     """Failures and restarts from reports that are not yet events, each with action and reason."""
     autoscaler: Autoscaler | None = None
     woken: bool = False
+    woken_until: float = float("-inf")
+    """Until then, a client of the Python API counts as waiting for the app's first replica."""
+    used_at: float = float("-inf")
+    """When a report last showed a request."""
+    owed: int = 0
+    """Of the requests that waited for its first replica, those that have yet to reach it."""
     home_term: int = 0
     """The highest that any node has reported."""
     may_be_uneven: bool = True
@@ -99,6 +107,16 @@ class AppView:
     @property
     def waiting(self) -> int:
         return sum(traffic.waiting for traffic in self.traffic.values())
+
+    @property
+    def busy(self) -> bool:
+        return any(traffic.waiting or traffic.running for traffic in self.traffic.values())
+
+    def in_use(self, now: float) -> bool:
+        return self.busy or now < self.used_at + IN_USE_S
+
+    def awaited(self, now: float) -> bool:
+        return self.waiting > 0 or now < self.woken_until
 
     def touch(self, now: float) -> None:
         """The app's idle time begins no sooner than this."""
@@ -128,7 +146,9 @@ class ClusterState(Tables):
     def __init__(
         self, records: Iterable[Record], settings: ClusterSettings, now: float, wall: float
     ) -> None:
+        self.scheduling = Scheduling()
         super().__init__(records)
+        self.began_at = now
         self.settings, self.now, self.wall = settings, now, wall
         self.silent_after_s = 2.5 * settings.report_interval
         self.agenda = Agenda()
@@ -137,14 +157,12 @@ class ClusterState(Tables):
         )
         self.app_views: defaultdict[str, AppView] = defaultdict(AppView)
         self.placed_at: dict[str, float] = {}
+        self.ready_at: dict[str, float] = {}
+        """By replica, when it first became ready or was last woken."""
         self.healthy_since: dict[str, tuple[float, int]] = {}
         """By replica, with its count of restarts then."""
         self.departures: dict[str, Departure] = {}
         self.unpublished_departures: list[str] = []
-        self.apps_awaiting_capacity: set[str] = set()
-        """Apps that wait for room."""
-        self.open_nodes: dict[frozenset[tuple[str, str]], dict[str, list[str]]] = {}
-        """By labels. It holds for one batch of the agenda, as a look at an app changes no node."""
         self.groups_to_republish: set[str] = set()
         """Apps whose groups may differ though no record does."""
         self.unstorable_since: float | None = None
@@ -216,9 +234,18 @@ class ClusterState(Tables):
             self.agenda.add("app", replica.app)
 
     def capacity_changed(self) -> None:
-        for app in sorted(self.apps_awaiting_capacity):
+        """Give the apps that lack room another chance."""
+        if self.scheduling.demands:
+            self.scheduling.capacity_changed = True
+            self.agenda.add("schedule")
+        for app in sorted(self.scheduling.queued):
             self.agenda.add("app", app)
-        self.apps_awaiting_capacity.clear()
+
+    def _swap(self, old: Record | None, new: Record | None) -> None:
+        super()._swap(old, new)
+        match old or new:
+            case ReplicaRecord(node=node) | NodeRecord(name=node):
+                self.scheduling.rooms.pop(node, None)
 
     def forget_traffic(self, node: str) -> None:
         for app, view in self.app_views.items():

@@ -17,6 +17,8 @@ from towpath.wire.targets import ReplicaInfo
 
 FORMAT = 2
 """The newest format that this release reads."""
+EVICTION_FORMAT = 2
+"""The format that added queued and sleeping replicas. A store gets it with the first of them."""
 ENDPOINT_FORMAT = 2
 """The format that added keys and usage. A store keeps format 1 until it has either, so that until
 then a controller of the first release can still take over."""
@@ -102,6 +104,8 @@ class AppRecord(Record):
     failed: FailedRevision | None = None
     scaled: int = 1
     """The autoscaler's count."""
+    evicted_for: str | None = None
+    """The app that one of its replicas last made room for, until it gets room again."""
     homes: list[str] = []
     home_term: int = 0
     route_pending: bool = False
@@ -117,6 +121,12 @@ class AppRecord(Record):
     @property
     def rolling(self) -> bool:
         return self.stable not in (None, self.current)
+
+    @property
+    def untried(self) -> bool:
+        """Whether the current revision has yet to prove itself or fail."""
+        failed = self.failed is not None and self.failed.number == self.current
+        return self.stable != self.current and not failed
 
     @property
     def in_canary(self) -> bool:
@@ -155,10 +165,15 @@ class ReplicaRecord(Record):
     ports: dict[Protocol, int]
     gpus: list[str] = []
     gpu_share: float = 1
-    """Of each of its GPUs."""
+    """The fraction that it takes of each of its GPUs. It is 0 for one with `gpu_memory`."""
+    gpu_memory: int = 0
     cpus: float = 0
     memory: int = 0
-    stage: Literal["wanted", "draining", "stopping"] = "wanted"
+    asleep_gpu_memory: int | None = None
+    """What it keeps on each of its GPUs while it sleeps. None if its revision has no `sleep`."""
+    # `apps/lifecycle.py` reads a replica's state from the next five fields, and writes them.
+    stage: Literal["queued", "wanted", "draining", "sleeping", "stopping"] = "wanted"
+    sleep: Literal["due", "asleep", "waking"] | None = None
     ready: bool = False
     """It is published as a target."""
     served: bool = False
@@ -175,6 +190,28 @@ class ReplicaRecord(Record):
         return self.id
 
     @property
+    def active(self) -> bool:
+        """Whether it counts toward its app's replicas: it serves, or is on its way to serving."""
+        return self.stage in ("wanted", "queued")
+
+    @property
+    def resting(self) -> bool:
+        """Whether it is asleep or on its way to sleep, and is not about to be woken."""
+        return self.stage == "sleeping" or (self.stage == "draining" and self.sleep == "due")
+
+    @property
+    def asleep(self) -> bool:
+        """Whether its node has confirmed that it has given up its GPU memory."""
+        return self.sleep == "asleep"
+
+    @property
+    def booked_gpu_memory(self) -> int:
+        """The declared memory that its processes may now use on each of its GPUs."""
+        if self.asleep:
+            return self.asleep_gpu_memory or 0
+        return 0 if self.stage == "queued" else self.gpu_memory
+
+    @property
     def addresses(self) -> list[str]:
         return [join_address(self.ip, port) for port in self.ports.values()]
 
@@ -186,6 +223,8 @@ class NodeRecord(Record):
     facts: NodeFacts
     lost: bool = False
     draining: bool = False
+    drain_forced: bool = False
+    """Its replicas leave even if they have nowhere to go."""
     proxy: ProxyState | None = None
     proxy_restarts: int = 0
     proxy_reloads: int = 0

@@ -1,0 +1,174 @@
+"""What one app tells the scheduler: the replicas that it lacks, and those that it can give up."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from towpath.config.app import Autoscaling
+from towpath.controller.apps.inventory import (
+    asleep_footprint,
+    awake_footprint,
+    needs_of,
+    node_choice,
+)
+from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.rollout import Goal, Member, Plan
+from towpath.controller.scheduler.inputs import (
+    IN_USE_S,
+    Condition,
+    Demand,
+    Location,
+    Occupant,
+    Offer,
+    Urgency,
+)
+from towpath.controller.scheduler.outputs import Unmet
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+
+
+def floor_of(app: AppRecord, goal: Goal) -> int:
+    """The fewest replicas that eviction may leave the app. A canary may add one to its `min`."""
+    replicas = app.spec.replicas
+    least = replicas.min if isinstance(replicas, Autoscaling) else goal.count
+    return least and least + sum(goal.wanted.values()) - goal.count
+
+
+def one_replica(app: AppRecord, revision: int, staying: Sequence[Member]) -> Demand:
+    run = app.run(revision)
+    return Demand(
+        app=app.name,
+        revision=revision,
+        count=1,
+        footprint=needs_of(run),
+        protocols=tuple(run.protocols),
+        nodes=node_choice(app),
+        priority=app.spec.priority,
+        staying=tuple(Location(member.node, member.zone) for member in staying),
+    )
+
+
+def declare_demands(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -> Unmet | None:
+    """Ask for the replicas that `plan` starts. Returns why they were refused, if they have been."""
+    scheduling = state.scheduling
+    before = scheduling.demands.get(app.name, [])
+    since = before[0].since if before else state.now
+    urgencies = [_urgency(state, app, goal, plan, index) for index in range(len(plan.start))]
+    demands = [
+        _with_sleepers(
+            state,
+            replace(
+                one_replica(app, revision, plan.keep), count=count, urgency=urgency, since=since
+            ),
+        )
+        for (revision, urgency), count in Counter(zip(plan.start, urgencies, strict=True)).items()
+    ]
+    if demands != before:
+        scheduling.withdraw_demands(app.name)
+        state.agenda.add("schedule")  # Room that was kept for the old demands may suit others.
+        if demands:
+            scheduling.demands[app.name] = demands
+    if demands and state.now < (idle_at := state.app_views[app.name].used_at + IN_USE_S):
+        state.agenda.add_at(idle_at, "app", app.name)
+    return scheduling.unmet.get(app.name)
+
+
+def _urgency(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan, index: int) -> Urgency:
+    """Of the replica at this index among those that the plan starts."""
+    view, has = state.app_views[app.name], len(plan.keep) + index
+    replacing = index < len(plan.outgoing)
+    if replacing and all(state.replicas[member.id].moving for member in plan.outgoing):
+        return Urgency.OPTIONAL
+    if has < floor_of(app, goal):
+        return Urgency.NEEDED
+    # With no replica, a request that does not wait has been refused.
+    serves = any(member.ready for member in [*plan.keep, *plan.outgoing])
+    if not (view.in_use(state.now) if serves else view.awaited(state.now)):
+        return Urgency.TRIAL if app.untried else Urgency.OPTIONAL
+    if has == 0 or replacing:
+        return Urgency.NEEDED
+    # The count lags behind a falling load, and nothing is evicted for a load that has passed.
+    if view.autoscaler and has < view.autoscaler.need:
+        return Urgency.EXTRA
+    return Urgency.TRIAL if app.untried else Urgency.OPTIONAL
+
+
+def _with_sleepers(state: ClusterState, demand: Demand) -> Demand:
+    if not demand.footprint.can_sleep:
+        return demand
+    resting = [
+        replica
+        for replica in state.replicas_of(demand.app)
+        if replica.resting
+        and replica.revision == demand.revision
+        and not state.silent(replica.node)
+    ]
+    running = state.app_views[demand.app].running()
+    return replace(
+        demand,
+        sleepers=tuple(_sleeper(replica) for replica in resting if replica.asleep),
+        awaits_sleeper=any(not (replica.asleep or running.get(replica.id)) for replica in resting),
+    )
+
+
+def _sleeper(replica: ReplicaRecord) -> Occupant:
+    return Occupant(replica.id, replica.node, replica.gpus, asleep_footprint(replica), "asleep")
+
+
+def declare_offer(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -> None:
+    """Tell the scheduler which of the app's replicas it may evict, and how much they are used.
+
+    An app with a fixed count offers replicas only while a rollout or a move gives it too many.
+    They are never evicted, but tell the scheduler that room will come free.
+    """
+    view, floor = state.app_views[app.name], floor_of(app, goal)
+    members = [m for m in [*plan.keep, *plan.outgoing] if m.id in state.replicas and not m.lost]
+    outgoing = {member.id for member in plan.outgoing}
+    occupants = [_sleeper(each) for each in state.replicas_of(app.name) if each.resting]
+    for member in members if len(members) > floor else ():
+        if (replica := state.replicas[member.id]).active:
+            occupants.append(_occupant(state, app, replica, member, member.id in outgoing))
+    if all(occupant.footprint.empty for occupant in occupants):
+        withdraw_offer(state, app.name)
+        return
+    offer = Offer(
+        app=app.name,
+        priority=app.spec.priority,
+        floor=floor,
+        min_uptime_s=app.spec.min_uptime,
+        occupants=tuple(occupants),
+        busy=view.busy,
+        used_at=view.used_at,
+        running=view.running(),
+    )
+    if offer != state.scheduling.offers.get(app.name):
+        state.capacity_changed()
+    state.scheduling.offers[app.name] = offer
+
+
+def withdraw_offer(state: ClusterState, name: str) -> None:
+    if state.scheduling.offers.pop(name, None):
+        state.capacity_changed()
+
+
+def _occupant(
+    state: ClusterState, app: AppRecord, replica: ReplicaRecord, member: Member, outgoing: bool
+) -> Occupant:
+    view = state.app_views[app.name]
+    condition: Condition = "starting"
+    if isinstance(app.spec.replicas, Autoscaling):
+        if member.proven and not view.owed:
+            condition = "ready"
+        elif not replica.ready and lasting_failure(state, replica):
+            condition = "failed"
+    ready_at = state.ready_at.get(replica.id, state.began_at)
+    return Occupant(
+        id=replica.id,
+        node=replica.node,
+        gpus=replica.gpus,
+        footprint=awake_footprint(replica),
+        condition=condition,
+        asleep_gpu_memory=None if outgoing or condition == "failed" else replica.asleep_gpu_memory,
+        safe_until=max(ready_at + app.spec.min_uptime, view.woken_until),
+        outgoing=outgoing,
+    )

@@ -1,0 +1,141 @@
+"""The cluster's state, as the scheduler sees it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from towpath.config.app import Protocol, RunSpec
+from towpath.controller.nodes import ports
+from towpath.controller.nodes.confirm import unheard_proxy
+from towpath.controller.scheduler.inputs import NodeChoice, NodeRoom, Offer
+from towpath.controller.scheduler.room import Device, Footprint, Room
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.wire.gpus import Gpu
+
+
+def node_choice(app: AppRecord) -> NodeChoice:
+    return NodeChoice(labels=frozenset(app.spec.node_labels.items()))
+
+
+def needs_of(run: RunSpec) -> Footprint:
+    share = 0 if run.gpu_memory else min(run.gpus, 1)
+    return Footprint(run.gpu_count, share, run.gpu_memory, run.cpus, run.memory, bool(run.sleep))
+
+
+def awake_footprint(replica: ReplicaRecord) -> Footprint:
+    can_sleep = replica.asleep_gpu_memory is not None
+    return Footprint(
+        len(replica.gpus),
+        replica.gpu_share,
+        replica.gpu_memory,
+        replica.cpus,
+        replica.memory,
+        can_sleep,
+    )
+
+
+def asleep_footprint(replica: ReplicaRecord) -> Footprint:
+    return awake_footprint(replica).sleeping(replica.asleep_gpu_memory or 0)
+
+
+def _present_footprint(replica: ReplicaRecord) -> Footprint | None:
+    """What a replica's processes may be using. A replica keeps that until they have all exited."""
+    if replica.asleep:
+        return asleep_footprint(replica)
+    return None if replica.stage == "queued" else awake_footprint(replica)
+
+
+def _empty_room(state: ClusterState, node: str) -> Room:
+    facts, report = state.nodes[node].facts, state.node_views[node].report
+    devices = {}
+    for gpu in facts.gpus:
+        device, use = facts.gpu_devices.get(gpu, Gpu()), report and report.gpu_use.get(gpu)
+        foreign = use.foreign / device.memory if use and device.memory else 0
+        devices[gpu] = Device(device.memory, device.unified, foreign)
+    return Room(facts.cpus, facts.memory, devices)
+
+
+def _node_room(state: ClusterState, node: str) -> NodeRoom:
+    now = _empty_room(state, node)
+    soon = now.copy()
+    for replica in state.replicas_on(node):
+        if replica.active:
+            now.take(footprint := awake_footprint(replica), replica.gpus)
+            soon.take(footprint, replica.gpus)
+            continue
+        now.take(_present_footprint(replica) or Footprint(), replica.gpus)
+        if replica.resting:
+            soon.take(asleep_footprint(replica), replica.gpus)
+    return NodeRoom(now, soon)
+
+
+def room_is_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
+    """Whether a queued replica fits beside the processes that its node has at present."""
+    if (footprint := awake_footprint(queued)).empty:
+        return True
+    room = _empty_room(state, queued.node)
+    for other in state.replicas_on(queued.node):
+        if other.id != queued.id and (present := _present_footprint(other)):
+            room.take(present, other.gpus)
+    return room.fit(footprint, queued.gpus) is not None
+
+
+def room_will_be_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
+    """This turns false if, say, another program takes the memory that a victim gave up."""
+    room = ClusterInventory(state).room(queued.node).soon.copy()
+    room.give_back(footprint := awake_footprint(queued), queued.gpus)
+    return room.fit(footprint, queued.gpus) is not None
+
+
+def find_open_nodes(state: ClusterState, choice: NodeChoice) -> dict[str, list[str]]:
+    zones: dict[str, list[str]] = {}
+    for name, node in state.nodes.items():
+        if choice.allows(name, node.facts.labels) and not node.draining and not state.silent(name):
+            zones.setdefault(node.facts.zone or "", []).append(name)
+    return zones
+
+
+class ClusterInventory:
+    """Implements the scheduler's `Inventory`. It changes only caches."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state, self._scheduling = state, state.scheduling
+        self.now = state.now
+
+    def open_nodes(self, choice: NodeChoice) -> Mapping[str, Sequence[str]]:
+        if choice not in self._scheduling.open_nodes:
+            self._scheduling.open_nodes[choice] = find_open_nodes(self._state, choice)
+        return self._scheduling.open_nodes[choice]
+
+    def why_no_node(self, choice: NodeChoice) -> str:
+        nodes = self._state.nodes.values()
+        if not nodes:
+            return "no node has joined; start one with `towpath agent`"
+        if not any(choice.labels <= node.facts.labels.items() for node in nodes):
+            labels = ", ".join(f"{key}={value}" for key, value in sorted(choice.labels))
+            return f"no node has the labels {labels}"
+        return "every node that it may run on is draining or silent"
+
+    def zone(self, node: str) -> str:
+        return self._state.nodes[node].facts.zone or ""
+
+    def replica_count(self, node: str) -> int:
+        return self._state.count_on(node)
+
+    def room(self, node: str) -> NodeRoom:
+        if node not in self._scheduling.rooms:
+            self._scheduling.rooms[node] = _node_room(self._state, node)
+        return self._scheduling.rooms[node]
+
+    def free_port(self, node: str, app: str, protocol: Protocol, taken: set[int]) -> int | None:
+        return ports.free_port(self._state, self._state.nodes[node], protocol, taken)
+
+    def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
+        return ports.why_no_port(self._state, self._state.nodes[node], protocol)
+
+    def offers(self) -> Mapping[str, Offer]:
+        return self._scheduling.offers
+
+    @cached_property
+    def unheard_proxy(self) -> str | None:
+        return unheard_proxy(self._state)

@@ -1,0 +1,140 @@
+"""Runs the scheduler, carries out its decisions, and starts replicas once their room is free."""
+
+from collections.abc import Sequence
+
+from towpath.controller.apps import replicas
+from towpath.controller.apps.demands import one_replica
+from towpath.controller.apps.inventory import (
+    ClusterInventory,
+    room_is_vacated,
+    room_will_be_vacated,
+)
+from towpath.controller.apps.lifecycle import Life, become
+from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.rollout import Member
+from towpath.controller.nodes.confirm import unheard_proxy
+from towpath.controller.scheduler import planner
+from towpath.controller.scheduler.outputs import Eviction, Outlook, Placement
+from towpath.controller.state.cluster_state import ClusterState, Wait
+from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
+
+_RETRY_S = 1.0
+"""An app that falls idle causes no event, so demands that wait for one are tried this often."""
+_PATIENCE_S = 2.0
+"""After this long, a queued replica gives up its reservation if room is free elsewhere."""
+
+
+def schedule(state: ClusterState, _: str = "") -> None:
+    """Plan for all demands, except those that could never fit and have no new chance."""
+    scheduling = state.scheduling
+    hopeless = {app for app, unmet in scheduling.unmet.items() if unmet.outlook is Outlook.NEVER}
+    skipped = set() if scheduling.capacity_changed else hopeless
+    demands = [d for app, each in scheduling.demands.items() if app not in skipped for d in each]
+    for app, decision in planner.plan(ClusterInventory(state), demands).items():
+        unmet = decision.unmet
+        if decision.placements:
+            scheduling.decisions[app] = decision
+            state.agenda.add("place", app)
+        elif unmet:
+            if unmet != scheduling.unmet.get(app):
+                state.agenda.add("app", app)
+            scheduling.unmet[app] = unmet
+            if unmet.outlook is not Outlook.NEVER:
+                state.agenda.add_at(min(unmet.retry_at, state.now + _RETRY_S), "schedule")
+    scheduling.capacity_changed = False
+    if scheduling.unmet and scheduling.offers and (node := unheard_proxy(state)):
+        state.agenda.add_after(node, ("schedule", ""))
+
+
+def place(state: ClusterState, name: str) -> None:
+    """Carry out the decision for one app. The app then declares anew what it still lacks."""
+    if (decision := state.scheduling.decisions.pop(name, None)) is None:
+        return
+    state.scheduling.withdraw_demands(name)
+    for placement in decision.placements:
+        for eviction in placement.evictions:
+            _evict(state, eviction, name)
+        _reserve(state, state.apps[name], placement)
+    state.put(state.apps[name].but(evicted_for=None))
+    state.app_views[name].may_be_uneven = True
+    state.agenda.add("app", name)
+
+
+def _reserve(state: ClusterState, app: AppRecord, placement: Placement) -> None:
+    if placement.wakes:
+        replica = become(state.replicas[placement.wakes], Life.QUEUED_TO_WAKE)
+    else:
+        replica = replicas.new_queued(state, app, placement)
+    state.put(replica)
+    state.placed_at[replica.id] = state.now
+    reason = f"revision {placement.revision} lacks replicas"
+    if room_is_vacated(state, replica):
+        replicas.start(state, app, replica, reason)
+    else:
+        replicas.keep_queued(state, replica, f"{reason}, and others must leave first")
+
+
+def _evict(state: ClusterState, eviction: Eviction, beneficiary: str) -> None:
+    replica = state.replicas[eviction.replica]
+    app, reason = state.apps[replica.app], f"to make room for app {beneficiary}"
+    state.note("evict replica", reason, replica=replica)
+    if replica.active and app.name != beneficiary:
+        _scale_down(state, app, replica, beneficiary)
+    if eviction.sleep:
+        replicas.put_to_sleep(state, replica, app.spec.drain_timeout, "it was evicted")
+    else:
+        replicas.retire(state, replica, app.spec.drain_timeout, "it was evicted")
+
+
+def _scale_down(
+    state: ClusterState, app: AppRecord, victim: ReplicaRecord, beneficiary: str
+) -> None:
+    """Lower a victim's count, so that only new requests make its app ask for the room back."""
+    if app.stable is None and not victim.ready and (failure := lasting_failure(state, victim)):
+        app = app.but(failed=FailedRevision(number=victim.revision, failure=failure))
+    count = min(app.count, sum(each.active for each in state.replicas_of(app.name))) - 1
+    still_to_try = app.untried and not app.in_canary
+    state.put(app.but(scaled=max(count, int(still_to_try)), evicted_for=beneficiary))
+    state.app_views[app.name].autoscaler = None
+
+
+def advance_queued(state: ClusterState, app: AppRecord, kept: Sequence[Member]) -> Wait | None:
+    """Start or wake the app's queued replicas whose room is free. Returns what the rest await."""
+    state.scheduling.queued.discard(app.name)
+    wait = None
+    for member in kept:
+        if member.ready or (replica := state.replicas[member.id]).stage != "queued":
+            continue
+        if room_is_vacated(state, replica):
+            replicas.start(state, app, replica, "the room that was reserved for it is free")
+            state.agenda.add("app", app.name)
+        elif not room_will_be_vacated(state, replica):
+            replicas.retire(state, replica, 0, "its room has gone to something else")
+        elif _has_room_elsewhere(state, app, replica):
+            replicas.retire(state, replica, 0, "room has come free elsewhere")
+        else:
+            state.scheduling.queued.add(app.name)
+            wait = wait or Wait(f"waiting for room: {_who_leaves(state, replica)}")
+    return wait
+
+
+def _has_room_elsewhere(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:
+    # Free room may be earmarked for an app that has waited longer.
+    if replica.asleep or any(u.outlook is Outlook.SOON for u in state.scheduling.unmet.values()):
+        return False
+    if state.now < (due := state.placed_at.get(replica.id, state.began_at) + _PATIENCE_S):
+        state.agenda.add_at(due, "app", app.name)
+        return False
+    demand = one_replica(app, replica.revision, [])
+    return planner.best_free_location(ClusterInventory(state), demand) is not None
+
+
+def _who_leaves(state: ClusterState, queued: ReplicaRecord) -> str:
+    leaving = [
+        other
+        for other in state.replicas_on(queued.node)
+        if not other.active and not (other.asleep and other.resting)
+    ]
+    on_its_gpus = [other for other in leaving if set(other.gpus) & set(queued.gpus)]
+    apps = sorted({other.app for other in on_its_gpus or leaving})
+    return f"on {queued.node}, {' and '.join(f'app {app}' for app in apps[:3])} must leave first"

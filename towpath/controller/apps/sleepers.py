@@ -1,0 +1,65 @@
+"""Follows the replicas that are asleep or on their way there, and stops those that must go."""
+
+from towpath.config.app import Autoscaling
+from towpath.controller.apps import replicas
+from towpath.controller.apps.inventory import node_choice
+from towpath.controller.apps.lifecycle import Life, become
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+
+
+def follow_sleepers(state: ClusterState, app: AppRecord) -> None:
+    all_replicas = state.replicas_of(app.name)
+    config = app.spec.replicas
+    allowed = config.max if isinstance(config, Autoscaling) else 0
+    allowed -= sum(replica.active for replica in all_replicas)
+    for replica in all_replicas:
+        if replica.stage == "queued" and replica.asleep:
+            reason = _why_not_asleep(state, replica)
+        elif replica.resting:
+            allowed -= 1
+            reason = _why_unwanted(state, app, replica) or _why_not_asleep(state, replica)
+            if not reason and allowed < 0:
+                reason = "its app has no use for a sleeping replica beside those that it has"
+        else:
+            continue
+        if reason:
+            replicas.stop(state, replica, app.spec.drain_timeout, reason)
+        elif replica.stage == "sleeping" and not replica.asleep:
+            _confirm_sleep(state, replica)
+
+
+def _why_unwanted(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> str | None:
+    node = state.nodes[replica.node]
+    if state.cluster.shutdown != "no":
+        return "the cluster is shutting down"
+    if replica.revision != app.current and not (app.in_canary and replica.revision == app.stable):
+        return f"revision {app.current} replaces revision {replica.revision}"
+    if node.lost:
+        return "its node is lost"
+    if node.draining:
+        return "its node is draining"
+    if node.facts.address != replica.ip or not node_choice(app).allows(
+        node.name, node.facts.labels
+    ):
+        return "its node no longer suits it"
+    return None
+
+
+def _why_not_asleep(state: ClusterState, replica: ReplicaRecord) -> str | None:
+    """What went wrong, if the node says that a replica is neither asleep nor falling asleep."""
+    if replica.stage == "draining" or state.node_views[replica.node].report is None:
+        return None
+    if (report := state.report_of(replica)) is None:
+        return "its node no longer runs it"
+    falling_asleep = not replica.asleep and report.phase in ("healthy", "unhealthy")
+    if falling_asleep or report.phase == "sleeping":
+        return None
+    return f"it {report.failure.cause}" if report.failure else "it is not asleep"
+
+
+def _confirm_sleep(state: ClusterState, replica: ReplicaRecord) -> None:
+    if (report := state.report_of(replica)) and report.phase == "sleeping":
+        state.put(become(replica, Life.ASLEEP))
+        state.departures.pop(replica.path, None)
+        state.capacity_changed()

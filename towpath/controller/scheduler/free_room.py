@@ -1,0 +1,102 @@
+"""Finds free room for an app's replicas: over zones, then over nodes, then as packed as can be."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+
+from towpath.controller.scheduler.inputs import Demand, Location
+from towpath.controller.scheduler.ledger import Ledger
+from towpath.controller.scheduler.outputs import Outlook, Placement, Unmet
+
+_NAMED_NODES = 3
+
+_Rank = tuple[int, bool, tuple[int, float], int, str]
+"""A node's replicas of this app, whether it is not preferred, how loosely the replica would pack,
+its replicas of all apps, and its name. The lowest wins."""
+
+
+class Spread:
+    """How many replicas of one app each zone and node has."""
+
+    def __init__(self, locations: Iterable[Location]) -> None:
+        self.in_zone: Counter[str] = Counter()
+        self.on_node: Counter[str] = Counter()
+        for location in locations:
+            self.add(location)
+
+    def add(self, location: Location, count: int = 1) -> None:
+        self.in_zone[location.zone] += count
+        self.on_node[location.node] += count
+
+    def at(self, location: Location) -> tuple[int, int]:
+        return self.in_zone[location.zone], self.on_node[location.node]
+
+
+class FreeRoom:
+    """Searches for one demand. With `soon`, the room of replicas that are leaving counts too."""
+
+    def __init__(
+        self, ledger: Ledger, demand: Demand, spread: Spread, *, soon: bool = False
+    ) -> None:
+        self._ledger, self._demand, self._spread, self._soon = ledger, demand, spread, soon
+        self._zones = {
+            zone: [self._rank(node) for node in nodes]
+            for zone, nodes in ledger.inventory.open_nodes(demand.nodes).items()
+        }
+        for heap in self._zones.values():
+            heapq.heapify(heap)
+
+    def best(self) -> Placement | None:
+        """The caller may book the result, add it to the spread, and ask again."""
+        while open_zones := [zone for zone, heap in self._zones.items() if heap]:
+            zone = min(open_zones, key=lambda z: (self._spread.in_zone[z], self._zones[z][0]))
+            heap = self._zones[zone]
+            node = heap[0][-1]
+            if (rank := self._rank(node)) != heap[0]:
+                heapq.heapreplace(heap, rank)
+            elif (gpus := self._fit(node)) is not None and isinstance(
+                ports := self._ledger.free_ports(node, self._demand), dict
+            ):
+                return Placement(self._demand.revision, node, gpus, ports)
+            else:
+                heapq.heappop(heap)
+        return None
+
+    def _fit(self, node: str) -> list[str] | None:
+        footprint = self._demand.footprint
+        if footprint.empty:
+            return []
+        room = self._ledger.room(node)
+        if (usable := self._ledger.usable_devices(node, room.now)) is None:
+            return None
+        return (room.soon if self._soon else room.now).fit(footprint, usable)
+
+    def _rank(self, node: str) -> _Rank:
+        demand, looseness = self._demand, (0, 0.0)
+        if demand.footprint.shares_devices and (gpus := self._fit(node)):
+            looseness = self._ledger.room(node).soon.looseness(demand.footprint, gpus)
+        return (
+            self._spread.on_node.get(node, 0),
+            node not in demand.nodes.preferred,
+            looseness,
+            self._ledger.replica_count(node),
+            node,
+        )
+
+
+def why_no_room(ledger: Ledger, demand: Demand) -> Unmet:
+    """Explain a demand that neither free room nor any eviction can meet."""
+    inventory = ledger.inventory
+    nodes = sorted(node for zone in inventory.open_nodes(demand.nodes).values() for node in zone)
+    if not nodes:
+        return Unmet(inventory.why_no_node(demand.nodes), Outlook.NEVER)
+    reasons, outlook = [], Outlook.NEVER
+    for node in nodes:
+        if isinstance(protocol := ledger.free_ports(node, demand), str):
+            reason, passing = inventory.why_no_port(node, protocol)
+            outlook = Outlook.SOON if passing else outlook
+            reasons.append(f"{node} {reason}")
+        elif len(reasons) < _NAMED_NODES:
+            reasons.append(f"{node} {ledger.room(node).soon.shortage(demand.footprint)}")
+    more = f"; and {len(nodes) - _NAMED_NODES} more" if len(nodes) > _NAMED_NODES else ""
+    return Unmet("; ".join(reasons[:_NAMED_NODES]) + more, outlook)

@@ -1,0 +1,151 @@
+"""What the scheduler is given: demands for replicas, and an inventory of the cluster."""
+
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from towpath.config.app import Protocol
+from towpath.controller.scheduler.room import Footprint, Room
+
+IN_USE_S = 1.0
+"""An app counts as in use for this long after a request. Proxies report theirs twice a second."""
+
+Condition = Literal["ready", "starting", "failed", "asleep"]
+"""`starting` lasts until a replica is proven, and has served the requests that waited for it."""
+
+
+class Urgency(IntEnum):
+    """Why replicas are wanted. It decides whom they may evict, and who is served first."""
+
+    NEEDED = 0
+    """They bring an app up to its `min`, are the first for a request, or replace ones in use."""
+    EXTRA = 1
+    """They add to an app that already serves."""
+    TRIAL = 2
+    """They find out whether a revision starts. They evict only what is idle."""
+    OPTIONAL = 3
+    """Nothing waits for them, so they evict nothing."""
+
+
+@dataclass(frozen=True)
+class NodeChoice:
+    """The nodes that an app's replicas may run on, and those that they should."""
+
+    labels: frozenset[tuple[str, str]] = frozenset()
+    only: frozenset[str] | None = None
+    excluded: frozenset[str] = frozenset()
+    preferred: frozenset[str] = frozenset()
+    """These win among the nodes that spread the app equally well."""
+
+    def allows(self, node: str, labels: Mapping[str, str]) -> bool:
+        named = self.only is None or node in self.only
+        return named and node not in self.excluded and self.labels <= labels.items()
+
+
+class Location(NamedTuple):
+    node: str
+    zone: str
+
+
+class Occupant(NamedTuple):
+    """A replica that could give up its room."""
+
+    id: str
+    node: str
+    gpus: Sequence[str]
+    footprint: Footprint
+    """What it takes, or will take once it has started, woken or fallen asleep."""
+    condition: Condition
+    asleep_gpu_memory: int | None = None
+    """What it would keep if it slept. None if it cannot be put to sleep."""
+    safe_until: float = 0
+    """The end of its `min_uptime`."""
+    outgoing: bool = False
+    """Its own app is replacing it."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The replicas of one app that the scheduler may evict.
+
+    The fields that change with every request are left out of comparisons.
+    """
+
+    app: str
+    priority: int
+    floor: int
+    """The app's `min`."""
+    min_uptime_s: float
+    occupants: tuple[Occupant, ...]
+    busy: bool = field(default=False, compare=False)
+    """Requests run or wait."""
+    used_at: float = field(default=float("-inf"), compare=False)
+    running: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """Requests by replica id."""
+
+    def in_use(self, now: float) -> bool:
+        return self.busy or now < self.used_at + IN_USE_S
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Replicas of one revision that an app lacks."""
+
+    app: str
+    revision: int
+    count: int
+    footprint: Footprint
+    protocols: tuple[Protocol, ...] = ("http",)
+    nodes: NodeChoice = NodeChoice()
+    priority: int = 0
+    urgency: Urgency = Urgency.NEEDED
+    since: float = 0
+    """When the app began to wait. Among equals, the earliest is served first."""
+    staying: tuple[Location, ...] = ()
+    """Where the app's other replicas are."""
+    sleepers: tuple[Occupant, ...] = ()
+    """Its own sleeping replicas, which can be woken in place of a start."""
+    awaits_sleeper: bool = False
+    """One more is falling asleep, and waking that will be quicker than a start."""
+
+
+@dataclass(frozen=True)
+class NodeRoom:
+    """What is free on a node. Whoever plans with it works on a copy."""
+
+    now: Room
+    """Beside everything that runs there or has room reserved."""
+    soon: Room
+    """Once the replicas that are leaving have stopped or fallen asleep."""
+
+
+class Inventory(typing.Protocol):
+    """A read-only view of the cluster. Each part is worked out only when it is asked for."""
+
+    @property
+    def now(self) -> float: ...
+
+    def open_nodes(self, choice: NodeChoice) -> Mapping[str, Sequence[str]]:
+        """By zone, the allowed nodes that take new replicas."""
+
+    def why_no_node(self, choice: NodeChoice) -> str: ...
+
+    def zone(self, node: str) -> str: ...
+
+    def replica_count(self, node: str) -> int: ...
+
+    def room(self, node: str) -> NodeRoom: ...
+
+    def free_port(self, node: str, app: str, protocol: Protocol, taken: set[int]) -> int | None:
+        """The lowest free port that is not among those `taken` earlier in the same plan."""
+
+    def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
+        """The explanation, and whether a port will come free by itself."""
+
+    def offers(self) -> Mapping[str, Offer]: ...
+
+    @property
+    def unheard_proxy(self) -> str | None:
+        """A node whose proxy may be sending requests that its agent does not report."""
