@@ -70,6 +70,7 @@ def test_quotes_and_here_documents_keep_their_meaning(script):
         (">\n# start it\nshow x --key secret", "is all a comment"),
         (">\nshow x \\\n--key secret", "has a backslash before a space"),
         ("|\nshow x \\ # the model\n  --key secret", "has a backslash before a space"),
+        ("|\nshow x\xa0--key secret", "has a no-break space before a flag"),
         ("|\nshow x &&\n  --key=secret", "starts with --key after the end of a command"),
         ("|\nshow\n  x\n  --key secret", "an indented line that does not start with -"),
         ("|\nshow x\n  --key\n  secret", "an indented line that does not start with -"),

@@ -60,7 +60,7 @@ def test_every_route_needs_a_token_and_its_role(cluster, described):
 def test_a_reader_sees_no_secret_and_no_output(cluster):
     command = f"echo $PASSWORD; echo {SECRET[:7]}-printed; exit 1"
     cluster.put("broken", {"command": ["sh", "-c", command], "env": {"PASSWORD": SECRET}})
-    cluster.wait(lambda: SECRET in cluster.app("broken")["message"], "an admin to see the output")
+    cluster.wait(lambda: SECRET in cluster.app("broken")["output"], "an admin to see the output")
     reader = token_of(cluster, "reader")
     keys = ["TARGET_GROUPS", "PROXIES", "NODES", "EVENTS", "STATUS", "LOAD/a"]
     paths = ["/v1/apps", "/v1/apps/a", "/v1/apps/a/revisions", "/v1/status", "/v1/doctor"]

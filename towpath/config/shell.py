@@ -147,6 +147,8 @@ def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
             "has a backslash before a space, which makes that space part of an argument; "
             "remove it, since a line that starts with - needs no backslash before it"
         )
+    if "\xa0-" in line.code:
+        yield "has a no-break space before a flag, as text from a web page may; retype that space"
     for found in _INNER_SCRIPT.finditer(line.code):
         yield from _inner(found[1] or found[2] or "")
     if before is None or not line.code.strip():
