@@ -74,52 +74,54 @@ def _members(data: Buffer) -> list[tuple[str, Raw]]:
         raise bad_request("The body's JSON is nested too deeply; flatten it.") from None
 
 
+def _spans(data: Buffer, members: list[tuple[str, Raw]]) -> dict[str, tuple[int, int]]:
+    """Where each member's value starts and ends. The body is known to be valid."""
+    spans, end = {}, 0
+    for name, value in members:
+        before = _BEFORE_VALUE.match(data, end)
+        assert before is not None
+        end = before.end() + len(value)
+        spans[name] = before.end(), end
+    return spans
+
+
 class JsonBody(Body):
     def __init__(self, data: Buffer) -> None:
         self._data = data
-        self._members = _members(data)
-        self._values = dict(self._members)
+        members = _members(data)
+        self._values, self._spans = dict(members), _spans(data, members)
         # Servers written in Go match names without case, so to them `Model` is a second model.
-        name = only_model([name for name, _ in self._members if name.lower() == "model"])
+        name = only_model([name for name, _ in members if name.lower() == "model"])
         if name != "model":
             raise bad_request(f"The body has `{name}`; spell it `model`.")
-        if len(self._values["model"]) > MAX_MODEL_BYTES:
+        start, end = self._spans["model"]
+        if end - start > MAX_MODEL_BYTES:
             raise invalid_model()
         try:
-            self.model = _text_decoder.decode(self._values["model"])
+            self.model = _text_decoder.decode(data[start:end])
         except ValueError:
             raise invalid_model() from None
 
     def rename(self, model: str) -> Edit:
-        return Edit(*self._span("model"), msgspec.json.encode(model))
+        return Edit(*self._spans["model"], msgspec.json.encode(model))
 
     def ask_for_usage(self) -> Edit | None:
         if self._values.get("stream") != _TRUE:
             return None
-        given = self._values.get("stream_options")
-        if given is None:
+        if "stream_options" not in self._spans:
             inside = self._data.find(b"{", 0) + 1
             return Edit(inside, inside, b'"stream_options":{"include_usage":true},')
-        if len(given) > MAX_STREAM_OPTIONS_BYTES:
+        start, end = self._spans["stream_options"]
+        if end - start > MAX_STREAM_OPTIONS_BYTES:
             raise bad_request("`stream_options` is too long; leave out what the server ignores.")
         try:
-            options = _options_decoder.decode(given) or {}
+            options = _options_decoder.decode(self._data[start:end]) or {}
         except (ValueError, RecursionError):
             raise bad_request("`stream_options` is not an object; correct it.") from None
         if options.get("include_usage") == _TRUE:
             return None
         wanted = msgspec.json.encode(options | {"include_usage": _TRUE})
-        return Edit(*self._span("stream_options"), wanted)
+        return Edit(start, end, wanted)
 
     def affinity(self, path: bytes) -> bytes | None:
         return affinity_key(self._values, path)
-
-    def _span(self, wanted: str) -> tuple[int, int]:
-        """Where the value of the last member with this name lies. The body is known to be valid."""
-        spans, end = {}, 0
-        for name, value in self._members:
-            before = _BEFORE_VALUE.match(self._data, end)
-            assert before is not None
-            end = before.end() + len(value)
-            spans[name] = before.end(), end
-        return spans[wanted]
