@@ -1,0 +1,63 @@
+import random
+
+import pytest
+
+from towpath.gateway.errors import ApiError
+from towpath.gateway.limits import KeyUse, LimitFiles, admit, spend
+from towpath.wire.gateway import DAY_S, KeyGrant, LimitUse
+
+NOON = 20_000 * DAY_S + DAY_S // 2
+
+
+def wait_s(grant, here, now, elsewhere=None) -> int:
+    """Zero if the request is admitted."""
+    try:
+        admit(grant, here, elsewhere, now)
+    except ApiError as error:
+        assert error.retry_after_s > 0
+        return error.retry_after_s
+    return 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_request_is_refused_exactly_while_the_last_minute_is_full(seed):
+    chance, grant, here = random.Random(seed), KeyGrant(name="a", requests_per_minute=5), KeyUse()
+    now, admitted = NOON, []
+    for _ in range(500):
+        now += chance.choice([0, 0, 1, 7, 30])
+        recent = [moment for moment in admitted if moment > now - 60]
+
+        wait = wait_s(grant, here, now)
+
+        assert wait == (recent[0] + 60 - now if len(recent) == 5 else 0)
+        admitted += [] if wait else [now]
+
+
+def test_other_nodes_requests_count_until_they_are_a_minute_old():
+    grant = KeyGrant(name="a", requests_per_minute=3)
+    here, elsewhere = KeyUse(), LimitUse(requests={NOON - 50: 2, NOON - 20: 2})
+
+    assert [wait_s(grant, here, now, elsewhere) for now in (NOON, NOON + 10, NOON + 10)] == [
+        10,
+        0,
+        30,
+    ]
+
+
+def test_tokens_start_afresh_at_midnight():
+    grant, here = KeyGrant(name="a", tokens_per_day=10), KeyUse()
+    spend(here, 9, NOON)
+    assert wait_s(grant, here, NOON) == 0
+
+    spend(here, 1, NOON)
+
+    assert wait_s(grant, here, NOON) == DAY_S // 2
+    assert wait_s(grant, here, NOON + DAY_S // 2) == 0
+
+
+def test_a_limit_holds_when_its_file_cannot_be_made(tmp_path):
+    grant, limits = KeyGrant(name="a", requests_per_minute=1), LimitFiles(tmp_path / "missing")
+    limits.update("a", lambda here: admit(grant, here, None, NOON))
+
+    with pytest.raises(ApiError):
+        limits.update("a", lambda here: admit(grant, here, None, NOON))
