@@ -1,5 +1,6 @@
 """The agent's own endpoints, for its peers, the controller, clients and Prometheus."""
 
+import asyncio
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable
@@ -127,7 +128,8 @@ class Api:
             app = check_name(request.match_info["app"])
         except ValueError as error:
             raise _Refusal(422, f"{error}.") from None
-        return _reply(self._node.replicas.logs(app, await _body(request, LogQuery)))
+        query = await _body(request, LogQuery)
+        return _reply(await asyncio.to_thread(self._node.replicas.logs, app, query))
 
     async def _reserve(self, request: web.Request) -> web.Response:
         reservation = await _body(request, Reservation)

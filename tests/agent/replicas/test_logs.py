@@ -1,6 +1,8 @@
 """Bounded logs, and pages of them."""
 
+import asyncio
 import os
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from tests.agent.replicas.bench import SERVER, eventually
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.node_logs import KEPT_FOR_S, KEPT_PER_APP, MAX_PAGE_BYTES, NodeLogs
 from towpath.agent.replicas.replica_log import MAX_LINE_BYTES, ReplicaLog
+from towpath.system import logfile
 from towpath.wire.report import LogQuery
 
 
@@ -36,6 +39,26 @@ async def test_replica_writes_50_mb_with_no_agent_and_the_next_one_bounds_it(ben
     await eventually(lambda: size() <= bench.settings.log_file_size)
     assert bench.lines(tail=2) == ["x" * 99, "last"]
     assert bench.report() == report
+
+
+async def test_slow_rotation_blocks_neither_the_event_loop_nor_a_reader_for_good(
+    bench, monkeypatch
+):
+    began, released, write = threading.Event(), threading.Event(), logfile.write_private
+
+    def slow_write(*arguments, **options):
+        began.set()
+        assert released.wait(10), "the event loop did not run during the rotation"
+        write(*arguments, **options)
+
+    monkeypatch.setattr(logfile, "write_private", slow_write)
+    bench.settings = bench.settings.model_copy(update={"log_file_size": 4096})
+    bench.run("seq 5000; sleep 600")
+    await eventually(began.is_set)
+    reader = asyncio.create_task(asyncio.to_thread(bench.lines, tail=1))
+    await asyncio.wait([reader], timeout=0.1)  # Without the lock, it would now find no line.
+    released.set()
+    assert await reader == ["5000"]
 
 
 async def test_logs_of_stopped_replicas_are_kept_for_a_while(bench):

@@ -34,7 +34,7 @@ class NodeLogs:
         self.prune()
 
     def rotate_if_large(self, limit: int) -> None:
-        for output in self._open.values():
+        for output in list(self._open.values()):  # Replicas come and go while this thread runs.
             output.rotate_if_large(limit)
 
     def prune(self) -> None:

@@ -199,9 +199,8 @@ class Replica:
             return
         failure = (ended if ended in done else unhealthy).result()
         self._monitor = None
-        self._fail(
-            with_output(failure, self._output, self._saved.output_from, exited=ended in done)
-        )
+        log, cursor = self._output, self._saved.output_from
+        self._fail(await asyncio.to_thread(with_output, failure, log, cursor, exited=ended in done))
         await self._end_processes()
         self._output.note(f"The replica {failure.cause}.")
         await self._back_off(restart_delay_s(self._saved.failures))
@@ -240,7 +239,8 @@ class Replica:
                 self._order.stop_timeout_s,
             )
             await end_run(self._run, spec, timeout_s, tree, self._context.lister, self._output)
-            self._output.rotate_if_large(self._context.settings.log_file_size)
+            limit = self._context.settings.log_file_size
+            await asyncio.to_thread(self._output.rotate_if_large, limit)
             await asyncio.to_thread(self._output.scrub)
         self._run = self._monitor = self._saved.process = self._saved.info = None
         self._publish()

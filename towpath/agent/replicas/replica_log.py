@@ -6,6 +6,7 @@ A cursor is an offset together with the rotation that it belongs to.
 
 import os
 import re
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,9 +19,13 @@ _CURSOR = re.compile(r"([0-9]{1,20}):(-?[0-9]{1,20})")
 
 
 class ReplicaLog:
+    """Rotating, scrubbing and reading move megabytes, so callers do them in a thread."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.mask = Mask()
+        self._rotating = threading.Lock()
+        """Keeps readers out while the file has been emptied and its copy is not yet in place."""
         # The id of the previous rotation, and the size that the file reached during it.
         self._last_rotation: tuple[int, int] | None = None
 
@@ -34,9 +39,10 @@ class ReplicaLog:
         return f"{self._rotation()}:{_size(self.path)}"
 
     def rotate_if_large(self, limit: int) -> None:
-        if (size := _size(self.path)) > limit:
-            self._last_rotation = self._rotation(), size
-            with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
+        # On a full disk the copy is lost, and the space is freed.
+        with self._rotating, suppress(OSError):
+            if (size := _size(self.path)) > limit:
+                self._last_rotation = self._rotation(), size
                 rotated(self.path).unlink(missing_ok=True)
                 rotate(self.path, limit)
                 self._hide_cut_line()
@@ -60,7 +66,7 @@ class ReplicaLog:
     def scrub(self) -> None:
         """Overwrite secrets in the files, because a later run or agent may not know them."""
         for path in (rotated(self.path), self.path) if self.mask.longest else ():
-            with suppress(OSError), path.open("r+b") as file:
+            with self._rotating, suppress(OSError), path.open("r+b") as file:
                 before = path.stat()
                 for offset, length in self.mask.spans(file.read()):
                     os.pwrite(file.fileno(), b"*" * length, offset)
@@ -68,12 +74,17 @@ class ReplicaLog:
 
     def tail(self, cursor: str, count: int, limit: int) -> str:
         """The end of what was written since `cursor`, an unfinished line included."""
-        end = _size(self.path)
-        start = max(self._offset(cursor) or 0, end - limit)
-        return "\n".join(_texts(self._read(start, end).strip().splitlines()[-count:]))
+        with self._rotating:
+            end = _size(self.path)
+            data = self._read(max(self._offset(cursor) or 0, end - limit), end)
+        return "\n".join(_texts(data.strip().splitlines()[-count:]))
 
     def page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[str], str]:
         """Whole lines since `cursor`, or else the last `tail`, from at most `limit` bytes."""
+        with self._rotating:
+            return self._page(cursor, tail, limit)
+
+    def _page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[str], str]:
         first, end = -_size(rotated(self.path)), _size(self.path)
         resume = self._offset(cursor or "")
         start = max(first, end - limit) if resume is None else resume

@@ -101,6 +101,7 @@ class Replicas:
         return replica.client if replica else None
 
     def logs(self, app: str, query: LogQuery) -> LogPage:
+        """This reads files and may wait for a rotation, so call it in a thread."""
         return self._logs.page(app, query)
 
     async def stop_all(self) -> None:
@@ -157,7 +158,8 @@ class Replicas:
             self._logs.prune()
             for _ in range(PRUNE_INTERVAL_S // MAINTENANCE_INTERVAL_S):
                 await asyncio.sleep(MAINTENANCE_INTERVAL_S)
-                self._logs.rotate_if_large(self._context.settings.log_file_size)
+                limit = self._context.settings.log_file_size
+                await asyncio.to_thread(self._logs.rotate_if_large, limit)
                 count = len(self._ended)
                 self._forget()
                 if len(self._ended) != count:
