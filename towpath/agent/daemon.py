@@ -222,7 +222,6 @@ def _facts(setup: ProxySetup, agent_id: str, agent_port: int) -> NodeFacts:
         zone=settings.zone,
         labels=settings.label,
         head=settings.head,
-        gpus=resources.gpus,
         cpus=resources.cpus,
         memory=resources.memory,
         spec_version=SPEC_VERSION,

@@ -4,10 +4,11 @@ import asyncio
 import resource
 from pathlib import Path
 
+from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.node import Node
 from towpath.agent.peers import probes
 from towpath.config.settings import AgentSettings, ClusterSettings
-from towpath.config.units import join_address, ports_in
+from towpath.config.units import format_size, join_address, ports_in
 from towpath.wire.status import Finding
 from towpath.wire.targets import Peer
 
@@ -28,6 +29,7 @@ async def examine(node: Node) -> list[Finding]:
         file_limit(node.settings, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
         replica_ports(node.view.settings, EPHEMERAL_PORTS.read_text()),
         _state(node),
+        gpus(node.gpus),
     ]
     return [finding.model_copy(update={"node": node.settings.node}) for finding in findings]
 
@@ -70,6 +72,20 @@ def replica_ports(settings: ClusterSettings, ephemeral: str) -> Finding:
         "Move --http-port-range and --grpc-port-range, or list them in the sysctl "
         "net.ipv4.ip_local_reserved_ports.",
     )
+
+
+def gpus(monitor: GpuMonitor) -> Finding:
+    if fault := monitor.trouble.sentence:
+        detail, _, remedy = fault.rpartition("; ")
+        return _finding("gpus", False, f"{detail}.", f"Repair the driver; {remedy}")
+    if monitor.missing:
+        detail = f"The driver has no GPU {', '.join(monitor.missing)}, which --gpus names."
+        return _finding("gpus", False, detail, "Use the ids that `nvidia-smi -L` lists.")
+    offered = [
+        f"{gpu} ({format_size(device.memory) if device.memory else 'size unknown'})"
+        for gpu, device in monitor.devices.items()
+    ]
+    return _finding("gpus", True, f"GPUs offered: {', '.join(offered) or 'none'}.", "")
 
 
 def _state(node: Node) -> Finding:

@@ -12,6 +12,7 @@ from pathlib import Path
 import aiohttp
 
 from towpath.agent.gateway import Gateway
+from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.limits.reservations import Reservations
 from towpath.agent.link.connection import Connection
 from towpath.agent.link.feeds import Feeds
@@ -65,8 +66,13 @@ class Node:
         )
         self.failover = Failover(view, self.driver, self.state_file, self.report_due)
         self.peers = PeerMonitor(peer_session, name, view, self.failover)
+        self.gpus = GpuMonitor(settings, self.report_due)
         self.replicas = Replicas(
-            state_path.parent, node=name, address=facts.address, notify=self._replicas_changed.set
+            state_path.parent,
+            node=name,
+            address=facts.address,
+            gpus=self.gpus,
+            notify=self._replicas_changed.set,
         )
         self.gateway = Gateway(state_path.parent, view, settings.gateway_workers, self.report_due)
         self._logging = Logging()
@@ -77,13 +83,15 @@ class Node:
         await self.replicas.adopt()
         self.gateway.adopt()
         self.reporter.inherited = bool(self.driver.proxy.pid or self.replicas.reports())
-        self._apply_assignment()
+        await self.gpus.refresh()
+        self._apply_assignment(from_disk=True)
         self.failover.take_own_replicas(self.replicas.reports())
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         return [
             self.reporter.run(self._report, self.gateway.reported),
             self.state_file.run(),
+            self.gpus.run(),
             self._follow_groups(),
             self._follow_nodes(),
             self._follow_assignment(),
@@ -138,7 +146,7 @@ class Node:
                 if self.connection.admitted.is_set():
                     await self.feeds.caught_up.wait()
 
-    def _apply_assignment(self) -> None:
+    def _apply_assignment(self, *, from_disk: bool = False) -> None:
         if (assignment := self.view.assignment) is None or self._stopped:
             return
         if assignment.logging != self._logging:
@@ -147,15 +155,22 @@ class Node:
                 self._logging.level or self.settings.log_level,
                 self._logging.format or self.settings.log_format,
             )
-        self.replicas.assign(assignment.run, assignment.stop, assignment.settings)
+        self.replicas.assign(
+            assignment.run,
+            assignment.stop,
+            assignment.settings,
+            assignment.sleep,
+            from_disk=from_disk,
+        )
 
     def _report(self) -> Report:
+        gpus = {"gpus": list(self.gpus.devices), "gpu_devices": self.gpus.devices}
         return Report(
             cluster=self.view.membership.claim,
             session=self.reporter.session_id,
             sequence=self.reporter.sequence,
             acknowledged=self.reporter.acknowledged,
-            facts=self.facts,
+            facts=self.facts.model_copy(update=gpus),
             applied=self.driver.applied,
             saved=self.state_file.cursor,
             proxy=self.driver.report,
@@ -164,5 +179,7 @@ class Node:
             traffic=self.traffic.take(),
             revoked_keys=self.view.revoked_keys,
             home_terms=self.view.routing.homes.terms,
+            gpu_use=self.gpus.use,
+            gpu_error=self.gpus.trouble.sentence,
             error=self.state_file.trouble.sentence or self.feeds.trouble,
         )

@@ -1,77 +1,29 @@
-"""What this machine offers to replicas: GPUs, CPUs and memory."""
+"""What this machine offers to replicas besides GPUs: CPUs and memory."""
 
 import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import structlog
 
 from towpath.config.settings import AgentSettings
-
-NVIDIA_SMI_TIMEOUT_S = 20
-
-log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
 class Resources:
-    gpus: list[str]
     cpus: float
     memory: int
 
 
 def discover(settings: AgentSettings) -> Resources:
-    """A setting wins over what is found. This blocks for as long as nvidia-smi takes."""
-    gpus = _visible_gpus() if settings.gpus is None else settings.gpus
+    """A setting wins over what is found."""
     groups = list(_control_groups())
     return Resources(
-        gpus=[gpu for gpu in dict.fromkeys(gpus) if gpu != "none"],
         cpus=usable_cpus(groups) if settings.cpus is None else settings.cpus,
         memory=usable_memory(groups) if settings.memory is None else int(settings.memory),
     )
-
-
-def _visible_gpus() -> list[str]:
-    """The installed GPUs, less those that the agent's own CUDA_VISIBLE_DEVICES leaves out."""
-    installed = _installed_gpus()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not installed:
-        return list(installed)
-    chosen = []
-    for name in map(str.strip, visible.split(",")):
-        by_uuid = name.startswith("GPU-") and any(u.startswith(name) for u in installed.values())
-        if not (name in installed or by_uuid or name.startswith("MIG-")):
-            break  # CUDA, too, ignores all that follows an invalid entry.
-        chosen.append(name)
-    return chosen
-
-
-def _installed_gpus() -> dict[str, str]:
-    """UUIDs by index."""
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=NVIDIA_SMI_TIMEOUT_S,
-            check=True,
-        ).stdout
-    except FileNotFoundError:
-        return {}
-    except (OSError, subprocess.SubprocessError) as error:
-        log.warning(
-            "no GPU is offered, because nvidia-smi failed",
-            reason=str(error),
-            remedy="repair the driver, or name the devices with --gpus",
-        )
-        return {}
-    rows = (line.partition(",") for line in listing.splitlines())
-    return {index: uuid.strip() for index, _, uuid in rows if index.isdigit()}
 
 
 def _control_groups() -> Iterator[Path]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ByteSize, PlainSerializer
 
 from towpath.config.shapes import kinds_at, shapes_at
 from towpath.config.sources import flag_of, load_settings
+from towpath.config.units import format_size
 from towpath.config.validation import M
 
 EPILOG = """Each setting can also come from a variable, such as TOWPATH_STATE_DIR, or from the
@@ -21,7 +22,7 @@ _METAVARS = {
     "controller": "URL[,URL]",
     "address": "IP",
     "bind": "IP",
-    "gpus": "ID[,ID]",
+    "gpus": "ID[=SIZE],...",
     "trusted_proxies": "CIDR[,CIDR]",
     "http_port_range": "FIRST-LAST",
     "grpc_port_range": "FIRST-LAST",
@@ -61,7 +62,7 @@ def default_of(model: type[BaseModel], name: str) -> str | None:
     if serializer := _serializer(model, name):
         return str(serializer.func(value))  # type: ignore[call-arg]
     if isinstance(value, ByteSize):
-        return value.human_readable().replace(".0", "")
+        return format_size(value)
     if isinstance(value, bool):
         return str(value).lower()
     return ",".join(value) if isinstance(value, list) else str(value)

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, ByteSize, ConfigDict, Field, IPvAnyNetwork,
 
 from towpath.config.app import Labels, Name, RoutePrefix
 from towpath.config.endpoint import Origin
+from towpath.config.gpus import GpuEntry
 from towpath.config.strict import Strict
 from towpath.config.units import (
     Duration,
@@ -177,7 +178,12 @@ class AgentSettings(DaemonSettings):
     zone: Name | None = Field(None, description="Failure domain that replicas spread over.")
     label: Labels = Field({}, description="KEY=VALUE for node_labels to match.")
     head: bool = Field(False, description="Run a proxy here under proxy location head-only.")
-    gpus: list[Name] | None = Field(None, description="GPU ids to use, or none; by default all.")
+    gpus: list[GpuEntry] | None = Field(
+        None, description="GPUs to use, like 0,1 or 0=24GiB, or none; by default all."
+    )
+    gpu_vendor: Literal["nvidia", "amd"] | None = Field(
+        None, description="Whose GPUs these are; by default amd if only its driver is loaded."
+    )
     cpus: float | None = Field(None, ge=0, description="CPUs to offer; by default all.")
     memory: Size | None = Field(None, description="Memory to offer; by default all.")
     proxy: Literal["haproxy", "builtin"] = Field("haproxy", description="Which proxy to run.")

@@ -46,6 +46,10 @@ def format_duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f}ms" if seconds else "0s"
 
 
+def format_size(size: int) -> str:
+    return ByteSize(size).human_readable().replace(".0", "")
+
+
 def _positive(seconds: float) -> float:
     if seconds <= 0:
         raise ValueError("must be longer than 0s")

@@ -2,6 +2,9 @@
 
 from towpath.wire.base import Wire
 
+STEP = 64 * 2**20
+"""Measured sizes jitter, so a difference below this one is ignored."""
+
 
 class Gpu(Wire):
     """One device, or one MIG instance."""
@@ -20,4 +23,4 @@ class GpuUse(Wire):
     foreign: int = 0
     """The part that programs other than replicas use, and that placement must leave alone."""
     replicas: dict[str, int] = {}
-    """By replica id. It is empty where the driver does not say which process uses what."""
+    """By replica id, for those whose processes the driver names."""

@@ -11,9 +11,11 @@ from pathlib import Path
 from tests.harness import web
 from tests.harness.processes import marked
 from tests.harness.waiting import PATIENCE_S
+from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.replicas import Replicas
+from towpath.agent.wakeup import Wakeup
 from towpath.config.app import RunSpec
-from towpath.config.settings import ClusterSettings
+from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogQuery
 
@@ -34,15 +36,20 @@ class Bench:
     def __init__(self, directory, address, owner):
         self.directory, self.address, self._owner = directory, address, owner
         self.settings = ClusterSettings(health_interval=0.05, health_timeout=10, info_interval=0.05)
-        self.orders, self.stopping = {}, set()
+        self.agent_settings = AgentSettings(gpus=["none"])
+        self.orders, self.stopping, self.sleeping = {}, set(), set()
         self.history = []
         """What `reports` gave at each notification."""
         self._ports = itertools.count(30000)
 
     async def open(self):
         """Start an agent."""
-        self.replicas = Replicas(self.directory, node="n1", address=self.address, notify=self._note)
+        self.gpus = GpuMonitor(self.agent_settings, Wakeup())
+        self.replicas = Replicas(
+            self.directory, node="n1", address=self.address, gpus=self.gpus, notify=self._note
+        )
         await self.replicas.adopt()
+        await self.gpus.refresh()
 
     async def reopen(self):
         await self.replicas.close()
@@ -51,8 +58,9 @@ class Bench:
     def _note(self):
         self.history.append(self.replicas.reports())
 
-    def assign(self):
-        self.replicas.assign(dict(self.orders), set(self.stopping), self.settings)
+    def assign(self, **options):
+        run = {name: order for name, order in self.orders.items() if name not in self.sleeping}
+        self.replicas.assign(run, set(self.stopping), self.settings, set(self.sleeping), **options)
 
     def run(self, command=SERVER, *, name="r1", order=None, **fields):
         run = RunSpec(command=command, **fields)
@@ -67,6 +75,14 @@ class Bench:
 
     def drain(self, name="r1"):
         del self.orders[name]
+        self.assign()
+
+    def sleep(self, name="r1"):
+        self.sleeping.add(name)
+        self.assign()
+
+    def wake(self, name="r1"):
+        self.sleeping.remove(name)
         self.assign()
 
     async def stop(self, name="r1"):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.replicas.node_logs import NodeLogs
 from towpath.agent.replicas.probes import Probes
 from towpath.agent.replicas.process_list import ProcessLister
@@ -16,6 +17,7 @@ class NodeContext:
     probes: Probes
     logs: NodeLogs
     lister: ProcessLister
+    gpus: GpuMonitor
     settings: ClusterSettings
     changed: Callable[[], object]
     """This is called when a replica's report has changed."""

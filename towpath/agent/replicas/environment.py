@@ -10,6 +10,7 @@ from string import Template
 
 from dotenv.parser import parse_stream
 
+from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import REPLICA_VARIABLES, RunSpec
 from towpath.config.requests import is_header_value
@@ -42,28 +43,42 @@ def _path(text: str) -> Path:
 
 
 def environment(
-    replica_id: str, order: ReplicaOrder, node: str, address: str, from_file: Mapping[str, str]
+    replica_id: str, order: ReplicaOrder, context: NodeContext, from_file: Mapping[str, str]
 ) -> dict[str, str]:
+    vendor = context.gpus.vendor
     inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     variables = {
         "PYTHONUNBUFFERED": "1",  # Python would otherwise buffer output that goes to a file.
         **inherited,
-        "CUDA_VISIBLE_DEVICES": "",  # Devices belong to the replicas that asked for them.
+        **_gpu_variables([], vendor),  # Devices belong to the replicas that asked for them.
         **from_file,
         **order.run.env,
-        "HOST": address,
+        "HOST": context.address,
         "PORT": str(order.ports.get("http") or order.ports["grpc"]),
         "TOWPATH_APP": order.app,
         "TOWPATH_REPLICA": replica_id,
-        "TOWPATH_NODE": node,
+        "TOWPATH_NODE": context.node,
     }
     if "grpc" in order.ports:
         variables["GRPC_PORT"] = str(order.ports["grpc"])
     if order.gpus:
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpus)
+        variables |= _gpu_variables(order.gpus, vendor)
         # CUDA would number the fastest device first; nvidia-smi goes by the bus.
         variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return variables
+
+
+def _gpu_variables(gpus: list[str], vendor: str) -> dict[str, str]:
+    if vendor != "amd":
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    # ROCm applies its own variable first, and the other two then count within what is left.
+    # Frameworks read those two, and some refuse to start unless they agree.
+    numbers = ",".join(map(str, range(len(gpus))))
+    return {
+        "ROCR_VISIBLE_DEVICES": ",".join(gpus),
+        "HIP_VISIBLE_DEVICES": numbers,
+        "CUDA_VISIBLE_DEVICES": numbers,
+    }
 
 
 def probe_headers(run: RunSpec, variables: Mapping[str, str]) -> dict[str, str]:

@@ -65,8 +65,20 @@ class Monitor:
             now_s = time.monotonic()
             if may_restart() and (failure := self.health.restart_reason(now_s, self._saved.order)):
                 return failure
-            pause_s = self.health.pause_s(now_s, self._context.settings.health_interval)
-            await asyncio.sleep(WARMUP_RETRY_S if self.warming_up else pause_s)
+            await self._pause()
+
+    async def check_until_ready(self) -> None:
+        """Check and warm up a replica that has been woken, as if it had just started."""
+        self.health = Health("starting", time.monotonic())
+        self._warmups_left = list(self._saved.order.run.warmup)
+        await self.check()
+        while self.health.phase == "starting":
+            await self._pause()
+            await self.check()
+
+    async def _pause(self) -> None:
+        pause_s = self.health.pause_s(time.monotonic(), self._context.settings.health_interval)
+        await asyncio.sleep(WARMUP_RETRY_S if self.warming_up else pause_s)
 
     async def check(self) -> None:
         """Check once. The first pass of a run includes its warmup, and so may take long."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -14,6 +14,7 @@ from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.environment import environment, probe_headers, read_env_file
 from towpath.agent.replicas.error_line import with_output
 from towpath.agent.replicas.errors import CannotStart
+from towpath.agent.replicas.gpu_access import GpuAccess
 from towpath.agent.replicas.health import restart_delay_s
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.monitor import Monitor
@@ -21,12 +22,15 @@ from towpath.agent.replicas.ports import taken_port
 from towpath.agent.replicas.process_list import MARKER, variables_of
 from towpath.agent.replicas.run import Run
 from towpath.agent.replicas.saved import SavedReplica
+from towpath.agent.replicas.sleep import SleepHooks
 from towpath.agent.replicas.stopping import end_run
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
-Goal = Literal["unknown", "run", "drain", "stop"]
+Goal = Literal["unknown", "run", "drain", "sleep", "stop"]
 """What the assignment wants of a replica. It is `unknown` from adoption to the first assignment."""
+
+Work = Coroutine[None, None, Failure | None]
 
 PORT_RETRY_S = 1
 
@@ -42,11 +46,18 @@ class Replica:
         self._run: Run | None = None
         self._monitor: Monitor | None = None
         self._taken_port: int | None = None
+        self._gpus = GpuAccess(path.stem, saved, context, self._publish)
+        self._sleep = SleepHooks(saved, self._gpus, self._save_and_publish)
         self.report = self._describe()
 
     @property
+    def has_slept(self) -> bool:
+        """Whether the last run was put to sleep and has not woken, be it alive or not."""
+        return self._saved.sleep_state != "awake"
+
+    @property
     def client(self) -> ReplicaClient | None:
-        return self._monitor.client if self._monitor else None
+        return self._monitor.client if self._monitor and not self.has_slept else None
 
     def set_goal(self, goal: Goal, order: ReplicaOrder | None = None) -> None:
         """Tell the replica what the assignment wants. Once the goal is `stop`, it stays so."""
@@ -82,24 +93,30 @@ class Replica:
         self._run = Run(process, variables | {MARKER: saved.marker or saved.tree.new_marker()})
         if saved.phase == "stopping":
             self._goal = "stop"
+        elif self.has_slept and not (process and saved.sleep_state == "asleep"):
+            # Nobody knows how far an interrupted hook came, so the process is ended.
+            lost = f"was {saved.sleep_state} when its agent restarted"
+            self._fail(Failure(cause=lost if process else "exited while it was asleep"))
         elif process:
             self._log.info("replica adopted", pid=process.pid)
             headers = {}
             with suppress(CannotStart):
                 headers = probe_headers(saved.order.run, variables)
             self._monitor = self._new_monitor(headers)
-            # A warmup could take minutes, and the agent's own start waits for this check.
-            if saved.phase != "healthy" and not saved.order.run.warmup:
-                await self._monitor.check()
-            saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
+            if not self.has_slept:
+                # A warmup could take minutes, and the agent's own start waits for this check.
+                if saved.phase != "healthy" and not saved.order.run.warmup:
+                    await self._monitor.check()
+                saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
+            if saved.phase == "starting":
+                self._gpus.try_take_turn()
         else:
             # It is no fault of the app's if the machine went down, so no failure is counted.
             saved.phase, saved.process, saved.info = "starting", None, None
         self._publish()
 
     def _variables(self, from_file: Mapping[str, str]) -> dict[str, str]:
-        node, address = self._context.node, self._context.address
-        return environment(self._path.stem, self._saved.order, node, address, from_file)
+        return environment(self._path.stem, self._saved.order, self._context, from_file)
 
     def _new_monitor(self, headers: Mapping[str, str]) -> Monitor:
         return Monitor(self._context, self._saved, self._output.mask, headers, self._take_findings)
@@ -114,7 +131,7 @@ class Replica:
                 await asyncio.sleep(1)
 
     async def _step(self) -> None:
-        if self._goal == "stop" or (self._goal == "drain" and not self._run):
+        if self._goal == "stop" or (self._goal in ("drain", "sleep") and not self._run):
             await self._stop()
         elif self._run and self._monitor:
             await self._supervise_run(self._run, self._monitor)
@@ -132,13 +149,18 @@ class Replica:
                     self._goal_changed.clear()
                     await self._goal_changed.wait()
 
+    def _start_is_outdated(self) -> bool:
+        return self._goal != "run" or self._order != self._saved.order
+
     async def _back_off(self, delay_s: float) -> None:
-        order = self._saved.order
-        await self._until(lambda: self._goal != "run" or self._order != order, delay_s)
+        self._gpus.end_turn()
+        await self._until(self._start_is_outdated, delay_s)
 
     async def _start(self) -> None:
         self._saved.order = self._order
         try:
+            if not await self._wait_for_gpus():
+                return
             self._taken_port = taken_port(self._context.address, self._order)
             if self._taken_port is None:
                 self._spawn()
@@ -154,6 +176,18 @@ class Replica:
         self._publish()
         await self._back_off(PORT_RETRY_S)
 
+    async def _wait_for_gpus(self) -> bool:
+        """Return False if the goal or the order has changed meanwhile."""
+        if not self._order.gpus:
+            return True
+        failure = await _first(self._until(self._start_is_outdated), self._gpus.wait_for_room())
+        if failure:
+            raise CannotStart(failure.cause, f"The replica {failure.cause}; {failure.remedy}.")
+        if self._start_is_outdated():
+            self._gpus.end_turn()
+            return False
+        return True
+
     def _spawn(self) -> None:
         saved, order = self._saved, self._order
         from_file = read_env_file(order.run)
@@ -162,7 +196,7 @@ class Replica:
         headers = probe_headers(order.run, variables)
         again = saved.marker is not None
         saved.secret_names, saved.output_from = sorted(from_file), self._output.end()
-        saved.phase, saved.started_s = "starting", time.monotonic()
+        saved.phase, saved.sleep_state, saved.started_s = "starting", "awake", time.monotonic()
         self._save_before_start()
         variables[MARKER] = saved.tree.new_marker()
         command = order.run.command or ""
@@ -186,24 +220,29 @@ class Replica:
                 ) from error
 
     async def _supervise_run(self, run: Run, monitor: Monitor) -> None:
-        """Return when the run has ended, has failed its checks for too long, or must stop."""
-        async with asyncio.TaskGroup() as group:
-            ended = group.create_task(run.ended())
-            unhealthy = group.create_task(monitor.watch(lambda: self._goal == "run"))
-            stop_ordered = group.create_task(self._until(lambda: self._goal == "stop"))
-            tasks = (ended, unhealthy, stop_ordered)
-            done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in pending:
-                task.cancel()
-        if stop_ordered in done:
+        """Do what the goal asks of a live run. If the run ends or fails meanwhile, clean up."""
+        work, interrupted_by = self._next_work(monitor)
+        failure = await _first(self._until(lambda: self._goal in interrupted_by), run.ended(), work)
+        if failure is None:
             return
-        failure = (ended if ended in done else unhealthy).result()
         self._monitor = None
         log, cursor = self._output, self._saved.output_from
-        self._fail(await asyncio.to_thread(with_output, failure, log, cursor, exited=ended in done))
+        exited = not (run.process and run.process.alive)
+        self._fail(await asyncio.to_thread(with_output, failure, log, cursor, exited=exited))
         await self._end_processes()
         self._output.note(f"The replica {failure.cause}.")
         await self._back_off(restart_delay_s(self._saved.failures))
+
+    def _next_work(self, monitor: Monitor) -> tuple[Work, tuple[Goal, ...]]:
+        """What to do with a live run, and the goals that interrupt it."""
+        asleep = self._saved.sleep_state == "asleep"
+        if asleep and self._goal == "run":
+            return self._sleep.wake(monitor), ("stop",)
+        if asleep:
+            return self._gpus.until_evicted(), ("stop", "run")
+        if self._goal == "sleep":
+            return self._sleep.fall_asleep(monitor), ("stop",)
+        return monitor.watch(lambda: self._goal == "run"), ("stop", "sleep")
 
     def _take_findings(self) -> None:
         if not (monitor := self._monitor):
@@ -216,6 +255,8 @@ class Replica:
         if monitor.info_error and not self.report.info_error:
             self._log.warning("replica's info ignored", reason=monitor.info_error)
         saved.phase, saved.info = health.phase, monitor.info
+        if health.phase != "starting":
+            self._gpus.end_turn()
         if health.stable(time.monotonic()):
             saved.failures, saved.failure = 0, None
         elif health.phase == "healthy" and saved.failure and saved.failure.timed_out:
@@ -233,6 +274,7 @@ class Replica:
     async def _end_processes(self) -> None:
         """End every process of the last run."""
         if self._run:
+            await self._gpus.take_turn()
             spec, tree, timeout_s = (
                 self._saved.order.run,
                 self._saved.tree,
@@ -243,6 +285,7 @@ class Replica:
             await asyncio.to_thread(self._output.rotate_if_large, limit)
             await asyncio.to_thread(self._output.scrub)
         self._run = self._monitor = self._saved.process = self._saved.info = None
+        self._gpus.end_turn()
         self._publish()
 
     async def _stop(self) -> None:
@@ -271,6 +314,7 @@ class Replica:
             failures=saved.failures,
             failure=saved.failure,
             taken_port=self._taken_port if saved.phase == "port_taken" else None,
+            waiting_for=self._gpus.waiting_for,
             info=saved.info,
             info_error=monitor.info_error if monitor else None,
             failed_check=monitor.failed_check if monitor else None,
@@ -278,12 +322,17 @@ class Replica:
         )
 
     def _publish(self) -> None:
+        self._gpus.register()
         before, self.report = self.report, self._describe()
         if self.report == before:
             return
         if self._saved.phase != "stopped" and _worth_saving(self.report) != _worth_saving(before):
             self._save()
         self._context.changed()
+
+    def _save_and_publish(self) -> None:
+        self._save()
+        self._publish()
 
     def _save(self) -> None:
         try:
@@ -292,7 +341,17 @@ class Replica:
             self._log.warning("replica's record not saved", reason=error.strerror)
 
 
+async def _first(*works: Work) -> Failure | None:
+    """The result of whichever ends first, or of the one named first. The others are cancelled."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(work) for work in works]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+    return next(task.result() for task in tasks if task in done)
+
+
 def _worth_saving(report: ReplicaReport) -> object:
     """The report without what changes too often to be worth a write, or is not saved at all."""
-    unsaved = dict.fromkeys(("info_error", "failed_check", "warming_up"), True)
+    unsaved = dict.fromkeys(("info_error", "failed_check", "warming_up", "waiting_for"), True)
     return report.model_dump(exclude={"info": {"stats": True}, **unsaved})

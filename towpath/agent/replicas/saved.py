@@ -1,6 +1,7 @@
 """What an agent leaves on disk about a replica, so that the next agent can adopt it."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -28,6 +29,8 @@ class SavedReplica(_Versioned):
     tree: ProcessTree = Field(alias="family")
     order: ReplicaOrder
     phase: Phase = "starting"
+    sleep_state: Literal["awake", "falling asleep", "asleep", "waking"] = "awake"
+    """The state of the last run. It outlasts the run, so that a dead sleeper is known as one."""
     marker: str | None = None
     process: ProcessId | None = None
     started_s: float = 0

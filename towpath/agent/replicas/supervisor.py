@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.replicas.client import ReplicaClient
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.node_logs import NodeLogs
@@ -32,18 +33,32 @@ class Replicas:
     """Call `adopt` first. `notify` is called whenever `reports` would give something new."""
 
     def __init__(
-        self, directory: Path, *, node: str, address: str, notify: Callable[[], object]
+        self,
+        directory: Path,
+        *,
+        node: str,
+        address: str,
+        gpus: GpuMonitor,
+        notify: Callable[[], object],
     ) -> None:
         self._saved_directory = directory.absolute() / "replicas"
         self._logs = NodeLogs(directory.absolute() / "logs", node)
         self._notify = notify
         self._context = NodeContext(
-            node, address, Probes(address), self._logs, ProcessLister(), ClusterSettings(), notify
+            node,
+            address,
+            Probes(address),
+            self._logs,
+            ProcessLister(),
+            gpus,
+            ClusterSettings(),
+            notify,
         )
         self._replicas: dict[str, Replica] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._run: Mapping[str, ReplicaOrder] = {}
         self._stop: set[str] = set()
+        self._sleep: set[str] = set()
         self._told_to_stop: set[str] = set()
         self._ended: dict[str, tuple[ReplicaReport, float]] = {}
         self._maintenance: asyncio.Task[None] | None = None
@@ -66,13 +81,25 @@ class Replicas:
         self._maintenance = asyncio.create_task(self._maintain())
 
     def assign(
-        self, run: Mapping[str, ReplicaOrder], stop: Collection[str], settings: ClusterSettings
+        self,
+        run: Mapping[str, ReplicaOrder],
+        stop: Collection[str],
+        settings: ClusterSettings,
+        sleep: Collection[str] = (),
+        *,
+        from_disk: bool = False,
     ) -> None:
         if self._closing:
             return
         before = self.reports()
         self._context.settings, self._stop = settings, set(stop)
-        self._run = {key: order for key, order in run.items() if key not in self._stop}
+        self._sleep = set(sleep)
+        if from_disk:
+            # A saved assignment may be older than a sleep, after which the replica's room was given
+            # to another. So only the controller can wake or restart a sleeper.
+            self._sleep |= {key for key, replica in self._replicas.items() if replica.has_slept}
+        not_to_run = self._stop | self._sleep
+        self._run = {key: order for key, order in run.items() if key not in not_to_run}
         for replica_id in self._run.keys() - self._replicas.keys():
             self._create(replica_id)
         for replica_id, replica in self._replicas.items():
@@ -81,7 +108,7 @@ class Replicas:
             elif order := self._run.get(replica_id):
                 replica.set_goal("run", order)
             else:
-                replica.set_goal("drain")
+                replica.set_goal("sleep" if replica_id in self._sleep else "drain")
         self._told_to_stop |= self._stop
         self._forget()
         if self.reports() != before:
@@ -90,7 +117,7 @@ class Replicas:
     def reports(self) -> dict[str, ReplicaReport]:
         unknown = ReplicaReport(app="unknown", revision=0, phase="stopped", ports={})
         return (
-            dict.fromkeys(self._stop, unknown)
+            dict.fromkeys(self._stop | self._sleep, unknown)
             | {key: report for key, (report, _) in self._ended.items()}
             | {key: replica.report for key, replica in self._replicas.items()}
         )

@@ -1,0 +1,131 @@
+"""Real processes that share a fake device: measuring, turns, and the wait for free memory."""
+
+import pytest
+
+from tests.agent.replicas.bench import eventually
+from tests.harness.gpus import GIB, SLEEP
+from towpath.agent.replicas import gpu_access
+from towpath.config.settings import AgentSettings
+
+
+@pytest.fixture
+async def gpus(bench, install_gpus):
+    gpus = install_gpus({"0": 24 * GIB, "1": 24 * GIB})
+    bench.agent_settings = AgentSettings(gpu_vendor="nvidia")
+    await bench.reopen()
+    yield gpus
+    assert not gpus.journal("out of memory", "request while asleep")
+
+
+def run(bench, name, spec, device="0", **order):
+    bench.run(**spec, name=name, order={"app": name, "gpus": [device], **order})
+
+
+async def serve(bench, name, spec, device="0"):
+    run(bench, name, spec, device)
+    return await bench.until(name, phase="healthy")
+
+
+def story(gpus, *events):
+    return [f"{entry['app']} {entry['event']}" for entry in gpus.journal(*events)]
+
+
+async def test_use_is_measured_per_replica_also_in_a_child_and_by_the_next_agent(bench, gpus):
+    gpus.foreign("0", GIB)
+    spec = gpus.app(4 * GIB, env={"SIZE": 6 * GIB})
+    await serve(bench, "a", spec | {"command": " ".join(spec["command"]) + " & wait"})
+    await serve(bench, "b", gpus.app(2 * GIB))
+    for look in (bench.gpus.refresh, bench.reopen):
+        await look()
+        use = bench.gpus.use["0"]
+        assert (use.used, use.foreign, use.replicas) == (9 * GIB, GIB, {"a": 6 * GIB, "b": 2 * GIB})
+
+
+@pytest.mark.parametrize("names_processes", [True, False])
+@pytest.mark.parametrize("fields", [{}, {"gpu_memory": 0, "gpus": 1}], ids=["by size", "whole"])
+async def test_a_newcomer_starts_only_when_the_memory_is_back(bench, gpus, names_processes, fields):
+    gpus.set(release_s=3600, names_processes=names_processes)
+    await serve(bench, "a", gpus.app(20 * GIB, **fields))
+    await bench.gpus.refresh()
+    await bench.stop("a")
+    run(bench, "b", gpus.app(20 * GIB, **fields))
+    assert "GPU 0" in await eventually(lambda: bench.report("b").waiting_for)
+    assert (bench.report("b").pid, bench.gpus.use["0"].foreign) == (None, 0)
+    gpus.set(release_s=0)
+    await bench.until("b", phase="healthy", waiting_for=None, failures=0)
+
+
+async def test_memory_that_never_comes_is_a_failure_and_keeps_no_neighbour_waiting(bench, gpus):
+    gpus.foreign("0", 10 * GIB)
+    run(bench, "big", gpus.app(20 * GIB), start_timeout_s=0.3)
+    await serve(bench, "small", gpus.app(4 * GIB))
+    report = await bench.until("big", phase="backoff")
+    assert report.failure.cause.startswith("waited 300ms for 20GiB on GPU 0, where 1")
+    await bench.stop("big")
+    assert story(gpus, "start") == ["small start"]
+
+
+async def test_one_replica_at_a_time_changes_a_device(bench, gpus):
+    slow = {"START_S": 0.2, "HOOK_S": 0.2}
+    for name in ("sleeps", "wakes", "stops"):
+        run(bench, name, gpus.app(4 * GIB, sleep=SLEEP, env=slow))
+    await bench.until("stops", phase="healthy")
+    bench.sleep("wakes")
+    await bench.until("wakes", phase="sleeping")
+    run(bench, "starts", gpus.app(4 * GIB, env=slow))
+    bench.sleep("sleeps")
+    bench.wake("wakes")
+    await bench.stop("stops")
+    for name, phase in (("starts", "healthy"), ("sleeps", "sleeping"), ("wakes", "healthy")):
+        await eventually(lambda name=name, phase=phase: bench.report(name).phase == phase)
+    lines = [line.split() for line in story(gpus)]
+    ends = {"start": "ready", "sleep": "asleep", "wake": "awake", "stop": "stopped"}
+    assert len(lines) == 16
+    assert [[app, ends[event]] for app, event in lines[::2]] == lines[1::2]
+
+
+async def test_a_slow_start_delays_only_its_own_device_even_across_agents(bench, gpus):
+    run(bench, "slow", gpus.app(4 * GIB, env={"START_S": 3600}))
+    await eventually(lambda: bench.report("slow").pid)
+    await bench.reopen()
+    run(bench, "next", gpus.app(4 * GIB))
+    await serve(bench, "elsewhere", gpus.app(4 * GIB), device="1")
+    assert bench.report("next").waiting_for == "its turn on GPU 0, after slow"
+    await bench.stop("slow")
+    await bench.until("next", phase="healthy")
+
+
+@pytest.mark.parametrize("names_processes", [True, False])
+async def test_a_sleeper_that_keeps_too_much_is_stopped_when_that_is_needed(
+    bench, gpus, monkeypatch, names_processes
+):
+    monkeypatch.setattr(gpu_access, "EVICT_SLEEPERS_AFTER_S", 0.1)
+    gpus.set(names_processes=names_processes)
+    await serve(bench, "a", gpus.app(20 * GIB, sleep=SLEEP, env={"ASLEEP_SIZE": 10 * GIB}))
+    bench.sleep("a")
+    await bench.until("a", phase="sleeping")
+    await serve(bench, "b", gpus.app(20 * GIB))
+    assert bench.report("a").phase == "stopped"
+    assert "kept GPU memory while asleep" in bench.report("a").failure.cause
+
+
+async def test_a_sleepers_own_remainder_counts_toward_its_wake(bench, gpus):
+    sleep = SLEEP | {"gpu_memory": 2 * GIB}
+    first = await serve(bench, "a", gpus.app(24 * GIB, sleep=sleep, env={"ASLEEP_SIZE": 2 * GIB}))
+    bench.sleep("a")
+    await bench.until("a", phase="sleeping")
+    gpus.foreign("0", GIB)
+    bench.wake("a")
+    await bench.until("a", waiting_for="24GiB on GPU 0, where 23GiB is free")
+    gpus.foreign("0", 0)
+    await bench.until("a", phase="healthy", pid=first.pid)
+
+
+async def test_an_amd_replica_gets_rocms_variables(bench):
+    bench.agent_settings = AgentSettings(gpu_vendor="amd", gpus=["2=24GiB", "3=24GiB"])
+    await bench.reopen()
+    names = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    await bench.serve(gpus=2, order={"gpus": ["2", "3"]})
+    assert [bench.variables()[name] for name in names] == ["2,3", "0,1", "0,1"]
+    await bench.serve(name="r2")
+    assert [bench.variables("r2")[name] for name in names] == ["", "", ""]
