@@ -80,7 +80,7 @@ async def test_a_read_waits_out_a_recovery_but_not_forever(serve, monkeypatch):
     answers = [leaderless, leaderless, works]
     recovering = await serve(lambda request: answers.pop(0)(request))
     async with Api(recovering.base, "t") as api:
-        assert await api.client_key() == "k"
+        assert (await api.client_key()).key == "k"
     monkeypatch.setattr(transport, "PATIENCE_S", 0.1)
     async with Api((await serve(leaderless)).base, "t") as api:
         with pytest.raises(ApiError, match="no leader"):
@@ -149,5 +149,5 @@ async def test_the_token_goes_only_to_a_trusted_certificate(serve, tmp_path):
             await api.client_key()
     assert not server.seen
     async with Api(server.base, "t", tmp_path / "ca.pem") as api:
-        assert await api.client_key() == "k"
+        assert (await api.client_key()).key == "k"
     assert server.seen[0][0].headers["Authorization"] == "Bearer t"

@@ -58,6 +58,11 @@ async def _body(request: web.Request, kind: type[Body]) -> Body:
         raise _Refusal(422, f"{where}: {fault['msg']}.") from None
 
 
+def _bearer(request: web.Request) -> bytes:
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    return secret.strip().encode(errors="surrogateescape") if scheme.lower() == "bearer" else b""
+
+
 class Api:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -93,14 +98,13 @@ class Api:
         return guarded
 
     def _authorized(self, request: web.Request, credential: Credential) -> bool:
-        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-        if (assignment := self._node.view.assignment) is None or scheme.lower() != "bearer":
+        if (assignment := self._node.view.assignment) is None:
             return False
-        shown = secret.strip().encode(errors="surrogateescape")
+        shown, keys = _bearer(request), assignment.keys
         if credential == "token":
             return hashlib.sha256(shown).hexdigest() in assignment.token_hashes
-        key = assignment.keys.peer if credential == "peer key" else assignment.keys.client
-        return hmac.compare_digest(shown, key.encode())
+        accepted = [keys.peer] if credential == "peer key" else [keys.client, keys.models]
+        return any(hmac.compare_digest(shown, key.encode()) for key in accepted)
 
     async def _healthz(self, request: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -132,7 +136,11 @@ class Api:
         return _reply(await asyncio.to_thread(self._node.replicas.logs, app, query))
 
     async def _reserve(self, request: web.Request) -> web.Response:
-        reservation = await _body(request, Reservation)
+        reservation, view = await _body(request, Reservation), self._node.view
+        group = view.routing.groups.get(reservation.group)
+        by_reader = view.keys and hmac.compare_digest(_bearer(request), view.keys.client.encode())
+        if by_reader and group and group.needs_key:
+            raise _Refusal(403, "That app's models need a key, so readers cannot reserve it.")
         try:
             outcome = await self._node.reservations.reserve(request.match_info["pin"], reservation)
         except ProxyError as error:

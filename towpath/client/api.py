@@ -16,7 +16,16 @@ from towpath.wire.assignment import Logging
 from towpath.wire.base import Wire
 from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, ModelStatus, Usage
 from towpath.wire.report import LogPage, LogQuery
-from towpath.wire.status import Change, Changes, Finding, Revisions, Role, Status, TokenInfo
+from towpath.wire.status import (
+    Change,
+    Changes,
+    ClientKey,
+    Finding,
+    Revisions,
+    Role,
+    Status,
+    TokenInfo,
+)
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -39,10 +48,6 @@ class _Tokens(Wire):
 
 class _Findings(Wire):
     findings: list[Finding]
-
-
-class _ClientKey(Wire):
-    key: str
 
 
 class Api:
@@ -191,8 +196,8 @@ class Api:
     async def models(self) -> list[ModelStatus]:
         return (await self._call(Models, Call("GET", "/v1/models"))).models
 
-    async def client_key(self) -> str:
-        return (await self._call(_ClientKey, Call("GET", "/v1/client-key"))).key
+    async def client_key(self) -> ClientKey:
+        return await self._call(ClientKey, Call("GET", "/v1/client-key"))
 
     async def logging(self) -> Logging:
         return await self._call(Logging, Call("GET", "/v1/logging"))

@@ -53,6 +53,7 @@ class Choice:
         self._request = request
         self._id = secrets.token_hex(8)
         self._draw = random.uniform(0, 100)
+        self._client_key = ""
         self._refused: set[str] = set()
         self._missing_since: float | None = None
 
@@ -60,6 +61,7 @@ class Choice:
         pause_s = 0.01
         while not self._connection.closed:
             group = self._group()
+            self._client_key = self._connection.key_for(group) if group else ""
             if group and group.targets:
                 if selection := await self._try(group):
                     return selection
@@ -148,9 +150,7 @@ class Choice:
         for home in self._cache.homes(group):
             if connection.closed:
                 return None
-            lease = Lease(
-                connection.session, connection.tasks, connection.client_key, home, reservation
-            )
+            lease = Lease(connection.session, connection.tasks, self._client_key, home, reservation)
             try:
                 status = await lease.take()
             except FAILED as error:
@@ -181,7 +181,7 @@ class Choice:
             random.shuffle(proxies)
             proxies.sort(key=lambda peer: peer.node != replica.node)
         key = group_key(group.app_name, group.protocol)
-        pin = standing_pin(self._connection.client_key, key, replica.replica_id)
+        pin = standing_pin(self._client_key, key, replica.replica_id)
         return self._selection(group, replica, proxies[:MAX_PROXIES], pin)
 
     def _selection(

@@ -10,12 +10,13 @@ from pydantic import ValidationError
 
 from towpath.client.api import Api
 from towpath.client.app_cache import AppCache
-from towpath.client.errors import TowpathError
+from towpath.client.errors import ApiError, TowpathError
 from towpath.client.http import node_session
 from towpath.client.selection import Selection
 from towpath.client.tasks import Tasks
 from towpath.longpoll.client import Subscription
-from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer
+from towpath.wire.status import ClientKey
+from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer, TargetGroup
 
 Document = dict[str, Any]
 
@@ -28,8 +29,8 @@ class Connection:
         self.selections: set[Selection] = set()
         """The selections that have not been released."""
         self.nodes: dict[str, Peer] | None = None
-        self.client_key = ""
         self.closed = False
+        self._client_key = ClientKey(key="")
         self._cluster: str | None = None
         self._subscriptions: list[Subscription] = []
         self._not_understood: str | None = None
@@ -41,8 +42,8 @@ class Connection:
     async def cache(self, app: str) -> AppCache:
         """The first call contacts the controller, so it raises for a wrong URL or token."""
         async with self._joining:
-            if not self.client_key:
-                self.client_key = await self.api.client_key()
+            if not self._client_key.key:
+                self._client_key = await self.api.client_key()
                 self._subscribe(NODES, self._take_nodes)
         if app not in self._caches:
             cache = AppCache(time.monotonic)
@@ -50,6 +51,17 @@ class Connection:
             self._subscribe(f"{LOAD}/{app}", cache.take_load)
             self._caches[app] = cache
         return self._caches[app]
+
+    def key_for(self, group: TargetGroup) -> str:
+        """The key that reserves and pins this group's targets. Raises if the token has none."""
+        key = self._client_key.models_key if group.needs_key else self._client_key.key
+        if key is None:
+            raise ApiError(
+                f"A reader's token cannot choose replicas of {group.app_name}, whose models need "
+                "a key; send the request to the endpoint with a key, or use an admin token.",
+                403,
+            )
+        return key
 
     def wake(self, app: str) -> None:
         """Tell the controller that someone waits for this app, at most once a second."""

@@ -150,8 +150,9 @@ class GroupEntries:
         reserved = self._entry("-", f"pinned_{group.protocol}")
         pins = dict.fromkeys(self._route.reservations, reserved)
         if keys:
+            client_key = keys.for_clients_of(group)
             for target in sorted(group.targets.keys() - self._route.avoid):
-                pins[standing_pin(keys.client, self._key, target)] = self._standing(target)
+                pins[standing_pin(client_key, self._key, target)] = self._standing(target)
         return {pin_key(self._key, pin): entry for pin, entry in pins.items()}
 
     def _standing(self, target: str) -> RouteEntry:

@@ -1,11 +1,13 @@
 """What the controller tells one node."""
 
+import hmac
 from typing import Literal
 
 from towpath.config.app import Protocol, RunSpec
 from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyRing
+from towpath.wire.targets import TargetGroup
 
 ProxyMode = Literal["serve", "drain", "off"]
 
@@ -30,6 +32,14 @@ class ClusterKeys(Wire):
     """Proves a daemon or proxy of this cluster to another. Hex."""
     client: str
     """Lets a holder of any token reserve and pin, without showing that token to a node. Hex."""
+
+    @property
+    def models(self) -> str:
+        """Takes the place of `client` for an app that needs a key. Readers are not given it."""
+        return hmac.new(self.peer.encode(), b"models", "sha256").hexdigest()
+
+    def for_clients_of(self, group: TargetGroup) -> str:
+        return self.models if group.needs_key else self.client
 
 
 class Logging(Wire):

@@ -165,6 +165,14 @@ class TokenInfo(Wire):
     """Only in the answer that creates it."""
 
 
+class ClientKey(Wire):
+    """What the Python client reserves slots and pins requests with."""
+
+    key: str
+    models_key: str | None = None
+    """Takes its place for a group that has `needs_key`. Readers do not get it."""
+
+
 class Finding(Wire):
     """One check of `towpath doctor`."""
 

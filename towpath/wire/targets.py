@@ -91,6 +91,8 @@ class TargetGroup(Wire):
     """The names by which clients ask for this app at the one endpoint."""
     served_model: str | None = None
     """That of the current revision. Each target has that of its own revision."""
+    needs_key: bool | None = None
+    """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
     endpoint_only: bool | None = None
     """The app has no route of its own, and `route_prefix` is that of the endpoint."""
     balance: Balance = "least_requests"

@@ -8,8 +8,9 @@ from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.apps import commands
+from towpath.controller.endpoint.keys import needs_key
 from towpath.controller.nodes import reports
-from towpath.controller.refusals import Invalid, Refusal
+from towpath.controller.refusals import Forbidden, Invalid, Refusal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Revisions
@@ -112,7 +113,13 @@ async def revisions(call: Call) -> Revisions:
 @route("POST /v1/apps/{name}/wake", "reader", Done)
 async def wake(call: Call) -> Done:
     """Count one request, which wakes an app that is at zero."""
-    call.leader.observe(lambda state: reports.wake(state, commands.find(state, call.name).name))
+    app = commands.find(call.leader.state, call.name)
+    if call.role == "reader" and needs_key(call.leader.state, app):
+        raise Forbidden(
+            f"A reader's token cannot wake {app.name}, whose models need a key; "
+            "ask for one of them with a key, or use an admin token."
+        )
+    call.leader.observe(lambda state: reports.wake(state, app.name))
     return Done()
 
 

@@ -35,10 +35,6 @@ class Tokens(Wire):
     tokens: list[TokenInfo]
 
 
-class ClientKey(Wire):
-    key: str
-
-
 class NewLogging(Strict):
     level: LogLevel | None = None
     format: LogFormat | None = None

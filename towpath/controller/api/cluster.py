@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from towpath.controller import backup, tokens
-from towpath.controller.api.bodies import ClientKey, Done, NewLogging, NewToken, Restored, Tokens
+from towpath.controller.api.bodies import Done, NewLogging, NewToken, Restored, Tokens
 from towpath.controller.api.routing import Call, Routes, read
 from towpath.controller.nodes import shutdown
 from towpath.controller.state.records import AppRecord, ClusterRecord
 from towpath.wire.assignment import Logging
-from towpath.wire.status import TokenInfo
+from towpath.wire.status import ClientKey, TokenInfo
 
 route = Routes()
 
@@ -54,7 +54,8 @@ async def revoke_token(call: Call) -> Done:
 @route("GET /v1/client-key", "reader", ClientKey)
 async def client_key(call: Call) -> ClientKey:
     """The key with which the Python client reserves slots and pins requests."""
-    return ClientKey(key=call.leader.state.cluster.keys.client)
+    keys = call.leader.state.cluster.keys
+    return ClientKey(key=keys.client, models_key=None if call.role == "reader" else keys.models)
 
 
 @route("GET /v1/logging", "reader", Logging)

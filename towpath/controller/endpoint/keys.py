@@ -6,7 +6,7 @@ from typing import Any
 from towpath.controller.apps.endpoint import ways_without_a_key
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ENDPOINT_FORMAT, KeyRecord
+from towpath.controller.state.records import ENDPOINT_FORMAT, AppRecord, KeyRecord
 from towpath.wire.gateway import MAX_REVOKED, KeyGrant, KeyRing, key_hash, key_id
 from towpath.wire.keys import CreatedKey, KeyInfo, NewKey
 
@@ -56,6 +56,11 @@ def require_keys(state: ClusterState) -> None:
         stored_format = max(state.cluster.format, ENDPOINT_FORMAT)
         state.put(state.cluster.but(keys_required=True, format=stored_format))
         state.groups_to_republish |= state.apps_with_models()
+
+
+def needs_key(state: ClusterState, app: AppRecord) -> bool:
+    """Whether only a key opens this app, so that a reader's token must not."""
+    return state.cluster.keys_required and bool(app.spec.models)
 
 
 def revoke(state: ClusterState, name: str) -> None:

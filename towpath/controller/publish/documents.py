@@ -7,7 +7,7 @@ from towpath.config.shell import join_flag_lines
 from towpath.config.units import split_address
 from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
-from towpath.controller.endpoint.keys import key_ring
+from towpath.controller.endpoint.keys import key_ring, needs_key
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
 from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
@@ -119,6 +119,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         strip_prefix=spec.strip_prefix and not spec.endpoint_only,
         models=(spec.models or None) if protocol == "http" else None,
         served_model=spec.served_model,
+        needs_key=needs_key(state, app) or None,
         endpoint_only=spec.endpoint_only or None,
         balance=spec.balance,
         busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
