@@ -33,7 +33,8 @@ class Process:
     ends_at: float | None = None
 
     def report(self, now):
-        env = self.order["run"]["env"]
+        run = self.order["run"]
+        env = run["env"]
         phase, failures = "starting", 0
         if self.ends_at is not None:
             phase = "stopped" if now >= self.ends_at else "stopping"
@@ -43,6 +44,8 @@ class Process:
             phase = "healthy"
         return ReplicaReport(
             **{key: self.order[key] for key in ("app", "revision", "ports", "gpus")},
+            **{key: run.get(key, 0) for key in ("gpu_memory", "cpus", "memory")},
+            gpu_share=0 if "gpu_memory" in run else min(run["gpus"], 1),
             phase=phase,
             restarts=self.restarts,
             failures=failures,

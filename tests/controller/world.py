@@ -1,5 +1,7 @@
 """The controller's real decisions and feeds, on a fake clock, with simulated nodes."""
 
+import json
+
 from tests.controller.fake_nodes import FakeNode
 from towpath.config.app import AppSpec
 from towpath.config.settings import ClusterSettings
@@ -92,10 +94,17 @@ class World:
             self.step()
 
     def receive_groups(self, node):
+        if self.refuses_routes_to(node):
+            return
         node.groups, node.applied = (
             self.feeds.value("TARGET_GROUPS"),
             self.feeds.cursor("TARGET_GROUPS"),
         )
+
+    def refuses_routes_to(self, node):
+        """As the API does, by the stored record, for an agent that polls with its name."""
+        stored = json.loads(self.store.get(f"node/{node.name}", "{}"))
+        return stored.get("lost") and node.facts.spec_version > 1
 
     def receive_assignment(self, node):
         node.assignment = self.feeds.value(f"ASSIGNMENT/{node.name}") or node.assignment

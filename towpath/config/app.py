@@ -190,6 +190,11 @@ class RunSpec(Strict):
         commands = {name: getattr(self, name) for name in _COMMANDS}
         return [(name, text) for name, each in commands.items() for text in lost_flags(each or "")]
 
+    @property
+    def gpu_share(self) -> float:
+        """The fraction of each of its GPUs that a replica takes. Sharing by size takes none."""
+        return 0 if self.gpu_memory else min(self.gpus, 1)
+
     def later_features(self) -> dict[str, int]:
         """What this spec uses that the first release lacks, with the spec version of each."""
         return added_fields_in_use(self)

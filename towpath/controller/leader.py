@@ -47,6 +47,8 @@ class Leader:
         self.on_node: Callable[[str], None] = lambda name: None
         """Called when a node's proxy should be checked at once."""
         self.on_cluster: Callable[[ClusterRecord], None] = lambda cluster: None
+        self.lost_nodes = {name for name, node in state.nodes.items() if node.lost}
+        """As stored, whereas `state` may have a change that the store will refuse."""
         self._store, self._metrics = store, metrics
         self._commands: list[_Command] = []
         self._lock, self._wake = asyncio.Lock(), asyncio.Event()
@@ -231,7 +233,8 @@ class Leader:
         self.state.measurements.clear()
         for old, new in edits:
             match new or old:
-                case NodeRecord(name=name):
+                case NodeRecord(name=name, lost=lost):
+                    (self.lost_nodes.add if new and lost else self.lost_nodes.discard)(name)
                     self.on_node(name)
                 case ClusterRecord() as cluster:
                     self.on_cluster(cluster)

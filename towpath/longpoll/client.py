@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -97,6 +97,7 @@ class Subscription:
         *,
         wait_s: float = 30,
         accept: Callable[[str, int], str | None] | None = None,
+        query: Mapping[str, str] | None = None,
     ) -> None:
         self.key = key
         self.trouble: str | None = None
@@ -107,6 +108,7 @@ class Subscription:
         self._endpoints = endpoints
         self._wait_s = wait_s
         self._accept = accept
+        self._query = query or {}
         self._last: Update | None = None
 
     def __aiter__(self) -> Self:
@@ -141,7 +143,7 @@ class Subscription:
     async def _fetch(self, url: str) -> bytes:
         # After a failure, ask for an answer at once: it shows soonest whether the host is back.
         wait_s = self._wait_s if self._last and not self.trouble else 0
-        query = {"wait": f"{wait_s:g}", "delta": "1"}
+        query = {**self._query, "wait": f"{wait_s:g}", "delta": "1"}
         if self._last:
             query["cursor"] = self._last.cursor
         try:

@@ -71,6 +71,11 @@ class ReplicaReport(Wire):
     """`stopped` means that every process of the replica has exited, for good."""
     ports: dict[Protocol, int]
     gpus: list[str] = []
+    gpu_share: float = 1
+    gpu_memory: int = 0
+    cpus: float = 0
+    memory: int = 0
+    """What it was started with, for a controller that no longer has a record of it."""
     pid: int | None = None
     restarts: int = 0
     failures: int = 0

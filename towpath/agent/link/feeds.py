@@ -29,13 +29,14 @@ class Feeds:
     async def changes(self, key: str) -> AsyncIterator[None]:
         """Yield each time that the view has taken in a new version of this document."""
         link = self._connection
+        query = {"node": link.node} if key == TARGET_GROUPS else None
         if self._view.membership.cluster is None:
             await link.admitted.wait()  # A node joins a cluster by its report, never by a feed.
         while True:
             if key == self.assignment_key:
                 await link.admitted.wait()
             async for update in Subscription(
-                link.session, link.endpoints, key, accept=link.accept_controller
+                link.session, link.endpoints, key, accept=link.accept_controller, query=query
             ):
                 if key == self.assignment_key and not link.admitted.is_set():
                     break  # The assignment may be meant for another machine with this node's name.

@@ -40,7 +40,13 @@ async def get_status(call: Call) -> Status:
 
 
 @route(
-    "GET /v1/watch/{key:.+}", "reader", PollReply, cursor="string", wait="number", delta="boolean"
+    "GET /v1/watch/{key:.+}",
+    "reader",
+    PollReply,
+    cursor="string",
+    wait="number",
+    delta="boolean",
+    node="string",
 )
 async def watch(call: Call) -> web.Response:
     """Long-poll one key."""
@@ -59,6 +65,9 @@ async def watch(call: Call) -> web.Response:
         reply = await call.leader.feeds.poll(key, query.get("cursor"), wait_s, call.flag("delta"))
     except HostClosed:
         raise TryAgain(NOT_LEADING) from None
+    if query.get("node") in call.leader.lost_nodes:
+        # What a lost node was never sent, it need not confirm before a port is given out again.
+        raise TryAgain("This node is lost, and gets its routes again once it has reported.")
     if call.token_id not in call.leader.state.tokens:
         raise Unauthenticated("The token has been revoked; use another.")
     if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):

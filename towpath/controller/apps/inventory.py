@@ -18,8 +18,9 @@ def node_choice(app: AppRecord) -> NodeChoice:
 
 
 def needs_of(run: RunSpec) -> Footprint:
-    share = 0 if run.gpu_memory else min(run.gpus, 1)
-    return Footprint(run.gpu_count, share, run.gpu_memory, run.cpus, run.memory, bool(run.sleep))
+    return Footprint(
+        run.gpu_count, run.gpu_share, run.gpu_memory, run.cpus, run.memory, bool(run.sleep)
+    )
 
 
 def awake_footprint(replica: ReplicaRecord) -> Footprint:
@@ -128,7 +129,7 @@ class ClusterInventory:
         return self._scheduling.rooms[node]
 
     def free_port(self, node: str, app: str, protocol: Protocol, taken: set[int]) -> int | None:
-        return ports.free_port(self._state, self._state.nodes[node], protocol, taken)
+        return ports.free_port(self._state, self._state.nodes[node], protocol, app, taken)
 
     def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
         return ports.why_no_port(self._state, self._state.nodes[node], protocol)

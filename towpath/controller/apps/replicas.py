@@ -32,6 +32,7 @@ def new_queued(state: ClusterState, app: AppRecord, placement: Placement) -> Rep
         memory=needs.memory,
         asleep_gpu_memory=run.sleep.gpu_memory if run.sleep else None,
         stage="queued",
+        since_event=state.last_event,
     )
 
 
@@ -230,6 +231,10 @@ def adopt_strays(state: ClusterState, node: str) -> None:
             ip=state.nodes[node].facts.address,
             ports=stray.ports,
             gpus=stray.gpus,
+            gpu_share=stray.gpu_share,
+            gpu_memory=stray.gpu_memory,
+            cpus=stray.cpus,
+            memory=stray.memory,
             served=True,
         )
         timeout_s = app.spec.drain_timeout if app else replica.drain_timeout_s

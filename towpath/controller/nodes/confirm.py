@@ -7,7 +7,7 @@ a report wakes only what waits for that node.
 from collections.abc import Collection
 
 from towpath.controller.state.cluster_state import ClusterState, Departure
-from towpath.controller.state.records import NodeRecord
+from towpath.controller.state.records import NodeRecord, ReleasedPort
 
 FAILED_CHECKS = 3
 
@@ -46,12 +46,15 @@ def who_uses(state: ClusterState, departure: Departure, addresses: Collection[st
     return None
 
 
-def who_knows(state: ClusterState, departure: Departure, address: str) -> str | None:
-    """A node, live or not, that has this address in a worker or would after a reboot."""
+def who_knows(state: ClusterState, departure: Departure, port: ReleasedPort) -> str | None:
+    """A node, live or not, that has this port in a worker or would after a reboot."""
     assert departure.position is not None
-    for name in state.nodes:
+    for name, node in state.nodes.items():
+        until = node.routes_until_event if node.lost else None
+        if until is not None and until < port.since_event:
+            continue
         view = state.node_views[name]
-        if min(view.applied, view.saved) < departure.position or address in view.known:
+        if min(view.applied, view.saved) < departure.position or port.key in view.known:
             state.agenda.add_after(name, departure.topic)
             return name
     return None

@@ -12,20 +12,31 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
 
 BLOCKED_S = 60.0
-"""How long a port that a stranger held is left untried."""
+"""How long a port that another program had is left untried."""
 
 
 def range_of(settings: ClusterSettings, protocol: Protocol) -> str:
     return settings.http_port_range if protocol == "http" else settings.grpc_port_range
 
 
+def _waits_for_silent_node(state: ClusterState, released: ReleasedPort) -> bool:
+    departure = state.departures.get(released.path)
+    blocker = departure.blocked_by if departure else None
+    return blocker is not None and blocker in state.nodes and state.silent(blocker)
+
+
 def free_port(
-    state: ClusterState, node: NodeRecord, protocol: Protocol, planned: Iterable[int] = ()
+    state: ClusterState, node: NodeRecord, protocol: Protocol, app: str, planned: Iterable[int]
 ) -> int | None:
+    """A port that waits for a silent node to confirm may go to the app that had it."""
     facts = node.facts
     taken = state.ports_used(node).union(planned)
     taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
-    taken.update(released.port for released in state.released_ports_at(facts.address))
+    taken.update(
+        released.port
+        for released in state.released_ports_at(facts.address)
+        if released.app != app or not _waits_for_silent_node(state, released)
+    )
     return next(filterfalse(taken.__contains__, ports_in(range_of(state.settings, protocol))), None)
 
 
@@ -35,10 +46,10 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
     ports = ports_in(span)
     uses: Counter[str] = Counter()
     passing = False
-    if used := len(state.ports_used(node).intersection(ports)):
-        uses["in use"] = used
+    if used := state.ports_used(node).intersection(ports):
+        uses["in use"] = len(used)
     for released in state.released_ports_at(node.facts.address):
-        if released.port not in ports:
+        if released.port not in ports or released.port in used:
             continue
         departure = state.departures.get(released.path)
         if released.blocked:
@@ -58,8 +69,18 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
 
 def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:
     for port in replica.ports.values():
-        blocked = port == replica.taken_port
-        released = ReleasedPort(ip=replica.ip, port=port, published=replica.served, blocked=blocked)
+        released = ReleasedPort(
+            ip=replica.ip,
+            port=port,
+            published=replica.served,
+            blocked=port == replica.taken_port,
+            app=replica.app,
+            since_event=replica.since_event,
+        )
+        if (earlier := state.released_ports.get(released.key)) and earlier.published:
+            # Some node has yet to confirm the port's use before this one.
+            app = replica.app if earlier.app == replica.app else None
+            released = released.but(published=True, app=app, since_event=earlier.since_event)
         state.departures.pop(released.path, None)
         state.put(released)
     state.agenda.add("ports", replica.ip)
@@ -72,7 +93,7 @@ def reconcile_ports(state: ClusterState, ip: str) -> None:
         if state.now < departure.since + rest_s:
             state.agenda.add_at(departure.since + rest_s, "ports", ip)
         elif departure.position is not None:
-            blocker = who_knows(state, departure, released.key) if released.published else None
+            blocker = who_knows(state, departure, released) if released.published else None
             if blocker is None:
                 state.drop(released)
             if blocker is None or blocker != departure.blocked_by:

@@ -171,7 +171,7 @@ class ClusterState(Tables):
         self.listening_since = now
         self.suspicious_since: float | None = None
         self.measurements: list[tuple[Measure, float]] = []
-        self._last_event = max((event.sequence for event in self.events.values()), default=0)
+        self.last_event = max((event.sequence for event in self.events.values()), default=0)
         self._made = 0
 
     def advance(self, now: float, wall: float) -> None:
@@ -269,10 +269,10 @@ class ClusterState(Tables):
         replica: ReplicaRecord | None = None,
     ) -> None:
         """Add a decision to the history of events."""
-        self._last_event += 1
+        self.last_event += 1
         self.put(
             EventRecord(
-                sequence=self._last_event,
+                sequence=self.last_event,
                 time=round(self.wall, 3),
                 action=action,
                 reason=reason,

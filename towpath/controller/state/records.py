@@ -180,6 +180,8 @@ class ReplicaRecord(Record):
     """It has been published, so a proxy may know it."""
     moving: bool = False
     """It is to be replaced on a node where the app has fewer."""
+    since_event: int = 0
+    """The sequence number of the last event before it was placed."""
     drain_timeout_s: float = 300
     taken_port: int | None = None
     info: ReplicaInfo | None = None
@@ -222,6 +224,8 @@ class NodeRecord(Record):
     name: str
     facts: NodeFacts
     lost: bool = False
+    routes_until_event: int | None = None
+    """While it is lost: it has been sent no target that was placed after this event."""
     draining: bool = False
     drain_forced: bool = False
     """Its replicas leave even if they have nowhere to go."""
@@ -252,7 +256,11 @@ class ReleasedPort(Record):
     port: int
     published: bool
     blocked: bool = False
-    """A stranger was found listening on it."""
+    """Another program was found listening on it."""
+    app: str | None = None
+    """The app that had it. A proxy that still knows the port takes it for this app's."""
+    since_event: int = 0
+    """No proxy could know the port as that app's before the event with this sequence number."""
 
     @property
     def key(self) -> str:
