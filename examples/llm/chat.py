@@ -1,30 +1,25 @@
-"""Stream an answer with the official OpenAI client: python3 chat.py [QUESTION] [--url URL]"""
+"""Stream an answer with the official OpenAI client. OPENAI_API_KEY holds the key, if any."""
 
 import argparse
-import sys
-import time
+import os
 
 from openai import OpenAI
 
-parser = argparse.ArgumentParser()
+parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("question", nargs="?", default="What is a canal?")
-parser.add_argument("--url", default="http://127.0.0.1:8000/chat/v1")
+parser.add_argument("--model", default="smollm2-135m")
+parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
 arguments = parser.parse_args()
 
-# No retry is needed: a request that finds no replica waits in the proxy while one starts.
-client = OpenAI(base_url=arguments.url, api_key="unused", max_retries=0)
-asked, arrivals = time.monotonic(), []
+# No retry is needed: a request that finds no free replica waits in the proxy.
+key = os.environ.get("OPENAI_API_KEY", "unused")
+client = OpenAI(base_url=arguments.url, api_key=key, max_retries=0)
 for chunk in client.chat.completions.create(
-    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    model=arguments.model,
     messages=[{"role": "user", "content": arguments.question}],
     max_tokens=60,
+    temperature=0,
     stream=True,
 ):
-    if chunk.choices and (text := chunk.choices[0].delta.content):
-        arrivals.append(time.monotonic() - asked)
-        print(text, end="", flush=True)
+    print(chunk.choices[0].delta.content or "", end="", flush=True)
 print()
-if arrivals:
-    print(
-        f"{len(arrivals)} pieces, from {arrivals[0]:.1f} s to {arrivals[-1]:.1f} s", file=sys.stderr
-    )
