@@ -1,5 +1,6 @@
 """The built-in proxy, as the agent drives it."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 
@@ -71,7 +72,8 @@ class BuiltinProxy:
 
     async def maintain(self) -> None:
         if self._server:
-            self._access_log.rotate(self._server.context.options.settings.log_file_size)
+            limit = self._server.context.options.settings.log_file_size
+            await asyncio.to_thread(self._access_log.rotate, limit)
 
     async def running_on(self, group: str, target: str) -> int:
         running = self._server.context.traffic.running if self._server else {}

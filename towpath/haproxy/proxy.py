@@ -1,5 +1,6 @@
 """HAProxy behind the interface that an agent drives."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -119,7 +120,8 @@ class HAProxy:
         if self.pid is None or self._options is None:
             return
         with self._upkeep.noting("logs"):
-            if self._files.rotate_logs(self._options.settings.log_file_size):
+            limit = self._options.settings.log_file_size
+            if await asyncio.to_thread(self._files.rotate_logs, limit):
                 await self._admin.ask(["rewind log"])
         with self._upkeep.noting("full disk"):
             self._files.move_to_disk()
