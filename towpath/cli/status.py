@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from towpath.cli.connection import connected, json_option
+from towpath.cli.gpus import gpu_rows
 from towpath.cli.output import counted, say, say_json, say_table
 from towpath.cli.progress import ready, with_output
 from towpath.client.api import Api
@@ -58,6 +59,7 @@ def show_status(state: Status, *, whole: bool = True) -> None:
             [(name, node.message) for name, node in sorted(state.nodes.items())],
             "No nodes yet; start one with `towpath agent`.",
         )
+        _section(list(gpu_rows(state)))
 
 
 def _failed_apps(state: Status) -> str:
@@ -116,7 +118,7 @@ def _replica_rows(app: AppStatus) -> Iterator[Row]:
             "PID": replica.pid,
             "PORT": replica.port,
             "GRPC": replica.grpc_port,
-            "GPUS": ",".join(replica.gpus),
+            "ON GPU": ",".join(replica.gpus),
             "RESTARTS": replica.restarts,
             "RUNNING": replica.running,
         }
@@ -130,7 +132,7 @@ def _node_rows(state: Status) -> Iterator[Row]:
             "ADDRESS": node.address,
             "ZONE": node.zone,
             "REPLICAS": node.replicas,
-            "GPUS": ",".join(node.gpus),
+            "GPUS": len(node.gpus) or None,
             "PROXY": node.proxy.state,
             "KIND": node.proxy.kind,
             "RELOADS": node.proxy.reloads,

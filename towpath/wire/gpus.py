@@ -1,4 +1,4 @@
-"""What a node reports about its GPUs. All sizes are in bytes."""
+"""What a node reports about its GPUs, and what status shows of them. All sizes are in bytes."""
 
 from towpath.wire.base import Wire
 
@@ -24,3 +24,19 @@ class GpuUse(Wire):
     """The part that programs other than replicas use, and that placement must leave alone."""
     replicas: dict[str, int] = {}
     """By replica id, for those whose processes the driver names."""
+
+
+class GpuReplica(Wire):
+    app: str
+    asleep: bool = False
+    declared: int | None = None
+    """Its `gpu_memory`, what it keeps while asleep, or its share of a device of known size."""
+    measured: int | None = None
+
+
+class GpuStatus(Gpu):
+    """One device in status. A figure that the driver does not give is None."""
+
+    used: int | None = None
+    foreign: int | None = None
+    replicas: dict[str, GpuReplica] = {}

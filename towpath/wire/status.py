@@ -5,6 +5,7 @@ from typing import Literal
 
 from towpath.config.app import RunSpec
 from towpath.wire.base import Wire
+from towpath.wire.gpus import GpuStatus
 from towpath.wire.report import Counts
 
 Role = Literal["admin", "agent", "reader"]
@@ -77,7 +78,7 @@ class AppStatus(Progress):
     errors: int = 0
     notes: list[str] = []
     warnings: list[str] = []
-    """What is wrong with the last change, though it goes on or is complete."""
+    """What is wrong with the app or its last change, though neither is held up by it."""
     output: str = ""
     """For admins: the end of the output of the failed run that `message` is about."""
 
@@ -98,6 +99,8 @@ class NodeStatus(Progress):
     zone: str | None = None
     labels: dict[str, str] = {}
     gpus: list[str] = []
+    devices: dict[str, GpuStatus] = {}
+    """By the ids in `gpus`."""
     replicas: int = 0
     proxy: ProxyStatus
     gateway_pids: list[int] = []

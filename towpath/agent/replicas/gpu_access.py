@@ -63,6 +63,10 @@ class GpuAccess:
     def end_turn(self) -> None:
         self._gpus.turns.end(self._id)
 
+    async def measure(self) -> None:
+        if self._gpus.accounts.keys() & self._saved.order.gpus:
+            await self._gpus.refresh()
+
     async def wait_for_room(self) -> Failure | None:
         """Wait until the replica has the turn and its memory is free, or return why it is not."""
         short_for_s, limit_s = 0.0, self._saved.order.start_timeout_s
@@ -70,8 +74,7 @@ class GpuAccess:
             while True:
                 await self._wait_for_turn()
                 began_s = time.monotonic()
-                if self._gpus.accounts.keys() & self._saved.order.gpus:
-                    await self._gpus.refresh()
+                await self.measure()
                 if not (shortage := self._shortage()):
                     return None
                 # The memory may be that of a replica which needs the turn in order to stop.

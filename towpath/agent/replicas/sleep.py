@@ -34,6 +34,7 @@ class SleepHooks:
                 await _send(monitor, sleep.request, sleep.timeout)
         except (ProbeFailed, TimeoutError) as error:
             return _failure("fall asleep", error, sleep.timeout)
+        await self._gpus.measure()  # Status would otherwise show a sleeper at its full size.
         # A failed wake is then the first failure in a row, after which requests are still held.
         saved.failures, saved.failure = 0, None
         saved.sleep_state, saved.phase, saved.info = "asleep", "sleeping", None

@@ -46,6 +46,8 @@ def why_not_ready(report: ReplicaReport, *, with_output: bool) -> str:
     check, failure = report.failed_check, recent_failure(report)
     if report.phase == "unhealthy":
         return "fails its health check" + (f": {describe_check(check)}" if check else "")
+    if report.waiting_for:
+        return f"waits for {report.waiting_for}"
     # While a restarted replica does not listen yet, the end of its last run says more.
     if failure and not (check and check.listening):
         return describe_failure(failure, with_output=with_output)

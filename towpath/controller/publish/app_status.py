@@ -11,6 +11,7 @@ from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.publish.documents import route_prefix
+from towpath.controller.publish.gpus import overuse_warnings
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.wire.report import Counts, Phase
@@ -236,6 +237,6 @@ def app_status(
         requests=view.total.requests,
         errors=view.total.errors,
         notes=_notes(state, app, wanted),
-        warnings=error_warnings(state, app),
+        warnings=[*error_warnings(state, app), *overuse_warnings(state, replicas)],
         output=_last_output(state, app, wanted) if with_output else "",
     )

@@ -9,6 +9,7 @@ from towpath.controller.nodes.confirm import may_route, slowest
 from towpath.controller.nodes.proxies import why_unwanted
 from towpath.controller.nodes.shutdown import proxies_left
 from towpath.controller.publish.app_status import app_status, app_wait, stranded
+from towpath.controller.publish.gpus import devices
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import NodeRecord
 from towpath.wire.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
@@ -53,6 +54,7 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
     parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
     gateway = view.report.gateway if view.report else None
     parts.append(gateway.error if gateway else None)
+    parts.append(view.report and view.report.gpu_error)
     if ports_blocked and node.lost:
         parts.append(f"it holds back {ports_blocked} ports until it returns or is forgotten")
     return NodeStatus(
@@ -64,6 +66,7 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
         zone=facts.zone,
         labels=facts.labels,
         gpus=facts.gpus,
+        devices=devices(state, node),
         replicas=state.count_on(node.name),
         gateway_pids=gateway.pids if gateway else [],
         proxy=ProxyStatus(

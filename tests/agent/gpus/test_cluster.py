@@ -1,0 +1,91 @@
+"""A real controller and agent on a fake GPU: status, doctor, and sleep across restarts."""
+
+import pynvml
+
+from tests.harness.gpus import GIB, SLEEP, FakeGpus
+
+ON_DEMAND = {"replicas": {"min": 0, "max": 1}, "min_uptime": 0}
+
+
+def test_a_late_driver_is_found_and_status_shows_declared_against_measured(cluster):
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
+    gpus.set(error=pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+    assert "Driver Not Loaded" in node.status()["message"]
+    doctor = cluster.cli("doctor", check=False)
+    assert doctor.returncode == 1
+    assert "n1: gpus: The GPU driver cannot be queried (Driver Not Loaded)" in doctor.stdout
+
+    cluster.put("greedy", gpus.app(4 * GIB, env={"SIZE": 6 * GIB}))
+    gpus.foreign("0", GIB)
+    gpus.set(error=None)
+    cluster.settle()
+    cluster.deploy("honest", gpus.app(2 * GIB))
+    (greedy,), (honest,) = cluster.replicas("greedy"), cluster.replicas("honest")
+    cluster.wait(lambda: node.status()["devices"]["0"]["used"] == 9 * GIB, "a measurement")
+
+    assert (node.status()["message"], cluster.app("honest")["warnings"]) == ("", [])
+    lines = [" ".join(line.split()) for line in cluster.cli("status").stdout.splitlines()]
+    assert lines[-3:] == [
+        "NODE GPU NAME MEMORY USED BY OTHERS REPLICA DECLARED MEASURED",
+        f"n1 0 Fake GPU 24GiB 9GiB 1GiB {greedy.id} 4GiB 6GiB",
+        f"n1 0 - - - - {honest.id} 2GiB 2GiB",
+    ]
+    assert (
+        f"greedy: replica {greedy.id} uses 6GiB on GPU 0 of node n1, more than the 4GiB that it "
+        "declared; raise gpu_memory, or limit the server"
+    ) in lines
+
+
+def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a_reboot(cluster):
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
+    node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+    sleep = SLEEP | {"gpu_memory": GIB}
+    spec = gpus.app(20 * GIB, sleep=sleep, env={"ASLEEP_SIZE": GIB}, min_healthy=0, **ON_DEMAND)
+    cluster.apply({"a": spec, "b": spec})
+
+    def swap_twice():
+        replies = [node.get(f"/{app}") for app in "abab"]
+        assert [reply.status for reply in replies] == [200] * 4
+        assert len(cluster.replicas("a", "SLEEPING")) == 1
+        return [reply.json["pid"] for reply in replies]
+
+    pids = swap_twice()
+    assert pids[:2] == pids[2:]
+    node.restart(kill=True)
+    cluster.controller.restart(kill=True)
+    node.wait_ready()
+    assert swap_twice() == pids
+    assert cluster.app("a")["warnings"] == []
+
+    state = cluster.directory / "n1" / "agent.json"
+    (asleep,) = cluster.replicas("a", "SLEEPING")
+    cluster.wait(lambda: f'"sleep":["{asleep.id}"]' in state.read_text(), "the saved assignment")
+    cluster.controller.kill()
+    node.power_off()
+    starts = len(gpus.journal("start"))
+    node.start()
+    cluster.wait(lambda: node.get("/b").status == 200, "b to serve without a controller")
+    assert [entry["app"] for entry in gpus.journal("start")[starts:]] == ["b"]
+    cluster.controller.start()
+    assert node.get("/a").status == 200
+    assert not gpus.journal("out of memory", "request while asleep")
+
+
+def test_a_request_stays_held_through_a_failed_sleep_and_a_failed_wake(cluster):
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
+    node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+    gpus.set(release_s=0.3)
+    cluster.apply(
+        {
+            name: gpus.app(20 * GIB, sleep=SLEEP, env={hook: "fail"}, min_healthy=0, **ON_DEMAND)
+            for name, hook in (("a", "SLEEP"), ("b", "WAKE"))
+        }
+    )
+    assert [node.get(f"/{app}").status for app in "babab"] == [200] * 5
+    failed = {(entry["app"], entry["event"]) for entry in gpus.journal("sleep", "wake")}
+    assert failed >= {("a", "sleep"), ("b", "wake")}
+    reasons = " ".join(event["reason"] for event in cluster.events())
+    assert "did not fall asleep (request 1: HTTP 500)" in reasons
+    assert "did not wake (request 1: HTTP 500)" in reasons
+    assert not gpus.journal("out of memory", "request while asleep")
