@@ -25,14 +25,19 @@ from towpath.agent.resources import discover
 from towpath.config.releases import SPEC_VERSION
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
+from towpath.system.descriptors import raise_file_limit
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import BACKLOG, client_tls, server_logger
+from towpath.system.http import client_tls
+from towpath.system.listener import Listener
 from towpath.system.network import try_bind
 from towpath.wire.proxy import Proxy, ProxyError, ProxySetup
 from towpath.wire.report import NodeFacts
 
 log = structlog.get_logger()
+
+API_SHARE_OF_FILES = 0.2
+"""Most of the agent's descriptors are for its replicas, its peers and the built-in proxy."""
 
 
 class Agent:
@@ -74,6 +79,7 @@ class Agent:
 async def run_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
     assert settings.state_dir is not None
     directory = settings.state_dir.absolute()
+    raise_file_limit()
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(directory, "agent"))
         try:
@@ -118,16 +124,11 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
             raise DaemonError(trouble)
     stack.push_async_callback(node.replicas.close)
     await node.adopt()
-    runner = web.AppRunner(
-        Api(node).application(),
-        access_log=None,
-        shutdown_timeout=1,
-        logger=server_logger,
-        auto_decompress=False,
-    )
+    runner = web.AppRunner(Api(node).application(), shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, backlog=BACKLOG).start()
+    assert runner.server is not None
+    stack.push_async_callback(Listener(listener, runner.server, share=API_SHARE_OF_FILES).close)
     return node
 
 

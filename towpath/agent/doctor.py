@@ -1,7 +1,6 @@
 """This node's part of `towpath doctor`."""
 
 import asyncio
-import resource
 from pathlib import Path
 
 from towpath.agent.gpus.monitor import GpuMonitor
@@ -9,6 +8,8 @@ from towpath.agent.node import Node
 from towpath.agent.peers import probes
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.config.units import format_size, join_address, ports_in
+from towpath.system import descriptors
+from towpath.system.network import accepts
 from towpath.wire.status import Finding
 from towpath.wire.targets import Peer
 
@@ -26,7 +27,7 @@ async def examine(node: Node) -> list[Finding]:
             checks.insert(0, asyncio.to_thread(haproxy_version, node.settings.haproxy_binary))
     findings = [
         *await asyncio.gather(*checks),
-        file_limit(node.settings, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        file_limit(node.settings, descriptors.file_limit()),
         replica_ports(node.view.settings, EPHEMERAL_PORTS.read_text()),
         _state(node),
         gpus(node.gpus),
@@ -50,8 +51,11 @@ def haproxy_version(binary: str) -> Finding:
 
 
 def file_limit(settings: AgentSettings, limit: int) -> Finding:
-    """A request takes two files: the client's connection and the replica's."""
-    needed = 2 * (settings.max_connections or USUAL_CONNECTIONS) + SPARE_FILES
+    """A connection takes two files, and a limited app's request takes two connections."""
+    connections = USUAL_CONNECTIONS
+    if settings.max_connections:
+        connections = max(2 * settings.max_connections, connections)
+    needed = 2 * connections + SPARE_FILES
     return _finding(
         "file limit",
         limit >= needed,
@@ -100,7 +104,7 @@ async def _ports(node: Node) -> Finding:
     public_ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
     listeners = [(public_ip, port) for port in facts.public_ports.values()]
     listeners.append((facts.address, facts.peer_port))
-    accepted = await asyncio.gather(*(probes.accepts(*at, DEADLINE_S) for at in listeners))
+    accepted = await asyncio.gather(*(accepts(*at, DEADLINE_S) for at in listeners))
     closed = [join_address(*at) for at, ok in zip(listeners, accepted, strict=True) if not ok]
     fault = node.driver.report.error
     if not fault and (closed or node.driver.proxy.pid is None):

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 from pathlib import Path
 
 import click
@@ -16,6 +15,7 @@ from towpath.client.local import read_pointer
 from towpath.config.sources import flag_of
 from towpath.config.units import join_address, split_address
 from towpath.config.up import UpSettings
+from towpath.system import descriptors
 from towpath.system.network import try_bind
 from towpath.wire.status import Finding
 
@@ -84,6 +84,7 @@ async def _of_cluster(
 def _of_this_machine(settings: UpSettings) -> list[Finding]:
     from towpath.agent import doctor as checks
 
+    descriptors.raise_file_limit()  # The daemons do the same.
     public_ip = settings.bind or settings.address or "127.0.0.1"
     listeners = {
         "listen": split_address(settings.listen),
@@ -95,7 +96,7 @@ def _of_this_machine(settings: UpSettings) -> list[Finding]:
         Finding(check="cluster", ok=True, detail=detail),
         *([checks.haproxy_version(settings.haproxy_binary)] if settings.proxy == "haproxy" else []),
         *(_free_port(setting, ip, port) for setting, (ip, port) in listeners.items() if port),
-        checks.file_limit(settings, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        checks.file_limit(settings, descriptors.file_limit()),
         checks.replica_ports(settings, checks.EPHEMERAL_PORTS.read_text()),
     ]
 

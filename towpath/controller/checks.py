@@ -13,6 +13,8 @@ from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
 from towpath.controller.nodes.proxies import record_check, record_replica_check
 from towpath.controller.state.cluster_state import Check, ClusterState
 from towpath.controller.state.records import NodeRecord
+from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.network import accepts
 
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
@@ -39,10 +41,11 @@ class Checks:
             news: list[Callable[[ClusterState], None]] = []
             without_proxy = not has_proxy(state, node)
             if may_have_proxy(state, node):
-                news.append(partial(record_check, name=name, check=await self._ask(node)))
+                check = await once_descriptors_allow(partial(self._ask, node))
+                news.append(partial(record_check, name=name, check=check))
             if without_proxy:
-                accepts = not node.lost or await self._a_replica_accepts(node)
-                news.append(partial(record_replica_check, name=name, accepts=accepts))
+                serves = not node.lost or await self._a_replica_accepts(node)
+                news.append(partial(record_replica_check, name=name, accepts=serves))
             if name in state.nodes and state.node_views[name].proxy_since == since:
                 for each in news:
                     self._leader.observe(each)
@@ -67,16 +70,12 @@ class Checks:
                 await response.content.read(1024)
                 return "ready" if response.status == 200 else "answered"
         except (aiohttp.ClientError, TimeoutError) as error:
+            if lacks_descriptors(error):
+                raise
             return "refused" if getattr(error, "errno", None) == errno.ECONNREFUSED else "silent"
 
     async def _a_replica_accepts(self, node: NodeRecord) -> bool:
         for replica in self._leader.state.replicas_on(node.name):
             if replica.ready:
-                with suppress(OSError, TimeoutError):
-                    async with asyncio.timeout(self._interval_s):
-                        port = min(replica.ports.values())
-                        _, writer = await asyncio.open_connection(replica.ip, port)
-                    writer.close()
-                    return True
-                break
+                return await accepts(replica.ip, min(replica.ports.values()), self._interval_s)
         return False

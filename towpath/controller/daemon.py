@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import ipaddress
-import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -17,16 +16,20 @@ from aiohttp import web
 from towpath.config.settings import ControllerSettings
 from towpath.config.units import join_address, split_address
 from towpath.controller import tokens
-from towpath.controller.api.listener import accept_all
 from towpath.controller.api.server import make_app
 from towpath.controller.controller import Controller
 from towpath.controller.store import StoreError, open_store
+from towpath.system.descriptors import raise_file_limit
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import BACKLOG, client_tls, server_logger
+from towpath.system.http import BACKLOG, client_tls
+from towpath.system.listener import Listener
 from towpath.system.network import own_end
 
 log = structlog.get_logger(__name__)
+
+API_SHARE_OF_FILES = 0.7
+"""The rest are for the store, for checks of proxies and for requests passed on to the leader."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     shared = settings.store != "sqlite"
     if shared and not settings.token:
         raise DaemonError("Controllers on etcd need one admin token; set TOWPATH_TOKEN for each.")
-    # Each subscriber holds a connection, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     # Thousands of waiting polls make collections long, and few of their objects are garbage.
     gc.set_threshold(10_000)
     async with AsyncExitStack() as stack:
@@ -66,12 +67,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)
         runner = web.AppRunner(
-            make_app(controller),
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=0.5,
-            logger=server_logger,
-            auto_decompress=False,
+            make_app(controller), handler_cancellation=True, shutdown_timeout=0.5
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -81,8 +77,8 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         if not shared:
             await _first_of(task, controller.settled)
         assert runner.server is not None
-        accepting = asyncio.create_task(accept_all(listener, runner.server, server_tls))
-        stack.push_async_callback(_end, accepting)
+        accepting = Listener(listener, runner.server, share=API_SHARE_OF_FILES, tls=server_tls)
+        stack.push_async_callback(accepting.close)
         log.info("controller listening", url=local_url, state_dir=str(settings.state_dir))
         yield RunningController(local_url, token, task)
 

@@ -1,6 +1,9 @@
-"""Questions about this machine's addresses and ports."""
+"""Questions about addresses and ports."""
 
+import asyncio
 import socket
+
+from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
 
 
 def _family(ip: str) -> socket.AddressFamily:
@@ -13,6 +16,23 @@ def try_bind(ip: str, port: int) -> int:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind((ip, port))
         return int(probe.getsockname()[1])
+
+
+async def accepts(ip: str, port: int, timeout_s: float) -> bool:
+    """Whether something accepts a TCP connection there."""
+
+    async def attempt() -> bool:
+        try:
+            async with asyncio.timeout(timeout_s):
+                _, writer = await asyncio.open_connection(ip, port)
+        except OSError as error:
+            if lacks_descriptors(error):
+                raise
+            return False
+        writer.close()
+        return True
+
+    return await once_descriptors_allow(attempt)
 
 
 def own_end(remote: str, port: int) -> str:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+
 
 @cache
 def _boot_id() -> str:
@@ -45,12 +47,23 @@ class ProcessId:
 
     @property
     def alive(self) -> bool:
-        return ProcessId.of(self.pid) == self
+        try:
+            return ProcessId.of(self.pid) == self
+        except OSError as error:
+            if not lacks_descriptors(error):
+                raise
+            # This test needs no descriptor. It errs towards "alive", on which nothing is restarted.
+            return Path(f"/proc/{self.pid}").exists()
 
     @property
     def frozen(self) -> bool:
         """Whether a signal or a debugger has stopped the process."""
-        fields = _stat(self.pid)
+        try:
+            fields = _stat(self.pid)
+        except OSError as error:
+            if not lacks_descriptors(error):
+                raise
+            return False
         return fields is not None and fields[0] in (b"T", b"t")
 
     def _open(self) -> int | None:
@@ -75,7 +88,11 @@ class ProcessId:
 
     async def exited(self) -> None:
         """Wait for the end of this process, whether or not it is our child."""
-        if (pidfd := self._open()) is None:
+
+        async def open_pidfd() -> int | None:
+            return self._open()
+
+        if (pidfd := await once_descriptors_allow(open_pidfd)) is None:
             return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(pidfd, ended.set)

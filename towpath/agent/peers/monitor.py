@@ -12,6 +12,7 @@ from towpath.agent.peers import probes
 from towpath.agent.peers.failover import Failover
 from towpath.agent.peers.health import Outage, PeerHealth, ProbeResult, Verdict, may_move_homes
 from towpath.agent.wakeup import Wakeup
+from towpath.system.network import accepts
 from towpath.wire.targets import Peer
 
 log = structlog.get_logger()
@@ -87,10 +88,8 @@ class PeerMonitor:
         timeout_s = self._view.settings.peer_timeout
         questions = [self._ask_agent(peer, timeout_s / 2), self._ask_proxy(peer, timeout_s / 2)]
         if before.suspect:
-            questions.append(probes.accepts(peer.ip, peer.agent_port, timeout_s / 2))
-            questions += [
-                probes.accepts(peer.ip, p, timeout_s / 2) for p in self._replica_ports(peer)
-            ]
+            questions.append(accepts(peer.ip, peer.agent_port, timeout_s / 2))
+            questions += [accepts(peer.ip, p, timeout_s / 2) for p in self._replica_ports(peer)]
         agent, proxy, *accepted = await asyncio.gather(*questions)
         probe = ProbeResult(bool(agent), proxy, any(accepted[:1]), any(accepted[1:]))
         after = self.health[peer.node] = before.after(probe, time.monotonic(), timeout_s)

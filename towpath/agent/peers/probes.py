@@ -9,20 +9,9 @@ import aiohttp
 from pydantic import ValidationError
 
 from towpath.config.units import join_address
+from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
 from towpath.wire.report import Gossip
 from towpath.wire.targets import Peer
-
-
-async def accepts(ip: str, port: int, timeout_s: float) -> bool:
-    try:
-        async with asyncio.timeout(timeout_s):
-            transport, _ = await asyncio.get_running_loop().create_connection(
-                asyncio.Protocol, ip, port
-            )
-    except OSError:
-        return False
-    transport.close()
-    return True
 
 
 async def proxy_answers(
@@ -66,11 +55,16 @@ async def ask_agent(
 async def _get(
     session: aiohttp.ClientSession, location: str, headers: dict[str, str], timeout_s: float
 ) -> tuple[int, bytes] | None:
-    try:
-        async with (
-            asyncio.timeout(timeout_s),
-            session.get(f"http://{location}", headers=headers, allow_redirects=False) as response,
-        ):
-            return response.status, await response.read()
-    except (aiohttp.ClientError, OSError):
-        return None
+    async def attempt() -> tuple[int, bytes] | None:
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                session.get(f"http://{location}", headers=headers, allow_redirects=False) as reply,
+            ):
+                return reply.status, await reply.read()
+        except (aiohttp.ClientError, OSError) as error:
+            if lacks_descriptors(error):
+                raise
+            return None
+
+    return await once_descriptors_allow(attempt)

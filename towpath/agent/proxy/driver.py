@@ -276,8 +276,17 @@ class Driver:
     async def _answers(self) -> bool:
         return await self._probe.answers(self._view.settings.proxy_check_interval)
 
+    async def _takes_commands(self) -> bool:
+        try:
+            sample = await self.proxy.sample()
+        except ProxyError:
+            return False
+        self._take(sample, time.monotonic())
+        return True
+
     async def _restart(self) -> None:
-        if await self._answers():
+        # A proxy that is merely full does not answer on its port, and killing it would cut streams.
+        if await self._answers() or await self._takes_commands():
             await self.sync()
             self._note_removal(SyncEvent.RELOADED)
             await self.proxy.reload("requested")

@@ -46,6 +46,6 @@ def _frozen(master: int | None) -> set[ProcessId]:
         return set()
     try:
         pids = [master, *(worker.pid for worker in psutil.Process(master).children())]
-    except psutil.NoSuchProcess:
+        return {process for process in map(ProcessId.of, pids) if process and process.frozen}
+    except (psutil.NoSuchProcess, OSError):  # The agent may lack the descriptors to read /proc.
         return set()
-    return {process for process in map(ProcessId.of, pids) if process and process.frozen}

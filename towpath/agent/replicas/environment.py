@@ -49,6 +49,9 @@ def environment(
     inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     variables = {
         "PYTHONUNBUFFERED": "1",  # Python would otherwise buffer output that goes to a file.
+        # Without this, uvicorn and gunicorn believe forwarded headers only from 127.0.0.1. Any
+        # node's proxy may send requests, and each of them drops the headers that a client forged.
+        "FORWARDED_ALLOW_IPS": "*",
         **inherited,
         **_gpu_variables([], vendor),  # Devices belong to the replicas that asked for them.
         **from_file,
