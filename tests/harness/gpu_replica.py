@@ -6,8 +6,10 @@ It exits if the memory is not free, as a real one does. Its variables:
     START_S, HOOK_S       how long it takes to start, and to sleep or wake
     REPLY_S               how long a request takes; `?seconds=` overrides it
     SLEEP, WAKE           `fail` answers 500, and `hang` never answers
+    REAL_GPU              allocate on the real device, through libcuda
 """
 
+import ctypes
 import fcntl
 import json
 import os
@@ -23,6 +25,7 @@ ENV = os.environ
 DIRECTORY = Path(ENV["FAKE_GPUS"])
 DEVICES = [device for device in ENV["CUDA_VISIBLE_DEVICES"].split(",") if device]
 asleep = False
+real_memory = ctypes.c_uint64()
 
 
 def journal(event, **fields):
@@ -39,7 +42,32 @@ def holds_memory(entry, release_s):
     return alive or time.time() < entry.get("ended_at", 0) + release_s
 
 
-def allocate(size, **more):
+def run_out_of_memory():
+    journal("out of memory")
+    print("CUDA out of memory", flush=True)
+    os._exit(1)
+
+
+def allocate_with_cuda(size):
+    cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert cuda.cuInit(0) == 0
+    if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) or cuda.cuCtxSetCurrent(context):
+        run_out_of_memory()
+    if real_memory.value:
+        assert cuda.cuMemFree_v2(real_memory) == 0
+        real_memory.value = 0
+    if size and cuda.cuMemAlloc_v2(ctypes.byref(real_memory), ctypes.c_size_t(size)):
+        run_out_of_memory()
+
+
+def allocate(size):
+    if ENV.get("REAL_GPU"):
+        allocate_with_cuda(size)
+    else:
+        book(size)
+
+
+def book(size, **more):
     own = DIRECTORY / f"{os.getpid()}.allocation"
     with (DIRECTORY / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -50,9 +78,7 @@ def allocate(size, **more):
         for device in state["devices"]:
             used = sum(entry["size"] for entry in others if device["id"] in entry["devices"])
             if device["id"] in DEVICES and used + size > device["size"] and not more:
-                journal("out of memory")
-                print("CUDA out of memory", flush=True)
-                os._exit(1)
+                run_out_of_memory()
         draft = own.with_suffix(".new")
         draft.write_text(json.dumps({"pid": os.getpid(), "devices": DEVICES, "size": size, **more}))
         draft.replace(own)
@@ -105,7 +131,7 @@ class Server(ThreadingHTTPServer):
 
 def stop(*_):
     journal("stop")
-    allocate(size_now(), ended_at=time.time())
+    book(size_now(), ended_at=time.time())
     journal("stopped")
     sys.exit()
 
