@@ -81,7 +81,7 @@ async def test_a_read_waits_out_a_recovery_but_not_forever(serve, monkeypatch):
     recovering = await serve(lambda request: answers.pop(0)(request))
     async with Api(recovering.base, "t") as api:
         assert (await api.client_key()).key == "k"
-    monkeypatch.setattr(transport, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(transport, "RETRY_READS_FOR_S", 0.1)
     async with Api((await serve(leaderless)).base, "t") as api:
         with pytest.raises(ApiError, match="no leader"):
             await api.apps()

@@ -21,9 +21,10 @@ class Directory:
         self.path = path
         self._in_memory: dict[str, BufferedWriter] = {}
         # An earlier agent's links name its pid, which may belong to another process by now.
+        # Other links stay: one leads to the socket of the gateway, which still serves.
         with suppress(OSError):
             for entry in path.iterdir():
-                if entry.is_symlink():
+                if entry.is_symlink() and entry.readlink().is_relative_to("/proc"):
                     entry.unlink()
 
     @property
