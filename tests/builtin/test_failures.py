@@ -36,6 +36,12 @@ async def test_only_a_safe_request_is_sent_again_after_it_may_have_run(rig, meth
     assert (len(dying.seen), len(other.seen)) == (1, runs)
 
 
+async def test_no_request_fails_while_one_target_is_alive(rig):
+    dead = [await rig.replica(f"dead{number}", listening=False) for number in range(9)]
+    await rig.serve(*dead, await rig.replica("live"))
+    assert {(await rig.echo(method="POST"))["name"] for _ in range(20)} == {"live"}
+
+
 async def test_retries_are_bounded(rig):
     replica = await rig.replica()
     replica.hangs_up = True

@@ -73,6 +73,17 @@ class Replica:
         self.gate.set()
         await self.runner.cleanup()
 
+    async def kill(self):
+        """Refuse connections and break those that are open, as a killed process does."""
+        for site in self.runner.sites:
+            await site.stop()
+        for connection in self.runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    async def revive(self):
+        await web.TCPSite(self.runner, self.target.ip, self.target.port).start()
+
     @property
     def connections(self):
         return len(self.runner.server.connections)
@@ -184,6 +195,10 @@ class Node:
 
     async def waiting(self, key, count):
         await self.sampled(lambda s: (s.groups[key].waiting if key in s.groups else 0) == count)
+
+    async def is_down(self, replica):
+        (rows,) = await self.admin.ask(["show stat -1 4 -1"])
+        return any(f",{replica.id}," in row and ",DOWN" in row for row in rows.splitlines())
 
     def raw(self, text):
         """A connection that has sent these bytes."""

@@ -103,6 +103,8 @@ class Worker:
             case ["set", "server", path, "weight", "0"]:
                 if self.alter(path).state == "ready":
                     self.alter(path, state="drain")
+            case ["enable", "health", path] | ["set", "server", path, "health", "up"]:
+                self.alter(path)
             case ["set", "server", path, "weight", "1"]:
                 assert self.alter(path).state == "ready"
             case _:

@@ -228,3 +228,13 @@ async def test_the_way_back_survives_a_reload(node, gateway, a, b):
     await node.serve(chat([b]))
     assert (await (await held).json())["replica"] == "b"
     assert await gateway.served_by() == "b"
+
+
+@pytest.mark.parametrize("kind", ["haproxy"])
+async def test_a_request_from_the_gateway_waits_for_a_dead_replica_to_return(node, gateway, a):
+    await node.serve(chat([a]))
+    await a.kill()
+    request = asyncio.create_task(gateway.served_by())
+    await node.waiting("chat/http", 1)
+    await a.revive()
+    assert await request == "a"

@@ -141,6 +141,14 @@ async def test_the_proxys_own_errors_are_statuses(new_node, services, connect):
     )
 
 
+async def test_dead_targets_fail_no_call_while_one_is_alive(node, services, connect):
+    dead = [await Service(f"dead{number}").start() for number in range(3)]
+    await node.serve(app([services[0], *dead]))
+    for service in dead:
+        await service.server.stop(None)
+    assert set(await asyncio.gather(*(say(connect(node.grpc)) for _ in range(40)))) == {b"a"}
+
+
 async def test_changes_and_a_reload_fail_no_call_and_cut_no_stream(node, services, connect):
     a, b = services
     await node.serve(app([a]))

@@ -57,6 +57,8 @@ class Exchange:
 
     async def _try_servers(self) -> web.StreamResponse:
         unreachable: set[str] = set()
+        ever_unreachable: set[str] = set()
+        retries_left = self._settings.retries
         while True:
             attempt = await self._next_attempt()
             if attempt.address in unreachable:
@@ -71,6 +73,10 @@ class Exchange:
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 unreachable.add(attempt.address)
                 own_reply, repeatable = OwnReply(503, "No replica could be reached."), True
+                if retries_left and attempt.address not in ever_unreachable:
+                    # A server's first refusal is free, so that any number of targets may be dead.
+                    ever_unreachable.add(attempt.address)
+                    retries_left += 1
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
                 if self._relay.response is not None:
                     return self._relay.break_off(self._relay.response)
@@ -79,8 +85,9 @@ class Exchange:
                     raise OwnReply(504, "The replica did not answer in time.") from None
                 own_reply = OwnReply(502, "The replica gave no valid answer.")
                 repeatable = self._request.method in SAFE_METHODS and not self._relay.upload_begun
-            if not repeatable or self._entry.retries >= self._settings.retries:
+            if not repeatable or not retries_left:
                 raise own_reply
+            retries_left -= 1
             self._entry.retries += 1
 
     async def _next_attempt(self) -> Attempt:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from towpath.config.units import split_address
-from towpath.haproxy.layout import Server, State
+from towpath.haproxy.layout import REQUEUE, UNLIMITED, Server, State
 from towpath.wire.proxy import ProxyError
 
 # HAProxy closes half of the unused connections after each delay, and needs a few delays to
@@ -69,13 +69,28 @@ def pool_naming(major_version: int) -> str:
     return f"{keyword} rand,mul(txn.pool),mod(2147483647),or(1),set-var(txn.pool)"
 
 
-def add_server(path: str, server: Server, major_version: int) -> Command:
-    """An added server inherits nothing from `default-server`, so every option is repeated here."""
-    return Command(
-        f"add server {path} {server.address} minconn {server.maxconn} maxconn {server.maxconn} "
-        f"{POOLING['http']} {pool_naming(major_version)}",
-        r".*New server registered.*",
+def health_checks(server: Server) -> str:
+    """The options that take a server out of use at its first failed connection, until it accepts
+    one again. Without them a dead server has the fewest requests, and so attracts them all."""
+    return (
+        f"check inter {'1s' if server.polled else '1h'} fastinter 100ms downinter 500ms "
+        "rise 1 fall 1 observe layer4 error-limit 1 on-error mark-down"
     )
+
+
+def add_server(path: str, server: Server, major_version: int, *, checked: bool) -> list[Command]:
+    """An added server inherits nothing from `default-server`, so every option is repeated here."""
+    line = (
+        f"add server {path} {server.address} minconn {server.maxconn} maxconn {server.maxconn} "
+        f"{POOLING['http']} {pool_naming(major_version)}"
+    )
+    registered = r".*New server registered.*"
+    if not checked:
+        return [Command(line, registered)]
+    return [
+        Command(f"{line} {health_checks(server)}", registered),
+        Command(f"enable health {path}"),
+    ]
 
 
 def delete_server(path: str) -> Command:
@@ -102,9 +117,15 @@ def enable(path: str, maxconn: int) -> list[Command]:
     return [
         Command(f"set server {path} weight 0"),
         set_state(path, "ready"),
+        Command(f"set server {path} health up"),
         Command(f"set server {path} weight 1"),
         set_maxconn(path, maxconn),
     ]
+
+
+def requeue(backend: str) -> Command:
+    """Move a backend's queue to its backup server. Nothing happens while another server is up."""
+    return Command(f"set maxconn server {backend}/{REQUEUE} {UNLIMITED}", r".*")
 
 
 def set_state(path: str, state: State) -> Command:

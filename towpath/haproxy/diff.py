@@ -94,9 +94,12 @@ class Differ:
     def reap(self, backend: str, rows: BackendRows) -> list[Command]:
         """Switch off the servers of a leaving backend that have no request, and free it."""
         servers, retired = self.layout.backends[backend], backend in self._retired
+        if rows.total.queued and backend in self._closed:
+            # No new server will come to this backend, and those that it has may be dead.
+            self._commands.append(commands.requeue(backend))
         # From 2.8 on, switching a server off while none is ready fails all that is queued.
         if rows.total.queued and all(server.state != "ready" for server in servers.values()):
-            return []
+            return self._take()
         for name, server in servers.items():
             row = rows.servers.get(name)
             if server.state == "ready" and backend in self._closed and not rows.total.queued:
@@ -239,7 +242,8 @@ class Differ:
             choices = (f"{server.target}:{n}" if n else server.target for n in count())
             name = next(choice for choice in choices if choice not in servers)
             path = f"{backend}/{name}"
-            self._commands.append(commands.add_server(path, server, self.major_version))
+            checked = pool_of(backend).role != "home"
+            self._commands += commands.add_server(path, server, self.major_version, checked=checked)
             servers[name] = replace(server, state="maint")
         if name != server.target or pool_of(backend).slots:
             self._put(NAMES, f"{backend}/{name}", server.target)

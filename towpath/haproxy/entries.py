@@ -63,7 +63,9 @@ def wanted_servers(route: Route, withheld: Collection[str]) -> dict[Role, list[S
         room = limit - reserved[id_] if limit else UNLIMITED
         # A maxconn of 0 would mean no limit, so a target without room is left out.
         if room > 0 and id_ not in route.avoid and id_ not in withheld:
-            server = Server(commands.name(id_), _checked(target.address), room)
+            server = Server(
+                commands.name(id_), _checked(target.address), room, polled=not target.node
+            )
             wanted[role_of(group, id_)].append(server)
     return wanted
 
@@ -88,7 +90,8 @@ class GroupEntries:
     def all(self) -> Entries:
         local = self._local()
         public = self._public(local)
-        by_key = {f"{self._key}/peer": local, self._key: public, **self._pins()}
+        from_peer = local._replace(down_hold_ms=self._down_hold_ms())
+        by_key = {f"{self._key}/peer": from_peer, self._key: public, **self._pins()}
         entries = {(ROUTE_ENTRIES, key): str(entry) for key, entry in by_key.items()}
         for name, items in self._choices():
             entries |= _listed(name, items)
@@ -138,6 +141,13 @@ class GroupEntries:
         return self._entry(_MODES[group.balance], f"refuse_{group.protocol}")._replace(
             hold_ms=round(wait_s * 1000), grpc_status=status, reason=quote(reason[:1000], safe="")
         )
+
+    def _down_hold_ms(self) -> int:
+        """As long as the request might have queued, or else as long as its retries would take."""
+        group, settings = self._group, self._options.settings
+        if group.max_ongoing_requests and group.protocol == "http":
+            return round(settings.queue_timeout * 1000)
+        return round(settings.retries * min(settings.connect_timeout, 1) * 1000)
 
     def _public(self, local: RouteEntry) -> RouteEntry:
         """For a request from outside. A waiting gRPC call would block the connection to a home."""

@@ -29,6 +29,9 @@ HELD = "held.map"
 GATEWAY = "gateway"
 """The backend that leads to the gateway, and the key of its route entry."""
 
+REQUEUE, HANDOVER = "_requeue", "_handover"
+"""Servers that lead back into the proxy; see requeueing.lua. They are no part of a layout."""
+
 FORMAT = "1"
 """The version of what the maps mean. A worker with another is replaced, not adopted."""
 UNLIMITED = 1_000_000
@@ -76,6 +79,8 @@ class Server:
     address: str
     maxconn: int = UNLIMITED
     state: State = "ready"
+    polled: bool = field(default=False, compare=False)
+    """No agent watches this target, so HAProxy checks it even while it is up."""
 
 
 EMPTY_SLOT = Server("", NOWHERE, state="maint")

@@ -12,9 +12,18 @@ import jinja2
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
-from towpath.haproxy.commands import POOLING, pool_naming
+from towpath.haproxy.commands import POOLING, health_checks, pool_naming
 from towpath.haproxy.connection_limits import MAX_AUTOMATIC_FILES, connection_limits
-from towpath.haproxy.layout import GATEWAY, HELD, Layout, pool_of
+from towpath.haproxy.layout import (
+    GATEWAY,
+    HANDOVER,
+    HELD,
+    REQUEUE,
+    UNLIMITED,
+    Layout,
+    Pool,
+    pool_of,
+)
 from towpath.wire import endpoint, request_limits, targets
 from towpath.wire.proxy import ProxySetup
 
@@ -103,11 +112,21 @@ def _pools(layout: Layout) -> str:
                 f"\nbackend {backend} from {pool.protocol}_replicas",
                 "    force-persist if { var(txn.pin) -m found }",
                 "    use-server %[var(txn.server)] if { var(txn.server) -m found }",
+                *_ways_back(pool),
             ]
         for name, server in servers.items():
             line = f"    server {name} {server.address} maxconn {server.maxconn}"
+            if pool.role != "home":
+                line += f" {health_checks(server)}"
             if server.state == "ready":
                 lines.append(line)
             elif pool.slots:
                 lines.append(f"{line} disabled")
     return "\n".join(lines) + "\n"
+
+
+def _ways_back(pool: Pool) -> list[str]:
+    """The servers that requeueing.lua describes. gRPC calls do not queue, so need no handover."""
+    way = f"unix@requeue.sock maxconn {UNLIMITED} send-proxy-v2 proxy-v2-options unique-id"
+    lines = [f"    server {REQUEUE} {way} backup"]
+    return [*lines, f"    server {HANDOVER} {way} weight 0"] if pool.protocol == "http" else lines

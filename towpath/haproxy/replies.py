@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from towpath.haproxy.layout import (
     EMPTY_SLOT,
+    HANDOVER,
     NAMES,
     NOWHERE,
+    REQUEUE,
     Layout,
     Server,
     State,
@@ -120,7 +122,7 @@ def layout(backends: str, servers: Iterable[str], maps: Mapping[str, str]) -> La
     for backend, name, address, maxconn, status, weight in (
         row for reply in servers for row in _columns(reply, *columns)
     ):
-        if backend not in pools:
+        if backend not in pools or name in (REQUEUE, HANDOVER):
             continue
         drains = "DRAIN" in status or weight == "0"
         state: State = "maint" if "MAINT" in status else "drain" if drains else "ready"

@@ -41,6 +41,8 @@ class RouteEntry(NamedTuple):
     """The app's own `request_timeout`, if it has one."""
     reuse: str = ""
     """Set if requests of every method may share connections to the app's replicas."""
+    down_hold_ms: int | str = ""
+    """How long to hold a request while every server refuses connections."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 
-from towpath.haproxy.layout import GATEWAY, OWNERS, Layout, pool_of
+from towpath.haproxy.layout import GATEWAY, HANDOVER, OWNERS, REQUEUE, Layout, pool_of
 from towpath.haproxy.replies import CLASSES, BackendRows, Held, Row
 from towpath.wire.proxy import GroupSample, Sample, Tally
 
@@ -16,6 +16,16 @@ def _since(now: Row, before: Row) -> Row:
         unanswered=max(now.unanswered - before.unanswered, 0),
         responses=tuple(
             max(a - b, 0) for a, b in zip(now.responses, before.responses, strict=True)
+        ),
+    )
+
+
+def _less(total: Row, part: Row) -> Row:
+    return total._replace(
+        running=max(total.running - part.running, 0),
+        requests=max(total.requests - part.requests, 0),
+        responses=tuple(
+            max(a - b, 0) for a, b in zip(total.responses, part.responses, strict=True)
         ),
     )
 
@@ -66,6 +76,8 @@ class Meter:
                 continue
             servers = layout.backends[backend]
             total = _since(rows.total, before.total)
+            for name in rows.servers.keys() & {REQUEUE, HANDOVER}:  # Counted where they come out.
+                total = _less(total, _since(rows.servers[name], before.servers.get(name) or Row()))
             fresh = {
                 servers[name]: _since(row, before.servers.get(name) or Row())
                 for name, row in rows.servers.items()

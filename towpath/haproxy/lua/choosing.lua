@@ -2,13 +2,16 @@
 
 local list = require("maps").list
 
--- The number of requests running on a server, or nil if the server is busy or has been deleted.
+-- The number of requests running on a server, or nil if the server is busy, down or deleted.
 local function load_of(txn, backend, name, busy_at)
     -- HAProxy 2.6 overwrites the slash in the string that it is given, so each call gets its own.
     local found, running = pcall(txn.f.srv_conn, txn.f, backend .. "/" .. name)
     if not found or running >= busy_at then return nil end
     local still_found, free = pcall(txn.f.srv_conn_free, txn.f, backend .. "/" .. name)
-    if still_found and free ~= 0 then return running end
+    if not still_found or free == 0 then return nil end
+    -- HAProxy gives booleans to Lua as numbers before 3.2.
+    local _, up = pcall(txn.f.srv_is_up, txn.f, backend .. "/" .. name)
+    if up == true or up == 1 then return running end
 end
 
 local function least_loaded(txn, backend, tier, busy_at)

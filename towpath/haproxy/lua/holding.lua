@@ -1,6 +1,7 @@
 -- Holds requests until their group has a server, and counts them for the agent.
 
 local wakeups, maps = require("wakeups"), require("maps")
+local requeueing = require("requeueing")
 local now_ms = wakeups.now_ms
 
 -- When a client leaves, HAProxy drops its request's coroutine without running any cleanup. So a
@@ -85,9 +86,9 @@ local function hold(txn, entry, text)
         if queue.checked ~= now then queue.checked, queue.replaced = now, maps.replaced(txn) end
         if queue.replaced then
             entry = nil
-        elseif latest ~= text then
+        elseif latest ~= text or entry.all_down then
             text = latest
-            entry = maps.parse_or_refuse(latest, entry)
+            entry = requeueing.without_dead_backends(txn, maps.parse_or_refuse(latest, entry))
             limit = tonumber(entry.hold_ms)
         end
     end

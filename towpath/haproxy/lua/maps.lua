@@ -1,10 +1,12 @@
 -- Reads the maps that the agent keeps up to date. layout.py says what each one contains.
 
-local maps = { entries = Map.new("records.map", Map._str) }
+local maps = {
+    entries = Map.new("records.map", Map._str),
+    state = Map.new("state.map", Map._str),
+    owners = Map.new("owners.map", Map._str),
+}
 local lists = Map.new("lists.map", Map._str)
-local state = Map.new("state.map", Map._str)
--- HAProxy loads only the maps that something mentions. The agent alone uses these two.
-Map.new("owners.map", Map._str)
+-- HAProxy loads only the maps that something mentions, and the agent needs this one.
 Map.new("names.map", Map._str)
 
 local FIELDS = require("route_fields")
@@ -61,7 +63,7 @@ end
 
 -- Whether a reload has replaced this worker.
 function maps.replaced(txn)
-    return maps.stopping(txn) and not state:lookup("last")
+    return maps.stopping(txn) and not maps.state:lookup("last")
 end
 
 return maps

@@ -3,6 +3,7 @@
 -- HAProxy runs one Lua coroutine at a time, so the tables of these modules need no lock.
 
 local choosing, holding, maps = require("choosing"), require("holding"), require("maps")
+local requeueing = require("requeueing")
 
 -- Another proxy or the gateway named a group that this proxy may learn of in a moment, so the
 -- request is held.
@@ -61,9 +62,9 @@ core.register_action("route", { "http-req" }, function(txn)
     local prefix = entry.prefix
     -- The entry may have changed while the body was awaited. And a held request watches its
     -- group's entry, which outlasts that of a route.
-    if text and (entry.mode == "*model" or entry.hold_ms) then
+    if text and (entry.mode == "*model" or entry.hold_ms or txn:get_var("txn.requeued")) then
         text = maps.entries:lookup(maps.key_of(txn, entry))
-        entry = maps.parse_or_refuse(text, entry)
+        entry = requeueing.without_dead_backends(txn, maps.parse_or_refuse(text, entry))
     end
     if entry.hold_ms and holding.needs_detour(txn, entry) then
         txn:set_var("txn.detour", true)
