@@ -25,6 +25,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The proxy on {{ $labels.node }} is STARTING or UNHEALTHY. Run `towpath doctor`.
+      - alert: TowpathGatewayDown
+        expr: towpath_gateway_workers < 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway runs on {{ $labels.node }}, so it serves no model. `towpath status` says why.
       - alert: TowpathAgentCannotSave
         expr: towpath_agent_state_saved < 1
         for: 1m

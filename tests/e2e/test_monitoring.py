@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from tests.harness import web
 from tests.harness.apps import http_app
+from tests.harness.chats import ChatLoad, model_app
 from tests.harness.load import Load
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "monitoring"
@@ -55,8 +56,8 @@ def start_prometheus(cluster, token=None):
 def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(cluster):
     cluster.start(nodes=2)
     query = start_prometheus(cluster)
-    cluster.deploy("a", http_app(replicas=2))
-    with Load(cluster.urls, "/a", pause_s=0.1):
+    cluster.apply({"a": http_app(replicas=2), "chat": model_app("m")})
+    with Load(cluster.urls, "/a", pause_s=0.1), ChatLoad([cluster.node], "m"):
         cluster.wait(lambda: len(query("up == 1")) == 3, "the controller and both agents")
         for expression in shipped_queries():
             cluster.wait(lambda e=expression: query(e), expression)
@@ -67,11 +68,12 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
         )
     assert len(query("towpath_proxy_status == 2")) == 2
     assert query('towpath_app_responses_total{app="a", class="2xx"} > 0')
-    assert not query("ALERTS")
+    cluster.wait(lambda: len(query("towpath_gateway_workers == 1")) == 2, "both gateways")
+    cluster.wait(lambda: not query("ALERTS"), "no alert")
 
     cluster.put("a", http_app(command="exit 1"))
     cluster.wait(lambda: query('ALERTS{alertname="TowpathAppRolledBack", app="a"}'), "an alert")
-    cluster.delete("a")
+    cluster.delete("a", "chat")
     cluster.nodes["n2"].drain()
     cluster.wait(lambda: query('towpath_proxy_status{node="n2"} == 5'), "DRAINED")
     assert query("towpath_proxy_shutdown_seconds_count == 1")

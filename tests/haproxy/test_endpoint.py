@@ -187,6 +187,18 @@ async def test_a_held_request_is_dropped_when_the_gateway_lets_go(node, gateway,
     assert ((await stays).status, a.seen) == (200, ["/v1/stays"])
 
 
+async def test_a_large_held_request_does_not_block_another_apps(node, gateway, a):
+    await node.serve(chat(hold_s=60), route("other", models=["m"], hold_s=60))
+    large = asyncio.create_task(gateway.send(data=b"x" * 500_000))
+    await node.waiting("chat/http", 1)
+    other = asyncio.create_task(gateway.send(headers={GROUP_HEADER: "other/http"}))
+    await node.waiting("other/http", 1)
+    await node.serve(route("other", [a], models=["m"]))
+    assert ((await other).status, large.done()) == (200, False)
+    await node.serve(chat([a]))
+    assert (await (await large).json())["size"] == 500_000
+
+
 async def test_a_request_in_the_gateway_keeps_a_draining_proxy_busy(node, gateway, a):
     await node.serve(chat([a]), draining=True)
 

@@ -1,9 +1,14 @@
-"""The metrics of the one endpoint: usage by key and model, and time to first token."""
+"""The metrics of the one endpoint: usage by key and model, time to first token, and gateways."""
 
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from towpath.controller.endpoint.usage import totals
 from towpath.controller.state.cluster_state import ClusterState
@@ -19,12 +24,21 @@ _COUNTERS = {
 
 
 def endpoint_metrics(state: ClusterState) -> Iterator[Metric]:
+    yield from _usage(state)
+    yield _first_token(state)
+    yield _workers(state)
+
+
+def _usage(state: ClusterState) -> Iterator[Metric]:
     rows = totals(state).usage
     for count, (name, meaning) in _COUNTERS.items():
         counter = CounterMetricFamily(f"towpath_model_{name}", meaning, labels=["key", "model"])
         for row in rows:
             counter.add_metric([row.key, row.model], getattr(row, count))
         yield counter
+
+
+def _first_token(state: ClusterState) -> Metric:
     histogram = HistogramMetricFamily(
         "towpath_model_first_token_seconds",
         "From a whole request to the first output of its streamed reply.",
@@ -35,4 +49,14 @@ def endpoint_metrics(state: ClusterState) -> Iterator[Metric]:
         if model in state.models:
             buckets = list(zip(bounds, accumulate(times.counts), strict=False))
             histogram.add_metric([model], buckets, times.sum_s)
-    yield histogram
+    return histogram
+
+
+def _workers(state: ClusterState) -> Metric:
+    workers = GaugeMetricFamily(
+        "towpath_gateway_workers", "Processes that serve the models.", labels=["node"]
+    )
+    for name, node in state.nodes.items() if state.models else ():
+        if node.runs_proxy and (report := state.node_views[name].report) and state.heard(name):
+            workers.add_metric([name], len(report.gateway.pids) if report.gateway else 0)
+    return workers

@@ -6,8 +6,9 @@ report that arrives twice, late, or at a new leader adds exactly what has not be
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from operator import add, sub
+from operator import add, attrgetter, sub
 
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ENDPOINT_FORMAT, CounterRecord, Period, UsageRecord
@@ -116,12 +117,16 @@ def _forget_counters(state: ClusterState) -> None:
 
 
 def summed(records: Iterable[UsageRecord]) -> list[UsageRow]:
-    """One row for each key and model."""
-    rows: dict[tuple[str, str], UsageRow] = {}
+    """One row for each key and model. Every scrape of the metrics calls this on all records."""
+    counts_of = attrgetter(*COUNTS)
+    found: defaultdict[tuple[str, str], list[tuple[int, ...]]] = defaultdict(list)
     for record in records:
-        names = record.row.key, record.row.model
-        rows[names] = _combined(add, record.row, rows.get(names))
-    return [rows[names] for names in sorted(rows)]
+        found[record.row.key, record.row.model].append(counts_of(record.row))
+    rows = []
+    for (key, model), counts in sorted(found.items()):
+        sums = map(sum, zip(*counts, strict=True))
+        rows.append(UsageRow(key=key, model=model, **dict(zip(COUNTS, sums, strict=True))))
+    return rows
 
 
 def totals(state: ClusterState, since_s: float | None = None) -> Usage:
