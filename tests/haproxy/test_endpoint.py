@@ -191,10 +191,11 @@ async def test_a_large_held_request_does_not_block_another_apps(node, gateway, a
     await node.serve(chat(hold_s=60), route("other", models=["m"], hold_s=60))
     large = asyncio.create_task(gateway.send(data=b"x" * 500_000))
     await node.waiting("chat/http", 1)
-    other = asyncio.create_task(gateway.send(headers={GROUP_HEADER: "other/http"}))
-    await node.waiting("other/http", 1)
+    # There are several, so that some meet the large one on the same thread of HAProxy.
+    others = asyncio.gather(*(gateway.send(headers={GROUP_HEADER: "other/http"}) for _ in range(8)))
+    await node.waiting("other/http", 8)
     await node.serve(route("other", [a], models=["m"]))
-    assert ((await other).status, large.done()) == (200, False)
+    assert ({reply.status for reply in await others}, large.done()) == ({200}, False)
     await node.serve(chat([a]))
     assert (await (await large).json())["size"] == 500_000
 
