@@ -1,5 +1,6 @@
 """The loop that keeps the gateway's files and workers in step with the node's view."""
 
+import asyncio
 import os
 import time
 from contextlib import suppress
@@ -64,6 +65,8 @@ class Gateway:
                 self._step()
                 if self._news() != news:
                     self._report_due.set()
+                if self._workers.by_id:
+                    await self._rotate_log()
                 await self._wakeup.rest(SCAN_S if self._wanted or self._workers.by_id else None)
         finally:
             self._workers.detach()
@@ -154,4 +157,8 @@ class Gateway:
         now = int(time.time())
         limited = [grant.name for grant in config.keys.grants.values() if is_limited(grant)]
         self._limit_use = {key: use for key in limited if (use := self._limits.read(key, now))}
-        rotate(self._directory / files.LOG, self._view.settings.log_file_size)
+
+    async def _rotate_log(self) -> None:
+        limit = self._view.settings.log_file_size
+        with suppress(OSError):  # On a full disk the copy is lost, and the space is freed.
+            await asyncio.to_thread(rotate, self._directory / files.LOG, limit)
