@@ -40,7 +40,7 @@ def test_a_late_driver_is_found_and_status_shows_declared_against_measured(clust
 def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a_reboot(cluster):
     gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
     node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
-    sleep = SLEEP | {"gpu_memory": GIB}
+    sleep = SLEEP | {"gpu_memory": GIB, "request": {"request": "POST /sleep", "json": {}}}
     spec = gpus.app(20 * GIB, sleep=sleep, env={"ASLEEP_SIZE": GIB}, min_healthy=0, **ON_DEMAND)
     cluster.apply({"a": spec, "b": spec})
 
@@ -52,6 +52,7 @@ def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a
 
     pids = swap_twice()
     assert pids[:2] == pids[2:]
+    assert gpus.journal("sleep")[0]["body"] == "{}"  # SGLang refuses a request with no body.
     node.restart(kill=True)
     cluster.controller.restart(kill=True)
     node.wait_ready()
