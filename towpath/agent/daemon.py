@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,6 +65,13 @@ class Agent:
     async def stop_node(self) -> None:
         """Stop the proxy and every replica now, without a controller."""
         await self._node.stop()
+
+    async def drain_and_stop_node(self) -> None:
+        log.info("draining the node before it stops")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._node.drain(), self._node.settings.node_stop_timeout)
+        await self._node.stop()
+        log.info("node stopped")
 
     async def _close(self) -> None:
         # Cancelling a loop in the middle of a call to the proxy would leave it half changed.

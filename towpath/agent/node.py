@@ -31,10 +31,11 @@ from towpath.longpoll.client import Endpoints
 from towpath.system.logs import configure_logging
 from towpath.wire.assignment import Logging
 from towpath.wire.proxy import Proxy
-from towpath.wire.report import NodeFacts, Report
+from towpath.wire.report import NodeFacts, Receipt, Report
 from towpath.wire.targets import NODES, TARGET_GROUPS
 
 CATCH_UP_S = 2.0
+DRAIN_POLL_S = 0.25
 
 
 class Node:
@@ -76,7 +77,7 @@ class Node:
         )
         self.gateway = Gateway(state_path.parent, view, settings.gateway_workers, self.report_due)
         self._logging = Logging()
-        self._stopped = False
+        self._stopping = self._may_stop = self._stopped = False
 
     async def adopt(self) -> None:
         """Take over what an earlier agent left running, and apply the saved assignment."""
@@ -89,7 +90,7 @@ class Node:
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         return [
-            self.reporter.run(self._report, self.gateway.reported),
+            self.reporter.run(self._report, self._reported),
             self.state_file.run(),
             self.gpus.run(),
             self._follow_groups(),
@@ -98,6 +99,14 @@ class Node:
             self._follow_replicas(),
             self._serve(),
         ]
+
+    async def drain(self) -> None:
+        """Have the controller drain this node, and wait for that and for the proxy's requests."""
+        self._stopping = True
+        while not (self._may_stop and self.driver.report.idle):
+            self.report_due.set()
+            self.driver.sample_soon()
+            await asyncio.sleep(DRAIN_POLL_S)
 
     async def stop(self) -> None:
         """Stop the proxy first, so that it sends nothing to a replica that has ended."""
@@ -163,6 +172,10 @@ class Node:
             from_disk=from_disk,
         )
 
+    def _reported(self, report: Report, receipt: Receipt | None) -> None:
+        self.gateway.reported(report, receipt)
+        self._may_stop = receipt is not None and receipt.may_stop
+
     def _report(self) -> Report:
         gpus = {"gpus": list(self.gpus.devices), "gpu_devices": self.gpus.devices}
         return Report(
@@ -181,5 +194,6 @@ class Node:
             home_terms=self.view.routing.homes.terms,
             gpu_use=self.gpus.use,
             gpu_error=self.gpus.trouble.sentence,
+            stopping=self._stopping,
             error=self.state_file.trouble.sentence or self.feeds.trouble,
         )

@@ -1,5 +1,6 @@
 """`controller` and `agent`."""
 
+import signal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import click
 
 from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
-from towpath.cli.service import run_daemon
+from towpath.cli.service import Signals, first_of, run_daemon
 from towpath.client.local import state_home
 from towpath.config.settings import AgentSettings, ControllerSettings, DaemonSettings
 
@@ -39,11 +40,17 @@ def agent(**options: Any) -> None:
     """Run this node's agent, which runs its proxy and replicas.
 
     They keep running when the agent stops, and the next agent adopts them. To stop them, use
-    `towpath drain NODE --wait`.
+    `towpath drain NODE --wait`. On SIGUSR1 the agent drains the node, stops them and exits.
     """
     settings = settings_from(AgentSettings, options)
     settings = with_state_dir(settings, f"agent-{settings.node}")
     with loading():
-        from towpath.agent.daemon import run_agent
+        from towpath.agent.daemon import Agent, run_agent
 
-    run_daemon(settings, run_agent(settings))
+    async def stop_on_signal(agent: Agent) -> None:
+        await Signals([signal.SIGUSR1]).next()
+        await agent.drain_and_stop_node()
+
+    run_daemon(
+        settings, run_agent(settings), lambda agent: first_of(agent.wait(), stop_on_signal(agent))
+    )

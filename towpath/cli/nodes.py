@@ -35,6 +35,10 @@ async def drain(api: Api, node: str, wait: bool, timeout_s: float | None) -> Non
 async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
     """Put NODE back in service."""
     await api.undrain(node)
+    if (await api.status()).state != "RUNNING":
+        raise click.ClickException(
+            f"{node} is not drained, but the cluster is shut down; run `towpath resume`."
+        )
     say(f"{node}: returning to service")
     if wait or timeout_s is not None:
         await wait_for_node(api, node, "ALIVE", timeout_s)

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import uvloop
 
@@ -15,6 +15,9 @@ from towpath.system.logs import configure_logging
 
 class Daemon(Protocol):
     async def wait(self) -> object: ...
+
+
+D = TypeVar("D", bound=Daemon)
 
 
 async def first_of(*steps: Coroutine[Any, Any, object]) -> int:
@@ -59,14 +62,18 @@ def run_service(
     uvloop.run(supervised())
 
 
-def run_daemon(settings: DaemonSettings, daemon: AbstractAsyncContextManager[Daemon]) -> None:
+def run_daemon(
+    settings: DaemonSettings,
+    daemon: AbstractAsyncContextManager[D],
+    until: Callable[[D], Awaitable[object]] = lambda running: running.wait(),
+) -> None:
     """A signal also ends a daemon that is still starting, as when it waits for its store."""
 
     async def serve() -> None:
         async with daemon as running:
             systemd.notify("READY=1")
             try:
-                await running.wait()
+                await until(running)
             finally:
                 systemd.notify("STOPPING=1")
 

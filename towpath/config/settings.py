@@ -197,6 +197,9 @@ class AgentSettings(DaemonSettings):
     gateway_workers: int = Field(
         1, ge=1, le=64, description="Processes that serve the endpoint for models on this node."
     )
+    node_stop_timeout: Duration = Field(
+        60, description="Longest drain before the node stops on SIGUSR1, as at a reboot."
+    )
     spare_backends: int = Field(
         64, ge=1, le=30_000, description="Apps per protocol that fit before the first reload."
     )

@@ -13,6 +13,7 @@ from towpath.controller import step
 from towpath.controller.endpoint import keys, usage
 from towpath.controller.metrics import Metrics
 from towpath.controller.nodes import membership, reports
+from towpath.controller.publish.status import drain_is_over
 from towpath.controller.refusals import Refusal, TryAgain
 from towpath.controller.state.cluster_state import MAX_STEP_GAP_S, ClusterState
 from towpath.controller.state.records import ClusterRecord, EventRecord, NodeRecord, Record
@@ -128,9 +129,16 @@ class Leader:
             self.observe(lambda state: self._take(name, report))
         if (node := state.nodes.get(name)) and node.proxy is ProxyState.STARTING:
             self.on_node(name)
+        if membership.agents_drain_changes(state, name):
+            await self.command(lambda state: membership.change_agents_drain(state, name))
         await self._take_endpoint_news(name, report)
         limit_use = state.gateways.limits.elsewhere(name, state.wall)
-        return Receipt(cluster=state.cluster.id, term=state.cluster.term, limit_use=limit_use)
+        return Receipt(
+            cluster=state.cluster.id,
+            term=state.cluster.term,
+            limit_use=limit_use,
+            may_stop=report.stopping and drain_is_over(state, name),
+        )
 
     async def _take_endpoint_news(self, name: str, report: Report) -> None:
         if gateway := report.gateway:

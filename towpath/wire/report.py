@@ -153,6 +153,8 @@ class Report(Wire):
     """By device id, for the devices that can be measured."""
     gpu_error: str | None = None
     """Why the GPU driver cannot be queried, in its own words."""
+    stopping: bool = False
+    """The node is about to stop, as for a reboot, and asks to be drained until it returns."""
     error: str | None = None
 
 
@@ -163,6 +165,8 @@ class Receipt(Wire):
     term: int
     limit_use: dict[str, LimitUse] = {}
     """By key name: how much of its limits the key has used on all other nodes."""
+    may_stop: bool = False
+    """For a node that is stopping: its drain has ended, or can go no further."""
 
 
 class Gossip(Wire):

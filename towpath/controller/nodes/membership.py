@@ -87,9 +87,26 @@ def reconcile_node(state: ClusterState, name: str) -> None:
 
 def set_draining(state: ClusterState, name: str, draining: bool, *, force: bool = False) -> None:
     node = _node(state, name)
-    if (node.draining, node.drain_forced) != (draining, force):
-        state.put(node.but(draining=draining, drain_forced=force))
+    if (node.draining, node.drain_forced, node.drain_by_agent) != (draining, force, False):
+        state.put(node.but(draining=draining, drain_forced=force, drain_by_agent=False))
         reason = "an operator asked, with --force" if force else "an operator asked"
+        state.note("drain node" if draining else "undrain node", reason, node=name)
+        _review(state, name)
+
+
+def agents_drain_changes(state: ClusterState, name: str) -> bool:
+    """Whether the node's last report begins or ends a drain. It never ends an operator's."""
+    node = state.nodes.get(name)
+    if node is None or (report := state.node_views[name].report) is None:
+        return False
+    return not node.draining if report.stopping else node.drain_by_agent
+
+
+def change_agents_drain(state: ClusterState, name: str) -> None:
+    if agents_drain_changes(state, name):
+        draining = not state.nodes[name].draining
+        state.put(state.nodes[name].but(draining=draining, drain_by_agent=draining))
+        reason = "it is about to stop" if draining else "it has started again"
         state.note("drain node" if draining else "undrain node", reason, node=name)
         _review(state, name)
 

@@ -42,6 +42,19 @@ def _proxy_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
     return view.wait or Wait(f"its proxy has yet to {'stop' if unwanted else 'become healthy'}")
 
 
+def drain_is_over(state: ClusterState, name: str) -> bool:
+    """Whether a node is drained, or has only replicas that have nowhere to go."""
+    node = state.nodes.get(name)
+    if node is None or not node.draining:
+        return False
+    if not (there := state.replicas_on(name)):
+        return _proxy_wait(state, node) is None
+    if any(replica.stage != "wanted" for replica in there):
+        return False
+    waits = (app_wait(state, app) for app in {replica.app for replica in there})
+    return all(wait and wait.blocked for wait in waits)
+
+
 def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStatus:
     view, facts = state.node_views[node.name], node.facts
     wait = (_replicas_wait(state, node) if node.draining else None) or _proxy_wait(state, node)

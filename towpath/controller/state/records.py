@@ -229,6 +229,8 @@ class NodeRecord(Record):
     draining: bool = False
     drain_forced: bool = False
     """Its replicas leave even if they have nowhere to go."""
+    drain_by_agent: bool = False
+    """Its agent asked for the drain, which ends when the node has started again."""
     proxy: ProxyState | None = None
     proxy_restarts: int = 0
     proxy_reloads: int = 0
