@@ -71,7 +71,7 @@ def test_a_proxy_whose_peer_port_is_full_too_is_reloaded_and_not_killed(cluster)
     assert held.release().status == 200
 
 
-@pytest.mark.parametrize("kind", ["haproxy"])
+@pytest.mark.parametrize("kind", ["haproxy", "builtin"])
 def test_silent_connections_beyond_the_file_limit_shut_nobody_out(cluster, kind):
     cluster.start(agent={"proxy": kind})
     node, controller = cluster.node, cluster.controller

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
+from towpath.builtin.early_reply import keep_early_replies
 from towpath.builtin.routing import RouteTable
 from towpath.builtin.traffic import Traffic
 from towpath.system.http import MAX_HEADER_BYTES
@@ -55,6 +56,7 @@ class Context:
 
 def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
     """A client that adds, remembers, decodes and repeats nothing."""
+    keep_early_replies(connector)
     session = aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -11,9 +11,11 @@ from multidict import CIMultiDict
 from towpath.builtin import headers
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
+from towpath.builtin.redirects import REDIRECTS, with_prefix
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
 from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
+from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -50,6 +52,8 @@ class Exchange:
     async def run(self) -> web.StreamResponse:
         with self._context.traffic.serving():
             try:
+                if headers.hops(self._request.headers) >= MAX_HOPS:
+                    raise OwnReply(508, LOOP_REFUSAL)
                 return await self._try_servers()
             except OwnReply as own_reply:
                 self._context.traffic.answered(self._key, own_reply.status)
@@ -96,10 +100,12 @@ class Exchange:
         The caller must count the attempt before its next `await`. Otherwise the server could be
         removed, and reported as idle, just before it gets this request.
         """
-        context, silence_s = self._context, self._settings.request_timeout
+        context, usual_s = self._context, self._settings.request_timeout
         while route := context.table.routes.get(self._key):
+            silence_s = route.group.request_timeout_s or usual_s
             if home := context.home_of(route):
-                return Attempt(self._key, home, None, silence_s)
+                # The home enforces a shorter timeout itself, and does not count time in its queue.
+                return Attempt(self._key, home, None, max(silence_s, usual_s))
             running = context.traffic.running.get(self._key, Counter())
             named = serving(route, self._model) if self._model else route
             if target := choose(named, self._tried, running, random.random):
@@ -138,6 +144,14 @@ class Exchange:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
+            if self._prefix and reply.status in REDIRECTS and "location" in reply.headers:
+                self._relay.location = with_prefix(
+                    reply.headers["location"],
+                    prefix=self._prefix,
+                    forwarded_prefix=outgoing["x-forwarded-prefix"],
+                    host_header=self._request.headers.get("host", ""),
+                    routes=context.table,
+                )
             return await self._relay.pass_back(reply, attempt)
 
     def _session(self, attempt: Attempt) -> aiohttp.ClientSession:
@@ -156,7 +170,9 @@ class Exchange:
             outgoing = headers.passed_on(received)
         else:
             outgoing = self._relay.outgoing_headers(self._prefix)
-        if to_home and keys:
+        if not to_home:
+            outgoing.add(HOPS_HEADER, HOPS_VALUE)
+        elif keys:
             outgoing.update({GROUP_HEADER: self._key, KEY_HEADER: keys.peer})
             for name in (MODEL_HEADER, AFFINITY_HEADER) if self._from_gateway else ():
                 if name in received:

@@ -8,15 +8,23 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from towpath.system.http import MAX_HEADER_BYTES
+from towpath.wire.request_limits import HOPS_HEADER, MAX_HEADERS
+
 REQUEST_ID = "x-request-id"
 MAX_REQUEST_ID = 512
+LARGE_HEAD = (
+    f"A request may have {MAX_HEADERS} headers, and {MAX_HEADER_BYTES} bytes of URL and headers; "
+    "send less."
+)
 
 _HOP_BY_HOP = (
     *("connection", "keep-alive", "proxy-connection"),
     *("te", "trailer", "transfer-encoding", "upgrade"),
 )
 _INTERNAL = ("x-towpath-",)
-_FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip")
+_FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip", "script_name")
+"""gunicorn takes an app's root path from the last of these."""
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 _parse_ip = lru_cache(maxsize=1024)(ip_address)
@@ -25,6 +33,16 @@ _parse_ip = lru_cache(maxsize=1024)(ip_address)
 def request_id(headers: CIMultiDictProxy[str]) -> str:
     given = headers.get(REQUEST_ID, "")
     return given if 0 < len(given) <= MAX_REQUEST_ID else str(uuid.uuid4())
+
+
+def is_too_large(url: str, raw_headers: Sequence[tuple[bytes, bytes]]) -> bool:
+    size = len(url) + sum(len(name) + len(value) + len(": \r\n") for name, value in raw_headers)
+    return len(raw_headers) > MAX_HEADERS or size > MAX_HEADER_BYTES
+
+
+def hops(headers: CIMultiDictProxy[str]) -> int:
+    """How many proxies have already handed this request to a target."""
+    return sum(value.count(",") + 1 for value in headers.getall(HOPS_HEADER, ()))
 
 
 def is_trusted(client_ip: str, networks: Sequence[IPv4Network | IPv6Network]) -> bool:

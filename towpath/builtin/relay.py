@@ -49,6 +49,8 @@ class Relay:
         self.upload_begun = False
         self.response: web.StreamResponse | None = None
         """Set once a server's reply has begun to pass to the client."""
+        self.location: str | None = None
+        """If set, it replaces the `Location` header of the reply."""
         self._context = context
         self._request = request
         self._entry = entry
@@ -113,6 +115,8 @@ class Relay:
         response.set_status(reply.status, reply.reason)
         response.headers.extend(headers.end_to_end(reply.headers))
         response.headers[headers.REQUEST_ID] = self._entry.request_id
+        if self.location is not None:
+            response.headers["location"] = self.location
         # An HTTP/1.0 client knows no chunks: only a close can end a reply of unknown length.
         unframed = self._request.version < aiohttp.HttpVersion11 and reply.content_length is None
         if self._context.draining or unframed:

@@ -1,9 +1,9 @@
 """The listeners of a running proxy, and the pages that it answers itself."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -12,16 +12,18 @@ from towpath.builtin.access_log import AccessLog
 from towpath.builtin.context import Context
 from towpath.builtin.endpoint import GatewayError, GatewayLink
 from towpath.builtin.exchange import Exchange, Renamed
-from towpath.builtin.headers import REQUEST_ID, request_id
+from towpath.builtin.headers import LARGE_HEAD, REQUEST_ID, is_too_large, request_id
 from towpath.builtin.relay import LogEntry, OwnReply
 from towpath.builtin.routing import ENDPOINT
-from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
+from towpath.system.listener import Listener, Timeouts
 from towpath.wire.endpoint import ERROR_HEADER, RENAMED
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"
 STOP_GRACE_S = 2.0
+PUBLIC_SHARE_OF_FILES, PEER_SHARE_OF_FILES = 0.3, 0.1
+"""The proxy shares the agent's descriptors, and each request needs another for its replica."""
 UNKNOWN_GROUP_S = 2.0
 """The gateway may learn of a new app a moment before the proxy, so its request waits this long."""
 
@@ -32,52 +34,44 @@ class Server:
     def __init__(self, context: Context, access_log: AccessLog) -> None:
         self.context = context
         self._access_log = access_log
-        self._listeners: list[tuple[asyncio.Server, web.Server]] = []
+        self._listeners: list[Listener] = []
         self._gateway: GatewayLink | None = None
 
     async def listen(self, ip: str, port: int, handler: _Handler) -> None:
-        server, loop = web.Server(handler, handler_cancellation=True), asyncio.get_running_loop()
-        listener = await loop.create_server(
-            partial(self._connect, server), ip, port, backlog=BACKLOG
-        )
-        self._listeners.append((listener, server))
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        share = PUBLIC_SHARE_OF_FILES if handler == self.public else PEER_SHARE_OF_FILES
+        self._serve(socket.create_server((ip, port), family=family), handler, share)
 
     async def link_gateway(self, directory: Path) -> None:
         """Open the way to the gateway and back, unless it is open."""
         if self._gateway:
             return
         link = GatewayLink(directory)
-        server = web.Server(self._from_gateway, handler_cancellation=True)
         try:
-            listener = await asyncio.get_running_loop().create_unix_server(
-                partial(self._connect, server), sock=link.bind_return_socket(), backlog=BACKLOG
-            )
+            self._serve(link.bind_return_socket(), self._from_gateway, PUBLIC_SHARE_OF_FILES)
         except OSError:
             await link.close()
             raise
-        self._listeners.append((listener, server))
         self._gateway = link
 
-    def _connect(self, server: web.Server) -> web.RequestHandler:
-        return web.RequestHandler(
-            server,
-            loop=asyncio.get_running_loop(),
-            keepalive_timeout=self.context.options.settings.keep_alive_timeout,
-            logger=server_logger,
-            access_log=None,  # type: ignore[arg-type]  # aiohttp documents None as "off".
-            auto_decompress=False,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
+    def _serve(self, sock: socket.socket, handler: _Handler, share: float) -> None:
+        server = web.Server(handler, handler_cancellation=True)
+        self._listeners.append(
+            Listener(sock, server, share=share, timeouts=self._timeouts, large_head=LARGE_HEAD)
         )
+
+    def _timeouts(self) -> Timeouts:
+        settings = self.context.options.settings
+        return Timeouts(settings.header_timeout, settings.keep_alive_timeout)
 
     async def close(self, *, kill: bool) -> None:
         self.context.stopping = True
-        for listener, _ in self._listeners:
-            listener.close()
+        for listener in self._listeners:
+            await listener.close()
         deadline = time.monotonic() + (0 if kill else STOP_GRACE_S)
         while self.context.traffic.active and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        for _, server in self._listeners:
+        for server in (listener.server for listener in self._listeners):
             if self.context.traffic.active:
                 for connection in server.connections:
                     if connection.transport:
@@ -133,6 +127,8 @@ class Server:
         self, request: web.BaseRequest, path: str, entry: LogEntry
     ) -> web.StreamResponse:
         table = self.context.table
+        if is_too_large(request.raw_path, request.raw_headers):
+            raise OwnReply(431, LARGE_HEAD)
         if not self.context.options.synced:
             raise OwnReply(503, "This proxy has not received its routes yet.")
         if path == ROUTES_PATH:
