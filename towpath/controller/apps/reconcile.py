@@ -145,10 +145,10 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     done = complete and not app.in_canary
     if tried and app.stable != app.current and (done or app.stable is None):
         make_stable(state, app)
-    if unmet:
-        return _lacking_room(state, app, plan, unmet)
-    if queued:
-        return queued
+    no_room = _lacking_room(state, app, plan, unmet) if unmet else None
+    if queued or no_room:
+        # A replica that is on its way comes first, or the requests held for it would be refused.
+        return queued or no_room
     if not complete:
         return _progress(app, goal, plan.keep)
     if lingering or plan.retire:
