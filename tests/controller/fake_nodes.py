@@ -55,6 +55,8 @@ class Process:
 
 @dataclass
 class FakeNode:
+    process_type = Process
+
     name: str
     facts: NodeFacts
     on: bool = True
@@ -116,7 +118,7 @@ class FakeNode:
         if not (self.on and self.agent_runs and self.assignment):
             return
         for name, order in self.assignment["run"].items():
-            self.processes.setdefault(name, Process(order, now))
+            self.processes.setdefault(name, self.process_type(order, now))
         for name, process in list(self.processes.items()):
             if name in self.assignment["stop"]:
                 process.ends_at = process.ends_at or now + 0.3

@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tests.controller.fake_nodes import addresses
-from tests.controller.world import TICK_S, World, spec
+from tests.controller.world import TICK_S, World, require, spec
 from towpath.controller import step
 from towpath.controller.apps import commands
+from towpath.controller.apps.inventory import ClusterInventory
 from towpath.controller.nodes import membership
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
@@ -22,19 +23,19 @@ DRAIN_TIMEOUT_S = 40
 parsed = lru_cache(1024)(json.loads)
 
 
-class Broken(AssertionError):
-    """A rule does not hold."""
-
-
-def require(holds, rule, detail):
-    if not holds:
-        raise Broken(f"{rule}: {detail}")
+def room_on(state, node):
+    """Rounded, since the last digits of a sum depend on its order."""
+    room = ClusterInventory(state).room(node)
+    return [
+        (each.cpus, each.memory, [round(d.awake + d.asleep, 6) for d in each.devices.values()])
+        for each in (room.now, room.soon)
+    ]
 
 
 class Simulation(World):
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.faulty = False
+        self.faulty = self.had_faults = False
         self.late = []
         self.repairs = []
         self.paused = False
@@ -48,13 +49,7 @@ class Simulation(World):
     def play(self, seconds):
         self.faulty = True
         self.run(seconds)
-        self.faulty = False
-        while self.paused:  # One that was cut short would be too brief to notice.
-            self.tick()
-        self.repair(float("inf"))
-        for name, node in self.state.nodes.items():
-            if node.draining:
-                self.command(membership.set_draining, name, False)
+        self.end_faults()
         # A first revision has nothing to fall back to, so a broken one needs a person.
         for name, app in list(self.state.apps.items()):
             if app.stable is None:
@@ -65,7 +60,17 @@ class Simulation(World):
         self.run(30)
         self.check_converged()
 
+    def end_faults(self):
+        self.faulty = False
+        while self.paused:  # One that was cut short would be too brief to notice.
+            self.tick()
+        self.repair(float("inf"))
+        for name, node in self.state.nodes.items():
+            if node.draining:
+                self.command(membership.set_draining, name, False)
+
     def chance(self, probability):
+        self.had_faults |= self.faulty
         return self.faulty and self.random.random() < probability
 
     # The controller, which may fail between any two of its acts
@@ -260,6 +265,7 @@ class Simulation(World):
             ClusterState(parse_records(self.store), self.settings, self.now, self.now),
             Host("", 0),
         )
+        fresh.scheduling = replace(state.scheduling, rooms={})
         fresh.node_views.update(state.node_views)
         fresh.app_views.update({n: replace(v, rendered={}) for n, v in state.app_views.items()})
         step.publish(fresh, feeds, everything=True)
@@ -269,6 +275,7 @@ class Simulation(World):
         for name, node in state.nodes.items():
             used = {port for each in fresh.replicas_on(name) for port in each.ports.values()}
             require(state.ports_used(node) == used, rule, f"the ports of {name}")
+            require(room_on(state, name) == room_on(fresh, name), rule, f"the room on {name}")
 
     def check_nothing_is_missed(self):
         state = self.state
@@ -290,10 +297,10 @@ class Simulation(World):
         for old, new in self.state.net_edits().values():
             if isinstance(new, NodeRecord) and new.lost and not old.lost:
                 self.check_loss(new.name)
-            elif isinstance(new, ReplicaRecord) and new.stage != "wanted":
-                if old is None or old.stage == "wanted":
+            elif isinstance(new, ReplicaRecord) and not new.active:
+                if old is None or old.active:
                     self.retired_at[new.id] = self.now
-                if new.stage == "stopping" and (old is None or old.stage != "stopping"):
+                if new.stage != "draining" and (old is None or old.stage in ("wanted", "draining")):
                     self.check_signal(new)
 
     def check_loss(self, name):

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.controller.simulation import Broken, Simulation
+from tests.controller.simulation import Simulation
+from tests.controller.world import Broken
 from towpath.controller import step
 from towpath.controller.apps import replicas
 from towpath.controller.apps.inventory import ClusterInventory, find_open_nodes

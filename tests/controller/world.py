@@ -19,6 +19,15 @@ from towpath.wire.assignment import ClusterKeys
 TICK_S = 0.5
 
 
+class Broken(AssertionError):
+    """A rule does not hold."""
+
+
+def require(holds, rule, detail):
+    if not holds:
+        raise Broken(f"{rule}: {detail}")
+
+
 def spec(version=1, *, env=None, **fields):
     env = {"VERSION": str(version), **(env or {})}
     return AppSpec.model_validate({"command": "serve", "env": env, **fields})
@@ -26,6 +35,8 @@ def spec(version=1, *, env=None, **fields):
 
 class World:
     """Nothing goes wrong here by itself; `Simulation` adds the faults."""
+
+    node_type = FakeNode
 
     def __init__(self, node_count=3, **settings):
         self.now = 0.0
@@ -40,7 +51,7 @@ class World:
         self.run(4)
 
     def add_node(self, **facts):
-        node = FakeNode.numbered(len(self.nodes) + 1, **facts)
+        node = self.node_type.numbered(len(self.nodes) + 1, **facts)
         self.nodes[node.name] = node
         return node
 

@@ -1,0 +1,136 @@
+"""The seeded simulation with more models than fit, which evict each other, sleep and wake."""
+
+from contextlib import suppress
+
+from tests.controller.model_world import GIB, SLEEP, ModelNode, ModelWorld, Request, gpus, model
+from tests.controller.simulation import DRAIN_TIMEOUT_S, Simulation
+from tests.controller.world import require
+from towpath.controller.apps import commands
+from towpath.controller.nodes import membership
+from towpath.controller.refusals import Refusal
+from towpath.controller.state.records import ReplicaRecord
+
+MODELS = [f"m{number}" for number in range(8)]
+NODES = [gpus(24, 24, memory=40 * GIB, cpus=4), gpus(16, memory=20 * GIB, cpus=2)]
+NODES += [{"memory": 10 * GIB, "cpus": 2}, {}]
+MIN_UPTIME_S, LONGEST_REQUEST_S, LONGEST_START_S, HOLD_S = 5, 6, 3, 305
+TURN_S = MIN_UPTIME_S + LONGEST_REQUEST_S + LONGEST_START_S + 4
+"""The longest that one model keeps room from another, with the delays of reports."""
+
+
+class ModelSimulation(Simulation):
+    node_type = ModelNode
+
+    def __init__(self, seed):
+        self.sent, self.busy_until = [], {}
+        super().__init__(seed)
+
+    def add_node(self):
+        return super().add_node(**NODES[len(self.nodes)])
+
+    def any_model(self, **fields):
+        pick = self.random.choice
+        size = pick(
+            [{"gib": gib} for gib in (4, 8, 12, 15, 20)]
+            + [{"gib": 10, "gpus": 2}, {"gib": 0, "gpus": 1}, {"gib": 0, "gpus": 0.5}]
+        )
+        return model(
+            version=self.random.randrange(3),
+            most=pick([1, 1, 3]),
+            idle_after=pick([20, 3600]),
+            memory=pick([0, 4, 16]) * GIB,
+            cpus=pick([0, 0, 1.5]),
+            sleep=pick([None, SLEEP]),
+            env=pick(
+                [{}, {"START": str(LONGEST_START_S)}, {"SLEEP_FAILS": "1"}, {"WAKE_FAILS": "1"}]
+            ),
+            min_uptime=MIN_UPTIME_S,
+            min_healthy=1,
+            start_timeout=HOLD_S - 5,
+            drain_timeout=DRAIN_TIMEOUT_S,
+            **size,
+            **fields,
+        )
+
+    def play_calmly(self, seconds):
+        """With no fault and equal priorities, no request is refused, and none waits for long."""
+        self.apply(**{name: self.any_model() for name in MODELS})
+        self.settle()
+        self.serve_for(seconds)
+        for request in self.sent:
+            require(request.replica, "every request is served", request)
+            require(request.waited_s <= len(MODELS) * TURN_S, "no model starves", request)
+
+    def play(self, seconds):
+        self.apply(**{name: self.any_model() for name in MODELS})
+        self.faulty = True
+        self.serve_for(seconds, finish=False)
+        self.end_faults()
+        self.apply(**{name: self.any_model() for name in MODELS})
+        self.run(60)
+        self.serve_for(0)
+        self.settle()
+        for name in MODELS:
+            self.nodes["n1"].held.append(request := Request(name, self.now, 1))
+            self.serve_for(0)
+            require(request.replica, "it converges", request)
+        self.command(commands.apply, {}, prune=True)
+        self.run(90)
+        self.check_converged()
+        scheduling = self.state.scheduling
+        left = [scheduling.demands, scheduling.offers, scheduling.unmet, scheduling.queued]
+        require(not any(left) and not self.state.ready_at, "it converges", left)
+
+    def serve_for(self, seconds, *, finish=True):
+        until = self.now + seconds
+        while self.now < until:
+            if self.random.random() < 0.08:
+                burst_s = self.random.choice([0.5, 5, 60])
+                self.busy_until[self.random.choice(MODELS)] = self.now + burst_s
+            for name in (name for name, end in self.busy_until.items() if self.now < end):
+                length_s = self.random.choice([0.5, 0.5, 2, LONGEST_REQUEST_S])
+                self.sent.append(request := Request(name, self.now, length_s))
+                self.random.choice(list(self.nodes.values())).held.append(request)
+            self.tick()
+        while finish and any(node.held for node in self.nodes.values()):
+            self.tick()
+
+    def make_traffic(self, node):
+        """`serve_for` makes it."""
+
+    def operate(self):
+        pick = self.random.choice
+        name, node = pick(MODELS), pick(sorted(self.nodes))
+        fields = pick([{}, {}, {"least": 1}, {"priority": 1}, {"replicas": 1}, {"canary": "30%"}])
+        with suppress(Refusal):
+            pick(
+                [
+                    lambda: self.apply(**{name: self.any_model(**fields)}),
+                    lambda: self.apply(**{name: self.any_model(**fields)}),
+                    lambda: self.command(pick([commands.restart, commands.delete]), name),
+                    lambda: self.command(membership.set_draining, node, False),
+                    lambda: self.command(
+                        membership.set_draining,
+                        node,
+                        pick([True, False]),
+                        force=pick([True, False]),
+                    ),
+                ]
+            )()
+
+    def tick(self):
+        super().tick()
+        for node in self.nodes.values():
+            node.check_nothing_is_overbooked(self.now)
+        if not self.had_faults:
+            ModelWorld.check_no_request_is_cut(self)
+
+    def check_decisions(self):
+        super().check_decisions()
+        edits = self.state.net_edits().values()
+        evicted = {new.replica for _, new in edits if getattr(new, "action", "") == "evict replica"}
+        for old, _ in edits:
+            if isinstance(old, ReplicaRecord) and old.id in evicted and old.ready:
+                replicas = self.state.apps[old.app].spec.replicas
+                ready = sum(each.ready for each in self.state.replicas_of(old.app))
+                require(ready >= getattr(replicas, "min", replicas), "never below min", old)
