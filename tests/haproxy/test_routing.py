@@ -11,7 +11,6 @@ import pytest
 from yarl import URL
 
 from tests.haproxy.rig import load, route, until
-from towpath.haproxy.admin import Admin
 from towpath.wire.proxy import ProxyError, Tally
 from towpath.wire.targets import Canary
 
@@ -282,24 +281,6 @@ async def test_among_many_apps_a_sample_misses_none(new_node, a):
         groups = (await node.proxy.sample()).groups
         counted = {key: group.requests for key, group in groups.items() if group.requests}
         assert counted == ({f"{app}/http": 1} if app else {})
-
-
-async def test_probes_do_not_make_a_sample_list_every_backend(new_node, a, monkeypatch):
-    node = new_node(spare_backends=128)
-    await node.serve(*(route(f"app{number:03}", [a]) for number in range(120)))
-    ask, asked = Admin.ask, []
-
-    async def ask_after_a_probe(admin, lines):
-        assert await node.status("/-/healthz", base=f"http://{node.peer}") == 200
-        asked.extend(lines)
-        return await ask(admin, lines)
-
-    monkeypatch.setattr(Admin, "ask", ask_after_a_probe)
-    for _ in range(3):
-        await node.proxy.sample()
-    assert asked.count("show stat -1 2 -1") == 1
-    await node.echo("/app003")
-    assert (await node.proxy.sample()).groups["app003/http"].requests == 1
 
 
 async def test_a_canary_gets_its_share_whatever_the_counts(node, a, b, new_replica):

@@ -75,11 +75,6 @@ def activity(reply: str) -> dict[str, tuple[int, int]]:
     return {name: (int(now), int(ever)) for name, now, ever in rows if ever != "0"}
 
 
-def taken(reply: str) -> int:
-    """From `show stat` of frontends alone: the requests that they have ever had."""
-    return sum(int(count or 0) for _, count in _columns(reply, "pxname", "req_tot"))
-
-
 def traffic(reply: str) -> dict[str, BackendRows]:
     """From `show stat`, by backend."""
     counts = ("scur", "qcur", "stot", "econ", "eresp", "qtime", "ctime", "rtime")

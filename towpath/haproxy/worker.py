@@ -1,9 +1,7 @@
 """Reading one HAProxy worker, the current or an old one that is finishing its requests."""
 
-import time
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from itertools import islice
 
 from towpath.haproxy import replies
 from towpath.haproxy.admin import Admin
@@ -21,12 +19,8 @@ from towpath.haproxy.layout import (
 from towpath.haproxy.replies import BackendRows, Held
 from towpath.haproxy.traffic import Meter
 
-_FRONTEND_ROWS, _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 1, 2, 4, 8
+_BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 2, 4, 8
 _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
-_NEWEST = 8
-_PAGES = ("pages", "pages_grpc")
-_LIST_EVERY_S = 30.0
-_TRIES = 3
 
 
 class Worker:
@@ -39,10 +33,6 @@ class Worker:
         """It is old and has no request. Idle clients may keep it alive, but it hands all that
         they send to its successor, and so never speaks to a target again."""
         self._admin = admin
-        self._seen: dict[str, tuple[int, int]] = {}
-        self._gap: int | None = None
-        self._listed_at = 0.0
-        self._holding = False
 
     async def ask(self, lines: Sequence[str]) -> list[str]:
         if self.old:
@@ -85,10 +75,7 @@ class Worker:
     async def read_traffic(self, also: Collection[str] = ()) -> dict[str, BackendRows]:
         """The rows of the backends that have had requests lately, and of those in `also`."""
         owned = self.layout.maps[OWNERS]
-        if self.old or len(owned) > _ONE_BY_ONE:
-            activity = await self._activity_of_many()
-        else:
-            activity = await self._activity(owned)
+        activity = await self._activity(["-1"] if self.old or len(owned) > _ONE_BY_ONE else owned)
         stirred = self.meter.stirred({b: row for b, row in activity.items() if in_pool(b)})
         if GATEWAY in self.layout.maps[ROUTE_ENTRIES] and not self.old:
             stirred.add(GATEWAY)
@@ -101,51 +88,6 @@ class Worker:
     async def _activity(self, scopes: Iterable[str]) -> dict[str, tuple[int, int]]:
         listings = await self.ask([f"show stat {scope} {_BACKEND_ROWS} -1" for scope in scopes])
         return {b: row for listing in listings for b, row in replies.activity(listing).items()}
-
-    async def _activity_of_many(self) -> dict[str, tuple[int, int]]:
-        """Listing thousands of backends is slow, and the next change of routes waits for it.
-
-        It is not needed if the likely backends account for all that the frontends have taken.
-        """
-        fresh = time.monotonic() - self._listed_at < _LIST_EVERY_S
-        if fresh and not self.old and len(likely := self._likely()) < _ONE_BY_ONE:
-            activity, gap = await self._accounted(list(likely))
-            if gap is not None and gap == self._gap:
-                return activity
-        if self.old:
-            return await self._activity(["-1"])
-        activity, self._gap = await self._accounted(["-1"])
-        self._listed_at = time.monotonic()
-        return activity
-
-    def _likely(self) -> set[str]:
-        newest = islice(reversed(self.layout.maps[OWNERS]), _NEWEST)
-        return {*newest, *(backend for backend, (running, _) in self._seen.items() if running)}
-
-    async def _accounted(self, scopes: list[str]) -> tuple[dict[str, tuple[int, int]], int | None]:
-        """With the count of requests that no backend accounts for, unless more came meanwhile."""
-        before = await self._taken()
-        activity = await self._activity(scopes)
-        self._seen |= {backend: row for backend, row in activity.items() if backend not in _PAGES}
-        if before is None or before != await self._taken():
-            return activity, None
-        return activity, before - sum(ever for _, ever in self._seen.values())
-
-    async def _taken(self) -> int | None:
-        """All requests so far but those for pages, which peers' probes never stop asking for.
-
-        None if the count of those would not stand still while the frontends were read.
-        """
-        pages = [f"show stat {backend} {_BACKEND_ROWS} -1" for backend in _PAGES]
-        for _ in range(_TRIES):
-            found = await self.ask([*pages, f"show stat -1 {_FRONTEND_ROWS} -1", *pages])
-            before, after = (
-                sum(ever for reply in part for _, ever in replies.activity(reply).values())
-                for part in (found[: len(pages)], found[-len(pages) :])
-            )
-            if before == after:
-                return replies.taken(found[len(pages)]) - before
-        return None
 
     async def read_backends(self, backends: Collection[str]) -> dict[str, BackendRows]:
         scopes = ["-1"] if len(backends) > _ONE_BY_ONE else sorted(backends)
@@ -161,13 +103,8 @@ class Worker:
     async def read_held(self) -> dict[str, Held]:
         (reply,) = await self.ask([f"show map {HELD}"])
         if reply.startswith("Unknown map"):  # An earlier release started this worker.
-            held = replies.held(*await self.ask(["show held"]))
-        else:
-            held = self.meter.held(replies.held_counts(reply))
-        if held or self._holding:  # These enter a backend long after the frontend counted them.
-            self._listed_at = 0.0
-        self._holding = bool(held)
-        return held
+            return replies.held(*await self.ask(["show held"]))
+        return self.meter.held(replies.held_counts(reply))
 
     async def read_pins(self, only: str | None = None) -> dict[str, bool]:
         """For each pin that has been used here, whether its request is in flight."""
