@@ -120,6 +120,8 @@ class Replica:
             await self.gate.wait()
         if request.path == "/brief":
             await asyncio.sleep(0.01)
+        if request.path == "/large":
+            return web.Response(body=bytes(100_000))
         if request.path == "/drop":
             request.transport.close()
         headers = {

@@ -1,6 +1,7 @@
 """Parsers for what HAProxy prints."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -165,6 +166,14 @@ def used_pins(reply: str) -> dict[str, bool]:
     if not reply.startswith("# table:"):
         raise unexpected("show table", reply)
     return {pin: now != "0" for pin, now in re.findall(r"key=(\S+) .*conn_cur=(\d+)", reply)}
+
+
+def uploads(reply: str) -> dict[str, int]:
+    """From `show table uploads`: by group, the requests whose body is being awaited."""
+    awaited: Counter[str] = Counter()
+    for group, mark, now in re.findall(r"key=(\S+)/(began|ended) .*conn_cur=(\d+)", reply):
+        awaited[group] += int(now) if mark == "began" else -int(now)
+    return dict(+awaited)
 
 
 def alerts(output: str) -> str:

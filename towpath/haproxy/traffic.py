@@ -38,7 +38,7 @@ class Meter:
         self._before: dict[str, BackendRows] = {}
         self._refused: dict[int, int] = {}
 
-    def stirred(self, activity: Mapping[str, tuple[int, int]]) -> set[str]:
+    def changed(self, activity: Mapping[str, tuple[int, int]]) -> set[str]:
         """The backends that have had a request in them since they were last read."""
         return {
             backend
@@ -65,36 +65,37 @@ class Meter:
         if backend in self._before:
             self._before[backend].servers.pop(server, None)
 
-    def add(self, sample: Sample, layout: Layout, readings: Mapping[str, BackendRows]) -> None:
+    def add(self, sample: Sample, layout: Layout, readings: Mapping[str, BackendRows]) -> int:
+        """Add what is new to the sample. Returns the number of running requests that are left
+        out, because they are on their way to this same proxy and are counted there."""
+        relayed = 0
         for backend, rows in readings.items():
             before = self._before.get(backend) or BackendRows()
             self._before[backend] = rows
-            if backend == GATEWAY:  # A request may be in the gateway and in no app's backend yet.
-                sample.active += rows.total.running
-                sample.arrived += _since(rows.total, before.total).requests
-            if (key := layout.maps[OWNERS].get(backend)) is None:
+            key = layout.maps[OWNERS].get(backend)
+            if key is None and backend != GATEWAY:
                 continue
-            servers = layout.backends[backend]
+            servers = layout.backends.get(backend, {})
             total = _since(rows.total, before.total)
-            for name in rows.servers.keys() & {REQUEUE, HANDOVER}:  # Counted where they come out.
-                total = _less(total, _since(rows.servers[name], before.servers.get(name) or Row()))
             fresh = {
-                servers[name]: _since(row, before.servers.get(name) or Row())
+                name: _since(row, before.servers.get(name) or Row())
                 for name, row in rows.servers.items()
-                if name in servers and row.requests
+                if row.requests
             }
+            serves_targets = key is not None and pool_of(backend).role != "home"
+            for name, row in fresh.items():
+                to_own_home = name in servers and servers[name].address == self._own_address
+                if name in (REQUEUE, HANDOVER) or (to_own_home and not serves_targets):
+                    total = _less(total, row)
+                    relayed += row.running
             sample.active += total.running
             sample.arrived += total.requests
-            if pool_of(backend).role == "home":
-                for server, row in fresh.items():
-                    if server.address == self._own_address:  # Counted again at the peer port.
-                        sample.active -= min(row.running, total.running)
-                        sample.arrived -= min(row.requests, total.requests)
-            elif total.running or total.requests or any(total.responses):
+            if key and serves_targets and (total.running or total.requests or any(total.responses)):
                 group = sample.groups.setdefault(key, GroupSample())
                 _add_total(group, total, sum(row.queued for row in rows.servers.values()))
-                for server, row in fresh.items():
-                    _add_target(group, server.target, row)
+                for name in fresh.keys() & servers.keys():
+                    _add_target(group, servers[name].target, fresh[name])
+        return relayed
 
 
 def _add_total(group: GroupSample, total: Row, pinned_waiting: int) -> None:
@@ -114,7 +115,7 @@ def _add_target(group: GroupSample, target: str, row: Row) -> None:
         tally.errors += errors
 
 
-def add_held(sample: Sample, held: Mapping[str, Held], groups: Container[str]) -> None:
+def add_waiting(sample: Sample, held: Mapping[str, Held], groups: Container[str]) -> None:
     for key, (waiting, refused) in held.items():
         sample.active += waiting
         sample.arrived += refused

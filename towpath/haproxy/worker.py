@@ -11,7 +11,6 @@ from towpath.haproxy.layout import (
     HELD,
     MAPS,
     OWNERS,
-    ROUTE_ENTRIES,
     STATE,
     Layout,
     in_pool,
@@ -21,6 +20,11 @@ from towpath.haproxy.traffic import Meter
 
 _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 2, 4, 8
 _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
+_LOCAL_HOPS = ("_successor", "_detour")  # See local_hops.j2.
+
+
+def _is_metered(backend: str) -> bool:
+    return in_pool(backend) or backend == GATEWAY
 
 
 class Worker:
@@ -30,9 +34,11 @@ class Worker:
         self.major_version = 2
         self.old = False
         self.finished = False
-        """It is old and has no request. Idle clients may keep it alive, but it hands all that
-        they send to its successor, and so never speaks to a target again."""
+        """The worker is old, and has no request for a target. Idle clients may keep it alive, but
+        it passes all that they send to its successor."""
         self._admin = admin
+        self._backends: list[str] = []
+        """Those outside the pools."""
 
     async def ask(self, lines: Sequence[str]) -> list[str]:
         if self.old:
@@ -44,10 +50,11 @@ class Worker:
         """Of an old worker, which no longer changes."""
         return {server.address for _, _, server in self.layout.servers()}
 
-    async def read_version(self) -> None:
-        """The program on disk may have been upgraded since this worker started."""
-        (reply,) = await self.ask(["show version"])
-        self.major_version = int(reply.partition(".")[0])
+    async def read_constants(self) -> None:
+        """Read what is fixed for a worker's life. The program on disk may be newer by now."""
+        version, backends = await self.ask(["show version", "show backend"])
+        self.major_version = int(version.partition(".")[0])
+        self._backends = [name for name in backends.split() if not in_pool(name)]
 
     async def read_layout(self) -> Layout | None:
         """None if a release that keeps other maps started this worker."""
@@ -75,15 +82,17 @@ class Worker:
     async def read_traffic(self, also: Collection[str] = ()) -> dict[str, BackendRows]:
         """The rows of the backends that have had requests lately, and of those in `also`."""
         owned = self.layout.maps[OWNERS]
-        activity = await self._activity(["-1"] if self.old or len(owned) > _ONE_BY_ONE else owned)
-        stirred = self.meter.stirred({b: row for b, row in activity.items() if in_pool(b)})
-        if GATEWAY in self.layout.maps[ROUTE_ENTRIES] and not self.old:
-            stirred.add(GATEWAY)
-        return await self.read_backends({*stirred, *also})
+        if self.old or len(owned) > _ONE_BY_ONE:
+            activity = await self._activity(["-1"])
+        else:
+            has_gateway = GATEWAY in self._backends
+            activity = await self._activity([*owned, GATEWAY] if has_gateway else owned)
+        changed = self.meter.changed({b: row for b, row in activity.items() if _is_metered(b)})
+        return await self.read_backends({*changed, *also})
 
     async def read_history(self) -> dict[str, BackendRows]:
         """The rows of every backend that has ever had a request, whoever owned it."""
-        return await self.read_backends(list(filter(in_pool, await self._activity(["-1"]))))
+        return await self.read_backends(list(filter(_is_metered, await self._activity(["-1"]))))
 
     async def _activity(self, scopes: Iterable[str]) -> dict[str, tuple[int, int]]:
         listings = await self.ask([f"show stat {scope} {_BACKEND_ROWS} -1" for scope in scopes])
@@ -105,6 +114,15 @@ class Worker:
         if reply.startswith("Unknown map"):  # An earlier release started this worker.
             return replies.held(*await self.ask(["show held"]))
         return self.meter.held(replies.held_counts(reply))
+
+    async def read_uploads(self) -> dict[str, int]:
+        """By group, the requests that wait in a frontend for their body to arrive."""
+        return replies.uploads(*await self.ask(["show table uploads"]))
+
+    async def read_relayed(self) -> int:
+        """The requests in the backends that lead back into the proxy."""
+        activity = await self._activity(b for b in self._backends if b.endswith(_LOCAL_HOPS))
+        return sum(running for running, _ in activity.values())
 
     async def read_pins(self, only: str | None = None) -> dict[str, bool]:
         """For each pin that has been used here, whether its request is in flight."""

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
+from functools import partial
 from typing import TypeVar
 
 from towpath.config.units import join_address
@@ -12,7 +13,7 @@ from towpath.haproxy.admin import Admin, Unreachable
 from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
 from towpath.haproxy.layout import OWNERS, PINS, Layout, pool_of
-from towpath.haproxy.replies import BackendRows, Processes
+from towpath.haproxy.replies import BackendRows, Held, Processes
 from towpath.haproxy.worker import Worker
 from towpath.system.process import ProcessId
 from towpath.wire.proxy import GroupSample, ProxyError, Sample, Tally
@@ -47,6 +48,7 @@ class Workers:
         for pid, worker in old.items():
             if pid not in self._old:
                 worker.old = True
+                await self._unless_gone(worker, Worker.read_constants)
                 layout = await self._unless_gone(worker, Worker.read_layout)
                 worker.layout = layout or Layout()
         self._old = old
@@ -55,7 +57,7 @@ class Workers:
         if self._current and self._current.pid == processes.current:
             return False
         worker = self._worker(processes.current)
-        await worker.read_version()
+        await worker.read_constants()
         self._current = worker
         self._off_since.clear()
         return True
@@ -71,20 +73,20 @@ class Workers:
     ) -> tuple[Sample, dict[str, BackendRows]]:
         """With the current worker's rows. `busy` and `known` may have current targets too."""
         sample = Sample()
-        # Held requests first: one that is released meanwhile is then seen twice, not never.
-        for worker in [worker for worker in self._old.values() if not worker.finished]:
-            held = await self._unless_gone(worker, Worker.read_held) or {}
-            rows = await self._unless_gone(worker, Worker.read_traffic) or {}
-            traffic.add_held(sample, held, groups)
-            worker.meter.add(sample, worker.layout, rows)
-            sample.busy |= traffic.engaged(worker.layout, rows)
-            if any(each.total.running for each in rows.values()):
-                sample.known |= worker.addresses
-            worker.finished = not held and not rows
-        traffic.add_held(sample, await self.current.read_held(), groups)
+        # The order of reading is the order in which a request can move: from an old worker to the
+        # current one, and from a frontend to a backend. So it may be seen twice, but is not missed.
+        relayed = 0
+        for worker in list(self._old.values()):
+            relayed += await self._unless_gone(worker, partial(_measure_old, sample, groups)) or 0
+        await _measure_waiting(sample, groups, self.current)
         readings = await self.current.read_traffic(differ.leaving)
-        self.current.meter.add(sample, differ.layout, readings)
+        relayed += self.current.meter.add(sample, differ.layout, readings)
+        relayed += await self.current.read_relayed()
         sample.busy |= traffic.engaged(differ.layout, readings)
+        # A request that passes this proxy twice is counted at its second pass. But the first pass
+        # lasts longer if the client is slow to take the reply, and the proxy is not idle till then.
+        if relayed and not sample.active:
+            sample.active = 1
         return sample, readings
 
     async def count_pins(self, differ: Differ, sample: Sample) -> list[Command]:
@@ -199,3 +201,26 @@ class Workers:
 
     def _worker(self, pid: int) -> Worker:
         return Worker(pid, self._admin, traffic.Meter(self._own_address))
+
+
+async def _measure_waiting(sample: Sample, groups: Container[str], worker: Worker) -> bool:
+    """Add the requests that are not in a backend yet. Returns whether there are any."""
+    uploads = {group: Held(count, 0) for group, count in (await worker.read_uploads()).items()}
+    held = await worker.read_held()
+    traffic.add_waiting(sample, uploads, groups)
+    traffic.add_waiting(sample, held, groups)
+    return bool(uploads or held)
+
+
+async def _measure_old(sample: Sample, groups: Container[str], worker: Worker) -> int:
+    """Add an old worker's requests. Returns those that it is passing to another worker."""
+    relayed = 0
+    if not worker.finished:
+        waiting = await _measure_waiting(sample, groups, worker)
+        rows = await worker.read_traffic()
+        relayed = worker.meter.add(sample, worker.layout, rows)
+        sample.busy |= traffic.engaged(worker.layout, rows)
+        if any(each.total.running for each in rows.values()):
+            sample.known |= worker.addresses
+        worker.finished = not waiting and not rows
+    return relayed + await worker.read_relayed()
