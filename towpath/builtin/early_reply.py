@@ -26,4 +26,5 @@ class _ReadsAfterReset(ResponseHandler):
 
 def keep_early_replies(connector: aiohttp.BaseConnector) -> None:
     # aiohttp has no public way to choose a connector's protocol.
-    connector._factory = partial(_ReadsAfterReset, loop=asyncio.get_running_loop())
+    protocol: type[ResponseHandler] = _ReadsAfterReset
+    connector._factory = partial(protocol, loop=asyncio.get_running_loop())
