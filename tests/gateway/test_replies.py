@@ -150,6 +150,21 @@ def test_a_websocket_goes_to_the_model_in_its_query(rig):
     assert client.file.read() == b""
 
 
+def test_a_websocket_that_was_not_accepted_carries_no_bytes_to_the_proxy(rig):
+    path, upgrade = "/v1/realtime?model=plain", {"upgrade": "websocket"}
+    with_body = rig.client().send_head("GET", path, upgrade | {"content-length": 4})
+    with_body.send(b"POST")
+    assert with_body.reply().status == 400
+
+    client = rig.client().send_head("GET", path, upgrade | {"connection": "upgrade"})
+    proxy = rig.proxy()
+    proxy.receive()
+    proxy.start_stream()
+    assert client.begin().status == 200
+    client.send(b"POST")
+    assert proxy.file.read() == b""
+
+
 def test_a_client_that_does_not_read_slows_its_stream_down(rig):
     _, response, proxy = streaming(rig)
     proxy.socket.settimeout(0.5)

@@ -42,6 +42,7 @@ class Exchange:
         self._upstream: Upstream | None = None
         self._waiting: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._resends = 0
+        self._tunnel = False
         self._meter: Meter | None = None
         """Set once a replica's reply has begun."""
         self._proxy_error: tuple[int, bytes, bytearray] | None = None
@@ -134,7 +135,7 @@ class Exchange:
             return
         relayed = replies.relayed_headers(headers) + self._cors
         if status == 101:
-            self._meter = Meter()
+            self._meter, self._tunnel = Meter(), True
             self._client.start_tunnel(relayed)
         else:
             self._meter = replies.choose_meter(
@@ -172,9 +173,9 @@ class Exchange:
     # Flow control, and the end
 
     def on_tunnel_data(self, data: bytes) -> None:
-        if self._meter and self._upstream:
+        if self._tunnel and self._upstream:
             self._upstream.transport.write(data)
-        else:  # A WebSocket's client must wait for the server's answer.
+        else:  # A WebSocket's client may send only once the server has accepted it.
             self._client.close()
 
     def on_client_busy(self, busy: bool) -> None:

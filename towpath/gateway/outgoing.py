@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from towpath.gateway.body import parse_body
 from towpath.gateway.body.forms import UrlEncodedBody
+from towpath.gateway.errors import bad_request
 from towpath.gateway.files import Config, Model, ServedName
 from towpath.gateway.request import Request, find_model
 from towpath.gateway.spool import Edit, Spool
@@ -27,6 +28,8 @@ class Outgoing(NamedTuple):
 def prepare(request: Request, spool: Spool, config: Config, grant: KeyGrant) -> Outgoing:
     """Raises `ApiError` unless the request names one model that its key may use."""
     if request.is_websocket:
+        if spool.size:  # The proxy could take those bytes for a request of the gateway's own.
+            raise bad_request("A WebSocket request has no body; leave it out.")
         return _prepare_websocket(request, config, grant)
     body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
     model = find_model(config, grant, body.model)

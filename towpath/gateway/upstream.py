@@ -1,6 +1,7 @@
 """Connections back to the proxy, each of which carries one request at a time."""
 
 import asyncio
+import errno
 import itertools
 import os
 import time
@@ -78,7 +79,9 @@ class Upstream(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self._upgraded:
+        if self._handler is None:  # An idle connection has nothing to say.
+            self.abort()
+        elif self._upgraded:
             self._received.append(data)
         else:
             self._parse(data)
@@ -185,6 +188,8 @@ class Pool:
         while True:
             try:
                 _, upstream = await loop.create_unix_connection(lambda: Upstream(self), self._path)
+                if upstream.transport.is_closing():
+                    raise ConnectionResetError(errno.ECONNRESET, "it closed the connection")
             except OSError:
                 if time.monotonic() > deadline:
                     raise
