@@ -23,8 +23,11 @@ from towpath.wire.gateway import UsageCounter
 log = structlog.get_logger()
 
 SCAN_S = 0.5
-STUCK_S = 15.0
+STUCK_S = 30.0
 STOP_TIMEOUT_S = 5.0
+# By default glibc hands a large body's memory back to the kernel after each request, and getting
+# it again took a sixth of the gateway's CPU.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20)}
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Workers:
     def start(self, worker_id: str, listener: socket.socket) -> None:
         # The gateway gets no token, and cannot speak to systemd in the agent's name.
         withheld = ("TOWPATH_", *systemd.VARIABLES)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(withheld)}
         output = open_log(self._directory / files.LOG)
         try:
             child = subprocess.Popen(
@@ -66,9 +70,7 @@ class Workers:
                 stderr=output,
                 pass_fds=[listener.fileno()],
                 cwd=self._directory,
-                env={
-                    name: text for name, text in os.environ.items() if not name.startswith(withheld)
-                },
+                env=_MALLOC | inherited,
                 start_new_session=True,
             )
         finally:
