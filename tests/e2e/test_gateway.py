@@ -1,11 +1,14 @@
 """Requests that pass the proxy, the gateway and the proxy again, on both kinds of proxy."""
 
+import asyncio
 import hashlib
 import json
 
+import aiohttp.web
 import anthropic
 import openai
 import pytest
+from aiohttp.test_utils import TestServer
 
 from tests.e2e.serving import deploy_asleep
 from tests.harness import web
@@ -98,3 +101,26 @@ def test_a_client_that_leaves_frees_its_slot_or_its_place_in_the_queue(single):
     single.wait(lambda: single.journal("left"), "the replica to see its caller go")
     assert chat(node, "alpha", tag="next").status == 200
     assert [post["tag"] for post in single.journal("post")] == ["running", "next"]
+
+
+async def test_a_websocket_reaches_the_app_that_has_the_model_in_its_query(single):
+    async def echo(request):
+        socket = aiohttp.web.WebSocketResponse()
+        await socket.prepare(request)
+        await socket.send_str(f"{request.query['model']} heard {await socket.receive_str()}")
+        await socket.close()
+        return socket
+
+    application = aiohttp.web.Application()
+    application.router.add_get("/v1/realtime", echo)
+    async with TestServer(application) as server, aiohttp.ClientSession() as session:
+        spec = {
+            "targets": [f"{server.host}:{server.port}"],
+            "models": ["alpha"],
+            "served_model": "a",
+        }
+        await asyncio.to_thread(single.deploy, "a", spec)
+
+        async with session.ws_connect(f"{single.node.url}/v1/realtime?model=alpha") as socket:
+            await socket.send_str("hello")
+            assert await socket.receive_str() == "a heard hello"

@@ -51,8 +51,8 @@ class Handler(BaseHTTPRequestHandler):
             self.stream(body)
         elif self.pass_gate(body):
             choice = {"index": 0, "message": {"role": "assistant", "content": "Hello"}}
-            version = os.environ.get("VERSION")
-            self.answer(200, {**seen, "version": version, "choices": [choice], "usage": USAGE})
+            seen |= {"version": os.environ.get("VERSION"), "port": os.environ["PORT"]}
+            self.answer(200, {**seen, "choices": [choice], "usage": USAGE})
 
     def answer(self, status, document):
         data = json.dumps(document).encode()
