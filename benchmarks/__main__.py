@@ -7,7 +7,17 @@ import click
 
 from benchmarks import report
 
-NAMES = ("throughput", "routes", "starts", "faults", "balance", "feeds", "scale", "endurance")
+NAMES = (
+    "throughput",
+    "routes",
+    "starts",
+    "faults",
+    "balance",
+    "gateway",
+    "feeds",
+    "scale",
+    "endurance",
+)
 
 
 @click.command()

@@ -33,16 +33,16 @@ def seconds_of(*acts: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _cpu_s(processes: Sequence[psutil.Process]) -> float:
+def cpu_s(processes: Sequence[psutil.Process]) -> float:
     """From the scheduler's own nanoseconds, as clock ticks are too coarse for an idle daemon."""
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
 
 
 def cpu_percent(processes: Sequence[psutil.Process], seconds: float) -> float:
     """Of one core."""
-    before = _cpu_s(processes)
+    before = cpu_s(processes)
     time.sleep(seconds)
-    return (_cpu_s(processes) - before) / seconds * 100
+    return (cpu_s(processes) - before) / seconds * 100
 
 
 def memory_mib(processes: Sequence[psutil.Process]) -> float:
