@@ -11,6 +11,7 @@ NAMES = (
     "throughput",
     "routes",
     "starts",
+    "swaps",
     "faults",
     "balance",
     "gateway",

@@ -78,6 +78,8 @@ def test_the_examples_are_valid(tmp_path):
     for example in examples("app-file.md"):
         path.write_text(example)
         assert len(read_app_file(path)[0].apps) == 2
+    path.write_text(examples("gpus.md")[0])
+    assert all(app.sleep for app in read_app_file(path)[0].apps.values())
     path.write_text(examples("settings.md")[0])
     assert load_settings(AgentSettings, {}, {}, path).label == {"disk": "ssd"}
 
