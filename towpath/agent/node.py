@@ -171,6 +171,8 @@ class Node:
             assignment.sleep,
             from_disk=from_disk,
         )
+        if not from_disk:  # A saved assignment may lack a preparation, or name a finished one.
+            self.replicas.preparations.assign(assignment.prepare)
 
     def _reported(self, report: Report, receipt: Receipt | None) -> None:
         self.gateway.reported(report, receipt)
@@ -189,6 +191,7 @@ class Node:
             proxy=self.driver.report,
             gateway=self.gateway.report(),
             replicas=self.replicas.reports(),
+            preparations=self.replicas.preparations.reports(),
             traffic=self.traffic.take(),
             revoked_keys=self.view.revoked_keys,
             home_terms=self.view.routing.homes.terms,

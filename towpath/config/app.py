@@ -158,6 +158,12 @@ class RunSpec(Strict):
     health: HealthCheck | None = Field(
         None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
     )
+    port: Annotated[int, Field(ge=1, le=65535)] | None = added_in(
+        2, None, description="The port of a server that cannot be told one; one replica per node."
+    )
+    prepare: Command | None = added_in(
+        2, None, description="Run once on a node, before a revision's first replica there."
+    )
     probe_headers: Headers = added_in(
         2, {}, description="Headers of the agent's requests to a replica; $NAME is expanded."
     )
@@ -216,6 +222,9 @@ class AppSpec(RunSpec):
     priority: int = added_in(2, 0, ge=-1000, le=1000, description="Higher evicts lower.")
     min_uptime: Duration = added_in(
         2, 30, description="How long a new or woken replica in use is safe from eviction."
+    )
+    nodes: Annotated[list[Name], Field(max_length=MAX_REPLICAS), AfterValidator(_distinct)] = (
+        added_in(2, [], description="The only nodes that it may run on, by name.")
     )
     info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
     balance: Balance = Field("least_requests", description="How a replica is chosen.")
@@ -330,9 +339,9 @@ def _is_blank(command: str | list[str] | None) -> bool:
     return not command or not (command[0] if isinstance(command, list) else command.strip())
 
 
-_COMMANDS = ("command", "stop_command")
+_COMMANDS = ("command", "prepare", "stop_command")
 _NEED_COMMAND = (
-    *("probe_headers", "warmup", "stop_command"),
+    *("port", "prepare", "probe_headers", "warmup", "stop_command", "nodes"),
     *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
     *("gpu_memory", "sleep", "priority", "min_uptime"),
     *("replicas", "node_labels", "info", "canary", "max_error_rate"),

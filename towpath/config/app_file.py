@@ -10,7 +10,7 @@ from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
 """Starts of top-level keys that are for YAML anchors and for editors."""
-_MAY_BE_BLANK = ("env", "hosts", "models", "node_labels", "probe_headers", "warmup")
+_MAY_BE_BLANK = ("env", "hosts", "models", "nodes", "node_labels", "probe_headers", "warmup")
 """Left with no value once their last entry is commented out."""
 
 
@@ -79,8 +79,8 @@ def app_file_schema() -> dict[str, Any]:
     scalar = {"type": ["string", "number", "boolean", "null"]}
     for name in ("env", "node_labels", "probe_headers"):
         fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
-    fields["hosts"]["type"] = fields["models"]["type"] = ["array", "null"]
-    for name in ("command", "stop_command"):
+    fields["hosts"]["type"] = fields["models"]["type"] = fields["nodes"]["type"] = ["array", "null"]
+    for name in ("command", "prepare", "stop_command"):
         description = fields[name]["description"]
         fields[name] = {
             "type": ["string", "array", "null"],

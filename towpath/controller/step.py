@@ -20,6 +20,7 @@ from towpath.controller.state.records import (
     EventRecord,
     KeyRecord,
     NodeRecord,
+    PreparationRecord,
     ReplicaRecord,
     TokenRecord,
 )
@@ -170,6 +171,8 @@ def _touched(state: ClusterState, edits: Iterable[Edit]) -> tuple[set[str], set[
                 # Of what changes in a replica's life, its order tells only the stage.
                 if not (isinstance(old, ReplicaRecord) and new and old.stage == record.stage):
                     nodes.add(record.node)
+            case PreparationRecord():
+                nodes.add(record.node)
             case AppRecord():
                 apps.add(record.name)
                 if not (isinstance(old, AppRecord) and new and old.claims == record.claims):

@@ -27,6 +27,14 @@ class ReplicaOrder(Wire):
     stop_timeout_s: float = 30
 
 
+class PreparationOrder(Wire):
+    """Run the `prepare` of this revision until it succeeds."""
+
+    app: str
+    revision: int
+    run: RunSpec
+
+
 class ClusterKeys(Wire):
     peer: str
     """Proves a daemon or proxy of this cluster to another. Hex."""
@@ -62,6 +70,8 @@ class Assignment(Wire):
     run: dict[str, ReplicaOrder]
     """Replicas to keep running. One that is in neither `run` nor `stop` is draining: it is
     left alone, and not restarted. So missing knowledge never stops a replica."""
+    prepare: dict[str, PreparationOrder] = {}
+    """By an id that also names its log. A preparation that is missing here is stopped."""
     stop: list[str]
     """Replicas that every live proxy has let go of."""
     sleep: list[str] = []

@@ -92,6 +92,13 @@ class ReplicaReport(Wire):
     info_error: str | None = None
 
 
+class PreparationReport(Wire):
+    done: bool = False
+    failures: int = 0
+    """How many tries have failed. The agent goes on trying for as long as it has the order."""
+    failure: Failure | None = None
+
+
 class Counts(Wire):
     requests: int = 0
     errors: int = 0
@@ -145,6 +152,7 @@ class Report(Wire):
     """Set if a restore has made the controller forget that keys are required, or that the keys
     with these ids were revoked."""
     replicas: dict[Name, ReplicaReport] = {}
+    preparations: dict[Name, PreparationReport] = {}
     traffic: dict[str, AppTraffic] = {}
     """Only apps that have some."""
     home_terms: dict[str, int] = {}

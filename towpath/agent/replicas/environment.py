@@ -42,30 +42,37 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib fails on an unknown user.
 
 
-def environment(
-    replica_id: str, order: ReplicaOrder, context: NodeContext, from_file: Mapping[str, str]
+def app_environment(
+    app: str, run: RunSpec, context: NodeContext, from_file: Mapping[str, str]
 ) -> dict[str, str]:
-    vendor = context.gpus.vendor
+    """The variables that `prepare` and a replica have in common. They give no GPU and no port."""
     inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
-    variables = {
+    return {
         "PYTHONUNBUFFERED": "1",  # Python would otherwise buffer output that goes to a file.
         # Without this, uvicorn and gunicorn believe forwarded headers only from 127.0.0.1. Any
         # node's proxy may send requests, and each of them drops the headers that a client forged.
         "FORWARDED_ALLOW_IPS": "*",
         **inherited,
-        **_gpu_variables([], vendor),  # Devices belong to the replicas that asked for them.
+        **_gpu_variables([], context.gpus.vendor),
         **from_file,
-        **order.run.env,
+        **run.env,
+        "TOWPATH_APP": app,
+        "TOWPATH_NODE": context.node,
+    }
+
+
+def environment(
+    replica_id: str, order: ReplicaOrder, context: NodeContext, from_file: Mapping[str, str]
+) -> dict[str, str]:
+    variables = app_environment(order.app, order.run, context, from_file) | {
         "HOST": context.address,
         "PORT": str(order.ports.get("http") or order.ports["grpc"]),
-        "TOWPATH_APP": order.app,
         "TOWPATH_REPLICA": replica_id,
-        "TOWPATH_NODE": context.node,
     }
     if "grpc" in order.ports:
         variables["GRPC_PORT"] = str(order.ports["grpc"])
     if order.gpus:
-        variables |= _gpu_variables(order.gpus, vendor)
+        variables |= _gpu_variables(order.gpus, context.gpus.vendor)
         # CUDA would number the fastest device first; nvidia-smi goes by the bus.
         variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return variables

@@ -13,6 +13,12 @@ def taken_port(address: str, order: ReplicaOrder) -> int | None:
         try:
             try_bind(address, port)
         except OSError as error:
+            if port == order.run.port:
+                raise CannotStart(
+                    f"cannot use port {port} ({error.strerror})",
+                    f"Cannot listen on {address} port {port} ({error.strerror}); "
+                    "make that port available on this node, or change the app's port.",
+                ) from error
             if error.errno == errno.EADDRINUSE:
                 return port
             raise CannotStart(

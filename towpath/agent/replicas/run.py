@@ -70,14 +70,17 @@ class Run:
         if code is None:
             return Failure(cause="exited, with a code that only the agent that started it can see")
         if code >= 0:
-            cause = f"exited with code {code}{_SHELL_CODES.get(code, '')}"
-            return Failure(cause=cause, exit_code=code)
+            return exit_failure(code)
         names = {number.value: number.name for number in signal.Signals}
         name = names.get(-code, f"signal {-code}")
         return Failure(cause=f"was killed by {name}", exit_code=128 - code)
 
     def reap(self) -> int | None:
         return self.child.poll() if self.child else None
+
+
+def exit_failure(code: int) -> Failure:
+    return Failure(cause=f"exited with code {code}{_SHELL_CODES.get(code, '')}", exit_code=code)
 
 
 def _refusal(error: OSError, program: str, directory: Path) -> CannotStart:

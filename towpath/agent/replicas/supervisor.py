@@ -12,6 +12,7 @@ from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.replicas.client import ReplicaClient
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.node_logs import NodeLogs
+from towpath.agent.replicas.preparations import Preparations
 from towpath.agent.replicas.probes import Probes
 from towpath.agent.replicas.process_list import ProcessLister
 from towpath.agent.replicas.process_tree import ProcessTree
@@ -54,6 +55,7 @@ class Replicas:
             ClusterSettings(),
             notify,
         )
+        self.preparations = Preparations(directory.absolute() / "preparations", self._context)
         self._replicas: dict[str, Replica] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._run: Mapping[str, ReplicaOrder] = {}
@@ -78,6 +80,7 @@ class Replicas:
         await asyncio.gather(*(replica.adopt() for replica in found.values()))
         for replica_id, replica in found.items():
             self._supervise(replica_id, replica)
+        await self.preparations.adopt()
         self._maintenance = asyncio.create_task(self._maintain())
 
     def assign(
@@ -136,6 +139,7 @@ class Replicas:
         self._closing = True
         for replica in self._replicas.values():
             replica.set_goal("stop")
+        await self.preparations.stop_all()
         if self._tasks:
             await asyncio.wait(self._tasks.values())
 
@@ -146,6 +150,7 @@ class Replicas:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.preparations.close()
         await self._context.probes.close()
 
     def _create(self, replica_id: str) -> None:

@@ -69,6 +69,7 @@ def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))
     state.departures.pop(f"app/{app.name}", None)
+    state.app_views[app.name].failed_nodes.clear()  # The operator may have mended them.
     warnings = unsupported(state, app.spec)
     if old is None:
         state.note("create app", why, app=app.name)

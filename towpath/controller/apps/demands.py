@@ -11,6 +11,8 @@ from towpath.controller.apps.inventory import (
     needs_of,
     node_choice,
 )
+from towpath.controller.apps.node_history import failed_nodes, with_failed_nodes_if_needed
+from towpath.controller.apps.preparations import narrow_demands
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.rollout import Goal, Member, Plan
 from towpath.controller.scheduler.inputs import (
@@ -34,7 +36,9 @@ def floor_of(app: AppRecord, goal: Goal) -> int:
     return least and least + sum(goal.wanted.values()) - goal.count
 
 
-def one_replica(app: AppRecord, revision: int, staying: Sequence[Member]) -> Demand:
+def one_replica(
+    state: ClusterState, app: AppRecord, revision: int, staying: Sequence[Member]
+) -> Demand:
     run = app.run(revision)
     return Demand(
         app=app.name,
@@ -42,7 +46,10 @@ def one_replica(app: AppRecord, revision: int, staying: Sequence[Member]) -> Dem
         count=1,
         footprint=needs_of(run),
         protocols=tuple(run.protocols),
-        nodes=node_choice(app),
+        port=run.port,
+        nodes=replace(
+            node_choice(app), excluded=frozenset(failed_nodes(state, app.name, revision))
+        ),
         priority=app.spec.priority,
         staying=tuple(Location(member.node, member.zone) for member in staying),
     )
@@ -58,11 +65,15 @@ def declare_demands(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan)
         _with_sleepers(
             state,
             replace(
-                one_replica(app, revision, plan.keep), count=count, urgency=urgency, since=since
+                one_replica(state, app, revision, plan.keep),
+                count=count,
+                urgency=urgency,
+                since=since,
             ),
         )
         for (revision, urgency), count in Counter(zip(plan.start, urgencies, strict=True)).items()
     ]
+    demands = narrow_demands(state, app, [with_failed_nodes_if_needed(state, d) for d in demands])
     if demands != before:
         scheduling.withdraw_demands(app.name)
         state.agenda.add("schedule")  # Room that was kept for the old demands may suit others.

@@ -14,7 +14,11 @@ from towpath.wire.gpus import Gpu
 
 
 def node_choice(app: AppRecord) -> NodeChoice:
-    return NodeChoice(labels=frozenset(app.spec.node_labels.items()))
+    return NodeChoice(
+        labels=frozenset(app.spec.node_labels.items()),
+        only=frozenset(app.spec.nodes) or None,
+        preferred=frozenset(app.ran_on),
+    )
 
 
 def needs_of(run: RunSpec) -> Footprint:
@@ -112,6 +116,11 @@ class ClusterInventory:
         nodes = self._state.nodes.values()
         if not nodes:
             return "no node has joined; start one with `towpath agent`"
+        if choice.only is not None:
+            if not (named := [node for node in nodes if node.name in choice.only]):
+                return f"no node is named {' or '.join(sorted(choice.only)[:3])}; check nodes"
+            if not any(choice.labels <= node.facts.labels.items() for node in named):
+                return "none of its nodes has its node_labels"
         if not any(choice.labels <= node.facts.labels.items() for node in nodes):
             labels = ", ".join(f"{key}={value}" for key, value in sorted(choice.labels))
             return f"no node has the labels {labels}"
@@ -133,6 +142,9 @@ class ClusterInventory:
 
     def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
         return ports.why_no_port(self._state, self._state.nodes[node], protocol)
+
+    def why_not_port(self, node: str, app: str, port: int) -> tuple[str, bool] | None:
+        return ports.why_not_port(self._state, self._state.nodes[node], app, port)
 
     def offers(self) -> Mapping[str, Offer]:
         return self._scheduling.offers

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from towpath.controller.apps import replicas, retirement, rollout
+from towpath.controller.apps import preparations, replicas, retirement, rollout, stop_first
 from towpath.controller.apps.demands import (
     declare_demands,
     declare_offer,
@@ -13,6 +13,8 @@ from towpath.controller.apps.demands import (
 )
 from towpath.controller.apps.inventory import ClusterInventory, node_choice
 from towpath.controller.apps.lifecycle import Life, become, life_of
+from towpath.controller.apps.node_history import remember_nodes
+from towpath.controller.apps.other_nodes import try_other_nodes
 from towpath.controller.apps.probation import probation_s
 from towpath.controller.apps.revisions import make_stable, roll_back_if_failed
 from towpath.controller.apps.rollout import Goal, Member, Plan
@@ -32,6 +34,7 @@ from towpath.controller.state.records import AppRecord, ReplicaRecord
 def reconcile_app(state: ClusterState, name: str) -> None:
     app = state.apps.get(name)
     _note_incidents(state, name)
+    preparations.follow(state, name)
     for replica in state.replicas_of(name):
         if replica.stage in ("draining", "stopping"):
             replicas.advance_drain(state, replica)
@@ -46,6 +49,8 @@ def reconcile_app(state: ClusterState, name: str) -> None:
         return
     follow_sleepers(state, app)
     active = [replica for replica in state.replicas_of(name) if replica.active]
+    active = try_other_nodes(state, app, active)
+    app = remember_nodes(state, app, active)
     app = roll_back_if_failed(state, app, active)
     app = rescale(state, app, active)
     app = reconcile_homes(state, app)
@@ -123,6 +128,7 @@ def _member(
 def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) -> Wait | None:
     """Retire what the app has too much of, and demand what it lacks. Returns what it waits for."""
     view, goal = state.app_views[app.name], goal_of(state, app)
+    goal = stop_first.keep_serving_while_preparing(state, app, goal, active)
     running, choice = view.running(), node_choice(app)
     members = [_member(state, app, choice, each, running.get(each.id, 0)) for each in active]
     leaving = [
@@ -131,7 +137,10 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     lingering = sum(replicas.lingers(state, replica) for replica in leaving)
     plan = rollout.plan(goal, members, lingering)
     retirement.retire_surplus(state, app, goal, plan)
+    stop_first.make_way_for_port(state, app, plan)
     unmet = declare_demands(state, app, goal, plan)
+    if preparing := preparations.waiting_for(state, app):
+        unmet = None  # The nodes that are being prepared were left out of the demand.
     retirement.leave_draining_nodes(state, app, goal, plan, unmet)
     queued = advance_queued(state, app, plan.keep)
     declare_offer(state, app, goal, plan)
@@ -145,6 +154,10 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     done = complete and not app.in_canary
     if tried and app.stable != app.current and (done or app.stable is None):
         make_stable(state, app)
+    if complete:
+        preparations.cancel_failing(state, app)
+    elif preparing:
+        return preparing
     no_room = _lacking_room(state, app, plan, unmet) if unmet else None
     if queued or no_room:
         # A replica that is on its way comes first, or the requests held for it would be refused.
@@ -188,7 +201,7 @@ def _lacking_room(state: ClusterState, app: AppRecord, plan: Plan, unmet: Unmet)
 def _spread(state: ClusterState, app: AppRecord, members: list[Member]) -> Wait | None:
     """One move at a time, and only to a strictly better place, so that moves come to an end."""
     if len(members) > 1 and not app.rolling and state.cluster.shutdown == "no":
-        demand = one_replica(app, app.current, members)
+        demand = one_replica(state, app, app.current, members)
         for member in _crowded(members):
             here = Location(member.node, member.zone)
             if there := planner.better_location(ClusterInventory(state), demand, here):

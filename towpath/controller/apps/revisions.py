@@ -1,6 +1,7 @@
 """An app's revisions: which is current, which is stable, and when one has failed."""
 
 from towpath.config.app import RunSpec
+from towpath.controller.apps import preparations
 from towpath.controller.apps.failures import lasting_failure_in
 from towpath.controller.apps.probation import too_many_errors, track_rollout
 from towpath.controller.state.cluster_state import ClusterState
@@ -53,7 +54,7 @@ def roll_back_if_failed(
     for replica in wanted:
         if replica.revision == app.current and (failure := lasting_failure(state, replica)):
             return _roll_back(state, app, failure, replica)
-    if failure := too_many_errors(state, app):
+    if failure := preparations.worst_failure(state, app) or too_many_errors(state, app):
         return _roll_back(state, app, failure)
     return app
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from towpath.controller.apps import replicas
+from towpath.controller.apps import preparations, replicas
 from towpath.controller.apps.demands import one_replica
 from towpath.controller.apps.inventory import (
     ClusterInventory,
@@ -52,6 +52,10 @@ def place(state: ClusterState, name: str) -> None:
         return
     state.scheduling.withdraw_demands(name)
     for placement in decision.placements:
+        app, revision = state.apps[name], placement.revision
+        if not (placement.wakes or preparations.is_prepared(state, app, revision, placement.node)):
+            preparations.begin(state, app, revision, placement.node)
+            continue
         for eviction in placement.evictions:
             _evict(state, eviction, name)
         _reserve(state, state.apps[name], placement)
@@ -125,7 +129,7 @@ def _has_room_elsewhere(state: ClusterState, app: AppRecord, replica: ReplicaRec
     if state.now < (due := state.placed_at.get(replica.id, state.began_at) + _PATIENCE_S):
         state.agenda.add_at(due, "app", app.name)
         return False
-    demand = one_replica(app, replica.revision, [])
+    demand = one_replica(state, app, replica.revision, [])
     return planner.best_free_location(ClusterInventory(state), demand) is not None
 
 

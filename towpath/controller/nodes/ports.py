@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from towpath.config.app import Protocol
 from towpath.config.settings import ClusterSettings
-from towpath.config.units import ports_in
+from towpath.config.units import join_address, ports_in
 from towpath.controller.nodes.confirm import who_knows
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
@@ -65,6 +65,29 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
     counts = ", ".join(f"{count} {use}" for use, count in sorted(uses.items()))
     remedy = "" if passing else f"; --{protocol}-port-range sets the range"
     return f"has no free port in {span} ({counts}{remedy})", passing
+
+
+def why_not_port(
+    state: ClusterState, node: NodeRecord, app: str, port: int
+) -> tuple[str, bool] | None:
+    """Why an app cannot have its fixed `port`, and whether that will pass. None if it can.
+
+    An app gets its own port back at once, since a proxy that still knows it reaches the right app.
+    """
+    facts = node.facts
+    if port in (facts.agent_port, facts.peer_port, *facts.public_ports.values()):
+        return f"uses port {port} for Towpath itself", False
+    if port in state.ports_used(node):
+        users = [each for each in state.replicas_on(node.name) if port in each.ports.values()]
+        leaving = bool(users) and not any(each.active or each.resting for each in users)
+        user = f"replica {users[0].id}" if users else "a replica"
+        return f"has {user} on port {port}", leaving
+    released = state.released_ports.get(join_address(facts.address, port))
+    if released is None or released.app == app:
+        return None
+    if _waits_for_silent_node(state, released):
+        return f"holds port {port} back until a silent node confirms or is forgotten", False
+    return f"has port {port} in quarantine", True
 
 
 def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:

@@ -56,6 +56,10 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
         state.capacity_changed()
     if last is None or last.replicas != report.replicas:
         _take_replicas(state, name, last.replicas if last else None, report.replicas)
+    if last is None or last.preparations != report.preparations:
+        for preparation in state.preparations_on(name):
+            if not preparation.done:
+                state.agenda.add("app", preparation.app)
     counted = last.traffic if last and _repeats_counts(report, last) else {}
     for app in sorted(report.traffic.keys() | (last.traffic.keys() if last else ())):
         _take_traffic(state, name, app, report.traffic.get(app), counted.get(app, _NO_TRAFFIC))

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from towpath.controller.apps import preparations
 from towpath.controller.apps.endpoint import endpoint_notes
 from towpath.controller.apps.failures import describe_failure, recent_failure, why_not_ready
 from towpath.controller.apps.features import unsupported
 from towpath.controller.apps.lifecycle import Life, life_of
+from towpath.controller.apps.node_history import failed_nodes
 from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
@@ -119,7 +121,7 @@ def _worst(state: ClusterState, wanted: list[ReplicaRecord]) -> ReplicaRecord | 
 
 def _last_output(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> str:
     """The output of the failure that the app's message names, unless the message has it all."""
-    failure = app.failed.failure if app.failed else None
+    failure = app.failed.failure if app.failed else preparations.worst_failure(state, app, runs=1)
     if failure is None and (replica := _worst(state, wanted)):
         failure = recent_failure(state.report_of(replica))
     return failure.output if failure and failure.output.strip() != failure.error_line else ""
@@ -139,7 +141,10 @@ def app_wait(
         return lag or stranded(state, replicas) or Wait("its replicas are leaving")
     wait = view.wait or _lag(state, view.position, slowest)
     wanted = [replica for replica in replicas if replica.stage == "wanted"]
-    if wait and (trouble := _trouble(state, wanted, with_output)):
+    if wait and (
+        trouble := preparations.trouble(state, state.apps[name], with_output=with_output)
+        or _trouble(state, wanted, with_output)
+    ):
         return Wait(f"{wait.reason}; {trouble.reason}", wait.blocked or trouble.blocked)
     return wait
 
@@ -147,6 +152,7 @@ def app_wait(
 def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> AppState:
     wait = state.app_views[app.name].wait
     failing = any(not replica.ready and lasting_failure(state, replica) for replica in wanted)
+    failing |= preparations.worst_failure(state, app) is not None
     ready = sum(replica.ready for replica in wanted)
     if state.cluster.shutdown in ("replicas", "done"):
         return "STOPPED"
@@ -159,7 +165,7 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     if failing and not ready:
         return "FAILED"
     if not wanted and app.count and state.scheduling.lacks_room(app.name):
-        return "PENDING"
+        return "DEPLOYING" if preparations.under_way(state, app.name) else "PENDING"
     broken = any(life_of(replica) is Life.UNREADY for replica in wanted)
     lacking = ready < app.count and (failing or broken or wait.blocked)
     return "DEGRADED" if lacking and not app.rolling else "DEPLOYING"
@@ -189,6 +195,8 @@ def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     notes = unsupported(state, app.spec) + endpoint_notes(state, app)
     if other := serving_meanwhile(state, app):
         notes.append(f"app {other} keeps the paths of its route until it can serve")
+    for node, failed in sorted(failed_nodes(state, app.name, app.current).items())[:3]:
+        notes.append(f"node {node} is avoided for now, as revision {app.current} {failed.cause}")
     if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:
         notes.append(f"all replicas share node {nodes.pop()}, so the app cannot outlive that node")
     return notes

@@ -4,13 +4,14 @@ from typing import Any
 
 from towpath.config.app import Autoscaling, Protocol
 from towpath.config.shell import join_flag_lines
-from towpath.config.units import split_address
+from towpath.config.units import MAX_DURATION_S, split_address
+from towpath.controller.apps import preparations
 from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.endpoint.keys import key_ring, needs_key
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
-from towpath.wire.assignment import Assignment, ProxyMode, ReplicaOrder
+from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
 from towpath.wire.status import ProxyState
 from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
 
@@ -58,6 +59,13 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         proxy=mode if node.runs_proxy else "off",
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
         run={each.id: _order(state, each) for each in there if each.stage == "wanted"},
+        prepare={
+            each.id: PreparationOrder(
+                app=each.app, revision=each.revision, run=app.run(each.revision)
+            )
+            for each in state.preparations_on(node.name)
+            if not each.done and (app := state.apps.get(each.app))
+        },
         stop=sorted(each.id for each in there if each.stage == "stopping"),
         sleep=sorted(each.id for each in there if _is_to_sleep(each)),
     ).document() | {"key_ring": key_ring(state)}
@@ -216,15 +224,22 @@ def _without_target(
     spec, wait = app.spec, state.app_views[app.name].wait
     wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
     hold_s = spec.start_timeout + WAKE_S if wakes or app.route_pending else None
+    if spec.port:  # A rollout may have to stop the only replica before it starts the next.
+        stop_s = spec.drain_timeout + spec.stop_timeout
+        hold_s = min(stop_s + spec.start_timeout + WAKE_S, MAX_DURATION_S)
     if served:
         return hold_s or (state.settings.queue_timeout if spec.max_ongoing_requests else None), None
     if state.cannot_store:
         return None, "the controller cannot store changes, so no replica can start; see its status"
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
     failures = [found for each in wanted if (found := failed_start(state.report_of(each), runs=2))]
-    if failures and len(failures) == len(wanted) and not app.rolling:
+    if not wanted and (unprepared := preparations.worst_failure(state, app)):
+        failures = [unprepared]
+    if failures and len(failures) >= len(wanted) and not app.rolling:
         cause = " ".join(failures[0].cause.encode("ascii", "replace").decode().split())
         return None, f"the app cannot start: it {cause[:200]}"
+    if not wanted and app.count and preparations.under_way(state, app.name):
+        return hold_s, "the app is being prepared"
     if not wanted and wait and wait.blocked:
         return None, "no node has room for the app"
     if not wanted and not wakes and app.count == 0:

@@ -93,7 +93,7 @@ def why_no_room(ledger: Ledger, demand: Demand) -> Unmet:
     reasons, outlook = [], Outlook.NEVER
     for node in nodes:
         if isinstance(protocol := ledger.free_ports(node, demand), str):
-            reason, passing = inventory.why_no_port(node, protocol)
+            reason, passing = ledger.why_no_port(node, demand, protocol)
             outlook = Outlook.SOON if passing else outlook
             reasons.append(f"{node} {reason}")
         elif len(reasons) < _NAMED_NODES:

@@ -36,7 +36,7 @@ class NodeChoice:
     labels: frozenset[tuple[str, str]] = frozenset()
     only: frozenset[str] | None = None
     excluded: frozenset[str] = frozenset()
-    preferred: frozenset[str] = frozenset()
+    preferred: frozenset[str] = field(default=frozenset(), compare=False)
     """These win among the nodes that spread the app equally well."""
 
     def allows(self, node: str, labels: Mapping[str, str]) -> bool:
@@ -98,6 +98,8 @@ class Demand:
     count: int
     footprint: Footprint
     protocols: tuple[Protocol, ...] = ("http",)
+    port: int | None = None
+    """The fixed port of its HTTP server, or of its gRPC server if it has no other."""
     nodes: NodeChoice = NodeChoice()
     priority: int = 0
     urgency: Urgency = Urgency.NEEDED
@@ -109,6 +111,9 @@ class Demand:
     """Its own sleeping replicas, which can be woken in place of a start."""
     awaits_sleeper: bool = False
     """One more is falling asleep, and waking that will be quicker than a start."""
+
+    def fixed_port(self, protocol: Protocol) -> int | None:
+        return self.port if protocol == "http" or "http" not in self.protocols else None
 
 
 @dataclass(frozen=True)
@@ -143,6 +148,9 @@ class Inventory(typing.Protocol):
 
     def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
         """The explanation, and whether a port will come free by itself."""
+
+    def why_not_port(self, node: str, app: str, port: int) -> tuple[str, bool] | None:
+        """The same for a fixed port, or None if the app can have it."""
 
     def offers(self) -> Mapping[str, Offer]: ...
 

@@ -37,11 +37,22 @@ class Ledger:
         """A port for each of the demand's protocols, or the protocol that has none."""
         ports: dict[Protocol, int] = {}
         for protocol in demand.protocols:
-            port = self.inventory.free_port(node, demand.app, protocol, self._ports[node])
+            if (port := demand.fixed_port(protocol)) is None:
+                port = self.inventory.free_port(node, demand.app, protocol, self._ports[node])
+            elif port in self._ports[node] or self.inventory.why_not_port(node, demand.app, port):
+                port = None
             if port is None:
                 return protocol
             ports[protocol] = port
         return ports
+
+    def why_no_port(self, node: str, demand: Demand, protocol: Protocol) -> tuple[str, bool]:
+        """The explanation, and whether a port will come free by itself."""
+        if (port := demand.fixed_port(protocol)) is None:
+            return self.inventory.why_no_port(node, protocol)
+        reason = self.inventory.why_not_port(node, demand.app, port)
+        # If only this plan takes the port, the next plan can say who has it.
+        return reason or (f"gives port {port} to another replica", True)
 
     def book(
         self, demand: Demand, placement: Placement, victims: Mapping[str, Occupant] = {}

@@ -70,6 +70,16 @@ class RolloutCounts:
     ended_at: float | None = None
 
 
+@dataclass(frozen=True)
+class FailedNode:
+    """When and why a revision was given up on a node."""
+
+    at: float
+    event: int
+    """The sequence number of the last event before that."""
+    cause: str
+
+
 @dataclass
 class AppView:
     position: int = 0
@@ -82,6 +92,8 @@ class AppView:
     total: Counts = field(default_factory=Counts)
     revisions: dict[int, Counts] = field(default_factory=dict)
     rollout: RolloutCounts | None = None
+    failed_nodes: dict[tuple[int, str], FailedNode] = field(default_factory=dict)
+    """By revision and node."""
     incidents: deque[tuple[ReplicaRecord, str, str]] = field(
         default_factory=lambda: deque(maxlen=100)
     )

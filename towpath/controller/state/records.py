@@ -19,6 +19,8 @@ FORMAT = 2
 """The newest format that this release reads."""
 EVICTION_FORMAT = 2
 """The format that added queued and sleeping replicas. A store gets it with the first of them."""
+PREPARATION_FORMAT = 2
+"""The format that added preparations."""
 ENDPOINT_FORMAT = 2
 """The format that added keys and usage. A store keeps format 1 until it has either, so that until
 then a controller of the first release can still take over."""
@@ -106,6 +108,8 @@ class AppRecord(Record):
     """The autoscaler's count."""
     evicted_for: str | None = None
     """The app that one of its replicas last made room for, until it gets room again."""
+    ran_on: list[str] = []
+    """The last nodes on which a replica has been ready. New replicas prefer them."""
     homes: list[str] = []
     home_term: int = 0
     route_pending: bool = False
@@ -216,6 +220,25 @@ class ReplicaRecord(Record):
     @property
     def addresses(self) -> list[str]:
         return [join_address(self.ip, port) for port in self.ports.values()]
+
+
+class PreparationRecord(Record):
+    """A node that runs the `prepare` of one revision, or has run it."""
+
+    TABLE = "preparation"
+
+    id: str
+    app: str
+    revision: int
+    node: str
+    agent_id: str
+    """A machine that later takes the node's name has another, and is prepared anew."""
+    since_event: int
+    done: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.id
 
 
 class NodeRecord(Record):
@@ -334,6 +357,7 @@ _KINDS: dict[str, type[Record]] = {
         TokenRecord,
         AppRecord,
         ReplicaRecord,
+        PreparationRecord,
         NodeRecord,
         ReleasedPort,
         EventRecord,

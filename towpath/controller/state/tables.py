@@ -11,6 +11,7 @@ from towpath.controller.state.records import (
     EventRecord,
     KeyRecord,
     NodeRecord,
+    PreparationRecord,
     Record,
     ReleasedPort,
     ReplicaRecord,
@@ -58,6 +59,7 @@ class Tables:
     def __init__(self, records: Iterable[Record]) -> None:
         self.apps: dict[str, AppRecord] = {}
         self.replicas: dict[str, ReplicaRecord] = {}
+        self.preparations: dict[str, PreparationRecord] = {}
         self.nodes: dict[str, NodeRecord] = {}
         self.tokens: dict[str, TokenRecord] = {}
         self.events: dict[str, EventRecord] = {}
@@ -77,6 +79,7 @@ class Tables:
             ClusterRecord.TABLE: {},
             AppRecord.TABLE: self.apps,
             ReplicaRecord.TABLE: self.replicas,
+            PreparationRecord.TABLE: self.preparations,
             NodeRecord.TABLE: self.nodes,
             TokenRecord.TABLE: self.tokens,
             EventRecord.TABLE: self.events,
@@ -86,6 +89,7 @@ class Tables:
             ReleasedPort.TABLE: self.released_ports,
         }
         self._of_app, self._on_node, self._released_at = Index(), Index(), Index()
+        self._preparations_of, self._preparations_on = Index(), Index()
         self._ports_on, self._ports_at = Ports(), Ports()
         self.journal: list[Edit] = []
         for record in records:
@@ -96,6 +100,12 @@ class Tables:
 
     def replicas_on(self, node: str) -> list[ReplicaRecord]:
         return list(self._on_node.get(node, {}).values())
+
+    def preparations_of(self, app: str) -> list[PreparationRecord]:
+        return list(self._preparations_of.get(app, {}).values())
+
+    def preparations_on(self, node: str) -> list[PreparationRecord]:
+        return list(self._preparations_on.get(node, {}).values())
 
     def ports_used(self, node: NodeRecord) -> set[int]:
         """By its replicas, and by those of a node that had its address before."""
@@ -165,6 +175,9 @@ class Tables:
                 self._on_node[record.node][record.id] = record
                 self._ports_on[record.node].extend(record.ports.values())
                 self._ports_at[record.ip].extend(record.ports.values())
+            case PreparationRecord():
+                self._preparations_of[record.app][record.id] = record
+                self._preparations_on[record.node][record.id] = record
             case ReleasedPort():
                 self._released_at[record.ip][record.key] = record
             case AppRecord():
@@ -184,6 +197,9 @@ class Tables:
                 self._on_node.discard(record.node, record)
                 self._ports_on.discard(record.node, record)
                 self._ports_at.discard(record.ip, record)
+            case PreparationRecord():
+                self._preparations_of.discard(record.app, record)
+                self._preparations_on.discard(record.node, record)
             case ReleasedPort():
                 self._released_at.discard(record.ip, record)
             case AppRecord():

@@ -1,0 +1,72 @@
+"""Gives up on a node where a revision cannot be prepared or started, if another can be tried."""
+
+from collections.abc import Sequence
+
+from towpath.controller.apps import preparations, replicas
+from towpath.controller.apps.demands import one_replica
+from towpath.controller.apps.failures import failed_start
+from towpath.controller.apps.lifecycle import Life, life_of
+from towpath.controller.apps.node_history import AVOID_FOR_S, can_be_met, excluding, failed_nodes
+from towpath.controller.state.cluster_state import ClusterState, FailedNode
+from towpath.controller.state.records import AppRecord, PreparationRecord, ReplicaRecord
+from towpath.wire.report import Failure
+
+OTHER_NODES = 2
+"""How many further nodes each replica is tried on."""
+FAILED_RUNS = 2
+"""One failure may be chance. A third would count as lasting, and roll the revision back."""
+
+_Attempt = ReplicaRecord | PreparationRecord
+
+
+def try_other_nodes(
+    state: ClusterState, app: AppRecord, active: Sequence[ReplicaRecord]
+) -> list[ReplicaRecord]:
+    """Return the replicas that stay. The app then demands the others anew."""
+    attempts: list[_Attempt] = [each for each in active if life_of(each) is Life.STARTING]
+    attempts += preparations.under_way(state, app.name)
+    given_up = set()
+    for attempt in attempts:
+        if isinstance(attempt, ReplicaRecord):
+            failure = failed_start(state.report_of(attempt), FAILED_RUNS)
+        else:
+            failure = preparations.failure_of(state, attempt, FAILED_RUNS)
+        if failure is None:
+            continue
+        # A revision that serves somewhere is not broken, so any number of nodes may be at fault.
+        works = any(each.ready and each.revision == attempt.revision for each in active)
+        together = sum(each.revision == attempt.revision for each in attempts)
+        if _may_leave(state, app, attempt, len(state.nodes) if works else OTHER_NODES * together):
+            _give_up(state, app, attempt, failure)
+            given_up.add(attempt.id)
+    return [replica for replica in active if replica.id not in given_up]
+
+
+def _may_leave(
+    state: ClusterState, app: AppRecord, attempt: _Attempt, most_failed_nodes: int
+) -> bool:
+    failed = failed_nodes(state, app.name, attempt.revision)
+    if (here := failed.get(attempt.node)) and attempt.since_event > here.event:
+        return False  # It was sent back to this node, because no other had room.
+    if len({*failed, attempt.node}) > most_failed_nodes:
+        return False
+    return can_be_met(
+        state, excluding(one_replica(state, app, attempt.revision, []), {attempt.node})
+    )
+
+
+def _give_up(state: ClusterState, app: AppRecord, attempt: _Attempt, failure: Failure) -> None:
+    view = state.app_views[app.name]
+    view.failed_nodes = {
+        key: failed
+        for key, failed in view.failed_nodes.items()
+        if state.now < failed.at + AVOID_FOR_S
+    }
+    view.failed_nodes[attempt.revision, attempt.node] = FailedNode(
+        state.now, state.last_event, failure.cause
+    )
+    reason = f"it {failure.cause}, so another node is tried"
+    if isinstance(attempt, ReplicaRecord):
+        replicas.retire(state, attempt, app.spec.drain_timeout, reason)
+    else:
+        preparations.cancel(state, attempt, reason)
