@@ -1,0 +1,63 @@
+"""Which devices replicas share while there is room for all."""
+
+from tests.controller.model_world import GIB, ModelWorld, gpus, model
+from tests.controller.world import spec
+from towpath.wire.gpus import Gpu
+
+
+def places(world, app):
+    return sorted((each.node, *each.gpus) for each in world.app(app).replicas.values())
+
+
+def test_different_apps_are_packed_so_that_a_whole_gpu_stays_free():
+    world = ModelWorld(gpus(24), gpus(24))
+    world.deploy(a=spec(gpus=0.25), b=spec(gpus=0.25), c=spec(gpu_memory="12GiB"))
+    world.deploy(whole=spec(gpus=1))
+    assert places(world, "a") == places(world, "b") == places(world, "c") != places(world, "whole")
+
+
+def test_the_replicas_of_one_app_are_spread_all_the_same():
+    world = ModelWorld(gpus(24), gpus(24))
+    world.deploy(a=spec(gpu_memory="2GiB", replicas=2))
+    assert places(world, "a") == [("n1", "0"), ("n2", "0")]
+
+
+def test_a_model_takes_the_smallest_device_that_fits_and_its_size_on_each_of_several():
+    world = ModelWorld(gpus(80, 24, 80, 16))
+    world.deploy(small=spec(gpu_memory="20GiB"))
+    world.deploy(large=spec(gpus=2, gpu_memory="60GiB"))
+    assert places(world, "small") + places(world, "large") == [("n1", "1"), ("n1", "0", "2")]
+
+
+def test_memory_that_other_programs_use_is_left_alone_until_they_free_it():
+    world = ModelWorld(gpus(24))
+    world.nodes["n1"].foreign = {"0": 8 * GIB}
+    world.run(1)
+    world.apply(a=spec(gpu_memory="20GiB"))
+    assert "needs 20480MiB, 16384MiB free; other programs use some" in world.app("a").message
+    world.nodes["n1"].foreign = {}
+    world.settle(5)
+
+
+def test_a_reservation_is_planned_anew_if_another_program_takes_its_room():
+    world = ModelWorld(gpus(24, 24))
+    world.deploy(a=model(), b=model(), c=model())
+    world.use("a", "b")
+    request = world.send("c")
+    world.tick()
+    world.nodes["n1"].foreign = {world.state.replicas_of("c")[0].gpus[0]: 10 * GIB}
+    assert world.answer(request).replica
+    assert world.evicted()[-2:] == ["a", "b"]
+
+
+def test_gpu_memory_needs_a_device_of_known_size():
+    world = ModelWorld({"gpus": ["0"]})
+    world.apply(a=spec(gpu_memory="1GiB"))
+    assert world.app("a").blocked and "--gpus 0=24GiB" in world.app("a").message
+
+
+def test_unified_gpu_memory_counts_against_the_machines_memory():
+    device = Gpu(memory=32 * GIB, unified=True)
+    world = ModelWorld({"gpus": ["0"], "gpu_devices": {"0": device}, "memory": 32 * GIB})
+    world.apply(a=spec(gpu_memory="20GiB"), b=spec(memory="20GiB"))
+    assert "short of memory (needs 20480MiB, 12288MiB free)" in world.app("b").message
