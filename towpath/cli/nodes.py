@@ -17,11 +17,12 @@ UP_EXIT_S = 30.0
 
 @click.command()
 @click.argument("node")
+@click.option("--force", is_flag=True, help="Stop replicas even if they have nowhere to go.")
 @wait_options
 @connected
-async def drain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
+async def drain(api: Api, node: str, force: bool, wait: bool, timeout_s: float | None) -> None:
     """Move the replicas of NODE elsewhere, then stop its proxy."""
-    await api.drain(node)
+    await api.drain(node, force=force)
     say(f"{node}: draining")
     if wait or timeout_s is not None:
         await wait_for_node(api, node, "DRAINED", timeout_s)

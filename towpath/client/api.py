@@ -151,8 +151,8 @@ class Api:
     async def logs(self, name: str, query: LogQuery) -> LogPage:
         return await self._call(LogPage, Call("POST", f"{_app(name)}/logs", body=_encode(query)))
 
-    async def drain(self, node: str) -> None:
-        await self._transport.send(_write("POST", f"{_node(node)}/drain"))
+    async def drain(self, node: str, *, force: bool = False) -> None:
+        await self._transport.send(_write("POST", f"{_node(node)}/drain", force=force))
 
     async def undrain(self, node: str) -> None:
         await self._transport.send(_write("POST", f"{_node(node)}/undrain"))

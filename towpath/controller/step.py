@@ -1,5 +1,6 @@
 """One step of the controller: decide, store, and only then publish."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -30,6 +31,8 @@ from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROU
 _FAULT_RETRY_S = 5.0
 _MOST_FAULTS = 100
 """In one step. A topic that fails may have put itself on the agenda again."""
+_MOST_VISITS = 200
+"""To one topic in one step. Decisions that undo each other must not hang the controller."""
 _RECONCILERS: Mapping[Kind, Callable[[ClusterState, str], None]] = {
     "liveness": reconcile_liveness,
     "node": reconcile_node,
@@ -73,12 +76,16 @@ def decide(state: ClusterState) -> list[tuple[Topic, Exception]]:
     A fault in deciding about one app or node is undone and returned, and holds up no other.
     """
     faults = []
+    visits: Counter[Topic] = Counter()
     state.agenda.advance(state.now)
     while topics := state.agenda.take():
         state.scheduling.open_nodes.clear()
         for kind, name in topics:
             edits, departures = len(state.journal), len(state.unpublished_departures)
             try:
+                visits[kind, name] += 1
+                if visits[kind, name] > _MOST_VISITS:
+                    raise RuntimeError("The decisions about this topic do not come to rest.")
                 _RECONCILERS[kind](state, name)
             except Exception as error:
                 _undo(state, edits, departures)

@@ -245,3 +245,10 @@ def test_a_fault_in_one_apps_decisions_holds_up_no_other(world, monkeypatch):
         assert world.app("b").state == "RUNNING"
     world.settle()
     assert world.app("cursed").state == "RUNNING"
+
+
+def test_decisions_that_never_come_to_rest_are_a_fault_and_not_a_hang(world, monkeypatch):
+    monkeypatch.setitem(step._RECONCILERS, "app", lambda state, name: state.agenda.add("app", name))
+    world.state.agenda.add("app", "a")
+    assert [topic for topic, _ in step.decide(world.state)] == [("app", "a")]
+    assert world.app("a").blocked

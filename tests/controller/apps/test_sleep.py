@@ -22,7 +22,11 @@ def test_an_idle_replica_sleeps_and_a_request_wakes_the_same_process():
     world.deploy(a=model(sleep=SLEEP, idle_after=5))
     [name] = world.targets("a")
     world.run(15)
-    assert (world.app("a").state, world.states("a"), world.targets("a")) == ("IDLE", ["SLEEPING"], {})
+    assert (world.app("a").state, world.states("a"), world.targets("a")) == (
+        "IDLE",
+        ["SLEEPING"],
+        {},
+    )
     assert world.ask("a").replica == name
 
 

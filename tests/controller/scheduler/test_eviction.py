@@ -275,7 +275,8 @@ def test_a_drain_evicts_for_what_must_run_and_not_for_an_idle_model():
 
 
 @pytest.mark.parametrize(
-    ("max_unavailable", "force", "left"), [(0, False, 4), (1, False, 3), (2, False, 2), (0, True, 2)]
+    ("max_unavailable", "force", "left"),
+    [(0, False, 4), (1, False, 3), (2, False, 2), (0, True, 2)],
 )
 def test_a_drain_on_full_gpus_goes_as_far_as_max_unavailable_or_force(max_unavailable, force, left):
     world = ModelWorld(gpus(24, 24), gpus(24, 24))

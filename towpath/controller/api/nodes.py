@@ -27,10 +27,16 @@ async def report(call: Call) -> Receipt:
     return await call.leader.report(name, body)
 
 
-@route("POST /v1/nodes/{name}/drain", "admin", Done)
+@route("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")
 async def drain(call: Call) -> Done:
-    """Move a node's replicas elsewhere, and drain its proxy."""
-    await call.leader.command(lambda state: membership.set_draining(state, call.name, True))
+    """Move a node's replicas elsewhere, and drain its proxy.
+
+    With `force`, replicas leave even if they have nowhere to go.
+    """
+    force = call.flag("force")
+    await call.leader.command(
+        lambda state: membership.set_draining(state, call.name, True, force=force)
+    )
     return Done()
 
 

@@ -182,6 +182,7 @@ def _lacking_room(state: ClusterState, app: AppRecord, plan: Plan, unmet: Unmet)
     for member in plan.outgoing:
         if (replica := state.replicas.get(member.id)) and life_of(replica) is Life.MOVING:
             state.put(become(replica, Life.READY))  # The room that it was to move to has gone.
+            state.app_views[app.name].may_be_uneven = False
             state.agenda.add("app", app.name)
     if unmet.outlook is not Outlook.NEVER:
         return Wait(f"waiting for room: {unmet.reason}")

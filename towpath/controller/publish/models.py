@@ -1,8 +1,12 @@
 """Each model of the one endpoint, and where it is loaded."""
 
+from typing import Literal
+
 from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.keys import ModelStatus
+
+_Unloaded = Literal["WAITING", "ASLEEP", "IDLE"]
 
 
 def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
@@ -13,12 +17,15 @@ def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
     for name, app in status(state, names, with_output=with_output).apps.items():
         spec, replicas = state.apps[name].spec, app.replicas.values()
         loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
+        asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")
+        unloaded: _Unloaded = "WAITING" if app.desired else "ASLEEP" if asleep else "IDLE"
         found += [
             ModelStatus(
                 model=model,
                 app=name,
-                state="LOADED" if loaded else "WAITING" if app.desired else "IDLE",
+                state="LOADED" if loaded else unloaded,
                 loaded=loaded,
+                asleep=asleep,
                 waiting=app.waiting,
                 message=app.message,
             )

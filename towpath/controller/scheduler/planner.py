@@ -92,6 +92,8 @@ class _Search:
             if ledger.earmarks and self._could_fit_without_earmarks():
                 return Unmet("apps that have waited longer come first", Outlook.SOON)
             return why_no_room(ledger, demand)
+        if demand.urgency is Urgency.OPTIONAL:
+            return Unmet("no app is evicted for a replica that nothing needs", Outlook.WHEN_IDLE)
         if vacancy.outlook is not Outlook.NOW:
             if vacancy.outlook is Outlook.SOON and demand.urgency is Urgency.NEEDED:
                 ledger.earmark(
@@ -108,7 +110,7 @@ class _Search:
 
     def _best_vacancy(self) -> Vacancy | None:
         ledger, demand = self._ledger, self._demand
-        if demand.urgency is Urgency.OPTIONAL or demand.footprint.empty:
+        if demand.footprint.empty:
             return None
         found = list(self._candidates())
         nodes = {
