@@ -13,6 +13,8 @@ from pydantic import ValidationError
 from towpath.agent.doctor import examine
 from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
+from towpath.agent.replicas.client import refusal as unwanted_status
+from towpath.agent.replicas.probes import ProbeFailed
 from towpath.config.app import check_name
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError
@@ -27,6 +29,8 @@ Credential = Literal["peer key", "client key", "token"]
 Body = TypeVar("Body", bound=Wire)
 
 MAX_BODY = 2**20
+MAX_METRICS_BYTES = 16 * 2**20
+METRICS_TIMEOUT_S = 30.0
 RESERVATION = "/v1/reservations/{pin:[0-9a-f]{32}}"
 REFUSALS = {
     Outcome.FULL: (409, "That replica has no free slot; try another."),
@@ -73,6 +77,7 @@ class Api:
             [
                 web.get("/healthz", self._healthz),
                 web.get("/metrics", self._needing("token", self._metrics)),
+                web.get("/v1/replicas/{id}/metrics", self._needing("token", self._replica_metrics)),
                 web.get("/v1/gossip", self._needing("peer key", self._gossip)),
                 web.get("/v1/doctor", self._needing("peer key", self._doctor)),
                 web.post("/v1/logs/{app}", self._needing("peer key", self._logs)),
@@ -120,6 +125,24 @@ class Api:
 
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
+
+    async def _replica_metrics(self, request: web.Request) -> web.Response:
+        """Fetch a replica's `metrics` path with its `probe_headers`, and none of the caller's."""
+        replica_id, assignment = request.match_info["id"], self._node.view.assignment
+        order = assignment.run.get(replica_id) if assignment else None
+        client = self._node.replicas.client_of(replica_id)
+        if order is None or order.metrics is None or client is None:
+            raise _Refusal(404, "No such replica runs here, or its app has no metrics path.")
+        try:
+            reply = await client.get(order.metrics, METRICS_TIMEOUT_S, limit=MAX_METRICS_BYTES)
+            if reply.status != 200:
+                raise unwanted_status(reply.status, "metrics")
+        except ProbeFailed as error:
+            raise _Refusal(502, f"The replica gave no metrics: {error}.") from None
+        if len(reply.body) > MAX_METRICS_BYTES:
+            raise _Refusal(502, "The replica's metrics are over 16 MiB; export fewer series.")
+        content_type = reply.content_type or "text/plain"
+        return web.Response(body=reply.body, headers={"Content-Type": content_type})
 
     async def _gossip(self, request: web.Request) -> web.Response:
         return _reply(self._node.failover.gossip())

@@ -19,10 +19,10 @@ from towpath.config.requests import Headers, Requests
 from towpath.config.shell import lost_flags
 from towpath.config.sleep import Sleep
 from towpath.config.strict import Strict
+from towpath.config.targets import TargetAddress, names_in
 from towpath.config.units import (
     CountOrPercent,
     Duration,
-    IpAndPort,
     Percent,
     PositiveDuration,
     Size,
@@ -144,8 +144,8 @@ class RunSpec(Strict):
     """What a replica runs. A change to any of these fields makes a new revision."""
 
     command: Command | None = Field(None, description="A shell line, or a list of arguments.")
-    targets: Annotated[list[IpAndPort], AfterValidator(_distinct)] | None = Field(
-        None, max_length=MAX_REPLICAS, description="IP:PORT of servers that someone else runs."
+    targets: Annotated[list[TargetAddress], AfterValidator(_distinct)] | None = Field(
+        None, max_length=MAX_REPLICAS, description="HOST:PORT of servers that someone else runs."
     )
     cwd: Text | None = Field(None, description="Working directory; by default the agent's.")
     env: dict[Annotated[str, AfterValidator(_variable)], Text] = Field(
@@ -203,7 +203,8 @@ class RunSpec(Strict):
 
     def later_features(self) -> dict[str, int]:
         """What this spec uses that the first release lacks, with the spec version of each."""
-        return added_fields_in_use(self)
+        named = {"targets: host names": 2} if names_in(self.targets) else {}
+        return added_fields_in_use(self) | named
 
 
 class AppSpec(RunSpec):
@@ -227,6 +228,7 @@ class AppSpec(RunSpec):
         added_in(2, [], description="The only nodes that it may run on, by name.")
     )
     info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
+    metrics: InfoPath | None = added_in(2, None, description="Path of its Prometheus metrics.")
     balance: Balance = Field("least_requests", description="How a replica is chosen.")
     busy_at: int | None = Field(
         None,
@@ -239,6 +241,9 @@ class AppSpec(RunSpec):
     )
     max_queued_requests: int | None = Field(
         None, ge=0, le=MAX_REQUESTS, description="Requests that may wait for a replica."
+    )
+    request_timeout: PositiveDuration | None = added_in(
+        2, None, description="Longest silence of a replica in a request; else the cluster's."
     )
     reuse_connections: bool = added_in(
         2, False, description="Reuse connections to replicas for every method, not only safe ones."
@@ -273,6 +278,8 @@ class AppSpec(RunSpec):
             )
         if "http" not in self.protocols and (self.info or (self.health or "").startswith("/")):
             raise ValueError("health and info paths need HTTP; add http to protocols")
+        if "http" not in self.protocols and self.metrics:
+            raise ValueError("a metrics path needs HTTP; add http to protocols")
         if "http" not in self.protocols and self.models:
             raise ValueError("models are served by HTTP; add http to protocols")
         if "http" not in self.protocols and self.warmup:
@@ -317,7 +324,7 @@ class AppSpec(RunSpec):
         if run.targets is not None:
             fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}
         if "http" not in run.protocols:
-            fields |= {"info": None, "models": []}
+            fields |= {"info": None, "metrics": None, "models": []}
         return self.model_copy(update=fields)
 
     @property
@@ -344,7 +351,7 @@ _NEED_COMMAND = (
     *("port", "prepare", "probe_headers", "warmup", "stop_command", "nodes"),
     *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
     *("gpu_memory", "sleep", "priority", "min_uptime"),
-    *("replicas", "node_labels", "info", "canary", "max_error_rate"),
+    *("replicas", "node_labels", "info", "metrics", "canary", "max_error_rate"),
 )
 
 

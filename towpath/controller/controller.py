@@ -15,6 +15,7 @@ from towpath.controller.leader import RETRY_S, Leader
 from towpath.controller.metrics import Metrics
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Refusal
+from towpath.controller.resolver import follow_addresses
 from towpath.controller.sampled import SampledFeeds
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ClusterRecord, UnreadableRecords, parse_records
@@ -108,6 +109,7 @@ class Controller:
                 for name in state.nodes:
                     leader.on_node(name)
                 tasks.create_task(leadership.sampled.run())
+                tasks.create_task(follow_addresses(leader))
                 tasks.create_task(self._until_deposed())
                 self.leadership = leadership
                 self.settled.set()

@@ -20,6 +20,7 @@ class ReplicaOrder(Wire):
     gpus: list[str] = []
     # These may change while the replica runs.
     info: str | None = None
+    metrics: str | None = None
     hosts: list[str] = []
     """The app's host names, one of which probes send as their Host header."""
     start_timeout_s: float = 600

@@ -1,16 +1,20 @@
 """Routes about apps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
+from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.apps import commands
+from towpath.controller.apps.static_targets import store_lookups, unresolved
 from towpath.controller.endpoint.keys import needs_key
 from towpath.controller.nodes import reports
 from towpath.controller.refusals import Forbidden, Invalid, Refusal
+from towpath.controller.resolver import look_up
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Revisions
@@ -33,6 +37,28 @@ async def _change(call: Call, command: Callable[[ClusterState], T]) -> T:
     return await (call.leader.read if call.flag("dry_run") else call.leader.command)(command)
 
 
+async def _change_runs(
+    call: Call, runs: Iterable[RunSpec], command: Callable[[ClusterState], dict[str, Change]]
+) -> dict[str, Change]:
+    """For a command that may put these runs into service.
+
+    The host names in their targets are looked up first, and the addresses are stored in the same
+    step, so that an app is never published without them.
+    """
+    lookups = await look_up(set().union(*(names_in(run.targets) for run in runs)))
+
+    def with_addresses(state: ClusterState) -> dict[str, Change]:
+        changes = command(state)
+        store_lookups(state, changes, lookups)
+        for name, change in changes.items():
+            if name in state.apps and (wait := unresolved(state.apps[name])):
+                warnings = [*change.warnings, wait.reason]
+                changes[name] = change.model_copy(update={"warnings": warnings})
+        return changes
+
+    return await _change(call, with_addresses)
+
+
 @route("GET /v1/apps", "reader", Apps)
 async def list_apps(call: Call) -> Apps:
     """Every app's spec."""
@@ -44,7 +70,9 @@ async def list_apps(call: Call) -> Apps:
 async def apply(call: Call) -> Changes:
     """Apply an app file, all or nothing."""
     specs, prune = (await call.body(AppFile)).apps, call.flag("prune")
-    changes = await _change(call, lambda state: commands.apply(state, specs, prune=prune))
+    changes = await _change_runs(
+        call, specs.values(), partial(commands.apply, specs=specs, prune=prune)
+    )
     return Changes(apps=changes)
 
 
@@ -64,7 +92,7 @@ async def put_app(call: Call) -> Change:
         raise Invalid(f"The app's name {error}.", "name") from None
     spec = await call.body(AppSpec)
     try:
-        return (await _change(call, lambda state: commands.apply(state, {name: spec})))[name]
+        return (await _change_runs(call, [spec], partial(commands.apply, specs={name: spec})))[name]
     except Refusal as refusal:
         refusal.field = refusal.field and refusal.field.removeprefix(f"apps.{name}.")
         raise
@@ -93,7 +121,13 @@ async def restart(call: Call) -> Change:
 async def rollback(call: Call) -> Change:
     """Return to an earlier revision."""
     number = (await call.body(Rollback)).revision
-    return await _change(call, lambda state: commands.rollback(state, call.name, number))
+    app = await call.leader.read(lambda state: commands.find(state, call.name))
+    changes = await _change_runs(
+        call,
+        [revision.run for revision in app.revisions],
+        lambda state: {app.name: commands.rollback(state, app.name, number)},
+    )
+    return changes[app.name]
 
 
 @route("POST /v1/apps/{name}/promote", "admin", Change, dry_run="boolean")

@@ -15,6 +15,7 @@ from towpath.controller.api.routing import Call, Routes
 from towpath.controller.leader import NOT_LEADING
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
+from towpath.controller.state.cluster_state import ClusterState
 from towpath.longpoll.host import HostClosed
 from towpath.wire import targets
 from towpath.wire.status import Finding, Status
@@ -117,7 +118,28 @@ async def discovery(call: Call) -> web.Response:
         labels = {"role": "agent", "node": name, "__scheme__": "http"}
         address = join_address(node.facts.address, node.facts.agent_port)
         found.append(ScrapeTargets(targets=[address], labels=labels))
+    found += await call.leader.read(_replicas_to_scrape)
     return web.json_response(text=json.dumps([each.document() for each in found]))
+
+
+def _replicas_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
+    """A replica is scraped through its agent, which alone knows the values of `probe_headers`.
+
+    That also keeps Prometheus's token, which it sends to every target, away from the replica.
+    """
+    found = []
+    for name in sorted(name for name, app in state.apps.items() if app.spec.metrics):
+        for replica in state.replicas_of(name):
+            if replica.ready and "http" in replica.ports:
+                facts = state.nodes[replica.node].facts
+                labels = {"role": "replica", "app": name, "replica": replica.id}
+                labels |= {"node": replica.node, "revision": str(replica.revision)}
+                labels["instance"] = join_address(replica.ip, replica.ports["http"])
+                labels["__metrics_path__"] = f"/v1/replicas/{replica.id}/metrics"
+                labels["__scheme__"] = "http"
+                address = join_address(facts.address, facts.agent_port)
+                found.append(ScrapeTargets(targets=[address], labels=labels))
+    return found
 
 
 @route("GET /v1/doctor", "reader", Findings)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from towpath.config.app import AppSpec, Autoscaling
 from towpath.controller.apps.endpoint import check_endpoint
+from towpath.controller.apps.static_targets import endpoints
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
@@ -28,13 +29,13 @@ def check_route_is_free(state: ClusterState, app: AppRecord) -> None:
 def can_serve(state: ClusterState, app: AppRecord) -> bool:
     """Whether an HTTP request would reach a server, at once or after a wake from zero."""
     if app.spec.targets is not None:
-        return bool(app.spec.targets)
+        return bool(endpoints(app, app.spec))
     if any(replica.ready and "http" in replica.ports for replica in state.replicas_of(app.name)):
         return True
     if app.stable is None or "http" not in (stable := app.run(app.stable)).protocols:
         return False
     wakes = isinstance(app.spec.replicas, Autoscaling) and app.spec.replicas.min == 0
-    return wakes or bool(stable.targets)
+    return wakes or bool(endpoints(app, stable))
 
 
 def _prefixes(route: str) -> Iterator[str]:

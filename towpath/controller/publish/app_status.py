@@ -12,6 +12,7 @@ from towpath.controller.apps.node_history import failed_nodes
 from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
+from towpath.controller.apps.static_targets import lookup_notes, unresolved
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.publish.gpus import overuse_warnings
 from towpath.controller.state.cluster_state import ClusterState, Wait
@@ -139,7 +140,7 @@ def app_wait(
         departure = state.departures.get(f"app/{name}")
         lag = _lag(state, departure.position or 0, slowest) if departure else None
         return lag or stranded(state, replicas) or Wait("its replicas are leaving")
-    wait = view.wait or _lag(state, view.position, slowest)
+    wait = unresolved(state.apps[name]) or view.wait or _lag(state, view.position, slowest)
     wanted = [replica for replica in replicas if replica.stage == "wanted"]
     if wait and (
         trouble := preparations.trouble(state, state.apps[name], with_output=with_output)
@@ -150,6 +151,8 @@ def app_wait(
 
 
 def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> AppState:
+    if unresolved(app):
+        return "DEGRADED"
     wait = state.app_views[app.name].wait
     failing = any(not replica.ready and lasting_failure(state, replica) for replica in wanted)
     failing |= preparations.worst_failure(state, app) is not None
@@ -192,7 +195,7 @@ def _revisions(
 
 
 def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
-    notes = unsupported(state, app.spec) + endpoint_notes(state, app)
+    notes = unsupported(state, app.spec) + endpoint_notes(state, app) + lookup_notes(app)
     if other := serving_meanwhile(state, app):
         notes.append(f"app {other} keeps the paths of its route until it can serve")
     for node, failed in sorted(failed_nodes(state, app.name, app.current).items())[:3]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from towpath.config.app import Autoscaling, Protocol
 from towpath.config.shell import join_flag_lines
-from towpath.config.units import MAX_DURATION_S, split_address
-from towpath.controller.apps import preparations
+from towpath.config.units import MAX_DURATION_S
+from towpath.controller.apps import preparations, static_targets
 from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.endpoint.keys import key_ring, needs_key
@@ -88,6 +88,7 @@ def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
         ports=replica.ports,
         gpus=replica.gpus,
         info=app.spec.info if "http" in replica.ports else None,
+        metrics=app.spec.metrics if "http" in replica.ports else None,
         hosts=app.spec.hosts,
         start_timeout_s=app.spec.start_timeout,
         unhealthy_after_s=app.spec.unhealthy_after,
@@ -133,6 +134,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
         max_ongoing_requests=limit,
         max_queued_requests=spec.max_queued_requests,
+        request_timeout_s=spec.request_timeout,
         reuse_connections=spec.reuse_connections or None,
         canary=_canary(app, targets),
         homes=homes or None,
@@ -178,7 +180,7 @@ def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
     if revision is None or (revision != app.current and app.count == 0):
         return {}
     run = app.run(revision)
-    endpoints = map(split_address, run.targets or []) if protocol in run.protocols else ()
+    endpoints = static_targets.endpoints(app, run) if protocol in run.protocols else ()
     limit = app.spec.max_ongoing_requests
     return {
         f"{ip}:{port}": Target(

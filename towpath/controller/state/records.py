@@ -91,6 +91,14 @@ class FailedRevision(Wire):
     failure: Failure
 
 
+class Lookup(Wire):
+    """What a host name in `targets` resolves to."""
+
+    ips: list[str] = []
+    error: str | None = None
+    """Why the latest lookup failed. The addresses are then those of an earlier one."""
+
+
 class AppRecord(Record):
     TABLE = "app"
 
@@ -114,6 +122,8 @@ class AppRecord(Record):
     home_term: int = 0
     route_pending: bool = False
     """Its route has paths that another app served, and it has not been able to serve since."""
+    lookups: dict[str, Lookup] | None = None
+    """By host name, for an app whose targets have any."""
 
     @property
     def key(self) -> str:

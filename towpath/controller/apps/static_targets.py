@@ -1,0 +1,76 @@
+"""The addresses of servers that someone else runs, some of which an app gives by host name.
+
+Proxies and clients are told only IP addresses. What a name last resolved to is stored with its
+app, so that the app is still served while DNS is down, also after a restart of the controller.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from towpath.config.app import MAX_REPLICAS, RunSpec
+from towpath.config.targets import names_in
+from towpath.config.units import split_address
+from towpath.controller.state.cluster_state import ClusterState, Wait
+from towpath.controller.state.records import AppRecord, Lookup
+
+
+def endpoints(app: AppRecord, run: RunSpec) -> list[tuple[str, int]]:
+    """The IP and port of each target of one of the app's revisions."""
+    lookups, unknown = app.lookups or {}, names_in(run.targets)
+    found: list[tuple[str, int]] = []
+    for name, port in map(split_address, run.targets or ()):
+        if name in lookups:
+            found += [(ip, port) for ip in lookups[name].ips]
+        elif name not in unknown:
+            found.append((name, port))
+    return found[:MAX_REPLICAS]
+
+
+def names_in_use(app: AppRecord) -> set[str]:
+    """The stable revision's targets serve until a rollout has replaced them."""
+    return names_in(app.spec.targets) | names_in(app.run(app.stable or app.current).targets)
+
+
+def with_lookups(app: AppRecord, lookups: Mapping[str, Lookup]) -> AppRecord:
+    """A name whose lookup failed keeps its addresses, since the fault may be the resolver's."""
+    merged = {}
+    for name in sorted(names_in_use(app)):
+        known = (app.lookups or {}).get(name, Lookup())
+        new = lookups.get(name, known)
+        merged[name] = Lookup(ips=new.ips or known.ips, error=new.error)
+    return app.but(lookups=merged or None)
+
+
+def store_lookups(state: ClusterState, apps: Iterable[str], lookups: Mapping[str, Lookup]) -> None:
+    for app in filter(None, map(state.apps.get, apps)):
+        if (updated := with_lookups(app, lookups)) == app:
+            continue
+        state.put(updated)
+        state.agenda.add("app", app.name)
+        for name, lookup in (updated.lookups or {}).items():
+            if lookup != (app.lookups or {}).get(name):
+                reason = _failure(name, lookup) if lookup.error else _result(name, lookup)
+                state.note("resolve target", reason, app=app.name)
+
+
+def unresolved(app: AppRecord) -> Wait | None:
+    """What the app waits for if one of its names has never had an address."""
+    for name, lookup in (app.lookups or {}).items():
+        if not lookup.ips and name in names_in(app.spec.targets):
+            return Wait(f"{_failure(name, lookup)}; correct targets, or add the name to DNS", True)
+    return None
+
+
+def lookup_notes(app: AppRecord) -> list[str]:
+    return [
+        f"{_failure(name, lookup)}, so it stays at {', '.join(lookup.ips)}"
+        for name, lookup in (app.lookups or {}).items()
+        if lookup.error and lookup.ips
+    ]
+
+
+def _result(name: str, lookup: Lookup) -> str:
+    return f"{name} is at {', '.join(lookup.ips[:10]) or 'no known address'}"
+
+
+def _failure(name: str, lookup: Lookup) -> str:
+    return f"the controller cannot resolve {name} ({lookup.error or 'not yet looked up'})"
