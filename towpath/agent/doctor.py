@@ -6,6 +6,7 @@ from pathlib import Path
 from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.node import Node
 from towpath.agent.peers import probes
+from towpath.agent.wakeup import Wakeup
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.config.units import format_size, join_address, ports_in
 from towpath.system import descriptors
@@ -79,9 +80,9 @@ def replica_ports(settings: ClusterSettings, ephemeral: str) -> Finding:
 
 
 def gpus(monitor: GpuMonitor) -> Finding:
-    if fault := monitor.trouble.sentence:
-        detail, _, remedy = fault.rpartition("; ")
-        return _finding("gpus", False, f"{detail}.", f"Repair the driver; {remedy}")
+    if monitor.error:
+        remedy = "Repair the driver, or offer devices without it, like --gpus 0=24GiB."
+        return _finding("gpus", False, f"{monitor.error[0].upper()}{monitor.error[1:]}.", remedy)
     if monitor.missing:
         detail = f"The driver has no GPU {', '.join(monitor.missing)}, which --gpus names."
         return _finding("gpus", False, detail, "Use the ids that `nvidia-smi -L` lists.")
@@ -90,6 +91,13 @@ def gpus(monitor: GpuMonitor) -> Finding:
         for gpu, device in monitor.devices.items()
     ]
     return _finding("gpus", True, f"GPUs offered: {', '.join(offered) or 'none'}.", "")
+
+
+def gpu_driver(settings: AgentSettings) -> Finding:
+    """The same check on a machine where no agent runs."""
+    monitor = GpuMonitor(settings, Wakeup())
+    asyncio.run(monitor.refresh())
+    return gpus(monitor)
 
 
 def _state(node: Node) -> Finding:

@@ -196,7 +196,7 @@ class Node:
             revoked_keys=self.view.revoked_keys,
             home_terms=self.view.routing.homes.terms,
             gpu_use=self.gpus.use,
-            gpu_error=self.gpus.trouble.sentence,
+            gpu_error=self.gpus.error,
             stopping=self._stopping,
             error=self.state_file.trouble.sentence or self.feeds.trouble,
         )

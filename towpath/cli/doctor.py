@@ -98,6 +98,7 @@ def _of_this_machine(settings: UpSettings) -> list[Finding]:
         *(_free_port(setting, ip, port) for setting, (ip, port) in listeners.items() if port),
         checks.file_limit(settings, descriptors.file_limit()),
         checks.replica_ports(settings, checks.EPHEMERAL_PORTS.read_text()),
+        checks.gpu_driver(settings),
     ]
 
 

@@ -94,7 +94,7 @@ async def test_a_failing_driver_is_shown_and_asked_again(install_gpus):
     gpus.set(error=pynvml.NVML_ERROR_GPU_IS_LOST)
     await found.refresh()
     assert (list(found.devices), found.use) == (["0"], {})
-    assert "GPU is lost" in found.trouble.sentence
+    assert "GPU is lost" in found.error
 
 
 async def test_a_driver_that_hangs_is_a_failure(install_gpus, monkeypatch):
@@ -103,10 +103,10 @@ async def test_a_driver_that_hangs_is_a_failure(install_gpus, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(monitor, "DEADLINE_S", 0.05)
         found = await discover()
-    assert "no answer in" in found.trouble.sentence
+    assert "no answer in" in found.error
     gpus.set(error=None)
     await found.refresh()
-    assert (list(found.devices), found.trouble.sentence) == (["0"], None)
+    assert (list(found.devices), found.error) == (["0"], None)
 
 
 @pytest.mark.parametrize(
@@ -133,4 +133,4 @@ async def test_nvidia_smi_answers_where_the_library_is_not_found(
         (tmp_path / "nvidia-smi").chmod(0o755)
     found = await discover()
     assert found.devices == devices
-    assert fault in found.trouble.sentence if fault else found.trouble.sentence is None
+    assert fault in found.error if fault else found.error is None

@@ -51,7 +51,8 @@ class GpuMonitor:
         self.occupants: dict[str, Occupant] = {}
         """By replica id. Each replica keeps its own entry current."""
         self.turns = Turns()
-        self.trouble = Trouble("GPU driver failed", "GPU driver works again")
+        self.error: str | None = None
+        """Why the last query failed."""
         self._named, self._report_due = named, report_due
         self._driver = Nvidia()
         self._query: Future[list[Reading]] | None = None
@@ -64,9 +65,13 @@ class GpuMonitor:
         return {gpu: account.use for gpu, account in self.accounts.items()}
 
     async def run(self) -> None:
+        trouble = Trouble("GPU driver failed", "GPU driver works again")
         while True:
-            watching = self.accounts or self.trouble.sentence
-            await asyncio.sleep(POLL_S if watching else NO_DEVICES_POLL_S)
+            if self.error:
+                trouble.note(self.error)
+            else:
+                trouble.clear()
+            await asyncio.sleep(POLL_S if self.accounts or self.error else NO_DEVICES_POLL_S)
             await self.refresh()
 
     async def refresh(self) -> None:
@@ -79,12 +84,9 @@ class GpuMonitor:
                 readings = await self._read()
             except DriverError as error:
                 self.accounts = {}
-                self.trouble.note(
-                    f"The GPU driver cannot be queried ({error}); the agent keeps trying, and "
-                    "--gpus 0=24GiB offers a device without it."
-                )
+                self.error = f"the GPU driver cannot be queried ({error})"
             else:
-                self.trouble.clear()
+                self.error = None
                 await self._find_owners(readings)
                 # A replica that started or left during the query may be in its figures.
                 self._take(readings, self.occupants | occupants)
@@ -94,7 +96,7 @@ class GpuMonitor:
     def _urgent_facts(self) -> object:
         """What placement depends on. Other figures can wait for the next heartbeat."""
         foreign = {gpu: use.foreign for gpu, use in self.use.items()}
-        return self.devices, foreign, self.trouble.sentence
+        return self.devices, foreign, self.error
 
     async def _read(self) -> list[Reading]:
         # A call into a broken driver may never return. So it runs in a daemon thread, which does
