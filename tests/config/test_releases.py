@@ -1,5 +1,7 @@
 """A field that came after the first release is never sent until it is used."""
 
+import pytest
+
 from towpath.config.app import AppSpec, RunSpec, Strict
 from towpath.config.releases import added_fields_in_use, added_in
 from towpath.config.units import Duration
@@ -29,3 +31,12 @@ def test_a_later_field_is_sent_and_named_only_when_it_differs_from_its_default()
     assert Spec(patience="30s").model_dump() == added_fields_in_use(Spec(patience="30s")) == {}
     assert Spec.model_validate(Spec(patience="1m").model_dump()).patience == 60
     assert added_fields_in_use(Spec(patience="1m")) == {"patience": 3}
+
+
+def test_prefix_is_the_default_with_models_and_so_needs_the_release_that_has_them():
+    spec = AppSpec(command="server", models=["m"])
+    assert (spec.balance, spec.later_features()) == ("prefix", {"models": 2})
+    chosen = AppSpec(command="server", models=["m"], balance="least_requests")
+    assert AppSpec.model_validate(chosen.model_dump()).balance == "least_requests"
+    with pytest.raises(ValueError, match="give the app models"):
+        AppSpec(command="server", balance="prefix")

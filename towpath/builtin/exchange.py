@@ -45,6 +45,7 @@ class Exchange:
         self._settings = context.options.settings
         self._from_gateway = from_gateway
         self._model = request.headers.get(MODEL_HEADER) if from_gateway else None
+        self._affinity = request.headers.get(AFFINITY_HEADER) if from_gateway else None
         self._prefix = "" if from_gateway else stripped_prefix(context.table.routes[key].group)
         self._tried: set[str] = set()
         self._relay = Relay(context, request, entry)
@@ -108,7 +109,7 @@ class Exchange:
                 return Attempt(self._key, home, None, max(silence_s, usual_s))
             running = context.traffic.running.get(self._key, Counter())
             named = serving(route, self._model) if self._model else route
-            if target := choose(named, self._tried, running, random.random):
+            if target := choose(named, self._tried, running, random.random, self._affinity):
                 return Attempt(self._key, route.group.targets[target].address, target, silence_s)
             if route.group.targets.keys() - route.avoid:
                 raise Renamed(503, "The model has been renamed.")

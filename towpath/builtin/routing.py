@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from towpath.wire.affinity import first_within_bound
 from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
 from towpath.wire.proxy import Route
 from towpath.wire.targets import TargetGroup
@@ -89,9 +90,16 @@ def serving(route: Route, model: str) -> Route:
 
 
 def choose(
-    route: Route, tried: Collection[str], running: Mapping[str, int], chance: Callable[[], float]
+    route: Route,
+    tried: Collection[str],
+    running: Mapping[str, int],
+    chance: Callable[[], float],
+    affinity: str | None = None,
 ) -> str | None:
-    """The id of a least busy target. A canary gets its share, whatever the number of replicas."""
+    """The id of the target for this affinity key, or else of a least busy one.
+
+    A canary gets its share, whatever the number of replicas.
+    """
     group = route.group
     usable = [target for target in group.targets if target not in route.avoid]
     usable = [target for target in usable if target not in tried] or usable
@@ -101,6 +109,8 @@ def choose(
         usable = side or usable
     if not usable:
         return None
+    if affinity and group.by_prefix:
+        return first_within_bound(affinity, {target: running.get(target, 0) for target in usable})
     fewest = min(running.get(target, 0) for target in usable)
     tied = [target for target in usable if running.get(target, 0) == fewest]
     return tied[int(chance() * len(tied))]

@@ -1,12 +1,12 @@
 """What a policy sees of a replica, and the policy that is used when none is given."""
 
-import hashlib
 import random
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from towpath.wire.affinity import score
+from towpath.wire.endpoint import model_digest
 from towpath.wire.targets import Target
 
 DEFAULT_BUSY_AT = 4
@@ -65,14 +65,5 @@ def prefer_model(replicas: Sequence[Replica], model_id: str, busy_at: int | None
     if loaded := [replica for replica in not_busy if model_id in replica.model_ids]:
         return less_loaded_of_two(loaded)
     if not_busy:
-        return max(not_busy, key=lambda replica: _affinity(model_id, replica.replica_id))
+        return max(not_busy, key=lambda replica: score(model_digest(model_id), replica.replica_id))
     return less_loaded_of_two(replicas)
-
-
-def _affinity(model_id: str, replica_id: str) -> int:
-    """The score that a proxy's choosing.lua gives: SplitMix64's finalizer, as a signed number."""
-    model = hashlib.sha1(model_id.encode(), usedforsecurity=False).digest()[:4]
-    score = int.from_bytes(model) << 32 | zlib.crc32(replica_id.encode())
-    score = (score ^ score >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    score = (score ^ score >> 27) * 0x94D049BB133111EB % 2**64
-    return int.from_bytes((score ^ score >> 31).to_bytes(8), signed=True)

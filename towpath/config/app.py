@@ -33,7 +33,7 @@ MAX_REPLICAS = 1_000
 MAX_REQUESTS = 100_000
 
 Protocol = Literal["http", "grpc"]
-Balance = Literal["least_requests", "local_first", "model"]
+Balance = Literal["least_requests", "local_first", "model", "prefix"]
 GRPC_HEALTH = "grpc"
 REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
 
@@ -229,7 +229,9 @@ class AppSpec(RunSpec):
     )
     info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
     metrics: InfoPath | None = added_in(2, None, description="Path of its Prometheus metrics.")
-    balance: Balance = Field("least_requests", description="How a replica is chosen.")
+    balance: Balance = Field(
+        "least_requests", description="How a replica is chosen; with models, prefix by default."
+    )
     busy_at: int | None = Field(
         None,
         ge=1,
@@ -260,6 +262,12 @@ class AppSpec(RunSpec):
     drain_timeout: Duration = Field(300, description="Longest wait for requests before SIGTERM.")
     stop_timeout: Duration = Field(30, description="Time between SIGTERM and SIGKILL.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_balance(cls, fields: Any) -> Any:
+        has_models = isinstance(fields, dict) and fields.get("models")
+        return {"balance": "prefix", **fields} if has_models else fields
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.targets is None:
@@ -267,6 +275,10 @@ class AppSpec(RunSpec):
             self._check_gpus_and_sleep()
         else:
             self._check_static()
+        if self.balance == "prefix" and not self.models:
+            raise ValueError(
+                "balance: prefix works only for requests to /v1; give the app models, or remove it"
+            )
         if self.balance == "local_first" and self.max_ongoing_requests:
             raise ValueError(
                 "balance: local_first cannot go with max_ongoing_requests, because a limited app "
@@ -325,6 +337,8 @@ class AppSpec(RunSpec):
             fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}
         if "http" not in run.protocols:
             fields |= {"info": None, "metrics": None, "models": []}
+            if self.balance == "prefix":
+                fields["balance"] = "least_requests"
         return self.model_copy(update=fields)
 
     @property

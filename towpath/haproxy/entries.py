@@ -3,7 +3,6 @@
 import hashlib
 import ipaddress
 import json
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from towpath.haproxy import commands
 from towpath.haproxy.endpoint import backends_by_model
 from towpath.haproxy.layout import HOSTS, LISTS, ROUTE_ENTRIES, ROUTES, UNLIMITED, Role, Server
 from towpath.haproxy.route_entry import RouteEntry
+from towpath.wire.affinity import target_hash
 from towpath.wire.proxy import ProxyError, ProxyOptions, Route
 from towpath.wire.targets import TargetGroup, standing_pin
 
@@ -125,7 +125,9 @@ class GroupEntries:
         if group.canary and len(serving) == 2:
             share = group.canary.percent
             entry = entry._replace(mode="*any", canary=serving[1], canary_percent=share)
-        if group.balance != "least_requests":
+        if group.by_prefix:
+            entry = entry._replace(mode="*prefix")
+        elif group.balance != "least_requests":
             entry = entry._replace(mode=_MODES[group.balance], busy_at=group.busy_at or UNLIMITED)
         return entry
 
@@ -177,21 +179,23 @@ class GroupEntries:
 
     def _choices(self) -> Iterator[tuple[str, list[str]]]:
         """The lists of servers that Lua prefers among."""
-        if self._group.balance == "least_requests":
+        if self._group.balance == "least_requests" and not self._group.by_prefix:
             return
         node, zone = self._site.node, self._site.zone
         for role, (backend, names) in self._placed.items():
             lists: dict[str, list[str]] = {}
             for id_, name in names.items() if role != "home" else ():
                 target = self._group.targets[id_]
-                if self._group.balance == "model":
+                if self._group.by_prefix:
+                    tiers = ["all"]
+                elif self._group.balance == "model":
                     tiers = ["all", *map(digest, dict.fromkeys(target.model_ids or ()))]
                 elif target.node == node:
                     tiers = ["node"]
                 else:
                     tiers = ["zone"] if zone and target.zone == zone else []
                 for tier in tiers:
-                    lists.setdefault(tier, []).append(f"{name}={zlib.crc32(id_.encode())}")
+                    lists.setdefault(tier, []).append(f"{name}={target_hash(id_)}")
             yield from ((f"{backend}/{tier}", items) for tier, items in lists.items())
 
     def _models(self) -> Entries:

@@ -2,10 +2,11 @@
 
 import hashlib
 import hmac
+from typing import Literal
 
 from pydantic import JsonValue
 
-from towpath.config.app import Balance, Protocol
+from towpath.config.app import Protocol
 from towpath.config.units import join_address
 from towpath.wire.base import Wire
 
@@ -95,7 +96,9 @@ class TargetGroup(Wire):
     """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
     endpoint_only: bool | None = None
     """The app has no route of its own, and `route_prefix` is that of the endpoint."""
-    balance: Balance = "least_requests"
+    balance: Literal["least_requests", "local_first", "model"] = "least_requests"
+    by_prefix: bool | None = None
+    """The app has `balance: prefix`, a value that clients of the first release would reject."""
     busy_at: int | None = None
     """Requests at which a preferred target spills over. Set unless balance is least_requests."""
     max_ongoing_requests: int | None = None

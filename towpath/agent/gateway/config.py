@@ -46,6 +46,4 @@ def _model(name: str, key: str, group: TargetGroup) -> Model:
         )
         for served, weight in served_names(group).items()
     ]
-    return Model(
-        served_as=served_as, by_prefix=group.balance != "model", loaded=bool(group.targets)
-    )
+    return Model(served_as=served_as, by_prefix=bool(group.by_prefix), loaded=bool(group.targets))

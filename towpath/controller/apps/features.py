@@ -6,7 +6,7 @@ from towpath.controller.state.cluster_state import ClusterState
 
 def unsupported(state: ClusterState, spec: AppSpec) -> list[str]:
     lacks = ["gRPC"] if "grpc" in spec.protocols else []
-    if spec.balance != "least_requests":
+    if spec.balance in ("local_first", "model"):
         lacks.append(f"balance: {spec.balance}")
     if not lacks and not spec.max_ongoing_requests:
         return []

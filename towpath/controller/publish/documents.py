@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towpath.config.app import Autoscaling, Protocol
+from towpath.config.app import AppSpec, Autoscaling, Protocol
 from towpath.config.shell import join_flag_lines
 from towpath.config.units import MAX_DURATION_S
 from towpath.controller.apps import preparations, static_targets
@@ -118,7 +118,6 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
     targets = _static_targets(app, protocol) | _replica_targets(state, app, protocol)
     hold_s, unavailable = _without_target(state, app, bool(targets))
     homes = [peer(state.nodes[node]) for node in app.homes if node in state.nodes]
-    balanced = spec.balance == "least_requests"
     group = TargetGroup(
         app_name=app.name,
         protocol=protocol,
@@ -130,8 +129,9 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         served_model=spec.served_model,
         needs_key=needs_key(state, app) or None,
         endpoint_only=spec.endpoint_only or None,
-        balance=spec.balance,
-        busy_at=None if balanced else min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31),
+        balance="least_requests" if spec.balance == "prefix" else spec.balance,
+        by_prefix=spec.balance == "prefix" or None,
+        busy_at=_busy_at(spec),
         max_ongoing_requests=limit,
         max_queued_requests=spec.max_queued_requests,
         request_timeout_s=spec.request_timeout,
@@ -165,6 +165,13 @@ def _canary(app: AppRecord, targets: dict[str, Document]) -> Canary | None:
         return None
     share = renamed.count(max(renamed)) / len(targets)
     return Canary(revision=max(renamed), percent=round(100 * share, 2))
+
+
+def _busy_at(spec: AppSpec) -> int | None:
+    if spec.balance in ("least_requests", "prefix"):
+        return None
+    limit = spec.max_ongoing_requests
+    return min(spec.busy_at or limit or DEFAULT_BUSY_AT, limit or 2**31)
 
 
 def _published_route(state: ClusterState, app: AppRecord) -> str:

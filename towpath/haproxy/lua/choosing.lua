@@ -1,17 +1,26 @@
--- Finds the server that `balance: local_first` or `balance: model` prefers.
+-- Finds the server that `balance: local_first`, `model` or `prefix` prefers. Without one, HAProxy
+-- takes the server that has the fewest requests, or queues the request for the first free slot.
 
 local list = require("maps").list
 
--- The number of requests running on a server, or nil if the server is busy, down or deleted.
-local function load_of(txn, backend, name, busy_at)
+local LOAD_BOUND = 1.25 -- As in wire/affinity.py.
+
+-- A server's running requests and free slots, or nil if it is down or has just been deleted.
+local function state_of(txn, backend, name)
     -- HAProxy 2.6 overwrites the slash in the string that it is given, so each call gets its own.
-    local found, running = pcall(txn.f.srv_conn, txn.f, backend .. "/" .. name)
-    if not found or running >= busy_at then return nil end
-    local still_found, free = pcall(txn.f.srv_conn_free, txn.f, backend .. "/" .. name)
-    if not still_found or free == 0 then return nil end
+    local function fetch(sample)
+        local found, value = pcall(txn.f[sample], txn.f, backend .. "/" .. name)
+        return found and value or nil
+    end
+    local up, running, free = fetch("srv_is_up"), fetch("srv_conn"), fetch("srv_conn_free")
     -- HAProxy gives booleans to Lua as numbers before 3.2.
-    local _, up = pcall(txn.f.srv_is_up, txn.f, backend .. "/" .. name)
-    if up == true or up == 1 then return running end
+    if (up == true or up == 1) and running and free then return running, free end
+end
+
+-- The number of requests running on a server, or nil if it cannot take another.
+local function load_of(txn, backend, name, busy_at)
+    local running, free = state_of(txn, backend, name)
+    if running and running < busy_at and free > 0 then return running end
 end
 
 local function least_loaded(txn, backend, tier, busy_at)
@@ -34,16 +43,33 @@ local function mix(x)
     return x ~ (x >> 31)
 end
 
--- Rendezvous hashing: the order depends on the ids of the model and the targets alone.
-local function first_by_hash(txn, backend, digest, busy_at)
-    local model, best, highest = tonumber(digest:sub(1, 8), 16) << 32, nil, math.mininteger
+-- Rendezvous hashing, as in wire/affinity.py: the first server that `fits`, in an order that
+-- depends only on the key and the targets' ids.
+local function first_by_hash(backend, key, fits)
+    local high_bits, best, highest = tonumber(key:sub(1, 8), 16) << 32, nil, math.mininteger
     for name, id in list(backend .. "/all"):gmatch("([^,=]+)=(%d+)") do
-        local score = mix(model | tonumber(id))
-        if score > highest and load_of(txn, backend, name, busy_at) then
-            best, highest = name, score
-        end
+        local score = mix(high_bits | tonumber(id))
+        if score > highest and fits(name) then best, highest = name, score end
     end
     return best
+end
+
+-- The first server in the key's order that one more request would not put over the load bound.
+local function first_within_bound(txn, backend, key)
+    local running, free, total, count = {}, {}, 0, 0
+    for name in list(backend .. "/all"):gmatch("([^,=]+)=") do
+        running[name], free[name] = state_of(txn, backend, name)
+        if running[name] then total, count = total + running[name], count + 1 end
+    end
+    if count == 0 then return nil end
+    local bound = math.ceil(LOAD_BOUND * (total + 1) / count)
+    -- A slot that HAProxy has just given to a queued request still looks free, and a request that
+    -- named that server would wait for it alone. So a server needs more free slots than the
+    -- backend has requests that are not running yet.
+    local unplaced = math.max(txn.f:be_conn(backend) - total, 0)
+    return first_by_hash(backend, key, function(name)
+        return running[name] and running[name] < bound and free[name] > unplaced
+    end)
 end
 
 -- json_query fails on "\/", and decodes "\u" rightly only for ASCII. So the rest is decoded first.
@@ -91,17 +117,29 @@ local function model_of(txn)
     return type(model) == "string" and model ~= "" and model or nil
 end
 
+-- The digest of the model's id. The gateway has already computed it for its requests.
+local function model_digest(txn)
+    local digest = txn:get_var("txn.model")
+    if digest then return digest end
+    local model = model_of(txn)
+    return model and txn.c:hex(txn.c:sha1(model))
+end
+
 local function preferred(txn, entry, backend)
     local busy_at = tonumber(entry.busy_at)
-    if entry.mode == "*near" then
+    if entry.mode == "*prefix" then
+        local key = (txn:get_var("txn.affinity") or ""):match("^%x+")
+        return key and first_within_bound(txn, backend, key)
+    elseif entry.mode == "*near" then
         return least_loaded(txn, backend, "node", busy_at)
             or least_loaded(txn, backend, "zone", busy_at)
     end
-    local model = entry.mode == "*model" and model_of(txn)
-    if not model then return nil end
-    local digest = txn.c:hex(txn.c:sha1(model))
+    local digest = entry.mode == "*model" and model_digest(txn)
+    if not digest then return nil end
     return least_loaded(txn, backend, digest, busy_at)
-        or first_by_hash(txn, backend, digest, busy_at)
+        or first_by_hash(backend, digest, function(name)
+            return load_of(txn, backend, name, busy_at)
+        end)
 end
 
 return { load_of = load_of, preferred = preferred }
