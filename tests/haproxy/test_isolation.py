@@ -164,3 +164,23 @@ async def test_a_larger_buffer_size_takes_larger_headers(new_node, lenient):
     node = new_node({"buffer_size": "64KiB"})
     await node.serve(route("app", [lenient], max_ongoing_requests=5, home=node.peer))
     assert (await exchange(node, request_with("/app", size=60 * KIB)))[0] == 200
+
+
+async def test_haproxy_has_no_warning_about_its_config(node, a):
+    await node.serve(route("app", [a]))
+    log = (node.directory / "haproxy.log").read_text().splitlines()
+    # From 3.4 on, HAProxy warns of being started as root, as it may be here.
+    assert not [line for line in log if "WARNING" in line and "as root" not in line]
+
+
+async def test_a_queued_request_is_one_hop_however_many_reloads_it_sees(node, a):
+    await node.serve(route("app", [a], max_ongoing_requests=1, home=node.peer, hold_s=60))
+    running = node.begin("/app/wait")
+    await until(lambda: a.running)
+    queued = node.begin("/app")
+    for _ in range(2):
+        await node.waiting("app/http", 1)
+        await node.proxy.reload("requested")
+    a.gate.set()
+    assert (await running).status == 200
+    assert (await (await queued).json())["headers"]["cdn-loop"] == "towpath"

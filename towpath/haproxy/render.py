@@ -28,6 +28,7 @@ from towpath.wire import endpoint, request_limits, targets
 from towpath.wire.proxy import ProxySetup
 
 CONFIG = "haproxy.cfg"
+_ERROR_FILE = "large_head.http"
 
 
 @cache
@@ -97,7 +98,8 @@ def render(frame: Frame, layout: Layout) -> dict[str, str]:
         name: "".join([f"{key} {value}\n" for key, value in entries.items()])
         for name, entries in layout.maps.items()
     }
-    return maps | _scripts() | {HELD: "", CONFIG: frame.text + _pools(layout)}
+    error_file = {_ERROR_FILE: files(__package__).joinpath("templates", _ERROR_FILE).read_text()}
+    return maps | _scripts() | error_file | {HELD: "", CONFIG: frame.text + _pools(layout)}
 
 
 def _pools(layout: Layout) -> str:
