@@ -125,6 +125,12 @@ class ModelSimulation(Simulation):
         if not self.had_faults:
             ModelWorld.check_no_request_is_cut(self)
 
+    def check_nothing_is_missed(self):
+        """Reports of load are acted on a tenth of a second later, so let that pass first."""
+        self.state.advance(self.now + 0.11, self.now + 0.11)
+        if self.step() and self.state.agenda.next_at > self.state.now:
+            super().check_nothing_is_missed()
+
     def check_decisions(self):
         super().check_decisions()
         edits = self.state.net_edits().values()

@@ -54,7 +54,7 @@ def test_a_drain_is_blocked_by_a_replacement_that_cannot_start(lone):
     lone.command(membership.set_draining, "n1", True)
     lone.tick()
     for process in other.processes.values():
-        process.order = process.order | {"run": {"env": {"BROKEN": "1"}}}
+        process.order = process.order | {"run": process.order["run"] | {"env": {"BROKEN": "1"}}}
     lone.run(10)
     node = lone.status().nodes["n1"]
     assert node.blocked and "exited with code 1" in node.message
