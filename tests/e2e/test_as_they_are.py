@@ -49,7 +49,7 @@ def test_a_held_request_is_served_by_the_one_node_that_has_the_weights(shared, t
     shared.wait(lambda: "/model" in shared.node.get("/-/routes").text)
     assert (reply := shared.node.get("/model")).headers["x-node"] == "n3", reply.text
     shared.wait(lambda: shared.app("model")["state"] == "IDLE")
-    assert (reply := shared.node.get("/model")).headers["x-node"] == "n3", reply.text
+    assert shared.node.get("/model").headers["x-node"] == "n3"
     assert nodes_of(shared, "model", "start replica")[:4] == ["n1", "n2", "n3", "n3"]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.controller.fake_nodes import FakeNode, Process
 from tests.controller.world import World, spec
+from towpath.controller import step
 from towpath.controller.apps import commands
 from towpath.wire.report import Failure, PreparationReport
 
@@ -82,6 +83,18 @@ def test_what_fails_everywhere_is_reported_after_three_nodes(prepare):
     assert world.group()["unavailable"].startswith("the app cannot start: it ")
     world.run(100)
     assert world.nodes_of("start preparing" if prepare else "start replica") == ["n1", "n2", "n3"]
+
+
+def test_a_report_that_arrives_while_a_step_is_stored_refuses_no_held_request():
+    world = Nodes(2, broken=["n1"])
+    world.apply(a=spec(replicas={"min": 0, "max": 1}))
+    world.run(2)
+    assert world.nodes_of("start replica") == ["n1"]
+    world.state.agenda.add("app", "a")
+    world.decide()
+    world.deliver("n1", world.nodes["n1"].report(world.now + 2))
+    step.publish(world.state, world.feeds)
+    assert world.group()["unavailable"] == "the app is starting"
 
 
 @pytest.mark.parametrize("unavailable", [0, 1])

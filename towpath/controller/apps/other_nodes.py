@@ -42,6 +42,20 @@ def try_other_nodes(
     return [replica for replica in active if replica.id not in given_up]
 
 
+def why_cannot_start(state: ClusterState, app: AppRecord) -> Failure | None:
+    """A failure, if all that could give the app a replica has failed and stays where it is.
+
+    Call this after `try_other_nodes`. A report that has not been through that proves nothing yet.
+    """
+    if app.rolling:
+        return None  # A rollback will start the stable revision.
+    wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
+    failures = [failed_start(state.report_of(replica), FAILED_RUNS) for replica in wanted]
+    for preparation in preparations.under_way(state, app.name):
+        failures.append(preparations.failure_of(state, preparation, FAILED_RUNS))
+    return failures[0] if failures and all(failures) else None
+
+
 def _may_leave(
     state: ClusterState, app: AppRecord, attempt: _Attempt, most_failed_nodes: int
 ) -> bool:

@@ -14,7 +14,7 @@ from towpath.controller.apps.demands import (
 from towpath.controller.apps.inventory import ClusterInventory, node_choice
 from towpath.controller.apps.lifecycle import Life, become, life_of
 from towpath.controller.apps.node_history import remember_nodes
-from towpath.controller.apps.other_nodes import try_other_nodes
+from towpath.controller.apps.other_nodes import try_other_nodes, why_cannot_start
 from towpath.controller.apps.probation import probation_s
 from towpath.controller.apps.revisions import make_stable, roll_back_if_failed
 from towpath.controller.apps.rollout import Goal, Member, Plan
@@ -56,6 +56,7 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     app = reconcile_homes(state, app)
     app = release_route(state, app)
     state.app_views[name].wait = _converge(state, app, active)
+    state.app_views[name].cannot_start = why_cannot_start(state, app)
     _refresh_stats(state, app, active)
     state.groups_to_republish.add(name)
     state.app_views[name].changed_replicas.clear()  # Last, as a fault undoes what was made of it.

@@ -6,7 +6,6 @@ from towpath.config.app import AppSpec, Autoscaling, Protocol
 from towpath.config.shell import join_flag_lines
 from towpath.config.units import MAX_DURATION_S
 from towpath.controller.apps import preparations, static_targets
-from towpath.controller.apps.failures import failed_start
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.endpoint.keys import key_ring, needs_key
 from towpath.controller.state.cluster_state import ClusterState
@@ -241,11 +240,8 @@ def _without_target(
     if state.cannot_store:
         return None, "the controller cannot store changes, so no replica can start; see its status"
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
-    failures = [found for each in wanted if (found := failed_start(state.report_of(each), runs=2))]
-    if not wanted and (unprepared := preparations.worst_failure(state, app)):
-        failures = [unprepared]
-    if failures and len(failures) >= len(wanted) and not app.rolling:
-        cause = " ".join(failures[0].cause.encode("ascii", "replace").decode().split())
+    if failure := state.app_views[app.name].cannot_start:
+        cause = " ".join(failure.cause.encode("ascii", "replace").decode().split())
         return None, f"the app cannot start: it {cause[:200]}"
     if not wanted and app.count and preparations.under_way(state, app.name):
         return hold_s, "the app is being prepared"

@@ -20,7 +20,7 @@ from towpath.controller.state.gateway_reports import GatewayReports
 from towpath.controller.state.records import EventRecord, NodeRecord, Record, ReplicaRecord
 from towpath.controller.state.scheduling import Scheduling
 from towpath.controller.state.tables import Tables
-from towpath.wire.report import AppTraffic, Counts, ProxyReport, ReplicaReport, Report
+from towpath.wire.report import AppTraffic, Counts, Failure, ProxyReport, ReplicaReport, Report
 
 MAX_EVENTS = 1000
 STORE_GRACE_S = 2.0
@@ -91,6 +91,8 @@ class AppView:
     """By node."""
     total: Counts = field(default_factory=Counts)
     revisions: dict[int, Counts] = field(default_factory=dict)
+    cannot_start: Failure | None = None
+    """Why requests are refused and not held, once no other node is left to try."""
     rollout: RolloutCounts | None = None
     failed_nodes: dict[tuple[int, str], FailedNode] = field(default_factory=dict)
     """By revision and node."""
