@@ -15,7 +15,7 @@ from towpath.controller.nodes import membership
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReplicaRecord, parse_records
-from towpath.longpoll.host import Host
+from towpath.longpoll.publisher import Publisher
 
 APPS = ("a", "b", "c")
 DRAIN_TIMEOUT_S = 40
@@ -263,7 +263,7 @@ class Simulation(World):
         rule, state = "nothing is stale", self.state
         fresh, feeds = (
             ClusterState(parse_records(self.store), self.settings, self.now, self.now),
-            Host("", 0),
+            Publisher("", 0),
         )
         fresh.scheduling = replace(state.scheduling, rooms={})
         fresh.node_views.update(state.node_views)

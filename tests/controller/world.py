@@ -13,7 +13,7 @@ from towpath.controller.publish.status import status
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ClusterRecord, parse_records
-from towpath.longpoll.host import Host
+from towpath.longpoll.publisher import Publisher
 from towpath.wire.assignment import ClusterKeys
 
 TICK_S = 0.5
@@ -61,7 +61,7 @@ class World:
         )
         state.put(state.cluster.but(term=state.cluster.term + 1))
         self.commit()
-        self.feeds = Host("c", state.cluster.term)
+        self.feeds = Publisher("c", state.cluster.term)
         step.review_all(state)
         step.publish(state, self.feeds, everything=True)
 

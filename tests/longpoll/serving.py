@@ -1,11 +1,11 @@
-"""A host behind a real HTTP server, and a relay that can swallow what passes through it."""
+"""A publisher behind a real HTTP server, and a relay that can swallow what passes through it."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
-from towpath.longpoll.host import Host, HostClosed
+from towpath.longpoll.publisher import Publisher, PublisherClosed
 
 
 async def until(condition):
@@ -16,7 +16,7 @@ async def until(condition):
 
 class Server:
     def __init__(self):
-        self.host = Host("cluster", 1)
+        self.publisher = Publisher("cluster", 1)
         self.url = self.port = None
         self.polls = 0
         self.answer = None
@@ -28,10 +28,10 @@ class Server:
             return web.Response(status=self.answer[0], text=self.answer[1])
         key, query = request.match_info["key"], request.query
         try:
-            reply = await self.host.poll(
+            reply = await self.publisher.poll(
                 key, query.get("cursor"), float(query.get("wait", 30)), "delta" in query
             )
-        except HostClosed:
+        except PublisherClosed:
             return web.json_response({"error": "Not leading."}, status=503)
         return web.Response(body=reply, content_type="application/json")
 
@@ -48,7 +48,7 @@ async def serving(port=0):
     try:
         yield server
     finally:
-        server.host.close()
+        server.publisher.close()
         await runner.cleanup()
 
 

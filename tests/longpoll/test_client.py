@@ -6,13 +6,13 @@ import pytest
 from tests.longpoll.serving import Relay, serving, until
 from towpath.longpoll import client
 from towpath.longpoll.client import Endpoints, Subscription
-from towpath.longpoll.host import Host
+from towpath.longpoll.publisher import Publisher
 
 
 @pytest.fixture
 async def server():
     async with serving() as server:
-        server.host.replace("K", {"a": {"x": 1}, "b": {"x": 1}})
+        server.publisher.replace("K", {"a": {"x": 1}, "b": {"x": 1}})
         yield server
 
 
@@ -27,7 +27,7 @@ async def following(session, server, endpoints=None, key="K", **options):
     subscription = Subscription(session, endpoints or Endpoints([server.url]), key, **options)
     await subscription.next()
     pending = asyncio.create_task(subscription.next())
-    await until(lambda: server.host.waiters(key))
+    await until(lambda: server.publisher.waiters(key))
     return subscription, pending
 
 
@@ -36,41 +36,41 @@ async def test_updates_name_what_changed_and_leave_earlier_values_alone(session,
     first = await anext(aiter(subscription))
     assert (first.changed, first.cluster, first.term) == (None, "cluster", 1)
 
-    server.host.update("K", {"a": {"x": 2, "y": None}})
-    server.host.update("K", {"b": None})
+    server.publisher.update("K", {"a": {"x": 2, "y": None}})
+    server.publisher.update("K", {"b": None})
     second = await subscription.next()
     assert (second.value, second.changed) == ({"a": {"x": 2}}, {"a", "b"})
-    assert second.cursor == server.host.cursor("K")
+    assert second.cursor == server.publisher.cursor("K")
     assert first.value == {"a": {"x": 1}, "b": {"x": 1}}
 
 
 async def test_unchanged_replies_are_not_updates(session, server):
     _, pending = await following(session, server, wait_s=0.02)
     await until(lambda: server.polls > 5)
-    server.host.update("K", {"c": 1})
+    server.publisher.update("K", {"c": 1})
     assert (await pending).changed == {"c"}
 
 
 async def test_a_cancelled_wait_loses_nothing(session, server):
     subscription, pending = await following(session, server, key="LOAD/an app?#")
-    server.host.update("LOAD/an app?#", {"c": 1})
+    server.publisher.update("LOAD/an app?#", {"c": 1})
     pending.cancel()
     assert (await subscription.next()).value == {"c": 1}
 
 
-async def test_a_restarted_host_gives_a_snapshot_and_the_next_poll_blocks(session):
+async def test_a_restarted_publisher_gives_a_snapshot_and_the_next_poll_blocks(session):
     async with serving() as first:
-        first.host.replace("K", {"a": "newer"})
+        first.publisher.replace("K", {"a": "newer"})
         subscription, pending = await following(session, first)
     await until(lambda: "Cannot reach" in (subscription.trouble or ""))
 
     async with serving(first.port) as second:
-        second.host.replace("K", {"a": "restored"})
+        second.publisher.replace("K", {"a": "restored"})
         update = await pending
         assert (update.value, update.changed) == ({"a": "restored"}, None)
         assert subscription.trouble is None
         pending = asyncio.create_task(subscription.next())
-        await until(lambda: second.host.waiters("K"))
+        await until(lambda: second.publisher.waiters("K"))
         pending.cancel()
 
 
@@ -81,7 +81,7 @@ async def test_swallowed_traffic_times_out_and_the_subscriber_converges(
     async with Relay(server.port) as relay:
         subscription, pending = await following(session, server, Endpoints([relay.url]), wait_s=0.1)
         relay.swallowing = True
-        server.host.update("K", {"a": None})
+        server.publisher.update("K", {"a": None})
         await until(lambda: subscription.trouble)
         assert subscription.trouble == f"{relay.url} did not answer in time."
         relay.swallowing = False
@@ -93,16 +93,16 @@ async def test_a_kick_rescues_a_poll_from_a_dead_connection(session, server):
         endpoints = Endpoints([relay.url])
         _, pending = await following(session, server, endpoints, wait_s=300)
         relay.swallowing = True
-        server.host.update("K", {"c": 1})
+        server.publisher.update("K", {"c": 1})
         await until(lambda: relay.swallowed)
         relay.swallowing = False
         endpoints.kick()
         assert (await asyncio.wait_for(pending, 30)).changed == {"c"}
 
 
-async def test_one_failure_moves_every_poll_to_the_next_host_once(session, server):
+async def test_one_failure_moves_every_poll_to_the_next_publisher_once(session, server):
     async with serving() as second:
-        second.host.replace("K", {"from": "second"})
+        second.publisher.replace("K", {"from": "second"})
         endpoints = Endpoints([server.url, second.url])
         _, one = await following(session, server, endpoints)
         _, other = await following(session, server, endpoints, key="OTHER")
@@ -112,20 +112,20 @@ async def test_one_failure_moves_every_poll_to_the_next_host_once(session, serve
         assert endpoints.url == second.url
 
 
-async def test_a_host_that_steps_down_is_left(session, server):
+async def test_a_publisher_that_steps_down_is_left(session, server):
     async with serving() as second:
-        second.host = Host("cluster", 2)
+        second.publisher = Publisher("cluster", 2)
         _, pending = await following(session, server, Endpoints([server.url, second.url]))
-        server.host.close()
+        server.publisher.close()
         assert (await pending).term == 2
 
 
-async def test_a_refused_host_changes_nothing_until_it_is_accepted(session, server):
+async def test_a_refused_publisher_changes_nothing_until_it_is_accepted(session, server):
     clusters = {"cluster"}
     subscription, pending = await following(
         session, server, accept=lambda cluster, _: None if cluster in clusters else "A stranger."
     )
-    ours, server.host = server.host, Host("another", 1)
+    ours, server.publisher = server.publisher, Publisher("another", 1)
     ours.close()
     await until(lambda: subscription.trouble == "A stranger.")
     assert not pending.done()
@@ -155,5 +155,5 @@ async def test_a_bad_answer_is_explained_and_retried(session, server, status, bo
     assert subscription.trouble.endswith(trouble)
     assert subscription.status == (None if status == 200 else status)
     server.answer = None
-    assert (await pending).value == server.host.value("K")
+    assert (await pending).value == server.publisher.value("K")
     assert (subscription.trouble, subscription.status) == (None, None)

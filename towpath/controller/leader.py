@@ -18,7 +18,7 @@ from towpath.controller.refusals import Refusal, TryAgain
 from towpath.controller.state.cluster_state import MAX_STEP_GAP_S, ClusterState
 from towpath.controller.state.records import ClusterRecord, EventRecord, NodeRecord, Record
 from towpath.controller.store import LeadershipLost, Store, WriteRefused
-from towpath.longpoll.host import Host
+from towpath.longpoll.publisher import Publisher
 from towpath.wire.report import Receipt, Report
 from towpath.wire.status import ProxyState
 from towpath.wire.targets import TARGET_GROUPS
@@ -41,7 +41,7 @@ class Leader:
 
     def __init__(self, store: Store, state: ClusterState, metrics: Metrics) -> None:
         self.state = state
-        self.feeds = Host(state.cluster.id, state.cluster.term)
+        self.feeds = Publisher(state.cluster.id, state.cluster.term)
         self.trouble: str | None = None
         """Why the last step could not be stored."""
         self.routes_known = not state.cluster.restored

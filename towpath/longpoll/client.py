@@ -1,4 +1,4 @@
-"""The subscribing side: follow one key through timeouts, restarts and changes of host."""
+"""The subscribing side: follow one key through timeouts, restarts and changes of controller."""
 
 import asyncio
 import json
@@ -16,17 +16,17 @@ import aiohttp
 from towpath.longpoll.patch import Document, apply
 
 GRACE_S = 5.0
-"""How much longer than its wait a poll may take before the host counts as silent."""
+"""How much longer than its wait a poll may take before the controller counts as silent."""
 BODY_TIMEOUT_S = 20.0
 FIRST_RETRY_S = 0.05
 LAST_RETRY_S = 1.0
 
-# The deadline is ours; the session's own could be shorter than a poll.
+# Each poll sets its own deadline, because the session's default could be shorter than its wait.
 _CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=3)
 
 
-class _Kicked(Exception):
-    pass
+class _Abandoned(Exception):
+    """`Endpoints.kick` has ended this poll, which should be sent again at once."""
 
 
 class _Failure(Exception):
@@ -36,7 +36,7 @@ class _Failure(Exception):
 
 
 class Endpoints:
-    """The hosts' URLs, and which one is in use. What one caller learns, all that share it do."""
+    """The controllers' URLs, and the one in use. When it fails, all callers move to the next."""
 
     def __init__(self, urls: Sequence[str]) -> None:
         self.urls = list(urls)
@@ -66,7 +66,7 @@ class Endpoints:
                 yield
         except TimeoutError:
             if deadline not in self._polls:
-                raise _Kicked from None
+                raise _Abandoned from None
             raise
         finally:
             self._polls.discard(deadline)
@@ -124,11 +124,11 @@ class Subscription:
             url = self._endpoints.url
             try:
                 update = self._read(url, await self._fetch(url))
-            except _Kicked:
+            except _Abandoned:
                 continue
             except _Failure as failure:
                 self.trouble, self.status = str(failure), failure.status
-                # Being denied one key says nothing against the host.
+                # A 403 is about this key and token, so another controller would not help.
                 if failure.status != HTTPStatus.FORBIDDEN:
                     self._endpoints.failed(url)
                 await asyncio.sleep(retry_s * random.uniform(0.5, 1))
@@ -141,7 +141,7 @@ class Subscription:
                 return update
 
     async def _fetch(self, url: str) -> bytes:
-        # After a failure, ask for an answer at once: it shows soonest whether the host is back.
+        # After a failure the poll does not wait, so it shows at once if the controller is back.
         wait_s = self._wait_s if self._last and not self.trouble else 0
         query = {**self._query, "wait": f"{wait_s:g}", "delta": "1"}
         if self._last:
@@ -166,7 +166,7 @@ class Subscription:
         return body
 
     def _read(self, url: str, body: bytes) -> Update | None:
-        """None if nothing changed."""
+        """Turn a reply into an update, or into None if nothing has changed."""
         match reply := _parse(body):
             case {"cluster": str(cluster), "term": int(term), "cursor": str(cursor)}:
                 if self._accept and (reason := self._accept(cluster, term)):

@@ -16,7 +16,7 @@ from towpath.controller.leader import NOT_LEADING
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.longpoll.host import HostClosed
+from towpath.longpoll.publisher import PublisherClosed
 from towpath.wire import targets
 from towpath.wire.status import Finding, Status
 
@@ -64,7 +64,7 @@ async def watch(call: Call) -> web.Response:
     await call.leadership.sampled.polled(key)
     try:
         reply = await call.leader.feeds.poll(key, query.get("cursor"), wait_s, call.flag("delta"))
-    except HostClosed:
+    except PublisherClosed:
         raise TryAgain(NOT_LEADING) from None
     if query.get("node") in call.leader.lost_nodes:
         # What a lost node was never sent, it need not confirm before a port is given out again.

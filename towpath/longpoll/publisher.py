@@ -1,7 +1,7 @@
 """The publishing side: one document per key, and the polls that wait for it to change.
 
-A poll only ever reads. Nothing is queued per subscriber, so a slow or vanished one costs a future
-and a timer until its wait is over, and delays nobody.
+Nothing is queued for a subscriber. One that is slow or has vanished therefore delays nobody, and
+costs only a future and a timer until its wait is over.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ CACHED_REPLIES = 16
 _CURSOR = re.compile(r"([0-9a-f]+)-([0-9]{1,18})")
 
 
-class HostClosed(Exception):
-    """This host publishes no more; its subscribers should ask elsewhere."""
+class PublisherClosed(Exception):
+    """This publisher publishes no more; its subscribers should ask elsewhere."""
 
 
 def _encode(value: Any) -> bytes:
@@ -38,12 +38,12 @@ def _encode(value: Any) -> bytes:
 class _Feed:
     value: Document = field(default_factory=dict)
     position: int = 0
-    """0 always stands for the empty document."""
+    """The number of this version. Position 0 always stands for the empty document."""
     history: deque[tuple[int, bytes]] = field(default_factory=deque)
     """Encoded patches, oldest first, each with the position that it applies to."""
     history_bytes: int = 0
     replies: dict[int | None, bytes] = field(default_factory=dict)
-    """By the position that they lead on from; None is the snapshot."""
+    """Encoded replies, by the position that the subscriber has. None is the key of the snapshot."""
 
     def advance(self, patch: Document, position: int) -> None:
         encoded = _encode(patch)
@@ -51,21 +51,22 @@ class _Feed:
         self.history_bytes += len(encoded)
         while len(self.history) > HISTORY_PATCHES or self.history_bytes > HISTORY_BYTES:
             self.history_bytes -= len(self.history.popleft()[1])
-        # Made from the patch, so that a snapshot cannot differ from the sum of the deltas.
+        # The new value is made from the patch, so a snapshot always equals the sum of the deltas.
         self.value = apply(self.value, patch)
         self.position = position
         self.replies.clear()
 
     def patches_since(self, position: int | None) -> list[bytes]:
-        """Empty if the history does not reach back that far."""
+        """The list is empty if the history does not reach back to that position."""
         return [patch for _, patch in dropwhile(lambda entry: entry[0] != position, self.history)]
 
 
-class Host:
+class Publisher:
     """Documents by key. A key that was never published holds the empty object.
 
-    A cursor joins a random epoch to a counter that all keys share, so none from another host or
-    another key is mistaken for a current one. What callers pass in or get back must not be mutated.
+    A cursor joins a random epoch to a counter that all keys share, so a cursor from another
+    publisher or another key is never mistaken for a current one. Callers must not mutate what they
+    pass in or get back.
     """
 
     def __init__(self, cluster: str, term: int) -> None:
@@ -95,7 +96,7 @@ class Host:
         return feed.value if feed else {}
 
     def position(self, key: str) -> int:
-        """Rises with each change, until the key is removed."""
+        """The key's version number, which rises with each change until the key is removed."""
         feed = self._feeds.get(key)
         return feed.position if feed else 0
 
@@ -103,7 +104,7 @@ class Host:
         return f"{self._epoch}-{self.position(key)}"
 
     def position_of(self, key: str, cursor: str | None) -> int | None:
-        """None if the cursor is malformed, from another host, or ahead of this key."""
+        """None if the cursor is malformed, from another publisher, or ahead of this key."""
         match = _CURSOR.fullmatch(cursor or "")
         if match is None or match[1] != self._epoch:
             return None
@@ -124,7 +125,7 @@ class Host:
             # Jitter keeps subscribers that one change woke together from returning together.
             await self._wait(key, min(wait_s, MAX_WAIT_S) * (1 - WAIT_JITTER * random.random()))
         if self._closed:
-            raise HostClosed
+            raise PublisherClosed
         feed = self._feeds.get(key) or _Feed()
         return self._reply(feed, since if delta or since == feed.position else None)
 
