@@ -173,14 +173,10 @@ async def test_haproxy_has_no_warning_about_its_config(node, a):
     assert not [line for line in log if "WARNING" in line and "as root" not in line]
 
 
-async def test_a_queued_request_is_one_hop_however_many_reloads_it_sees(node, a):
-    await node.serve(route("app", [a], max_ongoing_requests=1, home=node.peer, hold_s=60))
-    running = node.begin("/app/wait")
-    await until(lambda: a.running)
-    queued = node.begin("/app")
-    for _ in range(2):
-        await node.waiting("app/http", 1)
-        await node.proxy.reload("requested")
-    a.gate.set()
-    assert (await running).status == 200
-    assert (await (await queued).json())["headers"]["cdn-loop"] == "towpath"
+async def test_a_request_that_is_requeued_has_still_made_only_one_hop(node, a):
+    limit = {"max_ongoing_requests": 1, "home": node.peer, "hold_s": 60}
+    await node.serve(route("app", [target_at(node.ip, 1)], **limit))
+    request = node.begin("/app")
+    await node.waiting("app/http", 1)
+    await node.serve(route("app", [a], **limit))
+    assert (await (await request).json())["headers"]["cdn-loop"] == "towpath"
