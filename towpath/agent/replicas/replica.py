@@ -9,6 +9,7 @@ from typing import Literal
 
 import structlog
 
+from towpath.agent.replicas.adoption import find_process, find_secrets
 from towpath.agent.replicas.client import ReplicaClient
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.environment import environment, probe_headers, read_env_file
@@ -19,7 +20,8 @@ from towpath.agent.replicas.health import restart_delay_s
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.monitor import Monitor
 from towpath.agent.replicas.ports import taken_port
-from towpath.agent.replicas.process_list import MARKER, variables_of
+from towpath.agent.replicas.process_list import MARKER
+from towpath.agent.replicas.report import describe, worth_saving
 from towpath.agent.replicas.run import Run
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.agent.replicas.sleep import SleepHooks
@@ -74,20 +76,8 @@ class Replica:
     async def adopt(self) -> None:
         """Take over whatever an earlier agent left of this replica."""
         saved = self._saved
-        process = saved.process if saved.process and saved.process.alive else None
-        if not process:
-            entries = await self._context.lister.snapshot()
-            if leader := saved.tree.unsaved_leader(entries, saved.marker):
-                process = saved.process = leader.process
-                saved.phase, saved.marker, saved.info = "starting", leader.marker, None
-                saved.started_s = time.monotonic()
-        # The env_file may have changed since the start, so the process's own values win. The file
-        # is read as well, because a process that sets its title overwrites them.
-        started_with = variables_of(process.pid) if process else {}
-        in_use = {name: started_with[name] for name in saved.secret_names if name in started_with}
-        from_file: dict[str, str] = {}
-        with suppress(CannotStart):
-            from_file = read_env_file(saved.order.run)
+        process = await find_process(saved, self._context.lister)
+        in_use, from_file = find_secrets(saved, process)
         self._output.mask = Mask([*in_use.values(), *from_file.values()])
         variables = self._variables(from_file | in_use)
         self._run = Run(process, variables | {MARKER: saved.marker or saved.tree.new_marker()})
@@ -302,35 +292,14 @@ class Replica:
         self._publish()
 
     def _describe(self) -> ReplicaReport:
-        saved, monitor = self._saved, self._monitor
-        return ReplicaReport(
-            app=saved.order.app,
-            revision=saved.order.revision,
-            phase=saved.phase,
-            ports=saved.order.ports,
-            gpus=saved.order.gpus,
-            gpu_share=saved.order.run.gpu_share,
-            gpu_memory=saved.order.run.gpu_memory,
-            cpus=saved.order.run.cpus,
-            memory=saved.order.run.memory,
-            pid=saved.process.pid if saved.process else None,
-            restarts=saved.restarts,
-            failures=saved.failures,
-            failure=saved.failure,
-            taken_port=self._taken_port if saved.phase == "port_taken" else None,
-            waiting_for=self._gpus.waiting_for,
-            info=saved.info,
-            info_error=monitor.info_error if monitor else None,
-            failed_check=monitor.failed_check if monitor else None,
-            warming_up=monitor is not None and monitor.warming_up,
-        )
+        return describe(self._saved, self._monitor, self._taken_port, self._gpus.waiting_for)
 
     def _publish(self) -> None:
         self._gpus.register()
         before, self.report = self.report, self._describe()
         if self.report == before:
             return
-        if self._saved.phase != "stopped" and _worth_saving(self.report) != _worth_saving(before):
+        if self._saved.phase != "stopped" and worth_saving(self.report) != worth_saving(before):
             self._save()
         self._context.changed()
 
@@ -353,9 +322,3 @@ async def _first(*works: Work) -> Failure | None:
         for task in pending:
             task.cancel()
     return next(task.result() for task in tasks if task in done)
-
-
-def _worth_saving(report: ReplicaReport) -> object:
-    """The report without what changes too often to be worth a write, or is not saved at all."""
-    unsaved = dict.fromkeys(("info_error", "failed_check", "warming_up", "waiting_for"), True)
-    return report.model_dump(exclude={"info": {"stats": True}, **unsaved})
