@@ -16,7 +16,7 @@ def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def _stat(pid: int) -> list[bytes] | None:
+def read_stat(pid: int) -> list[bytes] | None:
     """The fields of /proc/PID/stat from the state on; None if the process has ended."""
     try:
         # Path is slow for a check that runs every few milliseconds while a replica starts.
@@ -42,8 +42,12 @@ class ProcessId:
 
     @classmethod
     def of(cls, pid: int) -> "ProcessId | None":
-        fields = _stat(pid)
-        return cls(pid, int(fields[19]), _boot_id()) if fields else None
+        fields = read_stat(pid)
+        return cls.from_stat(pid, fields) if fields else None
+
+    @classmethod
+    def from_stat(cls, pid: int, fields: list[bytes]) -> "ProcessId":
+        return cls(pid, int(fields[19]), _boot_id())
 
     @property
     def alive(self) -> bool:
@@ -59,7 +63,7 @@ class ProcessId:
     def frozen(self) -> bool:
         """Whether a signal or a debugger has stopped the process."""
         try:
-            fields = _stat(self.pid)
+            fields = read_stat(self.pid)
         except OSError as error:
             if not lacks_descriptors(error):
                 raise

@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import re
 import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from psutil import RLIMIT_LOCKS  # Linux has not enforced it since 2.4.25.
 
-from towpath.system.process import ProcessId
+from towpath.system.process import ProcessId, read_stat
 
 MARKER = "TOWPATH_RUN"
+_MARKER_ENTRY = re.compile(f"\0{MARKER}=([^\0]*)".encode())
+_KERNEL_THREAD = 0x200000
+"""PF_KTHREAD among a process's flags. A large machine has thousands of these."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,23 @@ class ProcessEntry:
     """The soft `RLIMIT_LOCKS`, in which a replica's processes carry their marker as a number."""
 
 
+def _environment_of(pid: int) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return b""
+
+
 def variables_of(pid: int) -> dict[str, str]:
     """The environment that a process started with; empty if it is gone or not ours to read."""
-    try:
-        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-    except OSError:
-        return {}
+    entries = filter(None, os.fsdecode(_environment_of(pid)).split("\0"))
     return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def _marker_of(pid: int) -> str | None:
+    """Every stop of a replica reads this for every process, so nothing else is decoded."""
+    found = _MARKER_ENTRY.search(b"\0" + _environment_of(pid))
+    return os.fsdecode(found[1]) if found else None
 
 
 def set_limit_marker(pid: int, value: int) -> None:
@@ -48,11 +63,11 @@ def _limit_marker_of(pid: int) -> int | None:
 
 
 def _pids() -> set[int]:
-    return {int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()}
+    return set(psutil.pids())
 
 
 def list_processes() -> list[ProcessEntry]:
-    """Every process but the agent's own.
+    """Every process but the agent's own and the kernel's.
 
     /proc is read twice, so as not to miss the child of a process that forks and exits meanwhile.
     """
@@ -61,9 +76,9 @@ def list_processes() -> list[ProcessEntry]:
         for pid in sorted(_pids() - seen):
             seen.add(pid)
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                if process := ProcessId.of(pid):
-                    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                    markers = variables_of(pid).get(MARKER), _limit_marker_of(pid)
+                if (fields := read_stat(pid)) and not int(fields[6]) & _KERNEL_THREAD:
+                    process = ProcessId.from_stat(pid, fields)
+                    markers = _marker_of(pid), _limit_marker_of(pid)
                     entries.append(ProcessEntry(process, int(fields[1]), int(fields[3]), *markers))
     return entries
 
