@@ -49,7 +49,7 @@ class Replica:
         self._monitor: Monitor | None = None
         self._taken_port: int | None = None
         self._gpus = GpuAccess(path.stem, saved, context, self._publish)
-        self._sleep = SleepHooks(saved, self._gpus, self._save_and_publish)
+        self._sleep = SleepHooks(saved, self._gpus, self._sleep_state_changed)
         self.report = self._describe()
 
     @property
@@ -303,7 +303,8 @@ class Replica:
             self._save()
         self._context.changed()
 
-    def _save_and_publish(self) -> None:
+    def _sleep_state_changed(self) -> None:
+        self._log.info("replica's sleep state changed", state=self._saved.sleep_state)
         self._save()
         self._publish()
 
