@@ -195,7 +195,8 @@ async def test_a_large_held_request_does_not_block_another_apps(node, gateway, a
     others = asyncio.gather(*(gateway.send(headers={GROUP_HEADER: "other/http"}) for _ in range(8)))
     await node.waiting("other/http", 8)
     await node.serve(route("other", [a], models=["m"]))
-    assert ({reply.status for reply in await others}, large.done()) == ({200}, False)
+    replies = await asyncio.wait_for(others, 30)
+    assert ({reply.status for reply in replies}, large.done()) == ({200}, False)
     await node.serve(chat([a]))
     assert (await (await large).json())["size"] == 500_000
 
