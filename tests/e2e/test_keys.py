@@ -206,7 +206,7 @@ def test_a_restore_into_an_empty_store_keeps_revocations_and_usage(cluster):
     wait_for_usage(cluster, {("revoked", "m"): 1, ("kept", "m"): 2})
 
 
-@pytest.mark.parametrize("store", ["sqlite", "etcd"])
+@pytest.mark.parametrize("store", ["etcd", pytest.param("sqlite", marks=pytest.mark.extended)])
 def test_totals_are_exact_when_controllers_and_agents_are_killed_under_load(cluster, store):
     with Etcd(cluster.directory / "etcd") if store == "etcd" else nullcontext() as etcd:
         shared = {"controllers": 2, "store": etcd.store(), "lease_ttl": 3} if etcd else {}
