@@ -36,5 +36,6 @@ EXPOSE 7400 8000 8443 9000 9443
 # A node is healthy when its proxy is, and a controller when its API is.
 HEALTHCHECK --interval=5s --timeout=5s --start-period=30s \
     CMD ["sh", "-c", "curl -fsm 2 --noproxy '*' http://127.0.0.1:${TOWPATH_HTTP_PORT:-8000}/-/healthz || curl -fsm 2 --noproxy '*' http://127.0.0.1:7400/healthz"]
-ENTRYPOINT ["tini", "--", "towpath-entrypoint"]
+# With -s, tini adopts orphans also where it is not process 1, as under `docker run --init`.
+ENTRYPOINT ["tini", "-s", "--", "towpath-entrypoint"]
 CMD ["up", "apps.yaml"]

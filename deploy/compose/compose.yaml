@@ -18,6 +18,8 @@ x-towpath: &towpath
 x-agent: &agent
   <<: *towpath
   command: [agent]
+  # Time to drain the node, and then to stop its replicas.
+  stop_grace_period: 2m
   depends_on:
     controller: {condition: service_healthy}
 
