@@ -1,25 +1,19 @@
-"""Runs Compose services without an engine, each in network, mount and process namespaces.
+"""Runs built images without an engine, each in network, mount and process namespaces."""
 
-No image is built. The Dockerfile's last stage gives the user, the variables, the files copied from
-the checkout, the commands and the health check; this machine's programs stand in for its RUN lines.
-"""
-
-import json
 import os
-import shlex
+import secrets
 import subprocess
-from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import psutil
 from ruamel.yaml import YAML
 
-from tests.deploy.sandbox import ROOT, Sandbox, mount
+from tests.deploy.files import ROOT, TOOLS
+from tests.harness.processes import MARKER, Daemon, kill_marked
 from tests.harness.waiting import wait_for
 
 COMPOSE = ROOT / "deploy/compose"
-TOOLS = ROOT / ".tools/bin"
-DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def compose_config(*files, env):
@@ -32,66 +26,48 @@ def compose_config(*files, env):
     )
 
 
-@dataclass
-class Image:
-    env: dict = field(default_factory=lambda: {"PATH": DOCKER_PATH})
-    files: dict = field(default_factory=dict)
-    user: str = "0:0"
-    workdir: str = "/"
-    volume: str = ""
-    entrypoint: list = field(default_factory=list)
-    cmd: list = field(default_factory=list)
-    healthcheck: list = field(default_factory=list)
+class Container(Daemon):
+    """A Compose service. Only its volume, /tmp and /dev can be written."""
 
-
-def read_image(dockerfile: Path) -> Image:
-    for line in dockerfile.read_text().replace("\\\n", "").splitlines():
-        instruction, _, rest = line.partition(" ")
-        match instruction:
-            case "FROM":
-                image = Image()
-            case "ENV":
-                image.env |= dict(word.split("=", 1) for word in shlex.split(rest))
-            case "COPY" if not rest.startswith("--from"):
-                *sources, destination = rest.split()
-                image.files[destination] = dockerfile.parent / sources[0]
-            case "USER" | "WORKDIR" | "VOLUME":
-                setattr(image, instruction.lower(), rest)
-            case "ENTRYPOINT" | "CMD" | "HEALTHCHECK":
-                setattr(image, instruction.lower(), json.loads(rest[rest.index("[") :]))
-    return image
-
-
-class Container(Sandbox):
-    def __init__(self, name, service, host, directory, neighbours):
-        build = service["build"]
-        self.image = image = read_image(
-            Path(build["context"], build.get("dockerfile", "Dockerfile"))
-        )
-        self._uid, self._gid = image.user.split(":")
+    def __init__(self, name, service, image, host, directory, neighbours):
+        self.host, self._config, self._marker = host, image.config, f"{secrets.token_hex(8)}/"
+        self._uid, self._gid = image.config["User"].split(":")
+        (mounted_at,) = image.config["Volumes"]
         volume, hosts = directory / f"{name}.volume", directory / f"{name}.hosts"
-        volume.mkdir()
-        os.chown(volume, int(self._uid), int(self._gid))
+        # Docker fills a new volume from the image, with its owner and mode.
+        subprocess.run(["cp", "-a", f"{image.root}{mounted_at}", volume], check=True)
         names = "".join(f"{other.address} {other.name}\n" for other in neighbours)
         hosts.write_text(f"127.0.0.1 localhost\n{names}")
-        options = [
-            *("--unshare-pid", "--as-pid-1", "--unshare-uts"),
-            *("--hostname", service.get("hostname", "0123456789ab"), "--chdir", image.workdir),
-            *("--ro-bind", hosts, "/etc/hosts", "--perms", "1777", "--tmpfs", "/tmp"),
-            *mount(volume, image.volume, writable=True),
-            *("--tmpfs", "/usr/local/bin"),
-            *(word for to, source in image.files.items() for word in mount(source, to)),
-        ]
-        super().__init__(
-            name,
-            host,
-            directory,
-            [*image.entrypoint, *service.get("command", image.cmd)],
-            env=image.env | service.get("environment", {}),
-            options=options,
-            uid=self._uid,
-            groups=[self._gid],
+        (image.root / "etc/hosts").touch()
+        command = host.command(
+            *("bwrap", "--ro-bind", image.root, "/", "--proc", "/proc", "--dev", "/dev"),
+            *("--ro-bind", "/sys", "/sys", "--ro-bind", hosts, "/etc/hosts"),
+            *("--perms", "1777", "--tmpfs", "/tmp", "--bind", volume, mounted_at),
+            *("--unshare-pid", "--as-pid-1", "--chdir", image.config["WorkingDir"] or "/"),
+            *("--unshare-uts", "--hostname", service.get("hostname", "0123456789ab")),
+            *("setpriv", f"--reuid={self._uid}", f"--regid={self._gid}", "--clear-groups"),
+            *("--no-new-privs", "--bounding-set=-all"),
+            *(["tini", "--"] if service.get("init") else []),  # Docker's init is tini too.
+            *image.config["Entrypoint"],
+            *service.get("command", image.config["Cmd"] or []),
         )
+        env = dict(variable.split("=", 1) for variable in image.config["Env"])
+        env |= service.get("environment", {}) | {MARKER: self._marker}
+        super().__init__(name, command, env, directory)
+
+    @property
+    def main(self) -> psutil.Process:
+        """The container's first process. `pid` is bubblewrap's, which passes its exit code on."""
+        return wait_for(lambda: psutil.Process(self.pid).children(), explain=lambda: self.log)[0]
+
+    def terminate(self) -> int:
+        self.main.terminate()
+        return self.exit_code()
+
+    def destroy(self) -> None:
+        kill_marked(self._marker)
+        if self.process:
+            self.exit_code()
 
     def exec(self, *words):
         inside = ["--mount", "--net", "--pid", "--uts", "--root", "--wd"]
@@ -105,16 +81,19 @@ class Container(Sandbox):
         )
 
     def wait_healthy(self):
+        kind, *check = self._config["Healthcheck"]["Test"]
+        assert kind == "CMD"
+
         def healthy():
-            return not self.running or self.exec(*self.image.healthcheck).returncode == 0
+            return not self.running or self.exec(*check).returncode == 0
 
         wait_for(healthy, f"{self.name} to be healthy", interval_s=0.3, explain=lambda: self.log)
         assert self.running, self.log
 
 
 class Project:
-    def __init__(self, network, directory):
-        self._network, self._directory = network, directory
+    def __init__(self, network, directory, images_by_dockerfile):
+        self._network, self._directory, self._images = network, directory, images_by_dockerfile
         self.containers = {}
 
     def up(self, *files, env):
@@ -127,8 +106,10 @@ class Project:
         networks = {name: set(each.get("networks", ["default"])) for name, each in services.items()}
         for name, service in services.items():
             neighbours = [hosts[other] for other in services if networks[other] & networks[name]]
+            build = service["build"]
+            image = self._images[Path(build["context"], build.get("dockerfile", "Dockerfile"))]
             self.containers[name] = Container(
-                name, service, hosts[name], self._directory, neighbours
+                name, service, image, hosts[name], self._directory, neighbours
             )
         needs = {name: service.get("depends_on", {}) for name, service in services.items()}
         for name in TopologicalSorter(needs).static_order():

@@ -1,13 +1,17 @@
+"""The images, really built, and run as docs/docker.md and the Compose files say."""
+
 import json
 import subprocess
+from contextlib import closing
 
 import pytest
 from ruamel.yaml import YAML
 
-from tests.deploy.containers import COMPOSE, TOOLS, Project, compose_config
-from tests.deploy.sandbox import ROOT
+from tests.deploy.containers import COMPOSE, Project, compose_config
+from tests.deploy.files import ROOT, TOOLS, code_blocks
+from tests.deploy.images import Images
 from tests.harness import web
-from tests.harness.load import Load
+from tests.harness.load import Balancer, Load
 from tests.harness.waiting import wait_for
 
 ENV = {"TOWPATH_TOKEN": "a-long-random-string-for-tests"}
@@ -15,11 +19,43 @@ ONE_CONTROLLER = ["compose.yaml"]
 WITH_ETCD = ["compose.yaml", "compose.etcd.yaml"]
 NODES = ["node1", "node2", "node3"]
 IMAGE = {"build": {"context": ROOT}}
+ASGI_APP = """
+async def app(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200})
+    await send({"type": "http.response.body", "body": b"mine"})
+"""
+
+
+def builds(test):
+    """Marks a test that needs the images, which take minutes to build."""
+    return pytest.mark.extended(pytest.mark.timeout(1200)(test))
+
+
+@pytest.fixture(scope="module")
+def own_app(tmp_path_factory):
+    """The directory that "Add your app" describes."""
+    directory = tmp_path_factory.mktemp("app")
+    (directory / "Dockerfile").write_text(*code_blocks("docker.md", "dockerfile"))
+    (directory / "apps.yaml").write_text(*code_blocks("docker.md", "yaml"))
+    (directory / "requirements.txt").write_text("uvicorn\n")
+    (directory / "main.py").write_text(ASGI_APP)
+    return directory
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory, own_app):
+    dockerfiles = {
+        "towpath": ROOT / "Dockerfile",
+        "etcd": COMPOSE / "etcd.Dockerfile",
+        "own": own_app / "Dockerfile",
+    }
+    with closing(Images(tmp_path_factory.mktemp("images"))) as store:
+        yield {file: store.build(tag, file) for tag, file in dockerfiles.items()}
 
 
 @pytest.fixture
-def project(network, tmp_path):
-    project = Project(network, tmp_path)
+def project(images, network, tmp_path):
+    project = Project(network, tmp_path, images)
     yield project
     project.close()
 
@@ -49,22 +85,6 @@ def test_the_linter_accepts_a_dockerfile(dockerfile):
     assert (result.returncode, result.stdout) == (0, "")
 
 
-def test_the_build_context_has_all_that_is_copied():
-    ignored = (ROOT / ".dockerignore").read_text().split()
-    included = [ROOT / line[1:] for line in ignored if line.startswith("!")]
-    copies = [line.split() for line in (ROOT / "Dockerfile").read_text().splitlines()]
-    sources = [
-        ROOT / source
-        for words in copies
-        if words[:1] == ["COPY"] and not words[1].startswith("--from")
-        for source in words[1:-1]
-    ]
-    assert sources
-    for source in sources:
-        assert source.exists()
-        assert any(source.is_relative_to(path) for path in included), source
-
-
 @pytest.mark.parametrize("files", [ONE_CONTROLLER, WITH_ETCD], ids=["sqlite", "etcd"])
 def test_compose_needs_the_token_and_nothing_else(files):
     refused, config = compose_config(*files, env={}), compose_config(*files, env=ENV)
@@ -77,6 +97,7 @@ def test_compose_needs_the_token_and_nothing_else(files):
     assert all("127.0.0.1" in port for port in ports)
 
 
+@builds
 def test_the_image_serves_the_example_and_stops_cleanly(project):
     project.start({"towpath": IMAGE})
     container = project["towpath"]
@@ -87,12 +108,22 @@ def test_the_image_serves_the_example_and_stops_cleanly(project):
     assert container.terminate() == 0
 
 
-def test_an_agent_that_cannot_start_ends_its_container(project):
-    project.start({"node": IMAGE | {"command": ["agent", "--http-port", "eighty"]}})
-    assert project["node"].exit_code() != 0
-    assert "--http-port" in project["node"].log
+@builds
+def test_an_image_with_an_app_of_your_own_serves_it(project, own_app):
+    project.start({"own": {"build": {"context": own_app}}})
+    url = f"http://{project['own'].host.address}:8000/"
+    wait_for(lambda: web.request("GET", url).text == "mine", explain=lambda: project["own"].log)
 
 
+@builds
+@pytest.mark.parametrize("init", [False, True], ids=["alone", "under --init"])
+def test_an_agent_that_cannot_start_ends_its_container(project, init):
+    project.start({"node": IMAGE | {"command": ["agent"], "init": init}})
+    assert project["node"].exit_code() == 1
+    assert project["node"].log.count("TOWPATH_TOKEN") == 1
+
+
+@builds
 def test_the_cluster_serves_through_the_death_of_an_agent_and_a_new_container(project):
     project.up(*ONE_CONTROLLER, env=ENV)
     urls = serving(project)
@@ -107,13 +138,15 @@ def test_the_cluster_serves_through_the_death_of_an_agent_and_a_new_container(pr
         assert all(process.is_running() for process in before)
     load.assert_clean()
 
-    assert node.terminate() == 0
-    node.spawn()
-    node.wait_healthy()
-    wait_for(lambda: web.request("GET", f"{urls[0]}/hello").text.endswith("on node1\n"))
+    with Balancer(urls) as balancer, Load(balancer, "/hello") as load:
+        assert node.terminate() == 0
+        node.spawn()
+        node.wait_healthy()
+        wait_for(lambda: web.request("GET", f"{urls[0]}/hello").text.endswith("on node1\n"))
+    load.assert_clean()
 
 
-@pytest.mark.extended
+@builds
 def test_the_cluster_on_etcd_takes_changes_after_its_leader_and_a_member_die(project):
     project.up(*WITH_ETCD, env=ENV)
     urls = serving(project)

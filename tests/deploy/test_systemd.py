@@ -1,131 +1,173 @@
-import os
-import subprocess
-import sys
+"""The units under a real systemd, installed and operated by the commands of docs/systemd.md."""
+
+import shlex
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.deploy.sandbox import INSTALLED_AT
-from tests.deploy.units import UNITS, Machine, read_unit
+from tests.deploy.files import code_blocks, commands_in_table
+from tests.deploy.machine import CHECKOUT, PATH, Machine
+from tests.e2e.serving import later
 from tests.harness import web
 from tests.harness.load import Load
-from tests.harness.processes import alive
-from tests.harness.waiting import wait_for
-from towpath.config.settings import AgentSettings, ControllerSettings
-from towpath.config.sources import load_settings
+from tests.harness.netns import Network
+from tests.harness.waiting import PATIENCE_S, wait_for
 
-CONTROLLER, AGENT = "towpath-controller.service", "towpath-agent.service"
-API = "http://127.0.0.1:7400"
-APPS = """
-apps:
-  hello:
-    command: >-
-      id -Gn > $XDG_CACHE_HOME/groups && env > $HOME/environment && mktemp &&
-      /opt/towpath/bin/python server.py
-    cwd: /srv/hello
-    env: {GREETING: Hello}
-"""
+pytestmark = [pytest.mark.root, pytest.mark.extended, pytest.mark.timeout(900)]
+
+URL = "http://127.0.0.1"
+HELLO = {"command": "python3 server.py", "cwd": f"{CHECKOUT}/examples/hello"}
+HELLO |= {"env": {"GREETING": "Hello"}, "min_healthy": 0}
+SANDBOXED = {"command": "serve", "min_healthy": 0}
+MODELS_MOUNT = "[Mount]\nWhat=/srv/models\nWhere=/models\nOptions=bind\n"
 
 
-def analyze(*arguments):
-    return subprocess.run(["systemd-analyze", *arguments], capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    with Network():
+        machine = Machine(tmp_path_factory.mktemp("machine"))
+        try:
+            machine.boot()
+            install(machine)
+            yield machine
+        finally:
+            machine.close()
 
 
-@pytest.mark.parametrize("name", [CONTROLLER, AGENT])
-def test_systemd_finds_no_fault_in_a_unit(name, tmp_path):
-    # It checks that the program exists, so the copy names this installation.
-    unit = tmp_path / name
-    unit.write_text((UNITS / name).read_text().replace(INSTALLED_AT, sys.prefix))
-    result = analyze("verify", "--recursive-errors=no", unit)
-    assert (result.returncode, result.stdout + result.stderr) == (0, "")
+def install(machine):
+    every_machine, controller, node = code_blocks("systemd.md", "sh")
+    machine.run(every_machine)
+    machine.run("echo TOWPATH_MIN_DRAIN_PERIOD=0 >>/etc/towpath/controller.env")
+    *_, token, admin = machine.run(f"{controller}echo $TOWPATH_TOKEN").splitlines()
+    machine.env["TOWPATH_TOKEN"] = admin
 
-
-@pytest.mark.parametrize(("name", "most_exposure"), [(CONTROLLER, 20), (AGENT, 30)])
-def test_a_unit_stays_hardened(name, most_exposure):
-    result = analyze("security", "--offline=true", f"--threshold={most_exposure}", UNITS / name)
-    assert result.returncode == 0, result.stdout
-
-
-def test_the_agents_unit_leaves_replicas_running_and_their_gpus_in_reach():
-    unit = read_unit(AGENT)
-    assert (unit["KillMode"], unit["OOMPolicy"]) == ("process", "continue")
-    cleared_at_a_restart = {"PrivateTmp", "RuntimeDirectory", "RemoveIPC", "DynamicUser"}
-    bar_devices = {"PrivateDevices", "ProtectClock", "DevicePolicy", "DeviceAllow"}
-    assert not unit.keys() & (cleared_at_a_restart | bar_devices)
-
-
-@pytest.mark.parametrize(
-    ("file", "model"), [("controller.env", ControllerSettings), ("agent.env", AgentSettings)]
-)
-def test_every_suggested_variable_is_a_valid_setting(file, model):
-    lines = [line.removeprefix("#") for line in (UNITS / file).read_text().splitlines()]
-    variables = dict(line.split("=") for line in lines if line.startswith("TOWPATH_"))
-    variables["TOWPATH_TOKEN"] = "filled in"
-    assert len(load_settings(model, {}, variables, None).model_fields_set) == len(variables)
+    replica = Path(__file__).with_name("sandboxed_replica.py").read_text()
+    machine.write("/opt/app/bin/serve", f"#!/usr/bin/python3\n{replica}")
+    machine.path("/opt/app/bin/serve").chmod(0o755)
+    with machine.path("/etc/towpath/agent.env").open("a") as settings:
+        settings.write(f"TOWPATH_TOKEN={token}\nTOWPATH_HTTP_PORT=80\nPATH=/opt/app/bin:{PATH}\n")
+    # /models does not exist yet.
+    (override,) = code_blocks("systemd.md", "ini")
+    machine.write("/etc/systemd/system/towpath-agent.service.d/override.conf", override)
+    machine.run(f"systemctl daemon-reload\n{node}")
 
 
 @pytest.fixture
-def machine(network, tmp_path):
-    machine = Machine(network.hub, tmp_path)
-    yield machine
-    machine.close()
+def machine(installed):
+    api(installed, "POST", "/v1/apply?prune=1", {"apps": {}})
+    wait_for(lambda: not api(installed, "GET", "/v1/status")["apps"], "every app to go")
+    return installed
 
 
-def towpath(token, *arguments):
-    env = os.environ | {"TOWPATH_CONTROLLER": API, "TOWPATH_TOKEN": token}
-    command = [Path(sys.prefix, "bin/towpath"), *arguments]
-    return subprocess.check_output(command, env=env, text=True, timeout=120).strip()
+def api(machine, method, path, json=None):
+    headers = {"Authorization": f"Bearer {machine.env['TOWPATH_TOKEN']}"}
+    reply = web.request(method, f"{URL}:7400{path}", json=json, headers=headers)
+    assert reply.status < 300, reply
+    return reply.json
 
 
-def running(token):
-    """The pids of the proxy and the replica, once the agent reports both."""
-    status = web.request(
-        "GET", f"{API}/v1/status", headers={"Authorization": f"Bearer {token}"}
-    ).json
-    replicas = list(status["apps"]["hello"]["replicas"].values())
-    assert len(replicas) == 1
-    replica = replicas[0]
-    proxy = status["nodes"]["n1"]["proxy"]
-    assert (proxy["state"], replica["state"]) == ("HEALTHY", "RUNNING")
-    assert proxy["pid"] and replica["pid"]
-    return proxy["pid"], replica["pid"]
+def deploy(machine, name, spec):
+    api(machine, "PUT", f"/v1/apps/{name}", spec)
+    wait_serving(machine, name)
 
 
-@pytest.mark.extended
-def test_the_units_commands_serve_port_80_without_root_and_restart_without_a_gap(machine, tmp_path):
-    controller = machine.install(CONTROLLER, TOWPATH_MIN_DRAIN_PERIOD="0s")
-    controller.start()
-    admin = machine.path("/var/lib/towpath-controller/admin.token").read_text().strip()
-    token = towpath(admin, "token", "create", "--role", "agent")
-    agent = machine.install(AGENT, TOWPATH_TOKEN=token, TOWPATH_NODE="n1", TOWPATH_HTTP_PORT="80")
-    agent.start()
-    for service in (controller, agent):
-        service.wait_for_message("WATCHDOG=1", service.main.pid)
+def wait_serving(machine, app):
+    def serving():
+        status = api(machine, "GET", "/v1/status")
+        assert status["nodes"]["n1"]["state"] == "ALIVE" and status["nodes"]["n1"]["settled"]
+        return status["apps"][app]["settled"] and web.request("GET", f"{URL}/{app}").status == 200
 
-    (tmp_path / "apps.yaml").write_text(APPS)
-    towpath(admin, "apply", tmp_path / "apps.yaml", "--wait")
-    assert web.request("GET", "http://127.0.0.1/hello").text.startswith("Hello from hello-")
-    pids = wait_for(lambda: running(admin))
-    assert {psutil.Process(pid).uids().effective for pid in pids} == {agent.uid}
-    assert all("Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text() for pid in pids)
-    assert agent.uid not in (0, controller.uid)
-    assert {"video", "render"} < set(machine.path("/var/cache/towpath/groups").read_text().split())
-    inherited = machine.path("/var/lib/towpath/environment").read_text()
-    assert not any(text in inherited for text in (token, "NOTIFY_SOCKET", "WATCHDOG"))
+    wait_for(serving, f"{app} to serve", explain=lambda: machine.run("journalctl -n 60"))
 
-    with Load("http://127.0.0.1", "/hello") as load:
-        for service in (agent, controller):
-            pid = service.main.pid
-            assert service.terminate() == 0
-            service.wait_for_message("STOPPING=1", pid)
-            load.more()
-            service.start()
-        assert wait_for(lambda: running(admin)) == pids
-        towpath(admin, "restart", "hello", "--wait")
+
+def pids(machine, program):
+    """Of the user `towpath`'s processes with that word in their command line."""
+    return machine.run(f"pgrep --euid towpath --full {shlex.quote(program)} || true").split()
+
+
+def agent_pid(machine):
+    return machine.run("systemctl show --value --property MainPID towpath-agent")
+
+
+def test_a_replica_has_what_model_servers_need_and_no_more(machine):
+    deploy(machine, "app", SANDBOXED)
+    told = web.request("GET", f"{URL}/app").json
+    assert told["filtered"] == ["ptrace"]
+    assert told["writable"] == ["/tmp", "/dev/shm", "/var/lib/towpath", "/var/cache/towpath"]
+    assert {"video", "render"} <= set(told["groups"])
+    assert not told["env"].keys() & {"TOWPATH_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_USEC"}
+
+
+def test_a_non_dumpable_replica_is_adopted_and_stopped(machine):
+    deploy(machine, "app", SANDBOXED)
+    before = pids(machine, "bin/serve")
+    machine.run("systemctl restart towpath-agent; towpath reload n1; towpath scale app 1 --wait")
+    assert (
+        before == pids(machine, "bin/serve") == [str(web.request("GET", f"{URL}/app").json["pid"])]
+    )
+    machine.run("towpath delete app --wait")
+    assert pids(machine, "bin/serve") == []
+
+
+def test_each_command_of_the_table_does_what_it_says(machine):
+    commands = commands_in_table("systemd.md")
+
+    def run(purpose):
+        machine.run(commands.pop(purpose).replace("NODE", "n1"))
+
+    def assert_nothing_runs():
+        wait_for(lambda: pids(machine, ".") == [], "the node's processes to end")
+
+    deploy(machine, "hello", HELLO)
+    before = pids(machine, "server.py|haproxy")
+    with Load(URL, "/hello") as load:
+        run("Restart the agent, dropping no request")
+        run("Upgrade, dropping no request")
+        # A crash, and the signal that systemd's watchdog sends.
+        for signal in ("KILL", "ABRT"):
+            killed = agent_pid(machine)
+            machine.run(f"kill -{signal} {killed}")
+            wait_for(lambda: agent_pid(machine) not in ("0", killed))  # noqa: B023
+            machine.run("systemctl start towpath-agent")
+        wait_serving(machine, "hello")
     load.assert_clean()
+    assert pids(machine, "server.py|haproxy") == before
 
-    pids = wait_for(lambda: running(admin))
-    towpath(admin, "shutdown")
-    assert agent.terminate() == 0
-    wait_for(lambda: not any(map(alive, pids)), "the proxy and the replica to end")
+    run("Stop the last node, whose replicas have nowhere to go")
+    assert_nothing_runs()
+    run("Bring that back")
+    wait_serving(machine, "hello")
+
+    run("Stop a node at once, with no controller")
+    assert_nothing_runs()
+    machine.run("systemctl start towpath-agent; towpath delete hello --wait")
+
+    run("Drain and stop a whole node")
+    assert_nothing_runs()
+    run("Bring it back")
+    deploy(machine, "hello", HELLO)
+    assert not commands
+
+
+def test_a_poweroff_drains_and_stops_in_order_and_a_boot_serves_again(machine):
+    machine.write("/etc/systemd/system/models.mount", MODELS_MOUNT)
+    machine.run(
+        "install -d -o towpath /srv/models; systemctl daemon-reload\n"
+        "systemctl start models.mount; systemctl restart towpath-agent"
+    )
+    try:
+        deploy(machine, "app", SANDBOXED | {"cwd": "/models"})
+        request = later(web.request, "POST", f"{URL}/app")
+        wait_for(machine.path("/tmp/waiting").exists, "the request to run")
+        machine.begin_poweroff()
+        wait_for(lambda: web.request("GET", f"{URL}/-/healthz").status == 503, "a drain")
+        machine.write("/tmp/go", "")
+        assert request.result(PATIENCE_S).status == 200
+        machine.wait_off()
+        assert machine.path("/srv/models/stopped").exists()
+
+        machine.boot()
+        assert "Unmounted models.mount" in machine.run("journalctl --unit models.mount")
+        wait_serving(machine, "app")
+    finally:
+        machine.path("/models").rmdir()
