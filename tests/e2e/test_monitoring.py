@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -128,3 +129,14 @@ def test_access_logs_name_the_request_and_log_settings_change_while_running(clus
     before = [daemon.log for daemon in daemons]
     cluster.scale("a", 4)
     assert [daemon.log for daemon in daemons] == before
+
+
+def test_prometheus_finds_and_scrapes_the_replicas_of_an_app_with_metrics(cluster, tmp_path):
+    (tmp_path / "figures.txt").write_text("answers_total 7\n")
+    command = [sys.executable, "-m", "http.server", "$PORT", "--bind", "$HOST"]
+    spec = {"command": command, "cwd": str(tmp_path), "replicas": 2, "metrics": "/figures.txt"}
+    cluster.start().deploy("site", spec)
+    query = start_prometheus(cluster)
+    cluster.wait(lambda: len(query('answers_total{app="site"} == 7')) == 2, "both replicas")
+    scraped = {series["metric"]["replica"] for series in query("answers_total")}
+    assert scraped == {replica.id for replica in cluster.replicas("site")}

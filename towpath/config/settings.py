@@ -192,7 +192,7 @@ class AgentSettings(DaemonSettings):
         None, ge=1, le=64, description="HAProxy's threads; by default one per CPU, up to 8."
     )
     max_connections: int | None = Field(
-        None, ge=10, description="Client connections; by default what the file limit allows."
+        None, ge=10, description="Connections on each public port; by default from the file limit."
     )
     gateway_workers: int = Field(
         1, ge=1, le=64, description="Processes that serve the endpoint for models on this node."
