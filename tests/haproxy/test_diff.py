@@ -157,7 +157,7 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
     for _ in range(25):
         commands = differ.update(OPTIONS, routes, changed)
         if differ.layout.outgrown:
-            differ.settle()
+            differ.drop_leaving()
             differ.layout.outgrown = False
             worker = Worker(differ.layout)
             commands = differ.update(OPTIONS, routes, None)
@@ -172,7 +172,7 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
 
     for scope in (changed, None):
         differ.update(OPTIONS, routes, scope)
-        differ.settle()
+        differ.drop_leaving()
     for key, route in routes.items():
         limit, reserved = route.group.max_ongoing_requests, set(route.reservations.values())
         wanted = route.group.targets.keys() - route.avoid - (reserved if limit == 1 else set())

@@ -1,4 +1,4 @@
-"""HAProxy's sockets: the current worker's, and the master's, which also reaches old workers."""
+"""Talks to HAProxy: to the current worker's admin socket, and to old workers through the master."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ class Unreachable(ProxyError):
 
 @contextmanager
 def _short_path(directory: Path, name: str) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, whereas a state directory's has no such limit."""
+    """A short path to a socket, because a socket's path may have only 107 bytes."""
     descriptor = os.open(directory, os.O_PATH)
     try:
         yield f"/proc/self/fd/{descriptor}/{name}"
@@ -52,7 +52,7 @@ class Admin:
         replies = await self.ask([command.line for command in commands])
         for command, reply in zip(commands, replies, strict=True):
             if not command.succeeded(reply):
-                # The rest of the line may be a key or a pin.
+                # The message omits the rest of the line, which may be a secret.
                 raise unexpected(" ".join(command.line.split()[:3]), reply)
 
     async def upload(self, line: str, payload: str) -> str:
@@ -89,11 +89,11 @@ class Admin:
         return b"".join(chunks).decode(errors="replace")
 
 
-class Doorbell:
-    """Where the Lua script sends a log line when it begins to hold a group's requests."""
+class HoldListener:
+    """Receives the log line that Lua sends when it begins to hold a group's requests."""
 
-    def __init__(self, directory: Path, ring: Callable[[], None]) -> None:
-        self._ring = ring
+    def __init__(self, directory: Path, notify: Callable[[], None]) -> None:
+        self._notify = notify
         (directory / WAKE_SOCKET).unlink(missing_ok=True)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         with _short_path(directory, WAKE_SOCKET) as path:
@@ -103,7 +103,7 @@ class Doorbell:
     def _read(self) -> None:
         with suppress(BlockingIOError):
             if self._socket.recv(256).startswith(b"holding"):
-                self._ring()
+                self._notify()
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())

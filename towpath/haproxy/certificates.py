@@ -25,7 +25,7 @@ class Certificate:
         self._seen: bytes | None = None
 
     def prepare(self) -> None:
-        """Before a worker starts. An earlier copy will do if the file is bad."""
+        """Copy the file for a worker that is about to start. If it is bad, keep the last copy."""
         self._seen = None
         if pem := self._changed():
             self._directory.write(self.name, pem.encode())

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 
 from towpath.config.units import split_address
-from towpath.haproxy.layout import REQUEUE, UNLIMITED, Server, State
+from towpath.haproxy.layout import REQUEUE, UNLIMITED, Server, ServerState
 from towpath.wire.proxy import ProxyError
 
-# HAProxy closes half of the unused connections after each delay, and needs a few delays to
-# see that one is unused. These end the last within 2 s, before a replica's own timeout can.
+# HAProxy closes half of the unused connections after each purge delay, and needs a few delays to
+# see that one is unused. With these delays the last is closed within 2 s, which is before a
+# replica's own keep-alive timeout could close it under a request.
 POOLING = {
     "http": "pool-max-conn -1 pool-purge-delay 150ms",
     "grpc": "pool-max-conn -1 pool-purge-delay 500ms",
@@ -19,7 +20,7 @@ _NAME = re.compile(r"[\w.:-]{1,200}", re.ASCII)
 
 
 def word(text: str, pattern: re.Pattern[str] = _WORD) -> str:
-    """Text that means nothing but itself in a command or a map file."""
+    """Return the text if it has no character that is special in a command or map file."""
     if not pattern.fullmatch(text):
         raise ProxyError(
             f"{text[:80]!r} has characters that cannot be given to HAProxy; "
@@ -29,7 +30,7 @@ def word(text: str, pattern: re.Pattern[str] = _WORD) -> str:
 
 
 def name(text: str) -> str:
-    """Text that means nothing but itself in the config file either."""
+    """Like `word`, for text that must also be safe in the config file."""
     return word(text, _NAME)
 
 
@@ -37,14 +38,15 @@ def name(text: str) -> str:
 class Command:
     line: str
     success: str = ""
-    """A pattern for the whole reply."""
+    """A regular expression that the whole reply matches if the command worked."""
 
     def succeeded(self, reply: str) -> bool:
         return re.fullmatch(self.success, reply, re.DOTALL) is not None
 
 
-# A request reads its record and picks its server in one run of one thread. `del server` waits
-# for every thread to end its run, so after this no request acts on a record from before it.
+# After this command, no request is still acting on a map entry that it read before it. A thread
+# looks up a request's route and picks its server without a pause, and `del server` waits for every
+# thread to pause, even if the server does not exist.
 BARRIER = Command("del server pages/barrier", r".*No such server.*")
 
 
@@ -128,6 +130,6 @@ def requeue(backend: str) -> Command:
     return Command(f"set maxconn server {backend}/{REQUEUE} {UNLIMITED}", r".*")
 
 
-def set_state(path: str, state: State) -> Command:
-    """From 2.8 on, HAProxy's own `drain` of a last server fails all that is queued."""
+def set_state(path: str, state: ServerState) -> Command:
+    """A weight of 0 stands in for `drain`, which from HAProxy 2.8 on can fail the whole queue."""
     return Command(f"set server {path} " + ("weight 0" if state == "drain" else f"state {state}"))

@@ -1,16 +1,15 @@
-"""From the layout that a worker has to the one that the routes call for, as admin commands.
+"""Works out the admin commands that take a worker from its layout to what the routes need.
 
-Each method changes the layout and returns the commands that change the worker alike. The
-commands are ordered so that a request is served rightly between any two of them.
+Each method changes the layout, and returns the commands that make the same change in the worker.
+They are ordered so that a request that arrives between any two of them is served correctly.
 """
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from itertools import count, groupby
-from operator import itemgetter
 
 from towpath.haproxy import commands
 from towpath.haproxy.commands import Command
+from towpath.haproxy.edits import Edits
 from towpath.haproxy.endpoint import EndpointRoute
 from towpath.haproxy.entries import (
     Entries,
@@ -22,21 +21,20 @@ from towpath.haproxy.entries import (
     wanted_servers,
 )
 from towpath.haproxy.layout import (
-    EMPTY_SLOT,
+    FINGERPRINT,
     FORMAT,
-    HOSTS,
     NAMES,
     OWNERS,
     PINS,
+    PLACEHOLDER,
     ROUTE_ENTRIES,
-    ROUTES,
     ROUTING_MAPS,
     STATE,
     Layout,
     Pool,
     Role,
     Server,
-    State,
+    ServerState,
     pool_of,
 )
 from towpath.haproxy.replies import BackendRows
@@ -46,23 +44,21 @@ _WHOLE_PROXY = ""
 
 
 class Differ:
-    """Work follows the groups that changed. The first call must look at all of them."""
+    """Only groups that changed are looked at, so the first `update` must pass `changed=None`."""
 
     def __init__(self, layout: Layout, site: Site) -> None:
         self.layout = layout
-        self.major_version = 2
-        """That of the HAProxy which is to run the commands."""
+        self.edits = Edits(layout)
         self.leaving: set[str] = set()
-        """Backends with something to remove once its requests have ended."""
+        """Backends that must be freed, or lose a server, once the requests there have ended."""
         self._closed: set[str] = set()
-        """Backends that no record names. Their servers stay ready until their queues are empty."""
+        """Backends that get no new requests. Their servers stay ready until the queue is empty."""
         self._retired: set[str] = set()
-        """Those of them that their groups no longer need."""
+        """The closed backends that their group no longer needs, and that go back to the pool."""
         self._site = site
         self._entries: dict[str, Collection[tuple[str, str]]] = {}
         self._grpc_groups: set[str] = set()
         self._endpoint = EndpointRoute()
-        self._commands: list[Command] = []
 
     def update(
         self, options: ProxyOptions, routes: Mapping[str, Route], changed: Iterable[str] | None
@@ -73,53 +69,54 @@ class Differ:
         if changed is None:
             changed = {*routes, *maps[OWNERS].values(), *self._entries} - {_WHOLE_PROXY}
             stale = {(name, key) for name in ROUTING_MAPS for key in maps[name]}
-            self._look_at_unowned()
+            self._drain_unowned()
         wanted: Entries = {}
         for key in [*sorted(changed), _WHOLE_PROXY]:
             stale.update(self._entries.pop(key, ()))
             if key == _WHOLE_PROXY:
-                entries = self._state(options)
+                entries = self._proxy_wide(options)
             else:
                 entries = self._group(key, routes.get(key), options, surplus)
             if entries:
                 self._entries[key] = tuple(entries)
             wanted |= entries
-        self._switch(wanted, stale - wanted.keys())
+        self.edits.switch_entries(wanted, stale - wanted.keys())
         if surplus:
-            self._commands.append(commands.BARRIER)
+            self.edits.commands.append(commands.BARRIER)
         for backend, name in surplus:
-            self._lower(backend, name, "drain")
-        return self._take()
+            self._set_state(backend, name, "drain")
+        return self.edits.take()
 
     def reap(self, backend: str, rows: BackendRows) -> list[Command]:
-        """Switch off the servers of a leaving backend that have no request, and free it."""
+        """Switch off a leaving backend's unwanted servers that are idle, and free it if retired."""
         servers, retired = self.layout.backends[backend], backend in self._retired
         if rows.total.queued and backend in self._closed:
             # No new server will come to this backend, and those that it has may be dead.
-            self._commands.append(commands.requeue(backend))
-        # From 2.8 on, switching a server off while none is ready fails all that is queued.
+            self.edits.commands.append(commands.requeue(backend))
+        # From HAProxy 2.8 on, switching a server off while none is ready can fail the whole queue.
         if rows.total.queued and all(server.state != "ready" for server in servers.values()):
-            return self._take()
+            return self.edits.take()
         for name, server in servers.items():
             row = rows.servers.get(name)
             if server.state == "ready" and backend in self._closed and not rows.total.queued:
-                self._lower(backend, name, "drain")
+                self._set_state(backend, name, "drain")
             unwanted = server.state == "drain" or (retired and not rows.total.running)
             if unwanted and not (row and (row.running or row.queued)):
-                self._lower(backend, name, "maint")
+                self._set_state(backend, name, "maint")
         if retired and not rows.total.running:
             self._free(backend)
-        self._review(backend)
-        return self._take()
+        self._update_leaving(backend)
+        return self.edits.take()
 
     def deleted(self, backend: str, name: str) -> list[Command]:
-        """The worker has deleted a server that was switched off."""
+        """Note that the worker has deleted this server."""
         del self.layout.backends[backend][name]
-        self._delete(NAMES, f"{backend}/{name}")
-        self._review(backend)
-        return self._take()
+        self.edits.delete_entry(NAMES, f"{backend}/{name}")
+        self._update_leaving(backend)
+        return self.edits.take()
 
     def withdrawn_pins(self) -> list[str]:
+        """The reservations that admit no request any more, but may still have one running."""
         maps = self.layout.maps
         return [
             pin
@@ -128,37 +125,38 @@ class Differ:
         ]
 
     def forget_pin(self, pin: str) -> list[Command]:
-        self._delete(PINS, pin)
-        return self._take()
+        self.edits.delete_entry(PINS, pin)
+        return self.edits.take()
 
-    def settle(self) -> None:
-        """Drop all that is leaving, for a new worker, which starts with no requests."""
+    def drop_leaving(self) -> None:
+        """Remove all that is leaving from the layout, because a new worker has no requests."""
         for backend in sorted(self.leaving):
             servers = self.layout.backends[backend]
             for name, server in list(servers.items()):
                 if server.state != "ready" or backend in self._closed:
-                    self._delete(NAMES, f"{backend}/{name}")
-                    if pool_of(backend).slots:
-                        servers[name] = EMPTY_SLOT
+                    self.edits.delete_entry(NAMES, f"{backend}/{name}")
+                    if pool_of(backend).placeholders:
+                        servers[name] = PLACEHOLDER
                     else:
                         del servers[name]
             if backend in self._retired:
                 self._free(backend)
         self.leaving.clear()
-        self._take()
+        self.edits.take()
 
-    def _look_at_unowned(self) -> None:
+    def _drain_unowned(self) -> None:
+        """Drain servers in backends that no group owns, such as those added by hand."""
         for backend, servers in self.layout.backends.items():
             if servers and backend not in self.layout.maps[OWNERS]:
                 for name in servers:
                     if servers[name].state == "ready":
-                        self._lower(backend, name, "drain")
-                self._review(backend)
+                        self._set_state(backend, name, "drain")
+                self._update_leaving(backend)
 
-    def _state(self, options: ProxyOptions) -> Entries:
+    def _proxy_wide(self, options: ProxyOptions) -> Entries:
         state = {"format": FORMAT}
-        if frame := self.layout.maps[STATE].get("frame"):
-            state["frame"] = frame
+        if fingerprint := self.layout.maps[STATE].get(FINGERPRINT):
+            state[FINGERPRINT] = fingerprint
         if options.keys:
             state |= {"key": options.keys.peer, digest(options.keys.peer): "peer"}
         if len(self._grpc_groups) == 1:
@@ -171,6 +169,10 @@ class Differ:
     def _group(
         self, key: str, route: Route | None, options: ProxyOptions, surplus: list[tuple[str, str]]
     ) -> Entries:
+        """Give a group its backends and servers, and return its map entries.
+
+        Servers that it no longer needs go into `surplus`, to be drained after the maps change.
+        """
         owned = self.layout.backends_of(key)
         wanted = wanted_servers(route, self._withheld(route, owned)) if route else {}
         for role in owned.keys() - wanted.keys():
@@ -186,20 +188,25 @@ class Differ:
         placed: dict[Role, tuple[str, dict[str, str]]] = {}
         for role, servers in wanted.items():
             backend = owned.get(role) or self.layout.claim(key, Pool(route.group.protocol, role))
-            self._put(OWNERS, backend, key)
+            self.edits.put_entry(OWNERS, backend, key)
             self._retired.discard(backend)
             if servers or not (route.group.canary or "canary" in owned):
                 self._closed.discard(backend)
                 placed[role] = backend, self._fill(backend, servers, surplus)
-            else:  # The other revision's replicas cannot take what is queued here.
+            else:
+                # In a canary, the other backend's servers cannot take from this backend's queue.
                 self._closed.add(backend)
-                self._review(backend)
+                self._update_leaving(backend)
                 placed[role] = backend, {}
         route = replace(route, reservations=self._reserve(key, route))
         return GroupEntries(key, route, placed, options, self._site).all()
 
     def _withheld(self, route: Route, owned: Mapping[Role, str]) -> set[str]:
-        """Limited targets that change backends, and would have their limit in both meanwhile."""
+        """Targets that are moving between a limited group's main and canary backends.
+
+        One may join its new backend only after it has left the old one, or it could be given its
+        limit of requests twice.
+        """
         group = route.group
         if not group.max_ongoing_requests or not (group.canary or "canary" in owned):
             return set()
@@ -215,80 +222,42 @@ class Differ:
     def _fill(
         self, backend: str, wanted: list[Server], surplus: list[tuple[str, str]]
     ) -> dict[str, str]:
+        """Make the `wanted` servers ready in a backend. Returns their names by target."""
         servers = self.layout.backends[backend]
         present = {(server.target, server.address): name for name, server in servers.items()}
         names: dict[str, str] = {}
-        # Those that are present come first, or a new server could take one's slot.
+        # Existing servers come first, or a new one could take over a placeholder that one needs.
         for server in sorted(wanted, key=lambda s: (s.target, s.address) not in present):
-            name = present.get((server.target, server.address)) or self._create(backend, server)
+            name = present.get((server.target, server.address)) or self.edits.create_server(
+                backend, server
+            )
             if servers[name].maxconn != server.maxconn:
-                self._commands.append(commands.set_maxconn(f"{backend}/{name}", server.maxconn))
+                self.edits.commands.append(
+                    commands.set_maxconn(f"{backend}/{name}", server.maxconn)
+                )
             if servers[name].state != "ready":
-                self._commands += commands.enable(f"{backend}/{name}", server.maxconn)
+                self.edits.commands += commands.enable(f"{backend}/{name}", server.maxconn)
             servers[name] = server
             names[server.target] = name
         unwanted = servers.keys() - names.values()
         surplus += [(backend, name) for name in sorted(unwanted) if servers[name].state == "ready"]
-        self._review(backend)
+        self._update_leaving(backend)
         return dict(sorted(names.items()))
 
-    def _create(self, backend: str, server: Server) -> str:
-        servers = self.layout.backends[backend]
-        if pool_of(backend).slots:
-            name = self.layout.free_slot(backend)
-            self._commands.append(commands.set_address(f"{backend}/{name}", server.address))
-            servers[name] = replace(servers[name], target=server.target, address=server.address)
-        else:
-            choices = (f"{server.target}:{n}" if n else server.target for n in count())
-            name = next(choice for choice in choices if choice not in servers)
-            path = f"{backend}/{name}"
-            checked = pool_of(backend).role != "home"
-            self._commands += commands.add_server(path, server, self.major_version, checked=checked)
-            servers[name] = replace(server, state="maint")
-        if name != server.target or pool_of(backend).slots:
-            self._put(NAMES, f"{backend}/{name}", server.target)
-        else:
-            self._delete(NAMES, f"{backend}/{name}")
-        return name
-
     def _reserve(self, key: str, route: Route) -> dict[str, str]:
-        """Note where each reservation leads, which stays known after its target has left."""
+        """Store each reservation's address, which must stay known after its target has left."""
         for pin, id_ in sorted(route.reservations.items()):
             if target := route.group.targets.get(id_):
-                self._put(PINS, commands.name(pin), f"{key}|{id_}|{target.ip}|{target.port}")
+                self.edits.put_entry(
+                    PINS, commands.name(pin), f"{key}|{id_}|{target.ip}|{target.port}"
+                )
         pins = self.layout.maps[PINS]
         return {pin: id_ for pin, id_ in route.reservations.items() if pin in pins}
 
-    def _switch(self, wanted: Entries, stale: Collection[tuple[str, str]]) -> None:
-        """Add the strongest routes first and remove them last. At every step, a path then goes
-        to the app that had it or to the app that gets it, and never to a third."""
-
-        def rank(entry: tuple[str, str]) -> tuple[int, int, str]:
-            return ROUTING_MAPS.index(entry[0]), -len(entry[1]), entry[1]
-
-        for entry in sorted(wanted, key=rank):
-            self._put(*entry, wanted[entry])
-        for map_name, entries in groupby(sorted(stale, key=rank, reverse=True), itemgetter(0)):
-            if map_name in (HOSTS, ROUTES, ROUTE_ENTRIES):
-                # A request may be between two lookups, and need what is about to be removed.
-                self._commands.append(commands.BARRIER)
-            for entry in entries:
-                self._delete(*entry)
-
-    def _put(self, map_name: str, key: str, value: str) -> None:
-        entries = self.layout.maps[map_name]
-        if entries.get(key) != value:
-            self._commands.append(commands.put_entry(map_name, key, value, exists=key in entries))
-            entries[key] = value
-
-    def _delete(self, map_name: str, key: str) -> None:
-        if self.layout.maps[map_name].pop(key, None) is not None:
-            self._commands.append(commands.delete_entry(map_name, key))
-
-    def _lower(self, backend: str, name: str, state: State) -> None:
+    def _set_state(self, backend: str, name: str, state: ServerState) -> None:
         servers = self.layout.backends[backend]
         if servers[name].state != state:
-            self._commands.append(commands.set_state(f"{backend}/{name}", state))
+            self.edits.commands.append(commands.set_state(f"{backend}/{name}", state))
             servers[name] = replace(servers[name], state=state)
             self.leaving.add(backend)
 
@@ -296,18 +265,14 @@ class Differ:
         self._retired.discard(backend)
         self._closed.discard(backend)
         self.layout.release(self.layout.maps[OWNERS][backend], backend)
-        self._delete(OWNERS, backend)
+        self.edits.delete_entry(OWNERS, backend)
 
-    def _review(self, backend: str) -> None:
-        at_rest = set() if backend in self._closed else {"ready"}
-        if pool_of(backend).slots:
-            at_rest.add("maint")
+    def _update_leaving(self, backend: str) -> None:
+        final_states = set() if backend in self._closed else {"ready"}
+        if pool_of(backend).placeholders:
+            final_states.add("maint")
         servers = self.layout.backends[backend].values()
-        if backend in self._retired or any(server.state not in at_rest for server in servers):
+        if backend in self._retired or any(server.state not in final_states for server in servers):
             self.leaving.add(backend)
         else:
             self.leaving.discard(backend)
-
-    def _take(self) -> list[Command]:
-        taken, self._commands = self._commands, []
-        return taken

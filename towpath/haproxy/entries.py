@@ -20,14 +20,14 @@ from towpath.wire.targets import TargetGroup, standing_pin
 Entries = dict[tuple[str, str], str]
 """Values by map and key."""
 Placed = Mapping[Role, tuple[str, Mapping[str, str]]]
-"""By role, the backend and its servers' names by target."""
+"""For each role of a group: its backend, and the names of the ready servers by target id."""
 
-_PIECE = 4000  # A command and its reply must each fit HAProxy's buffer.
+_PIECE = 4000  # The most bytes of a list in one map entry. A command must fit HAProxy's buffer.
 _MODES = {"least_requests": "*any", "local_first": "*near", "model": "*model"}
 
 
 class Site(NamedTuple):
-    """Where this proxy is."""
+    """The node, zone and peer address of this proxy."""
 
     node: str
     zone: str | None
@@ -35,7 +35,7 @@ class Site(NamedTuple):
 
 
 def digest(text: str) -> str:
-    """As HAProxy's `sha1,hex`: any text as a map key of a fixed size."""
+    """Turns any text into a map key of fixed size, as HAProxy's `sha1,hex` does."""
     data = text.encode(errors="replace")
     return hashlib.sha1(data, usedforsecurity=False).hexdigest().upper()
 
@@ -50,7 +50,7 @@ def role_of(group: TargetGroup, target: str) -> Role:
 
 
 def wanted_servers(route: Route, withheld: Collection[str]) -> dict[Role, list[Server]]:
-    """The servers that should take requests, by the backends that the group needs."""
+    """The servers that should take requests, for each role that the group needs a backend for."""
     group = route.group
     wanted: dict[Role, list[Server]] = {"main": []}
     if group.canary:
@@ -79,7 +79,7 @@ def _checked(address: str) -> str:
 
 
 class GroupEntries:
-    """The map entries of one group, once its servers have their places."""
+    """Builds the map entries of one group, whose servers have been placed in backends."""
 
     def __init__(
         self, key: str, route: Route, placed: Placed, options: ProxyOptions, site: Site
@@ -114,7 +114,7 @@ class GroupEntries:
         )
 
     def _local(self) -> RouteEntry:
-        """For a request that this proxy hands to a replica itself."""
+        """The entry for a request that this proxy hands to a replica itself."""
         group = self._group
         serving = [b for role, (b, names) in self._placed.items() if names and role != "home"]
         if not serving:
@@ -132,6 +132,7 @@ class GroupEntries:
         return entry
 
     def _waiting(self) -> RouteEntry:
+        """The entry while no server is ready: hold the request, and then refuse it."""
         group = self._group
         if group.targets.keys() - self._route.avoid:
             # Every slot is taken by a reservation, or by requests in another backend.
@@ -145,14 +146,18 @@ class GroupEntries:
         )
 
     def _down_hold_ms(self) -> int:
-        """As long as the request might have queued, or else as long as its retries would take."""
+        """A request is held as long as it might have queued, or as its retries would take."""
         group, settings = self._group, self._options.settings
         if group.max_ongoing_requests and group.protocol == "http":
             return round(settings.queue_timeout * 1000)
         return round(settings.retries * min(settings.connect_timeout, 1) * 1000)
 
     def _public(self, local: RouteEntry) -> RouteEntry:
-        """For a request from outside. A waiting gRPC call would block the connection to a home."""
+        """The entry for a request from a client, which goes to the home if the app has one.
+
+        A gRPC call is held here instead while there is no target. At the home it would block the
+        other calls on the connection between the two proxies.
+        """
         if self._route.home and (self._group.protocol == "http" or self._group.targets):
             return self._entry("-", self._placed["home"][0])
         return local
@@ -168,6 +173,7 @@ class GroupEntries:
         return {pin_key(self._key, pin): entry for pin, entry in pins.items()}
 
     def _standing(self, target: str) -> RouteEntry:
+        """The entry for a request whose standing pin names this target."""
         if self._route.home not in (None, self._site.peer_address):
             return self._entry("-", self._placed["home"][0])
         backend, names = self._placed[role_of(self._group, target)]
@@ -178,7 +184,7 @@ class GroupEntries:
         return entry._replace(server=names[target])
 
     def _choices(self) -> Iterator[tuple[str, list[str]]]:
-        """The lists of servers that Lua prefers among."""
+        """The named lists of servers from which choosing.lua picks a preferred one."""
         if self._group.balance == "least_requests" and not self._group.by_prefix:
             return
         node, zone = self._site.node, self._site.zone
@@ -225,6 +231,7 @@ class GroupEntries:
 
 
 def _listed(name: str, items: Iterable[str]) -> Entries:
+    """A comma-separated list in numbered pieces, as `maps.list` in Lua reads it."""
     pieces: list[str] = []
     for item in items:
         if pieces and len(pieces[-1]) + len(item) < _PIECE:

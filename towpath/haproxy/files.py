@@ -9,7 +9,7 @@ from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
 from towpath.haproxy.directory import Directory
 from towpath.haproxy.process import ACCESS_LOG, OWN_LOG
-from towpath.haproxy.render import CONFIG, Frame
+from towpath.haproxy.render import CONFIG, BaseConfig
 from towpath.system.logfile import rotate
 from towpath.wire.proxy import ProxyError, ProxySetup
 
@@ -22,7 +22,7 @@ class Files:
         self._setup = setup
         self._writer = Directory(self.directory)
         self._certificates = certificates(setup.agent.tls_cert, self._writer)
-        self._frame: tuple[ClusterSettings, Frame] | None = None
+        self._base_config: tuple[ClusterSettings, BaseConfig] | None = None
 
     @property
     def faults(self) -> list[str]:
@@ -34,12 +34,14 @@ class Files:
             )
         return faults
 
-    def frame(self, settings: ClusterSettings) -> Frame:
-        if not self._frame or (self._frame[0] is not settings and self._frame[0] != settings):
+    def base_config(self, settings: ClusterSettings) -> BaseConfig:
+        if not self._base_config or (
+            self._base_config[0] is not settings and self._base_config[0] != settings
+        ):
             threads = self._setup.agent.threads or min(len(os.sched_getaffinity(0)), 8)
             names = [certificate.name for certificate in self._certificates]
-            self._frame = settings, Frame.of(self._setup, settings, names, threads)
-        return self._frame[1]
+            self._base_config = settings, BaseConfig.of(self._setup, settings, names, threads)
+        return self._base_config[1]
 
     def write(self, contents: Mapping[str, str]) -> None:
         with self.writing():
@@ -56,7 +58,7 @@ class Files:
     async def write_checked(
         self, contents: Mapping[str, str], check: Callable[[str], Awaitable[None]]
     ) -> None:
-        """The config stays as it was if `check`, which is given the new one's name, raises."""
+        """Write the files, but replace the config only if `check` accepts the new one's file."""
         self.write({CANDIDATE if name == CONFIG else name: text for name, text in contents.items()})
         await check(CANDIDATE)
         with self.writing():
@@ -68,12 +70,12 @@ class Files:
                 certificate.prepare()
 
     async def renew_certificates(self, admin: Admin) -> bool:
-        """True if only a reload can give the worker one of them."""
+        """Give the worker the certificates that have changed. True if one needs a reload."""
         with self.writing():
             return any([await certificate.renew(admin) for certificate in self._certificates])
 
     def rotate_logs(self, limit: int) -> bool:
-        """Whether the access log was rotated, so that HAProxy must go back to its start."""
+        """Whether the access log was rotated, in which case HAProxy must be told to rewind it."""
         with self.writing():
             rotate(self.directory / OWN_LOG, limit)
             return rotate(self.directory / ACCESS_LOG, limit)

@@ -1,4 +1,4 @@
-"""What one HAProxy worker holds that can change while it runs: servers and map entries."""
+"""The layout: the part of a worker that admin commands can change, its servers and map entries."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,15 +8,16 @@ from typing import Literal, get_args
 from towpath.config.app import Protocol
 
 Role = Literal["main", "canary", "home"]
-"""A group's backends: its targets, those of its canary revision, and the way to its home."""
-State = Literal["ready", "drain", "maint"]
+"""What a group uses a backend for: its targets, its canary's targets, or its home proxy."""
+ServerState = Literal["ready", "drain", "maint"]
+"""A server takes requests, only finishes those that it has, or is switched off."""
 
 HOSTS = "hosts.map"  # host/prefix/ -> key of its route entry
 ROUTES = "routes.map"  # /prefix/ -> key of its route entry
 ROUTE_ENTRIES = "records.map"  # group or pin -> `RouteEntry`
 LISTS = "lists.map"  # name/1, name/2... -> pieces of a list that Lua reads
-STATE = "state.map"  # facts about the whole proxy
-# These three outlast the routes, until the last request has ended.
+STATE = "state.map"  # flags and keys that concern the whole proxy
+# An entry of the next three maps stays after its route has gone, until the last request has ended.
 OWNERS = "owners.map"  # backend -> group
 NAMES = "names.map"  # backend/server -> target, where a server is not named after its target
 PINS = "pins.map"  # reservation -> group|target|ip|port
@@ -24,7 +25,7 @@ ROUTING_MAPS = (LISTS, ROUTE_ENTRIES, HOSTS, ROUTES, STATE)
 """The order to add entries in: each refers only to maps before its own, and HOSTS beats ROUTES."""
 MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
 HELD = "held.map"
-"""Written by Lua, and no part of a layout: group -> id of the count, waiting, refused."""
+"""Lua writes this map, so it is no part of a layout: group -> counter id, held now, refused."""
 
 GATEWAY = "gateway"
 """The backend that leads to the gateway, and the key of its route entry."""
@@ -32,17 +33,19 @@ GATEWAY = "gateway"
 REQUEUE, HANDOVER = "_requeue", "_handover"
 """Servers that lead back into the proxy; see requeueing.lua. They are no part of a layout."""
 
+FINGERPRINT = "frame"
+"""The key in STATE of the fingerprint of the config that the worker was started from."""
 FORMAT = "1"
-"""The version of what the maps mean. A worker with another is replaced, not adopted."""
+"""The version of the maps' format. A worker that has another version is replaced by a reload."""
 UNLIMITED = 1_000_000
-"""Without a `maxconn`, a new server would not take requests that are already queued."""
+"""The `maxconn` for no limit. A server without any would not take requests that are queued."""
 NOWHERE = "127.0.0.1:1"
-"""The address of an empty slot, which is switched off and never connected to."""
+"""The address of an unused placeholder server, which is switched off and never connected to."""
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Interchangeable backends, declared ahead of need because HAProxy cannot add one."""
+    """Interchangeable backends. The config declares spare ones, as no command can add a backend."""
 
     protocol: Protocol
     role: Role
@@ -52,8 +55,12 @@ class Pool:
         return f"{self.protocol}_{self.role}"
 
     @property
-    def slots(self) -> int:
-        """Servers declared ahead too: on 2.6, added HTTP/2 servers share no connections."""
+    def placeholders(self) -> int:
+        """How many spare servers the config declares in each backend.
+
+        gRPC targets are given one of these, because on HAProxy 2.6 an HTTP/2 server that a command
+        has added opens a connection for each call.
+        """
         if self.protocol == "http":
             return 0
         return 4 if self.role == "home" else 16
@@ -78,12 +85,12 @@ class Server:
     target: str
     address: str
     maxconn: int = UNLIMITED
-    state: State = "ready"
+    state: ServerState = "ready"
     polled: bool = field(default=False, compare=False)
     """No agent watches this target, so HAProxy checks it even while it is up."""
 
 
-EMPTY_SLOT = Server("", NOWHERE, state="maint")
+PLACEHOLDER = Server("", NOWHERE, state="maint")
 
 
 @dataclass
@@ -91,7 +98,7 @@ class Layout:
     backends: dict[str, dict[str, Server]] = field(default_factory=dict)
     maps: dict[str, dict[str, str]] = field(default_factory=lambda: {name: {} for name in MAPS})
     outgrown: bool = field(default=False, compare=False)
-    """It has backends or slots that the worker lacks, so only a reload can bring it about."""
+    """The layout has backends or placeholders that the worker lacks, so it needs a reload."""
 
     def __post_init__(self) -> None:
         self._owned: dict[tuple[str, Role], str] = {}
@@ -126,17 +133,17 @@ class Layout:
         self._owned.pop((group, pool.role), None)
         self._free[pool].append(backend)
 
-    def free_slot(self, backend: str) -> str:
-        """The name of a slot that is out of use. A full backend's slots double."""
+    def free_placeholder(self, backend: str) -> str:
+        """The name of an unused placeholder. If there is none, their number doubles."""
         servers = self.backends[backend]
         if all(server.state != "maint" for server in servers.values()):
             count = len(servers)
-            servers |= {f"s{count + n}": EMPTY_SLOT for n in range(1, max(count, 1) + 1)}
+            servers |= {f"s{count + n}": PLACEHOLDER for n in range(1, max(count, 1) + 1)}
             self.outgrown = True
         return next(name for name, server in servers.items() if server.state == "maint")
 
     def servers(self) -> Iterator[tuple[str, str, Server]]:
-        """Those that are not switched off, each with its backend and name."""
+        """The servers that are not switched off, each with its backend and name."""
         for backend, servers in self.backends.items():
             for name, server in servers.items():
                 if server.state != "maint":
@@ -149,6 +156,6 @@ class Layout:
         first = self._size(pool) + 1
         for number in range(first, first + count):
             backend = f"{pool.name}_{number}"
-            self.backends[backend] = {f"s{n + 1}": EMPTY_SLOT for n in range(pool.slots)}
+            self.backends[backend] = {f"s{n + 1}": PLACEHOLDER for n in range(pool.placeholders)}
             self._free[pool].append(backend)
         self.outgrown = True

@@ -95,11 +95,12 @@ class Master:
             )
 
     async def processes(self) -> replies.Processes:
-        if self._process and self._process.frozen:  # Its worker may well be serving.
+        # A stopped master answers nothing, although its worker may be serving.
+        if self._process and self._process.frozen:
             self._process.send(signal.SIGCONT)
         found = replies.processes(await self._admin.ask_master("show proc"))
         if found.current is None and found.failed:
-            # After a failed reload, the worker that serves on is listed among the old ones.
+            # After a failed reload, the worker that still serves is listed among the old ones.
             pid = await self._serving()
             return replace(found, current=pid, old=[old for old in found.old if old != pid])
         return found
@@ -117,7 +118,7 @@ class Master:
             async with asyncio.timeout(START_TIMEOUT_S):
                 while self.pid:
                     await asyncio.sleep(0.01)
-                    # The master closes its socket while it executes itself anew.
+                    # The master closes its socket while it re-executes itself.
                     with suppress(ProxyError):
                         now = await self.processes()
                         if now.failed > before.failed:
@@ -142,7 +143,7 @@ class Master:
         await self.kill()
 
     async def kill(self) -> None:
-        """Workers too: one that is frozen outlives its master, and keeps the ports."""
+        """Kill the workers too: a frozen one would outlive its master and keep the ports."""
         self.detach()
         while members := self._members():
             for process in members:
@@ -174,7 +175,7 @@ class Master:
         return str(self._directory / CONFIG)
 
     def _members(self) -> list[ProcessId]:
-        """Found by their command line, so no pid is stored that could come to mean another."""
+        """The master and its workers, found by command line, since a stored pid could be reused."""
         members = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
@@ -207,6 +208,6 @@ class Master:
 
 
 def _environment() -> dict[str, str]:
-    """HAProxy gets no token, and no socket on which to speak to systemd in the agent's name."""
+    """The agent's environment, less its token and the variables with which it talks to systemd."""
     withheld = ("TOWPATH_", "HAPROXY_", "LISTEN_", *systemd.VARIABLES)
     return {name: value for name, value in os.environ.items() if not name.startswith(withheld)}

@@ -1,4 +1,4 @@
-"""What HAProxy needs of this machine: a fit program, and free ports."""
+"""Checks that this machine has a suitable HAProxy program, and that its ports are free."""
 
 import os
 import re
@@ -31,7 +31,7 @@ class Program(NamedTuple):
 
 
 def find_program(binary: str) -> Program:
-    """An HAProxy that can do the job, or else `Unfit`."""
+    """Raises `Unfit` if the program is missing, too old, or built without Lua or OpenSSL."""
     # Distributions put it in sbin, which is not on an ordinary user's path.
     search = os.pathsep.join([*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"])
     if not (path := shutil.which(binary, path=search)):

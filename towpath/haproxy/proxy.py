@@ -10,15 +10,15 @@ import structlog
 
 from towpath.config.units import join_address
 from towpath.haproxy import commands
-from towpath.haproxy.admin import Admin, Doorbell, Unreachable
+from towpath.haproxy.admin import Admin, HoldListener, Unreachable
 from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
 from towpath.haproxy.entries import Site
 from towpath.haproxy.files import Files
-from towpath.haproxy.layout import OWNERS, PINS, STATE, Layout
+from towpath.haproxy.layout import FINGERPRINT, OWNERS, PINS, STATE, Layout
 from towpath.haproxy.process import Master
 from towpath.haproxy.program import check_ports, find_program
-from towpath.haproxy.render import Frame, listeners, render
+from towpath.haproxy.render import BaseConfig, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.haproxy.workers import Workers
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 AUDIT_INTERVAL_S = 10.0
 RELOAD_RETRY_S = 10.0
 UPKEEP_SHARE = 0.003
-"""The most of its time that the agent spends on audits, and ten times that on writing files."""
+"""The largest share of a core to spend on audits. Writing files may take ten times as much."""
 
 
 class HAProxy:
@@ -42,15 +42,16 @@ class HAProxy:
         self._admin = Admin(self._files.directory)
         self._master = Master(self._files.directory, self._admin, setup.notify)
         self._workers = Workers(self._admin, self._site.peer_address)
-        self._doorbell: Doorbell | None = None
+        self._hold_listener: HoldListener | None = None
         self._differ = Differ(Layout.spare(agent.spare_backends), self._site)
-        self._trusted = False
-        """The worker has just what the layout says. If not, it is read before the next change."""
+        self._layout_known = False
+        """The worker is known to match the layout. If not, it is read before the next change."""
         self._options: ProxyOptions | None = None
         self._routes = Routes()
         self._reloads: Counter[str] = Counter()
         self._upkeep = Upkeep()
         self._unsaved = False
+        """The layout has changed since the files were written."""
 
     @property
     def pid(self) -> int | None:
@@ -67,7 +68,7 @@ class HAProxy:
     async def adopt(self) -> dict[str, tuple[str, str]]:
         if not self._master.adopt():
             return {}
-        self._listen()
+        self._listen_for_holds()
         await self._reread()
         await self._workers.skip_history()
         withdrawn = set(self._differ.withdrawn_pins())
@@ -133,9 +134,9 @@ class HAProxy:
                 await self._audit()
         if self._outdated:
             await self._converge(set())
-        elif self._unsaved and self._trusted and self._upkeep.due("save"):
+        elif self._unsaved and self._layout_known and self._upkeep.due("save"):
             with self._upkeep.paced("save", UPKEEP_SHARE * 10), self._upkeep.noting("files"):
-                self._files.write(render(self._wanted_frame, self._differ.layout))
+                self._files.write(render(self._wanted_base_config, self._differ.layout))
                 self._unsaved = False
 
     async def running_on(self, group: str, target: str) -> int:
@@ -156,86 +157,88 @@ class HAProxy:
         await self._check_new_ports()
         self._files.prepare_certificates()
         await self._files.write_checked(self._rebuild(), partial(self._master.check, self._program))
-        # A worker that is stopping forgets the pins whose requests have ended.
+        # The new worker must refuse pins that have been used. They are read before the reload too,
+        # because a worker that is stopping forgets those whose requests have ended.
         spent = await self._workers.used_pins() if self._differ.layout.maps[PINS] else {}
         await self._master.reload()
         self._reloads[reason] += 1
         log.info("proxy reloaded", reason=reason)
-        await self._began()
+        await self._worker_started()
         if self._differ.layout.maps[PINS]:
             spent |= await self._workers.used_pins()
             await self._admin.run([Command(f"set table pins key {p} data.gpc0 1") for p in spent])
 
     async def stop(self, *, kill: bool = False) -> None:
         if self.pid and not kill:
-            with suppress(ProxyError):  # There will be no successor to hand requests to.
+            # Tell the worker to serve its remaining requests itself, since it gets no successor.
+            with suppress(ProxyError):
                 await self._admin.run([commands.put_entry(STATE, "last", "yes", exists=False)])
             await self._master.stop()
         await self._master.kill()
         await self.detach()
 
     async def detach(self) -> None:
-        if self.pid and self._unsaved and self._trusted and not self._outdated:
+        if self.pid and self._unsaved and self._layout_known and not self._outdated:
             with self._upkeep.noting("files"):
-                self._files.write(render(self._wanted_frame, self._differ.layout))
+                self._files.write(render(self._wanted_base_config, self._differ.layout))
         self._files.close()
         self._master.detach()
-        if self._doorbell:
-            self._doorbell.close()
-            self._doorbell = None
+        if self._hold_listener:
+            self._hold_listener.close()
+            self._hold_listener = None
 
     async def _start(self) -> None:
         await self._master.kill()
         self.preflight()
         self._files.write(self._rebuild())
-        self._listen()
+        self._listen_for_holds()
         self._workers = Workers(self._admin, self._site.peer_address)
         self._reloads.clear()
         with self._files.writing():
             await self._master.start(self._program)
-        await self._began()
+        await self._worker_started()
         log.info("proxy started", pid=self.pid, groups=len(self._routes.by_group))
 
     def _rebuild(self) -> dict[str, str]:
-        """Make the layout that of a new worker, and return the files for one."""
+        """Bring the layout to what a new worker should have, and return that worker's files."""
         assert self._options is not None
-        self._trusted, self._unsaved = False, True
-        layout, frame = self._differ.layout, self._wanted_frame
-        layout.maps[STATE]["frame"] = frame.fingerprint
+        self._layout_known, self._unsaved = False, True
+        layout, base = self._differ.layout, self._wanted_base_config
+        layout.maps[STATE][FINGERPRINT] = base.fingerprint
         self._differ = Differ(layout, self._site)
-        # Again, since dropping what is leaving lets in the targets that waited for it.
+        # The second round adds the targets that had to wait for a leaving server to be dropped.
         for _ in range(2):
             self._differ.update(self._options, self._routes.by_group, None)
             if not self._differ.leaving:
                 break
-            self._differ.settle()
-        return render(frame, layout)
+            self._differ.drop_leaving()
+        return render(base, layout)
 
-    async def _began(self) -> None:
+    async def _worker_started(self) -> None:
         await self._workers.follow(await self._master.processes())
         self._workers.current.layout = self._differ.layout
         self._differ.layout.outgrown = self._unsaved = False
-        self._trusted = True
+        self._layout_known = True
         self._upkeep.faults.pop("reload", None)
         self._upkeep.postpone("audit", AUDIT_INTERVAL_S)
 
     async def _converge(self, changed: set[str] | None) -> None:
-        """Bring the running worker to the routes, by commands if they can do it."""
+        """Make the running worker serve the routes: by commands if possible, else by a reload."""
         if self._options is None:
             return None
-        if not self._trusted:
+        if not self._layout_known:
             await self._reread()
             changed = None
         if self._differ.layout.outgrown:
             return await self.reload("upgrade")
         if self._outdated and self._upkeep.due("reload"):
-            # The old settings are better than none, so routes go on changing if this fails.
+            # If this reload fails, routes must still change, under the old settings.
             with self._upkeep.noting("reload"):
                 return await self.reload("settings")
             self._upkeep.postpone("reload", RELOAD_RETRY_S)
             return await self._converge(None)
-        trusted, self._trusted = changed is not None, False
-        self._differ.major_version = self._workers.current.major_version
+        was_known, self._layout_known = changed is not None, False
+        self._differ.edits.major_version = self._workers.current.major_version
         batch = self._differ.update(self._options, self._routes.by_group, changed)
         if self._differ.layout.outgrown:
             return await self.reload("pool")
@@ -245,8 +248,8 @@ class HAProxy:
             raise
         except ProxyError as error:
             log.warning("proxy refused a change", cause=str(error))
-            return await (self._converge(None) if trusted else self.reload("repair"))
-        self._trusted = True
+            return await (self._converge(None) if was_known else self.reload("repair"))
+        self._layout_known = True
         return None
 
     async def _send(self, batch: Sequence[Command]) -> None:
@@ -260,17 +263,18 @@ class HAProxy:
         self._differ = Differ(worker.layout, self._site)
 
     async def _follow(self) -> None:
-        """Catch up with a reload that someone else asked for, or a change that was cut short."""
+        """Catch up with a reload that someone else asked for, or a change that was interrupted."""
         if await self._workers.follow(await self._master.processes()):
-            self._trusted = False
-        if not self._trusted:
+            self._layout_known = False
+        if not self._layout_known:
             await self._converge(None)
 
     async def _audit(self) -> None:
+        """Undo changes that someone else has made through the admin socket."""
         await self._follow()
         if not await self._workers.current.has_layout():
             log.warning("proxy drifted from its routes; repairing")
-            self._trusted = False
+            self._layout_known = False
             await self._converge(None)
 
     @cached_property
@@ -278,28 +282,31 @@ class HAProxy:
         return find_program(self._setup.agent.haproxy_binary).path
 
     @property
-    def _wanted_frame(self) -> Frame:
+    def _wanted_base_config(self) -> BaseConfig:
         assert self._options is not None
-        return self._files.frame(self._options.settings)
+        return self._files.base_config(self._options.settings)
 
     @property
     def _outdated(self) -> bool:
-        return self._differ.layout.maps[STATE].get("frame") != self._wanted_frame.fingerprint
+        """Whether the worker was started with other settings, or by another release."""
+        return (
+            self._differ.layout.maps[STATE].get(FINGERPRINT) != self._wanted_base_config.fingerprint
+        )
 
-    def _listen(self) -> None:
-        if self._doorbell is None:
+    def _listen_for_holds(self) -> None:
+        if self._hold_listener is None:
             with self._files.writing():
-                self._doorbell = Doorbell(self._files.directory, self._setup.notify)
+                self._hold_listener = HoldListener(self._files.directory, self._setup.notify)
 
     async def _check_new_ports(self) -> None:
-        """A reload that cannot bind a new port closes the existing ones while it tries."""
+        """Try new ports first: while a reload fails to bind one, HAProxy closes all the others."""
         own = await self._workers.current.read_ports()
         wanted = listeners(self._setup)
         check_ports({name: end for name, end in wanted.items() if end[1] not in own})
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """If the block is cut short, the worker may have only some of the change."""
-        trusted, self._trusted = self._trusted, False
+        """If the block raises, the worker may have part of a change, and must be read again."""
+        was_known, self._layout_known = self._layout_known, False
         yield
-        self._trusted = trusted
+        self._layout_known = was_known

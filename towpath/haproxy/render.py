@@ -1,4 +1,4 @@
-"""The files that a worker starts from."""
+"""Renders the files that a worker starts from: its config, maps and Lua scripts."""
 
 import hashlib
 import resource
@@ -59,15 +59,15 @@ def listeners(setup: ProxySetup) -> dict[str, tuple[str, int]]:
 
 
 @dataclass(frozen=True)
-class Frame:
-    """All of the config but the pools: what only a reload can change."""
+class BaseConfig:
+    """The config without the pools of backends. Only a reload can change this part."""
 
     text: str
 
     @classmethod
     def of(
         cls, setup: ProxySetup, settings: ClusterSettings, certificates: Sequence[str], threads: int
-    ) -> "Frame":
+    ) -> "BaseConfig":
         _, file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         ports = len(setup.public_ports)
         text = _template().render(
@@ -92,14 +92,14 @@ class Frame:
         return hashlib.sha256("".join([self.text, *_scripts().values()]).encode()).hexdigest()[:16]
 
 
-def render(frame: Frame, layout: Layout) -> dict[str, str]:
+def render(base: BaseConfig, layout: Layout) -> dict[str, str]:
     """Contents by file name. Servers that are leaving are left out."""
     maps = {
         name: "".join([f"{key} {value}\n" for key, value in entries.items()])
         for name, entries in layout.maps.items()
     }
     error_file = {_ERROR_FILE: files(__package__).joinpath("templates", _ERROR_FILE).read_text()}
-    return maps | _scripts() | error_file | {HELD: "", CONFIG: frame.text + _pools(layout)}
+    return maps | _scripts() | error_file | {HELD: "", CONFIG: base.text + _pools(layout)}
 
 
 def _pools(layout: Layout) -> str:
@@ -109,7 +109,7 @@ def _pools(layout: Layout) -> str:
         if pool.role == "home":
             lines.append(f"\nbackend {backend} from {pool.protocol}_homes")
         else:
-            # A defaults section cannot hold these two.
+            # HAProxy does not allow force-persist and use-server in a defaults section.
             lines += [
                 f"\nbackend {backend} from {pool.protocol}_replicas",
                 "    force-persist if { var(txn.pin) -m found }",
@@ -122,7 +122,7 @@ def _pools(layout: Layout) -> str:
                 line += f" {health_checks(server)}"
             if server.state == "ready":
                 lines.append(line)
-            elif pool.slots:
+            elif pool.placeholders:
                 lines.append(f"{line} disabled")
     return "\n".join(lines) + "\n"
 

@@ -8,14 +8,14 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from towpath.haproxy.layout import (
-    EMPTY_SLOT,
     HANDOVER,
     NAMES,
     NOWHERE,
+    PLACEHOLDER,
     REQUEUE,
     Layout,
     Server,
-    State,
+    ServerState,
     in_pool,
     pool_of,
 )
@@ -46,13 +46,13 @@ class Processes:
     current: int | None
     old: list[int]
     failed: int
-    """Reloads since the last that succeeded."""
+    """The number of reloads that have failed since the last successful one."""
 
 
 class Held(NamedTuple):
     waiting: int
     refused: int
-    """Since the previous reading."""
+    """The number of requests that Lua has refused since the previous reading."""
 
 
 def unexpected(command: str, reply: str) -> ProxyError:
@@ -121,10 +121,12 @@ def layout(backends: str, servers: Iterable[str], maps: Mapping[str, str]) -> La
         if backend not in pools or name in (REQUEUE, HANDOVER):
             continue
         drains = "DRAIN" in status or weight == "0"
-        state: State = "maint" if "MAINT" in status else "drain" if drains else "ready"
-        target = found[NAMES].get(f"{backend}/{name}", "" if pool_of(backend).slots else name)
+        state: ServerState = "maint" if "MAINT" in status else "drain" if drains else "ready"
+        target = found[NAMES].get(
+            f"{backend}/{name}", "" if pool_of(backend).placeholders else name
+        )
         server = Server(target, address or NOWHERE, int(maxconn or 0), state)
-        pools[backend][name] = EMPTY_SLOT if server == EMPTY_SLOT else server
+        pools[backend][name] = PLACEHOLDER if server == PLACEHOLDER else server
     return Layout(pools, found)
 
 
@@ -153,7 +155,7 @@ def held_counts(reply: str) -> dict[str, tuple[int, ...]]:
 
 
 def held(reply: str) -> dict[str, Held]:
-    """From `show held`, by group, of a worker whose script has that command instead."""
+    """From `show held`, by group. Only workers that an early release started have that command."""
     first, *lines = reply.splitlines() or [""]
     if first != "# group waiting refused":
         raise unexpected("show held", reply)

@@ -17,7 +17,9 @@ class RouteEntry(NamedTuple):
     """
 
     mode: str
-    """`-` goes straight to the backend. The others start with `*`, and pass through Lua."""
+    """`-` goes straight to the backend. The others start with `*`, and pass through Lua first:
+    `*near`, `*model` and `*prefix` prefer a server, `*any` has no preference, and `*free` refuses
+    the request if `server` is full."""
     backend: str
     prefix: str
     """The route prefix to strip from the path."""

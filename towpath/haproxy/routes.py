@@ -22,7 +22,7 @@ class Routes:
                 self._addresses.update(_addresses(route))
 
     def former(self, addresses: Iterable[str]) -> set[str]:
-        """Those that are neither a target nor a home."""
+        """The given addresses that are no longer any group's target or home."""
         return {address for address in addresses if address not in self._addresses}
 
 

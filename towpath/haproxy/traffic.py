@@ -1,4 +1,4 @@
-"""From one worker's counters to its part of a sample."""
+"""Turns one worker's counters into its part of a sample."""
 
 from collections.abc import Container, Mapping
 
@@ -8,7 +8,7 @@ from towpath.wire.proxy import GroupSample, Sample, Tally
 
 
 def _since(now: Row, before: Row) -> Row:
-    """Counters start again from zero when a server is added anew, or someone clears them."""
+    """The growth of a row's counters. They restart at zero if a server is added again."""
     if now.requests < before.requests:
         return now
     return now._replace(
@@ -31,7 +31,7 @@ def _less(total: Row, part: Row) -> Row:
 
 
 class Meter:
-    """Remembers a worker's counters, to tell what is new."""
+    """Remembers a worker's last counters, so that each sample has only the growth since."""
 
     def __init__(self, own_address: str) -> None:
         self._own_address = own_address
@@ -127,7 +127,7 @@ def add_waiting(sample: Sample, held: Mapping[str, Held], groups: Container[str]
                 group.responses["5xx"] += refused
 
 
-def engaged(layout: Layout, readings: Mapping[str, BackendRows]) -> set[str]:
+def addresses_in_use(layout: Layout, readings: Mapping[str, BackendRows]) -> set[str]:
     """The addresses that have a request, or may get one that is queued."""
     addresses = set()
     for backend, rows in readings.items():

@@ -1,4 +1,4 @@
-"""Jobs whose failure does not stop traffic: when each is due, and how it last went."""
+"""Tracks background jobs whose failure does not stop traffic: when each is due, and its error."""
 
 import time
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class Upkeep:
 
     @contextmanager
     def noting(self, job: str) -> Iterator[None]:
-        """Keep a failure as a fault, until the job succeeds."""
+        """Catch the block's `ProxyError`, and keep it in `faults` until the job next succeeds."""
         before = self.faults.pop(job, None)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Reading one HAProxy worker, the current or an old one that is finishing its requests."""
+"""Reads the state and counters of one HAProxy worker: the current one, or a replaced one."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -38,7 +38,7 @@ class Worker:
         it passes all that they send to its successor."""
         self._admin = admin
         self._backends: list[str] = []
-        """Those outside the pools."""
+        """The names of the backends that are in no pool."""
 
     async def ask(self, lines: Sequence[str]) -> list[str]:
         if self.old:
@@ -47,7 +47,7 @@ class Worker:
 
     @cached_property
     def addresses(self) -> set[str]:
-        """Of an old worker, which no longer changes."""
+        """The servers' addresses. It is only for an old worker, whose layout cannot change."""
         return {server.address for _, _, server in self.layout.servers()}
 
     async def read_constants(self) -> None:
@@ -57,7 +57,7 @@ class Worker:
         self._backends = [name for name in backends.split() if not in_pool(name)]
 
     async def read_layout(self) -> Layout | None:
-        """None if a release that keeps other maps started this worker."""
+        """The worker's servers and maps, or None if the maps have another release's format."""
         (state,) = await self.ask([f"show map {STATE}"])
         if f" format {FORMAT}\n" not in f"{state}\n":
             return None
@@ -67,7 +67,7 @@ class Worker:
         return replies.layout(backends, [servers], dict(zip(MAPS, maps, strict=True)))
 
     async def has_layout(self) -> bool:
-        """Whether it holds what we believe. Backends that no group owns are left unread."""
+        """Whether the worker still matches `layout`. Spare backends may be left unread."""
         owned = self.layout.maps[OWNERS]
         if len(owned) > _ONE_BY_ONE:
             return await self.read_layout() == self.layout
@@ -80,7 +80,7 @@ class Worker:
         return live.maps == self.layout.maps and live.backends == believed
 
     async def read_traffic(self, also: Collection[str] = ()) -> dict[str, BackendRows]:
-        """The rows of the backends that have had requests lately, and of those in `also`."""
+        """The rows of the backends that were active since the last call, and of those in `also`."""
         owned = self.layout.maps[OWNERS]
         if self.old or len(owned) > _ONE_BY_ONE:
             activity = await self._activity(["-1"])
@@ -95,6 +95,7 @@ class Worker:
         return await self.read_backends(list(filter(_is_metered, await self._activity(["-1"]))))
 
     async def _activity(self, scopes: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """Current and total requests by backend. A scope is a backend's name, or -1 for all."""
         listings = await self.ask([f"show stat {scope} {_BACKEND_ROWS} -1" for scope in scopes])
         return {b: row for listing in listings for b, row in replies.activity(listing).items()}
 

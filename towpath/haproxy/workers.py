@@ -1,4 +1,4 @@
-"""All the workers of one master, as one proxy: their traffic, and what they still hold on to."""
+"""Treats the current worker and the replaced ones, which still finish requests, as one proxy."""
 
 import asyncio
 import signal
@@ -20,8 +20,9 @@ from towpath.wire.proxy import GroupSample, ProxyError, Sample, Tally
 
 T = TypeVar("T")
 
-# HAProxy 2.6 can free a server that a request, slow to take its reply, still points to. So a
-# server that is switched off is deleted later, when its backend has no such request.
+# A request whose client is slow to take the reply has left its server, but still points to it.
+# HAProxy 2.6 would free that server anyway. So a server that is switched off is deleted only when
+# its backend has no such request, or else after a long time.
 DELETE_AFTER_S = 1.0
 DELETE_REGARDLESS_S = 300.0
 
@@ -63,7 +64,7 @@ class Workers:
         return True
 
     async def skip_history(self) -> None:
-        """Count from here on: an earlier agent has told of what came before."""
+        """Count only from now on, because the previous agent has reported the earlier requests."""
         async for worker, rows in self._each(Worker.read_history):
             worker.meter.skip(rows)
             await self._unless_gone(worker, Worker.read_held)
@@ -71,7 +72,10 @@ class Workers:
     async def measure(
         self, differ: Differ, groups: Container[str]
     ) -> tuple[Sample, dict[str, BackendRows]]:
-        """With the current worker's rows. `busy` and `known` may have current targets too."""
+        """Returns a sample of all workers, and the rows of the current one.
+
+        The caller must remove current targets from the sample's `busy` and `known`.
+        """
         sample = Sample()
         # The order of reading is the order in which a request can move: from an old worker to the
         # current one, and from a frontend to a backend. So it may be seen twice, but is not missed.
@@ -82,7 +86,7 @@ class Workers:
         readings = await self.current.read_traffic(differ.leaving)
         relayed += self.current.meter.add(sample, differ.layout, readings)
         relayed += await self.current.read_relayed()
-        sample.busy |= traffic.engaged(differ.layout, readings)
+        sample.busy |= traffic.addresses_in_use(differ.layout, readings)
         # A request that passes this proxy twice is counted at its second pass. But the first pass
         # lasts longer if the client is slow to take the reply, and the proxy is not idle till then.
         if relayed and not sample.active:
@@ -125,7 +129,7 @@ class Workers:
     ) -> list[Command]:
         now, due, off_since = time.monotonic(), [], {}
         for backend in differ.leaving & readings.keys():
-            if pool_of(backend).slots:
+            if pool_of(backend).placeholders:
                 continue
             rows = readings[backend]
             placed = sum(row.running + row.queued for row in rows.servers.values())
@@ -140,7 +144,7 @@ class Workers:
         replies = await self._admin.ask([command.line for command in deletions])
         cleanup = []
         for place, command, reply in zip(due, deletions, replies, strict=True):
-            if command.succeeded(reply):  # Otherwise it still has idle connections.
+            if command.succeeded(reply):  # HAProxy refuses while there are idle connections.
                 cleanup += differ.deleted(*place)
                 self.current.meter.forget(*place)
                 del self._off_since[place]
@@ -185,7 +189,7 @@ class Workers:
     async def _unless_gone(
         self, worker: Worker, read: Callable[[Worker], Awaitable[T]]
     ) -> T | None:
-        """An old worker may exit at any moment. One that lives and does not answer is a fault."""
+        """Read an old worker, or return None if it has exited. Raises if it lives but is silent."""
         try:
             return await read(worker)
         except ProxyError:
@@ -219,7 +223,7 @@ async def _measure_old(sample: Sample, groups: Container[str], worker: Worker) -
         waiting = await _measure_waiting(sample, groups, worker)
         rows = await worker.read_traffic()
         relayed = worker.meter.add(sample, worker.layout, rows)
-        sample.busy |= traffic.engaged(worker.layout, rows)
+        sample.busy |= traffic.addresses_in_use(worker.layout, rows)
         if any(each.total.running for each in rows.values()):
             sample.known |= worker.addresses
         worker.finished = not waiting and not rows

@@ -21,12 +21,12 @@ class ProxySetup:
 
     agent: AgentSettings
     directory: Path
-    """The proxy's own, with its sockets, files and logs."""
+    """The directory for the proxy's sockets, files and logs."""
     address: str
     peer_port: int
     notify: Callable[[], None]
-    """To call when the proxy has exited or has begun to hold a request: the agent then looks
-    at it at once."""
+    """The proxy calls this when it has exited or has begun to hold a request, so that the agent
+    samples it at once."""
 
     @property
     def public_ip(self) -> str:
@@ -58,7 +58,8 @@ class Route:
 
     group: TargetGroup
     avoid: frozenset[str] = frozenset()
-    """Targets that get no new request, because they or their node are down. Never all."""
+    """Targets that get no new request, because they or their node are down. At least one target
+    is always left out of this set."""
     home: str | None = None
     """For a limited app: the address of its home's peer port, which may be this proxy's own."""
     reservations: Mapping[str, str] = field(default_factory=dict)
@@ -79,25 +80,25 @@ class GroupSample:
     """A request is counted by the proxy that hands it to a replica, or refuses it."""
 
     targets: dict[str, Tally] = field(default_factory=dict)
-    """By id, draining ones too. Reservations count as running."""
+    """By target id, including draining targets. Reservations count as running."""
     waiting: int = 0
     requests: int = 0
     responses: Counter[str] = field(default_factory=Counter)
-    """By class, like `2xx`."""
+    """The number of replies in each class of status, like `2xx`."""
     latency_s: float | None = None
     """Recent mean time to a reply's headers."""
 
 
 @dataclass
 class Sample:
-    """Traffic now, over all workers. Counts are those since the previous sample."""
+    """A reading of the proxy's traffic. Totals cover the time since the previous sample."""
 
     groups: dict[str, GroupSample] = field(default_factory=dict)
-    """By group key; those with nothing to tell are left out."""
+    """By group key. Groups without traffic are left out."""
     active: int = 0
-    """Requests in flight, held or queued, those forwarded to a home too."""
+    """Requests that are in the proxy now: running, held, queued, uploading or sent to a home."""
     arrived: int = 0
-    """Requests for apps, those forwarded to a home too; not those for `/-/` pages."""
+    """New requests for apps, including those sent to a home. `/-/` pages do not count."""
     busy: set[str] = field(default_factory=set)
     """Addresses that are no longer targets or homes, and have or may yet get a request."""
     known: set[str] = field(default_factory=set)
@@ -145,7 +146,7 @@ class Proxy(Protocol):
         then repair drift."""
 
     async def running_on(self, group: str, target: str) -> int:
-        """Requests that run on or wait for this target now, those of reservations apart."""
+        """The requests that run on this target or wait for it, not counting reserved ones."""
 
     async def dispatching(self, pin: str) -> bool:
         """Whether the request of this reservation is in flight, also after it was withdrawn."""

@@ -5,7 +5,7 @@ local requeueing = require("requeueing")
 local now_ms = wakeups.now_ms
 
 -- When a client leaves, HAProxy drops its request's coroutine without running any cleanup. So a
--- held request is counted by a lease, which it renews each time it wakes and which otherwise expires.
+-- held request is counted by a lease, which expires unless the request renews it when it wakes.
 local queues, held, last_lease, last_id = {}, 0, 0, 0
 local LEASE_MS, SWEEP_MS, KEEP_MS = 500, 250, 60000
 
@@ -24,7 +24,8 @@ end
 
 local function publish(queue)
     queue.changed = now_ms()
-    core.set_map(COUNTS, queue.group, string.format("%d %d %d", queue.id, queue.count, queue.refused))
+    local counts = string.format("%d %d %d", queue.id, queue.count, queue.refused)
+    core.set_map(COUNTS, queue.group, counts)
 end
 
 local function leave(queue, lease)

@@ -3,7 +3,7 @@
 -- HAProxy cannot move a request out of a backend except by giving it to a server. So each backend
 -- has two extra servers, which lead to the peer frontend of the current worker:
 --
---   _requeue   is the backup server. It gets requests while no target is up, and they are then held.
+--   _requeue   is the backup server. It gets requests while no target is up. They are then held.
 --   _handover  has no weight until a reload replaces this worker. It then takes the whole queue,
 --              which would otherwise wait for this worker's servers and never see a new replica.
 
@@ -38,14 +38,15 @@ local function without_dead_backends(txn, entry)
     end
     if not is_down(entry.backend) then return entry end
     local refusal = maps.refusal(entry, "14", "No replica accepts connections.")
-    refusal.hold_ms, refusal.max_queued, refusal.all_down = entry.down_hold_ms, entry.max_queued, true
+    refusal.hold_ms, refusal.max_queued = entry.down_hold_ms, entry.max_queued
+    refusal.all_down = true
     return refusal
 end
 
 local function hand_over(backend)
     local server = backend.servers._handover
     server:set_weight("1")
-    -- Setting maxconn makes a server take from the queue, but only a few hundred requests at a time.
+    -- Setting maxconn makes a server take from the queue, but only a few hundred at a time.
     while backend:get_stats().qcur > 0 do
         server:set_maxconn("1000000")
         core.msleep(RETRY_MS)

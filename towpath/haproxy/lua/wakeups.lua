@@ -33,7 +33,8 @@ core.register_service("watcher", "tcp", function(applet)
     signal.watched = true
     while now_ms() < signal.ends and not signal.fired do
         sleep_ticks(2 + signal.keys // 200)
-        signal.fired = now_ms() >= signal.quiet_until and (changed(signal.seen) or maps.replaced(applet))
+        signal.fired = now_ms() >= signal.quiet_until
+            and (changed(signal.seen) or maps.replaced(applet))
     end
 end)
 
@@ -45,7 +46,8 @@ local function open(thread, held)
     signal.quiet_until = last and last.fired and now + held // 16 or 0
     by_thread[thread] = signal
     signal.socket:settimeout(life_ms / 1000 + 0.1)
-    signal.broken = not (signal.socket:connect("unix@wakeup.sock") and signal.socket:send(thread .. "\n"))
+    local connected = signal.socket:connect("unix@wakeup.sock")
+    signal.broken = not (connected and signal.socket:send(thread .. "\n"))
 end
 
 -- The signal to sleep on when `held` requests are held, or nil if they are few enough to poll.
