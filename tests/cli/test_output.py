@@ -57,7 +57,7 @@ def test_status_explains_waits_and_compares_revisions(capsys):
         "a CANARY 1/2 0 0 0 0",
         "a: no room: 1 GPU short",
         "a: all on one node",
-        "a 2 canary 0 9 3",
+        "a 2 canary 0 9 100.0% 3",
         "a-2: \\x1bc",
         "No nodes yet; start one with `towpath agent`.",
     } <= set(lines)

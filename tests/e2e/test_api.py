@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
+from tests.harness.chats import chat_body, model_app
 
 SECRET = "hunter2-in-the-spec"
 
@@ -138,7 +139,7 @@ def test_every_described_operation_answers_as_described(cluster, described):
             conforms(operation["requestBody"], body)
         url = re.sub(r"{\w+}", name, path) + query
         reply = cluster.wait(lambda: (r := cluster.api(method, url, json=body)).status == 200 and r)
-        if path != "/metrics":
+        if path not in ("/metrics", "/v1/chat"):
             conforms(operation["responses"]["200"], reply.json)
         return reply
 
@@ -155,6 +156,11 @@ def test_every_described_operation_answers_as_described(cluster, described):
         if method == "GET" and path != "/v1/backup":
             call(method, path, "c")
     call("DELETE", "/v1/apps/{name}", "c")
+    cluster.put("m", model_app("m"))
+    call("POST", "/v1/chat", body=chat_body("m"))
+    cluster.delete("m")
+    call("POST", "/v1/keys", body={"name": "k"})
+    call("DELETE", "/v1/keys/{name}", "k")
     call("POST", "/v1/tokens", body={"role": "agent"})
     call("DELETE", "/v1/tokens/{name}", token_id)
     call("PUT", "/v1/logging", body={})

@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeVar
 
+import aiohttp
 from aiohttp import web
 from pydantic import ValidationError
 
 from towpath.agent.doctor import examine
+from towpath.agent.gateway.relay import relay_chat
 from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
 from towpath.agent.replicas.client import refusal as unwanted_status
@@ -24,7 +26,7 @@ from towpath.wire.status import Problem
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-Handler = Callable[[web.Request], Awaitable[web.Response]]
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Credential = Literal["peer key", "client key", "token"]
 Body = TypeVar("Body", bound=Wire)
 
@@ -49,13 +51,18 @@ def _reply(body: Wire, status: int = 200) -> web.Response:
     return web.json_response(text=body.model_dump_json(exclude_none=True), status=status)
 
 
-async def _body(request: web.Request, kind: type[Body]) -> Body:
+async def _read(request: web.Request) -> bytes:
     try:
-        return kind.model_validate_json(await request.read())
+        return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise _Refusal(413, f"The body is larger than {MAX_BODY // 2**20} MiB.") from None
     except OSError:  # The client disconnected, which does not cancel an agent's handlers.
         raise _Refusal(400, "The body broke off.") from None
+
+
+async def _body(request: web.Request, kind: type[Body]) -> Body:
+    try:
+        return kind.model_validate_json(await _read(request))
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "body"
@@ -81,6 +88,7 @@ class Api:
                 web.get("/v1/gossip", self._needing("peer key", self._gossip)),
                 web.get("/v1/doctor", self._needing("peer key", self._doctor)),
                 web.post("/v1/logs/{app}", self._needing("peer key", self._logs)),
+                web.post("/v1/chat", self._needing("peer key", self._chat)),
                 web.put(RESERVATION, self._needing("client key", self._reserve)),
                 web.delete(RESERVATION, self._needing("client key", self._release)),
             ]
@@ -88,7 +96,7 @@ class Api:
         return app
 
     def _needing(self, credential: Credential, handler: Handler) -> Handler:
-        async def guarded(request: web.Request) -> web.Response:
+        async def guarded(request: web.Request) -> web.StreamResponse:
             if not self._authorized(request, credential):
                 response = _reply(
                     Problem(error=f"Send this cluster's {credential} as a bearer."), 401
@@ -157,6 +165,14 @@ class Api:
             raise _Refusal(422, f"{error}.") from None
         query = await _body(request, LogQuery)
         return _reply(await asyncio.to_thread(self._node.replicas.logs, app, query))
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body, keys = await _read(request), self._node.view.keys
+        assert keys is not None  # The caller was authorized by them.
+        try:
+            return await relay_chat(request, body, self._node.gateway.socket, keys.relay)
+        except (aiohttp.ClientError, OSError):
+            raise _Refusal(503, "This node's gateway did not answer; try again.") from None
 
     async def _reserve(self, request: web.Request) -> web.Response:
         reservation, view = await _body(request, Reservation), self._node.view

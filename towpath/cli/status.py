@@ -6,7 +6,7 @@ import click
 
 from towpath.cli.connection import connected, json_option
 from towpath.cli.gpus import gpu_rows
-from towpath.cli.output import counted, say, say_json, say_table
+from towpath.cli.output import counted, local_time, say, say_json, say_table
 from towpath.cli.progress import ready, with_output
 from towpath.client.api import Api
 from towpath.wire.status import AppStatus, Status
@@ -43,7 +43,14 @@ def show_status(state: Status, *, whole: bool = True) -> None:
         ],
         "No apps yet; add some with `towpath apply FILE`.",
     )
-    _section([row for name, app in apps for row in _revision_rows(name, app)])
+    _section(
+        [row for name, app in apps for row in _revision_rows(name, app)],
+        [
+            (name, f"these counts are those since {local_time(app.compared_since)}")
+            for name, app in apps
+            if app.compared_since
+        ],
+    )
     _section(
         [row for _, app in apps for row in _replica_rows(app)],
         [
@@ -97,6 +104,7 @@ def _app_row(name: str, app: AppStatus) -> Row:
 
 def _revision_rows(name: str, app: AppStatus) -> Iterator[Row]:
     """Only while there are revisions to compare."""
+    total = sum(revision.requests for revision in app.revisions.values())
     for number, revision in sorted(app.revisions.items()) if len(app.revisions) > 1 else ():
         yield {
             "APP": name,
@@ -104,6 +112,7 @@ def _revision_rows(name: str, app: AppStatus) -> Iterator[Row]:
             "ROLE": revision.role,
             "REPLICAS": revision.replicas,
             "REQUESTS": revision.requests,
+            "SHARE": f"{revision.requests / total:.1%}" if total else None,
             "ERRORS": revision.errors,
         }
 

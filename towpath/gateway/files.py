@@ -56,6 +56,8 @@ class Config(Wire):
     """Relative to the gateway's directory, since a socket's path must be short."""
     models: dict[str, Model]
     keys: KeyRing
+    relay_hash: str | None = None
+    """The `key_hash` of `ClusterKeys.relay`."""
     origins: list[str] = []
     max_body_bytes: int
 

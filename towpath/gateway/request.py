@@ -5,6 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 from towpath.gateway.errors import ApiError
 from towpath.gateway.files import Config, Model
+from towpath.wire.endpoint import RELAY_HEADER, RELAY_KEY
 from towpath.wire.gateway import NO_KEY, KeyGrant, key_hash
 
 Headers = list[tuple[bytes, bytes]]
@@ -18,6 +19,8 @@ _NOT_FORWARDED = HOP_BY_HOP | {b"content-length", b"content-type", b"expect", b"
 _NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
 _DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
 _ANYONE = KeyGrant(name=NO_KEY)
+_ADMIN = KeyGrant(name=RELAY_KEY)
+_RELAY_HEADER = RELAY_HEADER.encode()
 
 
 class Request:
@@ -54,6 +57,8 @@ class Request:
 
     def grant(self, config: Config, now: float) -> KeyGrant:
         """What the caller may do. Anthropic's client can send both headers, and either will do."""
+        if (relay := self.fields.get(_RELAY_HEADER)) and key_hash(relay) == config.relay_hash:
+            return _ADMIN
         if not config.keys.required:
             return _ANYONE
         scheme, _, bearer = self.fields.get(b"authorization", b"").partition(b" ")

@@ -50,3 +50,13 @@ def own_directory(directory: Path, daemon: str) -> Iterator[None]:
                 "stop it, or give this one its own --state-dir."
             ) from None
         yield
+
+
+@contextmanager
+def short_socket_path(directory: Path, name: str) -> Iterator[str]:
+    """A short path to a socket, because a socket's path may have only 107 bytes."""
+    descriptor = os.open(directory, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)

@@ -47,6 +47,11 @@ class ClusterKeys(Wire):
         """Takes the place of `client` for an app that needs a key. Readers are not given it."""
         return hmac.new(self.peer.encode(), b"models", "sha256").hexdigest()
 
+    @property
+    def relay(self) -> str:
+        """Proves to a gateway that its own agent has sent a request."""
+        return hmac.new(self.peer.encode(), b"relay", "sha256").hexdigest()
+
     def for_clients_of(self, group: TargetGroup) -> str:
         return self.models if group.needs_key else self.client
 

@@ -21,6 +21,11 @@ API_PREFIX = "/v1"
 LISTED_AS = "-"
 """What stands for the endpoint where an app's name would: in `/-/routes` and the access log."""
 
+RELAY_HEADER = "x-towpath-relay"
+"""Has `ClusterKeys.relay` on an admin's chat from the dashboard, which then needs no key."""
+RELAY_KEY = "(dashboard)"
+"""The key name under which such chats are counted. No real key can have it."""
+
 # A request that comes back has these headers beside `targets.GROUP_HEADER`.
 MODEL_HEADER = "x-towpath-model"
 """The `model_digest` of the model's name, as the replica will see that name."""

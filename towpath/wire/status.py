@@ -54,7 +54,8 @@ class ReplicaStatus(Wire):
 
 
 class RevisionStatus(Counts):
-    """Counts are those since this controller began to lead."""
+    """An app's only revision has its counts since this controller began to lead. Several
+    revisions have those of one period, which began at `AppStatus.compared_since`."""
 
     replicas: int = 0
     role: Literal["stable", "new", "canary", "old"]
@@ -71,6 +72,12 @@ class AppStatus(Progress):
     failed_revision: int | None = None
     """The last change made this revision, which failed and was rolled back."""
     revisions: dict[int, RevisionStatus] = {}
+    compared_since: float | None = None
+    models: list[str] = []
+    targets: list[str] = []
+    """The addresses of the servers that someone else runs for it."""
+    lacks_room: bool = False
+    """A replica waits for GPUs or other resources; `message` says which."""
     home: str | None = None
     running: int = 0
     waiting: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from towpath.gateway.files import Config, Model, ServedName
 from towpath.wire.assignment import Assignment
 from towpath.wire.endpoint import MODEL_HEADER, model_digest, served_names
-from towpath.wire.gateway import KeyRing, LimitUse
+from towpath.wire.gateway import KeyRing, LimitUse, key_hash
 from towpath.wire.targets import GROUP_HEADER, TargetGroup
 
 
@@ -20,6 +20,7 @@ def gateway_config(
             for name in group.models or ()
         },
         keys=assignment.key_ring,
+        relay_hash=key_hash(assignment.keys.relay.encode()),
         origins=assignment.settings.gateway_origins,
         max_body_bytes=assignment.settings.gateway_max_body,
     )

@@ -28,9 +28,8 @@ class Gateway:
         self._return_socket = os.path.relpath(proxy_directory / RETURN_SOCKET, self._directory)
         self._view, self._report_due, self._wakeup = view, report_due, Wakeup()
         self._workers = Workers(self._directory, self._wakeup.set)
-        self._generations = Generations(
-            self._directory, proxy_directory / GATEWAY_SOCKET, self._workers, size
-        )
+        self.socket = proxy_directory / GATEWAY_SOCKET
+        self._generations = Generations(self._directory, self.socket, self._workers, size)
         self._limits = LimitFiles(self._directory / files.LIMITS)
         self._delivery = Delivery()
         self._config: files.Config | None = None

@@ -11,7 +11,7 @@ from yarl import URL
 
 from towpath.controller.controller import Controller
 from towpath.controller.refusals import TryAgain
-from towpath.system.http import send_once
+from towpath.system.http import STREAM_TIMEOUT, send_once, stream_reply
 
 FORWARDED = "x-towpath-forwarded"
 _PASSED_ON = (
@@ -26,8 +26,10 @@ _TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
 _LOOK_AGAIN_S = 0.5
 
 
-async def forward(request: web.Request, controller: Controller, leader: str) -> web.Response:
-    exchange = asyncio.create_task(_exchange(request, controller.session, leader))
+async def forward(
+    request: web.Request, controller: Controller, leader: str, *, streams: bool
+) -> web.StreamResponse:
+    exchange = asyncio.create_task(_exchange(request, controller.session, leader, streams))
     try:
         # A leader that is paused or cut off never answers, so its successor ends the wait.
         while not exchange.done() and controller.store.leader == leader:
@@ -39,25 +41,28 @@ async def forward(request: web.Request, controller: Controller, leader: str) -> 
         cause = f"The leader at {leader} did not answer ({str(error) or 'timed out'})"
     finally:
         exchange.cancel()
-    doubt = "" if request.method == "GET" else "check whether the change was made, then "
+    changes = request.method != "GET" and not streams
+    doubt = "check whether the change was made, then " if changes else ""
     raise TryAgain(f"{cause}; {doubt}try again.")
 
 
 async def _exchange(
-    request: web.Request, session: aiohttp.ClientSession, leader: str
-) -> web.Response:
+    request: web.Request, session: aiohttp.ClientSession, leader: str, streams: bool
+) -> web.StreamResponse:
     headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
     async with session.request(
         request.method,
         URL(leader + request.rel_url.raw_path_qs, encoded=True),
         headers=headers | {FORWARDED: "1"},
         data=request.content if request.can_read_body else None,
-        timeout=_TIMEOUT,
+        timeout=STREAM_TIMEOUT if streams else _TIMEOUT,
         allow_redirects=False,
         middlewares=[] if request.method == "GET" else [send_once],
         auto_decompress=False,
         skip_auto_headers=["Accept-Encoding"],
     ) as response:
+        if streams:
+            return await stream_reply(response, request)
         headers = {
             name: response.headers[name] for name in _PASSED_BACK if name in response.headers
         }

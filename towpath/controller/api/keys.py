@@ -6,8 +6,11 @@ from towpath.config.units import parse_long_duration
 from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.endpoint import keys, usage
+from towpath.controller.endpoint.usage_history import usage_history
 from towpath.controller.publish.models import models
 from towpath.controller.refusals import Invalid
+from towpath.wire.gateway import DAY_S
+from towpath.wire.history import UsageHistory
 from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, Usage
 
 route = Routes()
@@ -36,12 +39,25 @@ async def revoke_key(call: Call) -> Done:
 @route("GET /v1/usage", "reader", Usage, since="string")
 async def get_usage(call: Call) -> Usage:
     """Requests and tokens by key and model: in all, or in a recent time such as 24h."""
+    since_s = _since_s(call)
+    return await call.leader.read(lambda state: usage.totals(state, since_s))
+
+
+@route("GET /v1/usage/history", "reader", UsageHistory, since="string", by="string")
+async def get_usage_history(call: Call) -> UsageHistory:
+    """Requests and tokens for each hour or day, by `model` or by `key`."""
+    since_s, by = _since_s(call) or DAY_S, call.request.query.get("by", "model")
+    if by not in ("key", "model"):
+        raise Invalid("The parameter by takes key or model; correct it.", "by")
+    return await call.leader.read(lambda state: usage_history(state, since_s, by))
+
+
+def _since_s(call: Call) -> float | None:
     since = call.request.query.get("since")
     try:
-        since_s = None if since is None else parse_long_duration(since[:100])
+        return None if since is None else parse_long_duration(since[:100])
     except ValueError as error:
         raise Invalid(f"The parameter since is wrong: {error}.", "since") from None
-    return await call.leader.read(lambda state: usage.totals(state, since_s))
 
 
 @route("GET /v1/models", "reader", Models)

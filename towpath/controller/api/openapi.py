@@ -8,8 +8,10 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from towpath.controller.api.bodies import Health
-from towpath.controller.api.routing import Route
+from towpath.controller.api.routing import Route, Stream
 from towpath.wire.status import Problem
+
+_TEXT_TYPES = {str: "text/plain", Stream: "text/event-stream"}
 
 
 def _json(schema: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +19,8 @@ def _json(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(routes: Sequence[Route]) -> dict[str, Any]:
-    kinds = dict.fromkeys([Problem, Health, *(k for r in routes for k in (r.reply, r.body) if k)])
+    used = (kind for route in routes for kind in (route.reply, route.body))
+    kinds = dict.fromkeys([Problem, Health, *(k for k in used if k and k not in _TEXT_TYPES)])
     found, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
         ref_template="#/components/schemas/{model}",
@@ -28,7 +31,11 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         problem = {"description": "The cause and the remedy.", **_json(schemas[Problem])}
         return {"200": {"description": "Done.", **success}, "default": problem}
 
-    text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+    def content(reply: Any) -> dict[str, Any]:
+        if reply in _TEXT_TYPES:
+            return {"content": {_TEXT_TYPES[reply]: {"schema": {"type": "string"}}}}
+        return _json(schemas[reply])
+
     paths: dict[str, dict[str, Any]] = {
         "/healthz": {
             "get": {
@@ -45,7 +52,7 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
             "summary": route.handler.__doc__,
             "description": f"Least role: {route.role}.",
             "parameters": _parameters(path, route),
-            "responses": responses(text if route.reply is str else _json(schemas[route.reply])),
+            "responses": responses(content(route.reply)),
         }
         if route.body:
             operation["requestBody"] = _json(schemas[route.body])

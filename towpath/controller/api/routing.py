@@ -81,6 +81,10 @@ Handler = Callable[[Call], Awaitable[BaseModel | web.StreamResponse]]
 Parameter = Literal["boolean", "string", "number"]
 
 
+class Stream:
+    """Stands for the reply of a route that sends server-sent events."""
+
+
 @dataclass(frozen=True)
 class Route:
     method: str

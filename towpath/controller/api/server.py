@@ -9,12 +9,19 @@ from aiohttp import web
 
 from towpath.config.errors import ConfigError
 from towpath.controller import refusals
-from towpath.controller.api import apps, cluster, feeds, keys, nodes
+from towpath.controller.api import apps, cluster, dashboard, feeds, keys, nodes
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
 from towpath.controller.api.openapi import describe
-from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Route, Routes, json_response
+from towpath.controller.api.routing import (
+    MAX_BODY_BYTES,
+    Call,
+    Route,
+    Routes,
+    Stream,
+    json_response,
+)
 from towpath.controller.controller import Controller, Leadership
 from towpath.controller.refusals import Refusal, TryAgain
 from towpath.wire.status import Problem
@@ -23,7 +30,10 @@ route = Routes()
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard"
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -81,7 +91,8 @@ class _Server:
         if (leadership := self._leadership) is None:
             bearer(request)
             if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
-                return await forward(request, self._controller, leader)
+                streams = route.reply is Stream
+                return await forward(request, self._controller, leader, streams=streams)
             raise self._leaderless()
         token = self._gate.admit(request, leadership.leader.state)
         call = Call(request, self._controller, leadership, token.role, token.key)
@@ -107,6 +118,7 @@ ROUTES = [
     *feeds.route.table,
     *cluster.route.table,
     *keys.route.table,
+    *dashboard.route.table,
     *route.table,
 ]
 
@@ -137,7 +149,7 @@ def make_app(controller: Controller) -> web.Application:
         app.router.add_route(each.method, each.path, _explained(partial(server.serve, each)))
     app.router.add_get("/healthz", _explained(server.health))
     app.router.add_get("/", partial(_page, _DASHBOARD / "index.html"))
-    for path in _DASHBOARD.glob("*.*"):
-        app.router.add_get(f"/dashboard/{path.name}", partial(_page, path))
+    for path in _DASHBOARD.rglob("*.*"):
+        app.router.add_get(f"/dashboard/{path.relative_to(_DASHBOARD)}", partial(_page, path))
     app.router.add_route("*", "/{path:.*}", _unknown, name="unknown")
     return app

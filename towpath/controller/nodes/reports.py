@@ -1,11 +1,13 @@
 """Taking in a node's report. It changes no record, only what is known and what is due."""
 
 from towpath.config.app import Autoscaling
+from towpath.controller.apps.comparison import count_for_comparison
 from towpath.controller.apps.failures import incidents
 from towpath.controller.refusals import Conflict
 from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ReplicaRecord
+from towpath.controller.state.traffic_history import overlaps
 from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1
@@ -42,6 +44,8 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
     last, was_silent = view.report, state.now - view.seen_at > state.silent_after_s
     news = last is None or was_silent or last.proxy != report.proxy
     news |= (applied, saved) != (view.applied, view.saved)
+    if last and not _repeats_counts(report, last):
+        view.counted_from = view.seen_at
     view.report, view.seen_at, view.applied, view.saved = report, state.now, applied, saved
     view.replicas_answer = True
     if news:
@@ -63,6 +67,7 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
     counted = last.traffic if last and _repeats_counts(report, last) else {}
     for app in sorted(report.traffic.keys() | (last.traffic.keys() if last else ())):
         _take_traffic(state, name, app, report.traffic.get(app), counted.get(app, _NO_TRAFFIC))
+    _add_to_history(state, view.counted_from, report.traffic, counted)
     for app, term in report.home_terms.items():
         if app in state.apps and term > state.app_views[app].home_term:
             state.app_views[app].home_term = term
@@ -125,6 +130,8 @@ def _take_traffic(
             - counted.revisions.get(kept.number, Counts())
             for kept in app.revisions
         }
+        new = {n: c - counted.revisions.get(n, Counts()) for n, c in traffic.revisions.items()}
+        count_for_comparison(state, app, new)
         view.owed -= _dispatched(traffic) - _dispatched(counted)
         if traffic.running or traffic.waiting or traffic.total.requests > counted.total.requests:
             view.used_at = max(view.used_at, state.now)
@@ -135,6 +142,21 @@ def _take_traffic(
         state.agenda.add_at(state.now + (_SMOOTHING_S if app.count else 0), "app", name)
     elif app.rolling and app.spec.max_error_rate:
         state.agenda.add_at(state.now + _SMOOTHING_S, "app", name)
+
+
+def _add_to_history(
+    state: ClusterState, start: float, apps: dict[str, AppTraffic], counted: dict[str, AppTraffic]
+) -> None:
+    """Spread a report's new counts over the time since `start`, in which the node gathered them."""
+    # The first reports to a new or resumed leader bring the requests of a time of unknown length.
+    if start < state.listening_since + state.settings.report_interval / 2:
+        return
+    state.traffic.cover(start, state.now)
+    shares = dict(overlaps(start, state.now))
+    for name in apps.keys() & state.apps.keys():
+        counts = apps[name].total - counted.get(name, _NO_TRAFFIC).total
+        state.app_views[name].recent.add(counts, shares)
+        state.traffic.total.add(counts, shares)
 
 
 def _dispatched(traffic: AppTraffic) -> int:

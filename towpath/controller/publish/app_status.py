@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from towpath.config.units import join_address
 from towpath.controller.apps import preparations
+from towpath.controller.apps.comparison import compared_counts
 from towpath.controller.apps.endpoint import endpoint_notes
 from towpath.controller.apps.failures import describe_failure, recent_failure, why_not_ready
 from towpath.controller.apps.features import unsupported
@@ -12,7 +14,7 @@ from towpath.controller.apps.node_history import failed_nodes
 from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.apps.routes import serving_meanwhile
-from towpath.controller.apps.static_targets import lookup_notes, unresolved
+from towpath.controller.apps.static_targets import endpoints, lookup_notes, unresolved
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.publish.gpus import overuse_warnings
 from towpath.controller.state.cluster_state import ClusterState, Wait
@@ -184,6 +186,9 @@ def _revisions(
 
     counts = state.app_views[app.name].revisions
     numbers = {app.current, app.stable or app.current, *(each.revision for each in replicas)}
+    if len(numbers) > 1:
+        compared = compared_counts(state, app)
+        counts = compared.revisions if compared else {}
     return {
         number: RevisionStatus(
             role=role(number),
@@ -230,6 +235,7 @@ def app_status(
             f"revision {app.current} gets {app.spec.canary:g}% of requests "
             "until `towpath promote` or `towpath rollback`"
         )
+    revisions, compared = _revisions(state, app, replicas), compared_counts(state, app)
     return AppStatus(
         state=_state(state, app, wanted),
         message=message,
@@ -241,7 +247,11 @@ def app_status(
         hosts=app.spec.hosts,
         revision=app.current,
         failed_revision=app.failed.number if app.failed else None,
-        revisions=_revisions(state, app, replicas),
+        revisions=revisions,
+        compared_since=compared.since if compared and len(revisions) > 1 else None,
+        models=app.spec.models,
+        targets=[join_address(*each) for each in endpoints(app, app.run(app.current))],
+        lacks_room=state.scheduling.lacks_room(name),
         home=app.homes[0] if app.homes else None,
         running=sum(running.values()),
         waiting=view.waiting,

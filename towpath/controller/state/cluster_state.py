@@ -20,6 +20,7 @@ from towpath.controller.state.gateway_reports import GatewayReports
 from towpath.controller.state.records import EventRecord, NodeRecord, Record, ReplicaRecord
 from towpath.controller.state.scheduling import Scheduling
 from towpath.controller.state.tables import Tables
+from towpath.controller.state.traffic_history import RecentCounts, TrafficHistory
 from towpath.wire.report import AppTraffic, Counts, Failure, ProxyReport, ReplicaReport, Report
 
 MAX_EVENTS = 1000
@@ -44,6 +45,8 @@ class NodeView:
     seen_at: float
     proxy_since: float
     report: Report | None = None
+    counted_from: float = float("-inf")
+    """When the time began whose requests its last report counts."""
     applied: int = -1
     """The position of TARGET_GROUPS that its proxy has; -1 for one from before this leader."""
     saved: int = -1
@@ -70,6 +73,16 @@ class RolloutCounts:
     ended_at: float | None = None
 
 
+@dataclass
+class ComparedCounts:
+    """The counts of each revision since requests have been split in one way."""
+
+    split: tuple[int, float | None]
+    """The newest revision, and its percentage if it is a canary."""
+    since: float
+    revisions: dict[int, Counts] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class FailedNode:
     """When and why a revision was given up on a node."""
@@ -91,6 +104,8 @@ class AppView:
     """By node."""
     total: Counts = field(default_factory=Counts)
     revisions: dict[int, Counts] = field(default_factory=dict)
+    compared: ComparedCounts | None = None
+    recent: RecentCounts = field(default_factory=RecentCounts)
     cannot_start: Failure | None = None
     """Why requests are refused and not held, once no other node is left to try."""
     rollout: RolloutCounts | None = None
@@ -182,6 +197,7 @@ class ClusterState(Tables):
         self.unstorable_since: float | None = None
         """When the first of the steps in a row that could not be stored was made."""
         self.gateways = GatewayReports()
+        self.traffic = TrafficHistory()
         self.listening_since = now
         self.suspicious_since: float | None = None
         self.measurements: list[tuple[Measure, float]] = []

@@ -1,0 +1,87 @@
+"""Routes that exist for the dashboard: a token's role, recent traffic, and the chat box's relay."""
+
+from typing import Literal
+
+import aiohttp
+from aiohttp import web
+from pydantic import Field
+
+from towpath.config.strict import Strict
+from towpath.config.units import join_address
+from towpath.controller.api.routing import Call, Routes, Stream
+from towpath.controller.publish.traffic import recent_traffic
+from towpath.controller.refusals import Invalid, NotFound, TryAgain
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import NodeRecord
+from towpath.system.http import NOT_SENT, STREAM_TIMEOUT, send_once, stream_reply
+from towpath.wire.base import Wire
+from towpath.wire.history import Traffic
+from towpath.wire.status import ProxyState, Role
+
+route = Routes()
+
+MAX_PLOTTED_APPS = 100
+_NODES_TO_TRY = 3
+
+
+class Identity(Wire):
+    role: Role
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Chat(Strict):
+    model: str
+    messages: list[ChatMessage] = Field(min_length=1)
+
+
+@route("GET /v1/whoami", "reader", Identity)
+async def whoami(call: Call) -> Identity:
+    """The role of the caller's token."""
+    return Identity(role=call.role)
+
+
+@route("GET /v1/traffic", "reader", Traffic, app="string")
+async def traffic(call: Call) -> Traffic:
+    """Requests and errors of the last five minutes, in all and for each app that is named."""
+    apps = call.request.query.getall("app", [])
+    if len(apps) > MAX_PLOTTED_APPS:
+        raise Invalid(f"This takes at most {MAX_PLOTTED_APPS} apps; name fewer at once.", "app")
+    return await call.leader.read(lambda state: recent_traffic(state, apps))
+
+
+@route("POST /v1/chat", "admin", Stream, Chat)
+async def chat(call: Call) -> web.StreamResponse:
+    """Stream a chat completion from any model, without a key. The reply is the endpoint's."""
+    wanted, state = await call.body(Chat), call.leader.state
+    if wanted.model not in state.models:
+        raise NotFound(f"No app has the model {wanted.model[:256]!r}; `towpath models` lists them.")
+    # The way leads through an agent, because a node's public port may be closed to the controller.
+    for node in _with_gateway(state)[:_NODES_TO_TRY]:
+        try:
+            async with call.controller.session.post(
+                f"http://{join_address(node.facts.address, node.facts.agent_port)}/v1/chat",
+                json=wanted.model_dump() | {"stream": True},
+                headers={"Authorization": f"Bearer {state.cluster.keys.peer}"},
+                timeout=STREAM_TIMEOUT,
+                allow_redirects=False,
+                middlewares=[send_once],
+            ) as reply:
+                return await stream_reply(reply, call.request)
+        except NOT_SENT:
+            continue
+        except aiohttp.ClientError:
+            raise TryAgain(f"Node {node.name} broke off before it answered; try again.") from None
+    raise TryAgain("No node with a gateway can be reached; try again, or see `towpath status`.")
+
+
+def _with_gateway(state: ClusterState) -> list[NodeRecord]:
+    return [
+        node
+        for name, node in sorted(state.nodes.items())
+        if node.proxy is ProxyState.HEALTHY and not state.silent(name)
+        if (report := state.node_views[name].report) and report.gateway and report.gateway.pids
+    ]
