@@ -12,6 +12,7 @@ NAMES = (
     "routes",
     "starts",
     "swaps",
+    "scheduler",
     "faults",
     "balance",
     "gateway",

@@ -34,7 +34,7 @@ def protect_all_that_is_in_use(demand, offer, keeps_more, now):
     [
         (scheduling, "room_is_vacated", lambda *_: True, "play_calmly", "never overbooked"),
         (demands, "floor_of", lambda *_: 0, "play", "never below min"),
-        (victims, "_app_protection", protect_all_that_is_in_use, "play_calmly", "starves|served"),
+        (victims, "app_protection", protect_all_that_is_in_use, "play_calmly", "starves|served"),
     ],
 )
 def test_a_rule_broken_on_purpose_is_caught(monkeypatch, owner, name, broken, play, rule):

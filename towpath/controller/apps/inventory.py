@@ -71,7 +71,7 @@ def _node_room(state: ClusterState, node: str) -> NodeRoom:
         now.take(_present_footprint(replica) or Footprint(), replica.gpus)
         if replica.resting:
             soon.take(asleep_footprint(replica), replica.gpus)
-    return NodeRoom(now, soon)
+    return NodeRoom(now, now if soon == now else soon)
 
 
 def room_is_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
@@ -131,6 +131,9 @@ class ClusterInventory:
 
     def replica_count(self, node: str) -> int:
         return self._state.count_on(node)
+
+    def apps_on(self, node: str) -> set[str]:
+        return {replica.app for replica in self._state.replicas_on(node)}
 
     def room(self, node: str) -> NodeRoom:
         if node not in self._scheduling.rooms:

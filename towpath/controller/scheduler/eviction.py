@@ -5,7 +5,6 @@ node. So no other node could do with a less valuable last victim. Then each vict
 replica can do without is spared, beginning with the most valuable.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -113,17 +112,16 @@ def _below_min(victims: list[Candidate], outlook: Outlook) -> Candidate | None:
 def cheapest_vacancy(
     ledger: Ledger,
     demand: Demand,
-    candidates: Iterable[Candidate],
+    ranked: Iterable[Candidate],
     nodes: Collection[str],
     sleeper: Occupant | None = None,
 ) -> Vacancy | None:
     """The best vacancy on these nodes for a new replica, or for waking `sleeper` where it is."""
-    heap = [each for each in candidates if each.occupant.node in nodes and each.occupant != sleeper]
-    heapq.heapify(heap)
     sites: dict[str, _Site | None] = {}
-    while heap:
-        candidate = heapq.heappop(heap)
-        if (node := candidate.occupant.node) not in sites:
+    for candidate in ranked:
+        if (node := candidate.occupant.node) not in nodes or candidate.occupant == sleeper:
+            continue
+        if node not in sites:
             room = ledger.room(node).soon
             usable = ledger.usable_devices(node, room)
             sites[node] = None if usable is None else _Site(demand, room, usable, sleeper)

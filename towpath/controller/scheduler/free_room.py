@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from towpath.controller.scheduler.inputs import Demand, Location
-from towpath.controller.scheduler.ledger import Ledger
+from towpath.controller.scheduler.ledger import Fit, Ledger
 from towpath.controller.scheduler.outputs import Outlook, Placement, Unmet
 
 _NAMED_NODES = 3
@@ -39,8 +39,11 @@ class FreeRoom:
         self, ledger: Ledger, demand: Demand, spread: Spread, *, soon: bool = False
     ) -> None:
         self._ledger, self._demand, self._spread, self._soon = ledger, demand, spread, soon
+        self._fits = ledger.fits(demand.footprint)
+        # A demand without GPUs mostly fits on the first node, so the others are not examined.
+        eager = demand.footprint.devices > 0
         self._zones = {
-            zone: [self._rank(node) for node in nodes]
+            zone: [self._rank(node) for node in nodes if not eager or self._fit(node)]
             for zone, nodes in ledger.inventory.open_nodes(demand.nodes).items()
         }
         for heap in self._zones.values():
@@ -54,31 +57,26 @@ class FreeRoom:
             node = heap[0][-1]
             if (rank := self._rank(node)) != heap[0]:
                 heapq.heapreplace(heap, rank)
-            elif (gpus := self._fit(node)) is not None and isinstance(
+            elif (fit := self._fit(node)) and isinstance(
                 ports := self._ledger.free_ports(node, self._demand), dict
             ):
-                return Placement(self._demand.revision, node, gpus, ports)
+                return Placement(self._demand.revision, node, fit.gpus, ports)
             else:
                 heapq.heappop(heap)
         return None
 
-    def _fit(self, node: str) -> list[str] | None:
-        footprint = self._demand.footprint
-        if footprint.empty:
-            return []
-        room = self._ledger.room(node)
-        if (usable := self._ledger.usable_devices(node, room.now)) is None:
-            return None
-        return (room.soon if self._soon else room.now).fit(footprint, usable)
+    def _fit(self, node: str) -> Fit | None:
+        if self._demand.footprint.empty:
+            return Fit([], (0, 0))
+        return self._fits(node)[self._soon]
 
     def _rank(self, node: str) -> _Rank:
-        demand, looseness = self._demand, (0, 0.0)
-        if demand.footprint.shares_devices and (gpus := self._fit(node)):
-            looseness = self._ledger.room(node).soon.looseness(demand.footprint, gpus)
+        demand = self._demand
+        fit = self._fit(node) if demand.footprint.shares_devices else None
         return (
             self._spread.on_node.get(node, 0),
             node not in demand.nodes.preferred,
-            looseness,
+            fit.looseness if fit else (0, 0),
             self._ledger.replica_count(node),
             node,
         )

@@ -4,6 +4,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from towpath.config.app import Protocol
@@ -85,6 +86,24 @@ class Offer:
     running: Mapping[str, int] = field(default_factory=dict, compare=False)
     """Requests by replica id."""
 
+    @cached_property
+    def failing(self) -> bool:
+        return any(each.condition == "failed" for each in self.occupants)
+
+    @cached_property
+    def all_safe_until(self) -> float:
+        """While the app is in use, none of its replicas can be evicted before this."""
+        unprotected = any(each.condition in ("failed", "asleep") for each in self.occupants)
+        return float("-inf") if unprotected else min(each.safe_until for each in self.occupants)
+
+    @cached_property
+    def smallness(self) -> tuple[float, int, int]:
+        """The size of its largest replica, negated so that larger ones sort first."""
+        footprints = (each.footprint for each in self.occupants)
+        return min(
+            (-f.devices * f.gpu_share, -f.devices * f.gpu_memory, -f.memory) for f in footprints
+        )
+
     def in_use(self, now: float) -> bool:
         return self.busy or now < self.used_at + IN_USE_S
 
@@ -140,6 +159,8 @@ class Inventory(typing.Protocol):
     def zone(self, node: str) -> str: ...
 
     def replica_count(self, node: str) -> int: ...
+
+    def apps_on(self, node: str) -> set[str]: ...
 
     def room(self, node: str) -> NodeRoom: ...
 

@@ -1,12 +1,24 @@
 """The inventory as it would be after the decisions made so far in one plan."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from towpath.config.app import Protocol
 from towpath.controller.scheduler.inputs import Demand, Inventory, NodeRoom, Occupant
 from towpath.controller.scheduler.outputs import Placement
-from towpath.controller.scheduler.room import Room
+from towpath.controller.scheduler.room import Footprint, Room
+
+_REMEMBERED_FOOTPRINTS = 32
+
+
+class Fit(NamedTuple):
+    gpus: list[str]
+    looseness: tuple[int, float]
+
+
+_Fits = tuple[Fit | None, Fit | None]
+"""How a replica fits on a node now, and once leaving replicas have gone."""
 
 
 class Ledger:
@@ -17,6 +29,7 @@ class Ledger:
         self.earmarks: dict[str, set[str] | None] = {}
         """By node, the devices that are kept for an app that waits. None is the whole node."""
         self._rooms: dict[str, NodeRoom] = {}
+        self._fits: dict[Footprint, dict[str, _Fits]] = {}
         self._added: Counter[str] = Counter()
         self._ports: defaultdict[str, set[int]] = defaultdict(set)
 
@@ -32,6 +45,29 @@ class Ledger:
         if earmarked is None:
             return None
         return room.devices.keys() - earmarked if earmarked else room.devices
+
+    def fits(self, footprint: Footprint) -> Callable[[str], _Fits]:
+        """A lookup by node. Its answers are remembered, since many apps have the same footprint."""
+        if footprint not in self._fits and len(self._fits) >= _REMEMBERED_FOOTPRINTS:
+            self._fits.clear()
+        known = self._fits.setdefault(footprint, {})
+        return lambda node: known.get(node) or known.setdefault(node, self._fit(node, footprint))
+
+    def _fit(self, node: str, footprint: Footprint) -> _Fits:
+        room = self.room(node)
+        usable = self.usable_devices(node, room.soon)
+        if usable is None or (soon := room.soon.fit(footprint, usable)) is None:
+            return None, None
+        now = soon if room.now is room.soon else room.now.fit(footprint, usable)
+        fits = [
+            None if gpus is None else Fit(gpus, room.soon.looseness(footprint, gpus))
+            for gpus in (now, soon)
+        ]
+        return fits[0], fits[1]
+
+    def _forget_fits(self, node: str) -> None:
+        for known in self._fits.values():
+            known.pop(node, None)
 
     def free_ports(self, node: str, demand: Demand) -> dict[Protocol, int] | Protocol:
         """A port for each of the demand's protocols, or the protocol that has none."""
@@ -65,6 +101,7 @@ class Ledger:
             self.spoken_for.add(sleeper.id)
         if demand.footprint.empty:
             return
+        self._forget_fits(node)
         if node not in self._rooms:
             room = self.inventory.room(node)
             self._rooms[node] = NodeRoom(room.now.copy(), room.soon.copy())
@@ -88,4 +125,5 @@ class Ledger:
         Without this, small apps that take turns on a device could starve one that needs all of it.
         """
         self.spoken_for.update(victims)
+        self._forget_fits(node)
         self.earmarks[node] = {*(self.earmarks.get(node) or ()), *gpus} if gpus else None

@@ -5,15 +5,15 @@ gets the first of these that exists: room to wake one of its app's sleepers, fre
 leaving replicas will free, room that evictions make.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from towpath.controller.scheduler import victims
 from towpath.controller.scheduler.eviction import Vacancy, cheapest_vacancy
 from towpath.controller.scheduler.free_room import FreeRoom, Spread, why_no_room
 from towpath.controller.scheduler.inputs import Demand, Inventory, Location, Occupant, Urgency
 from towpath.controller.scheduler.ledger import Ledger
 from towpath.controller.scheduler.outputs import Decision, Outlook, Placement, Unmet
+from towpath.controller.scheduler.victims import Policy
 
 _NAMED_APPS = 3
 
@@ -112,28 +112,17 @@ class _Search:
         ledger, demand = self._ledger, self._demand
         if demand.footprint.empty:
             return None
-        found = list(self._candidates())
-        nodes = {
-            node for zone in ledger.inventory.open_nodes(demand.nodes).values() for node in zone
-        }
+        inventory, offers = ledger.inventory, ledger.inventory.offers()
+        policy = Policy(inventory, demand, self._spread.on_node, ledger.spoken_for)
+        vacancies = []
+        for sleeper in self._sleepers():
+            there = (offers[app] for app in inventory.apps_on(sleeper.node) if app in offers)
+            ranked = policy.ranked(there)
+            vacancies.append(cheapest_vacancy(ledger, demand, ranked, {sleeper.node}, sleeper))
+        nodes = {node for zone in inventory.open_nodes(demand.nodes).values() for node in zone}
+        vacancies.append(cheapest_vacancy(ledger, demand, policy.ranked(offers.values()), nodes))
         # Of equal costs `min` takes the first, so a wake wins over a start.
-        vacancies = [cheapest_vacancy(ledger, demand, found, {s.node}, s) for s in self._sleepers()]
-        vacancies.append(cheapest_vacancy(ledger, demand, found, nodes))
         return min(filter(None, vacancies), key=lambda vacancy: vacancy.cost, default=None)
-
-    def _candidates(self) -> Iterator[victims.Candidate]:
-        inventory = self._ledger.inventory
-        unheard_proxy, replicas_kept = inventory.unheard_proxy, self._spread.on_node.total()
-        for offer in inventory.offers().values():
-            yield from victims.candidates(
-                self._demand,
-                offer,
-                spoken_for=self._ledger.spoken_for,
-                crowding=self._spread.on_node,
-                replicas_kept=replicas_kept,
-                unheard_proxy=unheard_proxy,
-                now=inventory.now,
-            )
 
     def _could_fit_without_earmarks(self) -> bool:
         alone = plan(self._ledger.inventory, [replace(self._demand, count=1)])[self._demand.app]

@@ -1,7 +1,7 @@
 """The arithmetic of one node's GPUs, CPUs and memory."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 SLEEPERS_SHARE = 0.1
@@ -81,7 +81,7 @@ class Room:
     devices: dict[str, Device] = field(default_factory=dict)
 
     def copy(self) -> "Room":
-        return replace(self, devices=dict(self.devices))
+        return Room(self.cpus, self.memory, self.devices.copy())
 
     def take(self, footprint: Footprint, gpus: Iterable[str], sign: int = 1) -> None:
         self.cpus -= sign * footprint.cpus

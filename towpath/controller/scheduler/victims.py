@@ -1,10 +1,19 @@
 """The eviction policy: whom a demand may evict, when, and in which order."""
 
+import heapq
 import math
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from towpath.controller.scheduler.inputs import IN_USE_S, Demand, Occupant, Offer, Urgency
+from towpath.controller.scheduler.inputs import (
+    IN_USE_S,
+    Demand,
+    Inventory,
+    Occupant,
+    Offer,
+    Urgency,
+)
 from towpath.controller.scheduler.outputs import Outlook
 
 
@@ -33,75 +42,108 @@ class Candidate(NamedTuple):
     last: bool
     """Its app would be left without a replica."""
     used_at: float
-    running: int
     smallness: tuple[float, int, int]
-    """Among equals the largest goes first, so that the fewest go."""
+    """Among apps that are otherwise equal the largest goes first, so that the fewest go."""
+    app: str
+    running: int
     occupant: Occupant
     protection: Protection
-    app: str
     spare: int
     """How many of its app's awake replicas may go together."""
     spare_ready: int
     """How many of the ready ones may, before those that are starting have become ready."""
 
 
-def candidates(
-    demand: Demand,
-    offer: Offer,
-    *,
-    spoken_for: Collection[str],
-    crowding: dict[str, int],
-    replicas_kept: int,
-    unheard_proxy: str | None,
-    now: float,
-) -> Iterator[Candidate]:
-    """The replicas of one app that the demand may evict, now or later."""
-    occupants = [each for each in offer.occupants if each.id not in spoken_for]
-    conditions = [each.condition for each in occupants]
-    awake, ready = len(conditions) - conditions.count("asleep"), conditions.count("ready")
-    spare, spare_ready, in_use = awake - offer.floor, ready - offer.floor, offer.in_use(now)
-    keeps_more = awake - 1 > replicas_kept
-    of_app = _app_protection(demand, offer, keeps_more, now)
-    outranks = in_use and offer.priority > demand.priority
-    for occupant in occupants:
-        condition = occupant.condition
-        if condition == "asleep":
-            protection = of_app if outranks else _NONE
-        elif spare <= 0 or (offer.app == demand.app and (offer.floor or not occupant.outgoing)):
-            continue
-        elif condition == "failed":
-            protection = _NONE
-        elif of_app.outlook:
-            protection = of_app
-        elif condition == "starting" or spare_ready <= 0:
-            protection = _STARTING
-        elif in_use and now < occupant.safe_until:
-            until = min(occupant.safe_until, _idle_at(offer))
-            protection = Protection(Outlook.SOON, until, "is in use, and within its min_uptime")
-        elif unheard_proxy:
-            reason = f"may be in use through node {unheard_proxy}, which is silent"
-            protection = Protection(Outlook.WHEN_IDLE, reason=reason)
-        else:
-            protection = _NONE
-        footprint = occupant.footprint
-        yield Candidate(
-            protection.outlook,
+class Policy:
+    """Judges replicas for one demand, whose app has `own` replicas on each node."""
+
+    def __init__(
+        self, inventory: Inventory, demand: Demand, own: Counter[str], spoken_for: Collection[str]
+    ) -> None:
+        self._demand, self._own, self._spoken_for = demand, own, spoken_for
+        self._own_count = own.total()
+        self._now, self._unheard_proxy = inventory.now, inventory.unheard_proxy
+
+    def ranked(self, offers: Iterable[Offer]) -> Iterator[Candidate]:
+        """The replicas that the demand may evict, now or later, in the order to give them up.
+
+        A search mostly ends after a few. So an app waits in the heap as one entry that sorts
+        before any of its replicas could, and its replicas are judged when that entry comes up.
+        """
+        heap: list[tuple[Any, ...]] = [self._best_case(offer) for offer in offers]
+        heapq.heapify(heap)
+        while heap:
+            if isinstance(entry := heapq.heappop(heap), Candidate):
+                yield entry
+            else:
+                for candidate in self._candidates(entry[-1]):
+                    heapq.heappush(heap, candidate)
+
+    def _best_case(self, offer: Offer) -> tuple[Any, ...]:
+        in_use, safe_until = offer.in_use(self._now), offer.all_safe_until
+        return (
+            Outlook.SOON if in_use and self._now < safe_until else Outlook.NOW,
             offer.priority,
-            in_use and condition != "failed",
-            crowding.get(occupant.node, 0),
-            awake - (condition != "asleep") < 1 and condition != "failed",
+            in_use and not offer.failing,
+            0,
+            len(offer.occupants) == 1 and not offer.failing,
             offer.used_at,
-            offer.running.get(occupant.id, 0),
-            (-footprint.devices * footprint.gpu_share, -footprint.gpu_memory, -footprint.memory),
-            occupant,
-            protection,
+            offer.smallness,
             offer.app,
-            spare,
-            spare_ready,
+            -1,
+            offer,
         )
 
+    def _candidates(self, offer: Offer) -> Iterator[Candidate]:
+        occupants = [each for each in offer.occupants if each.id not in self._spoken_for]
+        conditions = [each.condition for each in occupants]
+        awake, ready = len(conditions) - conditions.count("asleep"), conditions.count("ready")
+        spare, spare_ready = awake - offer.floor, ready - offer.floor
+        in_use, is_own = offer.in_use(self._now), offer.app == self._demand.app
+        of_app = app_protection(self._demand, offer, awake - 1 > self._own_count, self._now)
+        for occupant in occupants:
+            condition = occupant.condition
+            if condition == "asleep":
+                outranks = in_use and offer.priority > self._demand.priority
+                protection = of_app if outranks else _NONE
+            elif spare <= 0 or (is_own and (offer.floor or not occupant.outgoing)):
+                continue
+            elif condition == "failed":
+                protection = _NONE
+            elif of_app.outlook:
+                protection = of_app
+            elif condition == "starting" or spare_ready <= 0:
+                protection = _STARTING
+            else:
+                protection = self._while_in_use(offer, occupant, in_use)
+            yield Candidate(
+                protection.outlook,
+                offer.priority,
+                in_use and condition != "failed",
+                self._own.get(occupant.node, 0),
+                awake - (condition != "asleep") < 1 and condition != "failed",
+                offer.used_at,
+                offer.smallness,
+                offer.app,
+                offer.running.get(occupant.id, 0),
+                occupant,
+                protection,
+                spare,
+                spare_ready,
+            )
 
-def _app_protection(demand: Demand, offer: Offer, keeps_more: bool, now: float) -> Protection:
+    def _while_in_use(self, offer: Offer, ready: Occupant, in_use: bool) -> Protection:
+        if in_use and self._now < ready.safe_until:
+            until = min(ready.safe_until, _idle_at(offer))
+            return Protection(Outlook.SOON, until, "is in use, and within its min_uptime")
+        if self._unheard_proxy:
+            # No drain could finish either, so an eviction would only close a second app.
+            reason = f"may be in use through node {self._unheard_proxy}, which is silent"
+            return Protection(Outlook.WHEN_IDLE, reason=reason)
+        return _NONE
+
+
+def app_protection(demand: Demand, offer: Offer, keeps_more: bool, now: float) -> Protection:
     """What protects all of an app's replicas from this demand, however long they have run.
 
     `keeps_more` says that after losing one, the app has more replicas than the demanding app had.
