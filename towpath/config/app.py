@@ -103,7 +103,7 @@ Labels = Annotated[
     ],
     Field(max_length=64),
 ]
-Host = Annotated[str, AfterValidator(lambda host: _check_host(host.lower().removesuffix(".")))]
+HostName = Annotated[str, AfterValidator(lambda host: _check_host(host.lower().removesuffix(".")))]
 HealthCheck = Annotated[
     str,
     AfterValidator(
@@ -188,7 +188,7 @@ class RunSpec(Strict):
 
     @property
     def gpu_count(self) -> int:
-        """The devices that each replica runs on."""
+        """How many GPUs each replica runs on."""
         return max(int(self.gpus), 1) if self.gpus or self.gpu_memory else 0
 
     def command_warnings(self) -> list[tuple[str, str]]:
@@ -198,7 +198,7 @@ class RunSpec(Strict):
 
     @property
     def gpu_share(self) -> float:
-        """The fraction of each of its GPUs that a replica takes. Sharing by size takes none."""
+        """The fraction of each of its GPUs that a replica takes. It is 0 with `gpu_memory`."""
         return 0 if self.gpu_memory else min(self.gpus, 1)
 
     def later_features(self) -> dict[str, int]:
@@ -213,7 +213,7 @@ class AppSpec(RunSpec):
     route: RoutePrefix | None = Field(
         None, description="Path prefix. By default /NAME, or / when hosts are given."
     )
-    hosts: Annotated[list[Host], AfterValidator(_distinct)] = Field(
+    hosts: Annotated[list[HostName], AfterValidator(_distinct)] = Field(
         [], max_length=64, description="Host names that the route is limited to."
     )
     models: ModelNames = added_in(2, [], description="Names by which clients ask for it at /v1.")
@@ -252,7 +252,7 @@ class AppSpec(RunSpec):
     )
     max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
     max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
-    canary: Percent | None = Field(None, description="Hold a new revision at this share.")
+    canary: Percent | None = Field(None, description="Pause a new revision at this share.")
     max_error_rate: Percent | None = added_in(
         2, None, description="Share of 5xx replies above which a new revision is rolled back."
     )
@@ -331,7 +331,7 @@ class AppSpec(RunSpec):
         return RunSpec.model_construct(**{f: getattr(self, f) for f in RunSpec.model_fields})
 
     def running(self, run: RunSpec) -> "AppSpec":
-        """This app with another revision's fields, less any setting that they rule out."""
+        """This app with another revision's fields. Settings that conflict with them are reset."""
         fields = dict(run)
         if run.targets is not None:
             fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}

@@ -9,13 +9,13 @@ from towpath.config.errors import ConfigError
 from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
-"""Starts of top-level keys that are for YAML anchors and for editors."""
+"""Top-level keys with these prefixes are ignored. They are for YAML anchors and for editors."""
 _MAY_BE_BLANK = ("env", "hosts", "models", "nodes", "node_labels", "probe_headers", "warmup")
-"""Left with no value once their last entry is commented out."""
+"""These fields may be blank, which is what remains when a user comments out their last entry."""
 
 
 def read_app_file(path: Path) -> tuple[AppFile, Document]:
-    """The document is for placing a later complaint, such as the controller's, on a line."""
+    """Return the apps, and the document that can find the line of a later error about them."""
     document = read_document(path, AppFile)
     try:
         app_file = validate(AppFile, _meaningful(document.tree))

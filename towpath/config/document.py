@@ -37,7 +37,7 @@ def read_document(path: Path, model: type[BaseModel]) -> Document:
 
 
 def read_limited(path: Path, limit: int) -> bytes:
-    """A file, or standard input for `-`. No more is read than it takes to refuse it."""
+    """Read a file, or standard input for `-`. Reading stops as soon as it is over the limit."""
     try:
         with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
             data = file.read(limit + 1)
@@ -71,7 +71,7 @@ def _json(name: str, text: str) -> Document:
 
 
 def _yaml(name: str, text: str, model: type[BaseModel]) -> Document:
-    # Daemons without a config file never pay for the YAML library.
+    # This import is slow, and a daemon without a config file never needs it.
     from towpath.config.yaml_tree import YamlReader
 
     reader = YamlReader(text, model)

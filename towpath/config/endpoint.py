@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 MAX_MODEL_BYTES = 256
 MAX_MODELS = 1024
-"""In one app, or in one key."""
+"""The most models that one app or one key may list."""
 
 
 def _model_name(name: str) -> str:

@@ -39,7 +39,10 @@ def _tree(raw: object, location: Location, counter: Iterator[int]) -> object:
 
 
 def line_in_json(text: str, location: Location) -> int:
-    """The last line that has this location in valid JSON, or else its nearest ancestor."""
+    """The line of a location in valid JSON, or of its nearest ancestor if it is absent.
+
+    For a key that is given twice, this is the later line.
+    """
     here: list[str | int] = []
     found_depth = found_at = 0
     for token in _TOKEN.finditer(text):

@@ -1,13 +1,13 @@
-"""How large a document may be. Limits of single fields stand with the fields."""
+"""How large a document may be. The limit of a single field is declared with that field."""
 
 from towpath.config.errors import ConfigError, Location
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 MAX_ENTRIES = 10_000
-"""In one mapping or list."""
+"""The most entries in one mapping or list."""
 MAX_VALUES = 500_000
-"""In one document, with YAML's aliases written out."""
+"""The most values in one document, counted with YAML's aliases expanded."""
 
 
 def check_depth(location: Location) -> None:

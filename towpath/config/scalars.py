@@ -1,4 +1,4 @@
-"""Gives YAML's unquoted scalars their JSON types, in the few places that hold arbitrary JSON."""
+"""Gives YAML's unquoted scalars their JSON types, in the few fields that take arbitrary JSON."""
 
 import json
 import re

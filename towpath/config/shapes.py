@@ -49,7 +49,10 @@ def kinds_at(model: type[BaseModel], location: Location) -> set[Any]:
 
 
 def fields_at(model: type[BaseModel], location: Location) -> list[str]:
-    """The fields that may stand there. A list, as of requests, may be written as its one item."""
+    """The field names that are allowed at a location.
+
+    Where a list is expected, its items' fields count too, since one item may be written alone.
+    """
     shapes = shapes_at(model, location)
     items = [item for shape in shapes if get_origin(shape) is list for item in _inside(shape, 0)]
     return [name for shape in shapes + items for name in _fields(shape)]

@@ -17,7 +17,7 @@ MAX_DURATION_S = 21 * 86400  # HAProxy's timers end at 24.8 days.
 
 _UNITS_S = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"\d+(?:\.\d+)?"
-_TERM = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
+_AMOUNT = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
 
 
 def parse_duration(value: object, most_s: float = MAX_DURATION_S) -> float:
@@ -25,8 +25,8 @@ def parse_duration(value: object, most_s: float = MAX_DURATION_S) -> float:
     text = str(value).strip()
     if re.fullmatch(_NUMBER, text):
         seconds = float(text)
-    elif re.fullmatch(f"(?:{_TERM.pattern})+", text):
-        seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _TERM.findall(text))
+    elif re.fullmatch(f"(?:{_AMOUNT.pattern})+", text):
+        seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _AMOUNT.findall(text))
     else:
         raise ValueError(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
     if seconds > most_s:
@@ -35,7 +35,7 @@ def parse_duration(value: object, most_s: float = MAX_DURATION_S) -> float:
 
 
 def parse_long_duration(value: object) -> float:
-    """For a time that no timer measures, such as the life of a key."""
+    """Parse a duration that may exceed `MAX_DURATION_S`, such as the lifetime of a key."""
     return _positive(parse_duration(value, 36_500 * 86400))
 
 
@@ -95,7 +95,7 @@ def join_address(ip: str, port: int) -> str:
 
 
 def is_host(text: str) -> bool:
-    """Whether it can be looked up. For `a..b`, a resolver raises something that is no OSError."""
+    """Whether a resolver accepts this name. For `a..b` it would raise UnicodeError, not OSError."""
     try:
         return bool(text.encode("idna")) and "/" not in text
     except UnicodeError:
@@ -111,7 +111,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 def _ip(text: str) -> str:
     try:
-        # A zone id is free text, and would reach HAProxy's config.
+        # This rejects an IPv6 zone id (after the %), free text that would reach HAProxy's config.
         return str(ipaddress.ip_address(text.replace("%", " ")))
     except ValueError:
         raise ValueError(f"{text!r} is not an IP address; write one like 127.0.0.1") from None

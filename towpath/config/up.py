@@ -15,12 +15,12 @@ def _default(name: str, value: object) -> Any:
 
 
 class UpSettings(ControllerSettings, AgentSettings):
-    # Not the host name, which on a laptop or in a container may differ on the next run.
+    # The name is fixed, because a laptop's or a container's host name may change between runs.
     node: Name = _default("node", "local")
     head: bool = _default("head", True)
     agent_port: Port = _default("agent_port", 0)
     peer_port: Port = _default("peer_port", 0)
-    # No outer balancer has to notice that this node is going.
+    # One machine has no load balancer in front that would need time to notice a drain.
     min_drain_period: Duration = _default("min_drain_period", 0)
     log_level: LogLevel = _default("log_level", "warning")
 

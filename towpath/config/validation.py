@@ -89,7 +89,7 @@ def _unknown_field(model: type[BaseModel], location: Location) -> str:
 def _given(value: object) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
-    # NAME=VALUE where a mapping belongs may be a secret.
+    # A user may have written NAME=VALUE in place of a mapping. The value may be a secret.
     return _shortened(repr(re.sub(r"(?s)=.*", "=...", str(value))), 60)
 
 

@@ -1,7 +1,7 @@
 """YAML as a tree of mappings, lists and text, built from the parser's events.
 
 No scalar is converted here, so `no`, `010` and `1.10` stay as they were typed. Limits are checked
-event by event, so a document that passes one is refused without being read to its end.
+event by event, so a document that exceeds one is refused without being read to its end.
 """
 
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class YamlReader:
                 f"has the control character {chr(error.character)!r}; remove it"
             ) from None
         except (AssertionError, OverflowError, ValueError):
-            # What the parser raises for `%YAML 1.3` and for an escape beyond Unicode.
+            # The parser raises these for `%YAML 1.3` and for an escape beyond Unicode.
             raise ConfigError("is not valid YAML; check its %YAML line and \\U escapes") from None
 
     def line_of(self, location: Location) -> int:
@@ -131,7 +131,8 @@ class YamlReader:
     def _is_null(self, event: Any, location: Location) -> bool:
         if event.style or event.tag or event.value not in _NULLS:
             return False
-        # Where the model says nothing, as in a block that only holds anchors, it is text too.
+        # `null` stays text where the model expects text, and where the model has no field at all,
+        # as in an `x-` block whose anchors may be used for `env`.
         return bool(kinds_at(self._model, location) - {str})
 
     def _alias(self, name: str, location: Location) -> object:
