@@ -52,7 +52,7 @@ async def send_file(
     except ApiError as error:
         if not (error.field or "").startswith("apps."):
             raise
-        # A name may have dots too, so the field is split around the longest one that fits.
+        # The field is `apps.NAME.FIELD`. NAME may contain dots, so take the longest that matches.
         rest = f"{error.field}.".removeprefix("apps.")
         name = max((n for n in app_file.apps if rest.startswith(f"{n}.")), key=len, default="")
         place = document.place(("apps", name, *rest.removeprefix(f"{name}.").split(".")))

@@ -20,7 +20,7 @@ MAX_BACKUP_BYTES = 256 * 2**20
 @click.command()
 @click.option("--level", type=click.Choice(get_args(LogLevel)), help="Least level that is logged.")
 @click.option(
-    "--format", "log_format", type=click.Choice(get_args(LogFormat)), help="Of each line."
+    "--format", "log_format", type=click.Choice(get_args(LogFormat)), help="Format of each line."
 )
 @click.option("--reset", is_flag=True, help="Return to each daemon's own settings.")
 @connected
@@ -53,7 +53,7 @@ async def backup(api: Api, file: Path) -> None:
         raise click.ClickException(
             f"Cannot write {file} ({error.strerror}); fix that or choose another path."
         ) from error
-    return note(f"Saved the cluster in {file}; it holds secrets, so keep it private.")
+    return note(f"Saved the cluster in {file}; it contains secrets, so keep it private.")
 
 
 @click.command()

@@ -13,7 +13,7 @@ from towpath.client.errors import TowpathError
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _ACCESS_OPTIONS = [
-    click.option("--ca-file", metavar="PATH", help="Its CA. [TOWPATH_CA_FILE]"),
+    click.option("--ca-file", metavar="PATH", help="The controller's CA. [TOWPATH_CA_FILE]"),
     click.option("--token", metavar="TOKEN", help="Prefer the variable. [TOWPATH_TOKEN]"),
     click.option(
         "--controller",

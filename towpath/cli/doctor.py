@@ -59,7 +59,7 @@ def _show(finding: Finding) -> None:
 async def _of_cluster(
     controller: str | None, token: str | None, ca_file: str | None
 ) -> list[Finding]:
-    """Nothing if no cluster is named, and no local one runs."""
+    """Return the cluster's findings, or none if no cluster is named and no local one runs."""
     named = controller or token or any(map(os.environ.get, ("TOWPATH_CONTROLLER", "TOWPATH_TOKEN")))
     try:
         if not named and read_pointer() is None:

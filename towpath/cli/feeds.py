@@ -29,7 +29,7 @@ async def _updates(api: Api, key: str) -> AsyncIterator[Update]:
 
 
 async def _next(subscription: Subscription) -> Update:
-    """A subscription retries in silence: this reports an outage once, and ends on a refusal."""
+    """Wait for the next update. Print an outage once while retrying, and raise on a 4xx reply."""
     pending, told = asyncio.create_task(subscription.next()), False
     try:
         while not (await asyncio.wait([pending], timeout=TROUBLE_CHECK_S))[0]:
@@ -66,7 +66,8 @@ async def watch(api: Api, key: str, once: bool) -> None:
 @connected
 async def events(api: Api, name: str | None, follow: bool, as_json: bool) -> None:
     """Show the controller's recent decisions, each with its reason."""
-    shown: set[tuple[int, float]] = set()  # Numbers alone may start again with a new leader.
+    # An event is known by its number and its time, since a new leader may reuse numbers.
+    shown: set[tuple[int, float]] = set()
     async for update in _updates(api, EVENTS):
         history = {
             (e.sequence, e.time): e for e in map(Event.model_validate, update.value.values())
@@ -128,6 +129,6 @@ async def _next_page(api: Api, app: str, cursor: dict[str, str]) -> LogPage:
                 note(f"{error} Trying again.")
             told = True
         else:
-            # Keep the place in the logs of a node that is away, or its lines would repeat.
+            # Keep the cursors of an unreachable node's replicas, or their lines would repeat.
             kept = cursor if page.unreachable else {}
             return page.model_copy(update={"cursor": kept | page.cursor})

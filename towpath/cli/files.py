@@ -9,7 +9,7 @@ from towpath.cli.output import counted, note, say_json
 from towpath.config.app_file import app_file_schema, read_app_file
 
 FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
-"""Unchecked, since opening a file is what tells why it cannot be read."""
+"""Click does not check this path, because our own error on opening it gives cause and remedy."""
 
 
 @click.command()

@@ -74,7 +74,7 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
     await api.shutdown()
     await wait_for_shutdown(api, timeout_s)
     say("Every proxy and replica has stopped; the apps are kept.")
-    # A local `up` holds its ports until it exits, and a script may start the next one at once.
+    # A local `up` keeps its ports until it exits, and a script may start the next one at once.
     with suppress(TowpathError, TimeoutError):
         if (local := read_pointer()) and local.url == api.url:
             await asyncio.wait_for(local.owner.exited(), UP_EXIT_S)

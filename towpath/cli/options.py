@@ -54,7 +54,7 @@ def settings_from(model: type[M], options: dict[str, Any]) -> M:
 
 
 def default_of(model: type[BaseModel], name: str) -> str | None:
-    """As a user would write it; None where it is empty or depends on the machine."""
+    """A setting's default as a user would write it. None if empty or dependent on the machine."""
     field = model.model_fields[name]
     value = field.default
     if field.default_factory or value in (None, [], {}):
@@ -69,13 +69,13 @@ def default_of(model: type[BaseModel], name: str) -> str | None:
 
 
 def _serializer(model: type[BaseModel], name: str) -> PlainSerializer | None:
-    """Only durations have one."""
+    """The field's serializer. Only durations have one, so this also identifies them."""
     metadata = model.model_fields[name].metadata
     return next((item for item in metadata if isinstance(item, PlainSerializer)), None)
 
 
 def _option(model: type[BaseModel], name: str) -> click.Option:
-    """It passes text on unchecked, so that every source of a setting has the same errors."""
+    """Make a setting's flag. Click does not validate it, so a flag and a variable fail alike."""
     flag, kinds = flag_of(name), kinds_at(model, (name,))
     description = model.model_fields[name].description or ""
     if default := default_of(model, name):

@@ -1,4 +1,4 @@
-"""Everything that commands print. Names, messages and replicas' output are only ever text."""
+"""Everything that commands print. Control characters in users' text are made harmless."""
 
 import json
 import re
@@ -20,8 +20,10 @@ _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.
 
 
 def harmless(text: str) -> str:
-    """Colours are dropped and other escapes spelled out. Later lines are indented, so that none
-    can pass for one of ours."""
+    """Make untrusted text safe for a terminal: drop colours, and spell out other escapes.
+
+    Lines after the first are indented, so that none can be mistaken for the command's own output.
+    """
     text = click.unstyle(text).replace("\r\n", "\n").rstrip("\r\n")
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\n    ")
 

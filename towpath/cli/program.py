@@ -14,7 +14,7 @@ from towpath.cli.output import note
 from towpath.config.errors import ConfigError, nearest
 from towpath.system.errors import DaemonError
 
-# Heading, then module, then its commands. Only the module of the command that runs is imported.
+# The commands, by their heading in --help and by module. A module is imported only when needed.
 _SECTIONS = {
     "Run": {"up": ["up"], "daemons": ["controller", "agent"]},
     "Change apps": {

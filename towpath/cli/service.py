@@ -21,7 +21,7 @@ D = TypeVar("D", bound=Daemon)
 
 
 async def first_of(*steps: Coroutine[Any, Any, object]) -> int:
-    """The index of the one that returns first, or its error. The others are cancelled."""
+    """Run the steps until one ends, and cancel the rest. Return its index, or raise its error."""
     tasks = [asyncio.create_task(step) for step in steps]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -35,7 +35,7 @@ async def first_of(*steps: Coroutine[Any, Any, object]) -> int:
 
 
 class Signals:
-    """Requests to stop. Each `next` takes one, and none is lost between two of them."""
+    """Counts these signals as they arrive. Each call of `next` waits for one and consumes it."""
 
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self._received = asyncio.Semaphore(0)

@@ -103,7 +103,7 @@ def _app_row(name: str, app: AppStatus) -> Row:
 
 
 def _revision_rows(name: str, app: AppStatus) -> Iterator[Row]:
-    """Only while there are revisions to compare."""
+    """One row for each revision, or none if the app has only one."""
     total = sum(revision.requests for revision in app.revisions.values())
     for number, revision in sorted(app.revisions.items()) if len(app.revisions) > 1 else ():
         yield {

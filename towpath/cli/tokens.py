@@ -20,7 +20,7 @@ from towpath.wire.status import Role
     "--state-dir",
     type=click.Path(path_type=Path, readable=False),
     envvar="TOWPATH_STATE_DIR",
-    help="That of the controller, if it was given one.",
+    help="The controller's state directory, if it was given one.",
 )
 @click.pass_context
 def token(context: click.Context, state_dir: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""`up`: a controller and an agent in one process, which leaves nothing behind."""
+"""`up`: a controller and an agent in one process, which stops its replicas when it exits."""
 
 import asyncio
 import hashlib
@@ -54,7 +54,7 @@ def up(file: Path | None, prune: bool, **options: Any) -> None:
     if file and file.is_file():
         settings = _move_to(file.absolute().parent, settings)
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
         numbers.append(signal.SIGHUP)
     try:
         run_service(settings, lambda signals: _run(settings, apps, prune, signals), numbers)
@@ -94,7 +94,7 @@ async def _run(
         url, token = controller.url, controller.token
         api = await stack.enter_async_context(Api(url, token, settings.ca_file))
         # The file is applied before the agent starts, or it would run the last run's specs.
-        await api.client_key()  # Unlike a write, it waits for a leader.
+        await api.client_key()  # A read is retried until there is a leader; a write is not.
         await api.resume()
         changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
         agent = await stack.enter_async_context(run_agent(settings.for_agent(url, token)))
@@ -156,7 +156,7 @@ async def _shut_down(api: Api) -> None:
 
 
 async def _shutdown_ends(api: Api) -> bool:
-    """False if there is no shutdown, or it is called off."""
+    """Wait until a shutdown is complete. Return False if there is none, or it is called off."""
     async with aclosing(statuses(api)) as source:
         while (status := await anext(source)).state != "RUNNING":
             if status.settled:

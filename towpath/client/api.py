@@ -88,7 +88,7 @@ class Api:
         wait_s: float = 30,
         accept: Callable[[str, int], str | None] | None = None,
     ) -> Subscription:
-        """It retries forever, a wrong token too: make one call first to hear of that."""
+        """Follow a feed. It retries even a refused token, so check that with a call first."""
         endpoints = Endpoints(sorted(self.access.urls, key=lambda url: url != self.url))
         return Subscription(self._transport.session, endpoints, key, wait_s=wait_s, accept=accept)
 
@@ -96,7 +96,7 @@ class Api:
         await self._transport.send(Call("GET", "/healthz"))
 
     async def status(self, apps: Sequence[str] = (), node: str | None = None) -> Status:
-        """Given apps or a node, it has only those, less any that are gone."""
+        """The cluster's status, narrowed to these apps and this node if any are given."""
         if len(apps) > MOST_NAMES:
             whole, named = await self.status(), set(apps)
             return whole.model_copy(
@@ -247,7 +247,7 @@ def _node(name: str) -> str:
 
 
 def checked_name(name: str, kind: str) -> str:
-    """Checked here, since a name like `..` or `a/restart` would lead to another route."""
+    """Validate a name for a URL, in which `..` or `a/restart` would lead to another route."""
     try:
         return check_name(name)
     except ValueError as error:

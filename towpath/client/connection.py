@@ -113,7 +113,10 @@ class Connection:
             updated.set()
 
     def _accept(self, cluster: str, term: int) -> str | None:
-        """A controller that has lost its state knows no apps, which does not mean they are gone."""
+        """Refuse the feeds of another cluster.
+
+        A controller that has lost its state starts a new, empty one, while the apps still run.
+        """
         self._cluster = self._cluster or cluster
         if cluster != self._cluster:
             return "The controller now leads another cluster; open a new Client."

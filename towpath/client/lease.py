@@ -1,4 +1,4 @@
-"""Private. One reservation at one home's agent: taken, renewed and given back."""
+"""Private. Takes, renews and releases one reservation, at the agent of the app's home proxy."""
 
 import asyncio
 import secrets
@@ -38,7 +38,7 @@ class Lease:
         self._releasing: asyncio.Task[None] | None = None
 
     async def take(self) -> int:
-        """Return the agent's HTTP status, 200 if the slot is ours. No failure keeps a slot."""
+        """Return the agent's HTTP status, 200 if the slot is ours. A failure releases it."""
         try:
             status = await self._ask("PUT")
         except NOT_SENT:

@@ -60,7 +60,7 @@ def read_pointer() -> Pointer | None:
 
 
 def remove_pointer() -> None:
-    """Remove what this process wrote, and leave alone what a later `towpath up` did."""
+    """Remove the file, unless a later `towpath up` has replaced it."""
     try:
         pointer = read_pointer()
     except ConfigError:

@@ -16,7 +16,7 @@ from towpath.client.ticket import Request, Ticket, send
 
 
 class Selection:
-    """Made by `App.choose_replica` or `Selection.from_dict`, and good until that block ends."""
+    """Made by `App.choose_replica` or `Selection.from_dict`, and valid inside that `async with`."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Selection:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """What the replica said of itself when it became ready."""
+        """The `metadata` that the replica's `info` path gave when it became ready."""
         return self.replica.metadata
 
     @property
@@ -125,7 +125,7 @@ class Selection:
     def to_dict(self) -> dict[str, Any]:
         """JSON data for `from_dict`. The slot stays yours, so stay in your block until it is used.
 
-        It has no token, but whoever holds it can send a request to this replica.
+        It has no token, but whoever has it can send a request to this replica.
         """
         self._need_unused()
         trace = self._ticket.trace_headers()

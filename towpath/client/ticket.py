@@ -22,7 +22,8 @@ from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER, group
 
 CONNECT_TIMEOUT_S = 2.0
 CATCH_UP_S = 1.0
-"""How long a refused standing pin is tried again: a client can hear of a target before a proxy."""
+"""How long a refused request without a reservation is retried. The client may have learned of a
+new replica before the proxy has."""
 
 
 class Ticket(Wire):
