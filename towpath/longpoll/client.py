@@ -44,7 +44,7 @@ class Endpoints:
         self._polls: set[asyncio.Timeout] = set()
 
     def failed(self, url: str) -> None:
-        """Move on to the next URL, unless an earlier failure has already left this one."""
+        """Move on to the next URL, unless another caller has already moved on from `url`."""
         if url == self.url:
             self.urls.append(self.urls.pop(0))
             self.url = self.urls[0]

@@ -53,7 +53,7 @@ def apply(document: Mapping[str, Any], patch: Mapping[str, Any]) -> Document:
 
 
 def _without_nulls(document: Document) -> Document:
-    """The object itself if it has none, so that the next diff can pass it by at a glance."""
+    """Drop null members. An object without any is not copied, so `diff` skips it by identity."""
     kept = document
     for name, value in document.items():
         if value is None:

@@ -62,7 +62,7 @@ class _Feed:
 
 
 class Publisher:
-    """Documents by key. A key that was never published holds the empty object.
+    """Documents by key. A key that was never published has the empty object.
 
     A cursor joins a random epoch to a counter that all keys share, so a cursor from another
     publisher or another key is never mistaken for a current one. Callers must not mutate what they

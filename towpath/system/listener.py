@@ -1,7 +1,7 @@
 """Accepts connections for an aiohttp server, so that no client can use up its descriptors.
 
 It also accepts in bursts. uvloop's own server takes one connection per turn of the event loop,
-and when a thousand agents reconnect at once, the last would be lost before they got in.
+and when a thousand agents reconnect at once, the last would time out before they were accepted.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class _Connection(web.RequestHandler):
         self.silence = loop.call_later(timeouts.first_request_s, self.hang_up)
 
     def hang_up(self) -> None:
-        """The event loop sees this as the client's close. It works during a TLS handshake too."""
+        """Close the connection, even during a TLS handshake, as if the client had closed it."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

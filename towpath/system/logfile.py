@@ -14,7 +14,7 @@ from towpath.system.files import write_private
 def open_log(path: Path) -> int:
     """A descriptor for a child's output. Appending keeps a truncated file from growing holes."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    os.lseek(descriptor, 0, os.SEEK_END)  # For a child that turns appending off, as HAProxy does.
+    os.lseek(descriptor, 0, os.SEEK_END)  # A child may turn appending off, as HAProxy does.
     return descriptor
 
 
@@ -23,7 +23,7 @@ def rotated(path: Path) -> Path:
 
 
 def rotate(path: Path, limit: int) -> bool:
-    """Move the last `limit` bytes of a file that has passed that size to its `.1` file.
+    """Move the last `limit` bytes of a file that has exceeded that size to its `.1` file.
 
     Returns whether it did. What is written between the read and the truncation is lost.
     """

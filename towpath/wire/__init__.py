@@ -1,1 +1,1 @@
-"""Private. What crosses the wire, and what an agent asks of a proxy."""
+"""Private. The documents that processes send each other, and the interface of a proxy."""

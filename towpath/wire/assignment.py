@@ -38,9 +38,9 @@ class PreparationOrder(Wire):
 
 class ClusterKeys(Wire):
     peer: str
-    """Proves a daemon or proxy of this cluster to another. Hex."""
+    """The secret, in hex, with which this cluster's daemons and proxies authenticate each other."""
     client: str
-    """Lets a holder of any token reserve and pin, without showing that token to a node. Hex."""
+    """The secret, in hex, with which clients reserve and pin, so that no node sees their token."""
 
     @property
     def models(self) -> str:
@@ -75,10 +75,10 @@ class Assignment(Wire):
     """When this rises, the agent restarts or reloads its proxy."""
     run: dict[str, ReplicaOrder]
     """Replicas to keep running. One that is in neither `run` nor `stop` is draining: it is
-    left alone, and not restarted. So missing knowledge never stops a replica."""
+    left alone, and not restarted. A controller that does not know a replica thus never stops it."""
     prepare: dict[str, PreparationOrder] = {}
     """By an id that also names its log. A preparation that is missing here is stopped."""
     stop: list[str]
-    """Replicas that every live proxy has let go of."""
+    """Replicas to stop. No live proxy sends them requests any more."""
     sleep: list[str] = []
     """Drained replicas that are to fall asleep and stay so. One that returns to `run` is woken."""

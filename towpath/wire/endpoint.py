@@ -19,7 +19,7 @@ RETURN_SOCKET = "return.sock"
 API_PREFIX = "/v1"
 """The gateway sees every path under this prefix, whatever the setting `gateway_route` is."""
 LISTED_AS = "-"
-"""What stands for the endpoint where an app's name would: in `/-/routes` and the access log."""
+"""The app name under which the endpoint appears in `/-/routes` and in the access log."""
 
 RELAY_HEADER = "x-towpath-relay"
 """Has `ClusterKeys.relay` on an admin's chat from the dashboard, which then needs no key."""

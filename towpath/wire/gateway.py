@@ -12,7 +12,7 @@ NO_KEY = ""
 FIRST_TOKEN_BOUNDS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 DAY_S = 86_400
 MAX_REVOKED = 10_000
-"""So many of the latest revocations are remembered, against the restore of an older backup."""
+"""How many revocations are remembered, so that restoring an older backup cannot undo them."""
 
 
 def key_hash(secret: bytes) -> str:
@@ -44,7 +44,7 @@ class KeyRing(Wire):
     grants: dict[str, KeyGrant] = {}
     """By `key_hash` of the secret. Revoked keys are left out."""
     revoked: list[str] = []
-    """The `key_id` of each of those, oldest first."""
+    """The `key_id` of each revoked key, oldest first."""
 
 
 class LimitUse(Wire):
@@ -96,5 +96,5 @@ class GatewayReport(Wire):
     """By an id that is never reused. Every counter that the node still has is listed, so the
     controller may forget one that is missing."""
     limit_use: dict[str, LimitUse] = {}
-    """This node's alone, by key name, for keys that have a limit."""
+    """What each key that has a limit has used on this node, by key name."""
     error: str | None = None

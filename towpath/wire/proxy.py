@@ -102,7 +102,7 @@ class Sample:
     busy: set[str] = field(default_factory=set)
     """Addresses that are no longer targets or homes, and have or may yet get a request."""
     known: set[str] = field(default_factory=set)
-    """Addresses that are no longer targets or homes, and that some worker still has."""
+    """Addresses that are no longer targets or homes, and that some worker still has as servers."""
 
 
 class Proxy(Protocol):
@@ -143,7 +143,7 @@ class Proxy(Protocol):
 
     async def maintain(self) -> None:
         """Called about once a second: write files, rotate logs, renew certificates, and now and
-        then repair drift."""
+        then check that the proxy still has the routes that it was given."""
 
     async def running_on(self, group: str, target: str) -> int:
         """The requests that run on this target or wait for it, not counting reserved ones."""

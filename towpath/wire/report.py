@@ -20,7 +20,7 @@ class NodeFacts(Wire):
     """What a node is and offers. Only its GPUs can change while its agent runs."""
 
     agent_id: str
-    """Made once per state directory. It tells two machines that claim one name apart."""
+    """A random id for each state directory. It tells apart two machines that claim one name."""
     address: IpAddress
     public_ip: IpAddress
     public_ports: dict[str, int]
@@ -75,7 +75,7 @@ class ReplicaReport(Wire):
     gpu_memory: int = 0
     cpus: float = 0
     memory: int = 0
-    """What it was started with, for a controller that no longer has a record of it."""
+    """This and the four fields above say what the replica takes, in case its record was lost."""
     pid: int | None = None
     restarts: int = 0
     failures: int = 0
@@ -85,7 +85,7 @@ class ReplicaReport(Wire):
     failed_check: FailedCheck | None = None
     warming_up: bool = False
     taken_port: int | None = None
-    """In phase `port_taken`: the port that a stranger holds."""
+    """In phase `port_taken`: the port on which another program listens."""
     waiting_for: str | None = None
     """What keeps the replica from starting or waking, in words that follow "waits for"."""
     info: ReplicaInfo | None = None
@@ -129,7 +129,7 @@ class ProxyReport(Wire):
     busy: list[str] = []
     """Addresses that are no longer targets, and still have requests or reservations here."""
     known: list[str] = []
-    """Addresses that are no longer targets, and that some worker still has."""
+    """Addresses that are no longer targets, and that some worker still has as servers."""
     error: str | None = None
 
 
@@ -154,9 +154,9 @@ class Report(Wire):
     replicas: dict[Name, ReplicaReport] = {}
     preparations: dict[Name, PreparationReport] = {}
     traffic: dict[str, AppTraffic] = {}
-    """Only apps that have some."""
+    """By app. Apps without traffic are left out."""
     home_terms: dict[str, int] = {}
-    """Apps whose home this node has moved past the published one."""
+    """By app, this node's `TargetGroup.home_term`, where it is above the published one."""
     gpu_use: dict[str, GpuUse] = {}
     """By device id, for the devices that can be measured."""
     gpu_error: str | None = None
@@ -192,7 +192,7 @@ class Reservation(Wire):
     target: str
     ttl_s: float = Field(10, gt=0, le=300)
     chooser: str | None = Field(None, max_length=64)
-    """The same in each try of one choice, which counts as a waiting request while it is refused."""
+    """Names one `choose_replica` call, which counts as one waiting request while it is refused."""
 
 
 class LogLine(Wire):

@@ -19,7 +19,7 @@ NodeState = Literal["ALIVE", "SILENT", "LOST", "DRAINING", "DRAINED"]
 
 
 class ProxyState(StrEnum):
-    """In the order of their numbers in metrics, from 1."""
+    """Metrics number these states from 1, in this order."""
 
     STARTING = "STARTING"
     HEALTHY = "HEALTHY"
@@ -85,7 +85,7 @@ class AppStatus(Progress):
     errors: int = 0
     notes: list[str] = []
     warnings: list[str] = []
-    """What is wrong with the app or its last change, though neither is held up by it."""
+    """What is wrong with the app or its last change, though it blocks neither."""
     output: str = ""
     """For admins: the end of the output of the failed run that `message` is about."""
 
@@ -115,7 +115,7 @@ class NodeStatus(Progress):
 
 
 class Status(Progress):
-    """Its own `Progress` is that of a shutdown."""
+    """The whole cluster. The fields that it has from `Progress` describe a shutdown."""
 
     cluster: str
     state: Literal["RUNNING", "SHUTTING_DOWN", "SHUT_DOWN"]
@@ -135,7 +135,7 @@ class Change(Wire):
     restarts: int = 0
     """How many replicas this replaces."""
     canary: bool = False
-    """The rollout is held as a canary, so most of them stay until it is promoted."""
+    """The rollout pauses as a canary, so most replicas stay until it is promoted."""
     warnings: list[str] = []
 
 
@@ -180,7 +180,7 @@ class ClientKey(Wire):
 
     key: str
     models_key: str | None = None
-    """Takes its place for a group that has `needs_key`. Readers do not get it."""
+    """Used in place of `key` for a group that has `needs_key`. Readers do not get it."""
 
 
 class Finding(Wire):

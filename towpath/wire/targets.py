@@ -22,7 +22,7 @@ ASSIGNMENT = "ASSIGNMENT"  # ASSIGNMENT/{node} is that node's Assignment
 GROUP_HEADER = "x-towpath-group"
 KEY_HEADER = "x-towpath-key"
 PIN_HEADER = "x-towpath-pin"
-# On a refusal of a pin: the request reached no replica.
+# A proxy sets this header when it refuses a pin, to say that the request reached no replica.
 REFUSED_HEADER = "x-towpath-refused"
 
 
@@ -48,7 +48,7 @@ class Endpoint(Wire):
 
 
 class ReplicaInfo(Wire):
-    """What a replica says of itself at its app's `info` path."""
+    """What a replica answers at its app's `info` path."""
 
     model_ids: list[str] | None = None
     stats: dict[str, JsonValue] | None = None
@@ -91,7 +91,7 @@ class TargetGroup(Wire):
     models: list[str] | None = None
     """The names by which clients ask for this app at the one endpoint."""
     served_model: str | None = None
-    """That of the current revision. Each target has that of its own revision."""
+    """The current revision's `served_model`. Each target gives its own revision's."""
     needs_key: bool | None = None
     """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
     endpoint_only: bool | None = None
@@ -109,7 +109,7 @@ class TargetGroup(Wire):
     homes: list[Peer] | None = None
     """For a limited app: the home proxy, then its successors."""
     home_term: int | None = None
-    """Rises by one each time that the home moves to its successor."""
+    """How often the home has moved to a successor. It is unrelated to a leader's `term`."""
     request_timeout_s: float | None = None
     """The longest silence within a request. Unset, the cluster's setting applies."""
     hold_s: float | None = None
