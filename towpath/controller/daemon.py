@@ -62,7 +62,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
             store = open_store(settings, shared_url)
         except StoreError as error:
             raise DaemonError(str(error)) from error
-        # No limit: a follower holds one connection for each poll that it passes on.
+        # No limit: a follower keeps one connection for each poll that it passes on.
         connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)

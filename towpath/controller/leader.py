@@ -144,7 +144,7 @@ class Leader:
         if gateway := report.gateway:
             self.observe(lambda state: usage.take_report(state, name, gateway))
             if any(counter.ended for counter in gateway.counters.values()):
-                await self.command(usage.store_reported)  # The answer lets the node delete them.
+                await self.command(usage.store_reported)  # The node deletes its copy on our reply.
         if (revoked := report.revoked_keys) is not None:
             await self.command(lambda state: keys.revoke_again(state, revoked))
 

@@ -73,7 +73,7 @@ def review_all(state: ClusterState) -> None:
 def decide(state: ClusterState) -> list[tuple[Topic, Exception]]:
     """Work through the agenda. The edits wait in the journal to be stored.
 
-    A fault in deciding about one app or node is undone and returned, and holds up no other.
+    A fault in deciding about one app or node is undone and returned, and delays no other.
     """
     faults = []
     visits: Counter[Topic] = Counter()

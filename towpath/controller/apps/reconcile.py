@@ -217,7 +217,7 @@ def _spread(state: ClusterState, app: AppRecord, members: list[Member]) -> Wait 
 
 
 def _crowded(members: Sequence[Member]) -> list[Member]:
-    """In each zone the least busy replica of the fullest node; the fullest zone first."""
+    """Replicas worth moving: the least busy on each zone's fullest node, fullest zone first."""
     in_zone = Counter(member.zone for member in members)
     on_node = Counter(member.node for member in members)
     ordered = sorted(members, key=lambda m: (-in_zone[m.zone], -on_node[m.node], m.running, m.id))

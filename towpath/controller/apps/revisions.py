@@ -21,7 +21,7 @@ def with_new_revision(state: ClusterState, app: AppRecord, run: RunSpec) -> AppR
 
 
 def at_revision(app: AppRecord, number: int) -> AppRecord:
-    """An idle app starts one replica, so that a revision which cannot start is found out now."""
+    """Make this revision current. An idle app starts one replica, to show now whether it works."""
     scaled = app.scaled if number == app.stable else max(app.scaled, 1)
     return app.but(current=number, spec=app.spec.running(app.run(number)), scaled=scaled)
 

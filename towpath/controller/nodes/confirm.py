@@ -1,7 +1,7 @@
-"""Received is not applied: which node has yet to confirm a change.
+"""Finds a node whose proxy has not yet applied a change of routes.
 
-Each question is answered with the first such node, and asked again when there is news of it. So
-a report wakes only what waits for that node.
+Each search returns the first such node, and is scheduled again for when that node's report
+changes. A report thus causes only the work that waits for its node.
 """
 
 from collections.abc import Collection
@@ -13,24 +13,24 @@ FAILED_CHECKS = 3
 
 
 def has_proxy(state: ClusterState, node: NodeRecord) -> bool:
-    """Whether it should run one, last said that it still does, or says nothing and shows one."""
+    """Whether the node should run a proxy, last reported one, or has one that answers checks."""
     view = state.node_views[node.name]
     shows = view.report is None and view.check in ("ready", "answered")
     return node.runs_proxy or view.proxy.pid is not None or shows
 
 
 def may_have_proxy(state: ClusterState, node: NodeRecord) -> bool:
-    """An agent that this controller has never heard may have died before it stopped its proxy."""
+    """Also true before a node's first report, as its agent may have died and left a proxy."""
     return has_proxy(state, node) or state.node_views[node.name].report is None
 
 
 def answers(state: ClusterState, node: NodeRecord) -> bool:
-    """Whether its proxy's port answers, whatever its agent does."""
+    """Whether the node's proxy answers the controller's checks, even if its agent is silent."""
     return has_proxy(state, node) and state.node_views[node.name].failed_checks < FAILED_CHECKS
 
 
 def may_route(state: ClusterState, node: NodeRecord) -> bool:
-    """Whether it has a live proxy, or may start one from what it last heard."""
+    """Whether the node has a live proxy, or may start one with the last routes that it got."""
     return answers(state, node) if node.lost else has_proxy(state, node)
 
 
@@ -47,7 +47,7 @@ def who_uses(state: ClusterState, departure: Departure, addresses: Collection[st
 
 
 def who_knows(state: ClusterState, departure: Departure, port: ReleasedPort) -> str | None:
-    """A node, live or not, that has this port in a worker or would after a reboot."""
+    """A node, live or not, that still has this port in its proxy or in its saved routes."""
     assert departure.position is not None
     for name, node in state.nodes.items():
         until = node.routes_until_event if node.lost else None
@@ -61,7 +61,7 @@ def who_knows(state: ClusterState, departure: Departure, port: ReleasedPort) -> 
 
 
 def slowest(state: ClusterState) -> tuple[int, str] | None:
-    """The position of the live proxy that is furthest behind, and its node."""
+    """The oldest position of TARGET_GROUPS that a live proxy serves, and that proxy's node."""
     found = None
     for name, node in state.nodes.items():
         place = (state.node_views[name].applied, name)

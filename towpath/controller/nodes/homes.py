@@ -1,7 +1,7 @@
 """The home proxy of each app with a limit, and its successors.
 
-A home moves only when it fails or drains, and a proxy that returns joins at the end. Agents
-count the same terms, so the controller follows a move that they made without it.
+A home moves only when it fails or drains, and a proxy that returns becomes the last successor.
+`home_term` counts the moves. Agents raise it too, so the controller follows a move that they made.
 """
 
 import hashlib
@@ -60,7 +60,7 @@ def reconcile_homes(state: ClusterState, app: AppRecord) -> AppRecord:
 
 
 def review_homes(state: ClusterState, _: str = "") -> None:
-    """After a change among the proxies."""
+    """Schedule every app with a limit, because some proxy has changed its state."""
     for name, app in state.apps.items():
         if app.spec.max_ongoing_requests:
             state.agenda.add("app", name)

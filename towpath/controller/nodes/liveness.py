@@ -1,4 +1,8 @@
-"""When a silent node is lost, and when the controller should suspect itself instead."""
+"""Declares a silent node lost.
+
+If most nodes are silent at once, the controller's own network is the likelier fault. It then
+declares none lost for `SUSPICION_S`, or for as long as it hears from no node at all.
+"""
 
 from towpath.controller.state.cluster_state import ClusterState
 
@@ -29,7 +33,10 @@ def reconcile_liveness(state: ClusterState, _: str = "") -> None:
 
 
 def _await_reports(state: ClusterState) -> None:
-    """A backup may name a port that has since gone to another app, which only its node knows."""
+    """Keep a restored cluster marked as such until every live node has reported.
+
+    The backup may name a port that has since gone to another app, which only its node knows.
+    """
     for name in _present(state):
         if state.node_views[name].report is None and not state.overdue(name):
             state.agenda.add_after(name, ("liveness", ""))
@@ -40,7 +47,7 @@ def _await_reports(state: ClusterState) -> None:
 def _suspects_itself(state: ClusterState) -> bool:
     if not most_are_silent(state):
         if state.suspicious_since is not None:
-            # The rest get a whole timeout of their own to find the way back.
+            # Nodes that are still silent get a full node_timeout from now to reconnect.
             state.suspicious_since, state.listening_since = None, state.now
             state.note("resume decisions", "most nodes report again")
         return False

@@ -12,7 +12,7 @@ from towpath.wire.report import NodeFacts
 
 MAX_NODES = 5000
 _GATHER_S = 0.5
-"""Nodes often join together, so apps are spread again after a moment, not once for each."""
+"""Nodes often join together, so rebalancing waits this long and then runs once for all."""
 
 
 def _node(state: ClusterState, name: str) -> NodeRecord:
@@ -95,7 +95,7 @@ def set_draining(state: ClusterState, name: str, draining: bool, *, force: bool 
 
 
 def agents_drain_changes(state: ClusterState, name: str) -> bool:
-    """Whether the node's last report begins or ends a drain. It never ends an operator's."""
+    """Whether the node's last report begins or ends a drain. An operator's drain stays."""
     node = state.nodes.get(name)
     if node is None or (report := state.node_views[name].report) is None:
         return False

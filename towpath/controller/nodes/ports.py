@@ -1,4 +1,4 @@
-"""Replicas' ports: lowest first, and never given out while a proxy may still know the last use."""
+"""Gives out replicas' ports, lowest first, and never one that a proxy may still route to."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def _waits_for_silent_node(state: ClusterState, released: ReleasedPort) -> bool:
 def free_port(
     state: ClusterState, node: NodeRecord, protocol: Protocol, app: str, planned: Iterable[int]
 ) -> int | None:
-    """A port that waits for a silent node to confirm may go to the app that had it."""
+    """The lowest free port. One that only a silent node may route to is free for its last app."""
     facts = node.facts
     taken = state.ports_used(node).union(planned)
     taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
@@ -101,7 +101,7 @@ def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:
             since_event=replica.since_event,
         )
         if (earlier := state.released_ports.get(released.key)) and earlier.published:
-            # Some node has yet to confirm the port's use before this one.
+            # Some node may still route to the replica that had this port before this one.
             app = replica.app if earlier.app == replica.app else None
             released = released.but(published=True, app=app, since_event=earlier.since_event)
         state.departures.pop(released.path, None)

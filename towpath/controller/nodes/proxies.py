@@ -1,4 +1,4 @@
-"""The life of a node's proxy."""
+"""The states of a node's proxy, and the transitions between them."""
 
 from collections.abc import Mapping
 from typing import Final
@@ -50,7 +50,7 @@ def record_check(state: ClusterState, name: str, check: Check) -> None:
 
 
 def record_replica_check(state: ClusterState, name: str, accepts: bool) -> None:
-    """A node without a proxy shows that it is alive, though lost, by a replica's open port."""
+    """Note whether a lost node without a proxy is still alive, judged by a replica's port."""
     if state.node_views[name].replicas_answer != accepts:
         state.node_views[name].replicas_answer = accepts
         _review_lost(state, name)
@@ -133,10 +133,10 @@ def _while_draining(state: ClusterState, node: NodeRecord) -> Move | None:
     if node.draining and state.cluster.shutdown == "no" and state.count_on(name):
         return None
     if not state.heard(name):
-        return None  # Its last word on requests is old, and nobody would stop the proxy.
+        return None  # Its agent is silent: its counts are stale, and it cannot stop the proxy.
     if (user := _who_forwards(state, node)) is None and view.proxy.idle:
         return DRAINED, "it is idle"
-    # One endless connection must not hold a node forever.
+    # One endless connection must not block a drain forever.
     until += max((app.spec.drain_timeout for app in state.apps.values()), default=0)
     if state.now >= until:
         return DRAINED, "the longest drain_timeout has passed"
@@ -148,7 +148,7 @@ def _while_draining(state: ClusterState, node: NodeRecord) -> Move | None:
 def _who_forwards(state: ClusterState, node: NodeRecord) -> str | None:
     """Another proxy that may still send a limited app's requests to this one."""
     if any(app.homes[:1] == [node.name] for app in state.apps.values()):
-        # There is no healthy proxy to take over, so this one goes when all are quiet.
+        # There is no healthy proxy to take over, so this one stops when all proxies are idle.
         for name, other in state.nodes.items():
             if other.runs_proxy and not other.lost and not state.node_views[name].proxy.idle:
                 state.agenda.add_after(name, ("node", node.name))

@@ -1,4 +1,4 @@
-"""Taking in a node's report. It changes no record, only what is known and what is due."""
+"""Takes in a node's report. This changes no stored record, only the views and the agenda."""
 
 from towpath.config.app import Autoscaling
 from towpath.controller.apps.comparison import count_for_comparison
@@ -11,7 +11,7 @@ from towpath.controller.state.traffic_history import overlaps
 from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1
-"""Load figures come from every proxy, so an app that already runs looks at them in batches."""
+"""A running app is reconciled this long after a load report, so that one run covers many."""
 _WAKE_LASTS_S = 3.0
 """A client that waits for a replica repeats its call of `wake` about once a second."""
 _NO_TRAFFIC = AppTraffic()
@@ -40,7 +40,8 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
     if _outdated(state, name, report):
         return
     view = state.node_views[name]
-    # Not `state.silent`, which a pause or the end of a suspicion clears without waking anything.
+    # `state.silent` will not do here. It also turns false, with no work scheduled, when the
+    # controller restarts its timeouts after its own pause or network fault.
     last, was_silent = view.report, state.now - view.seen_at > state.silent_after_s
     news = last is None or was_silent or last.proxy != report.proxy
     news |= (applied, saved) != (view.applied, view.saved)
@@ -92,7 +93,7 @@ def _take_replicas(
             _as_stored(state, replica, report) if old is None else old.get(replica.id) == report
         ):
             state.review([replica])
-            if report and old is not None:  # A new leader cannot tell which are events already.
+            if report and old is not None:  # A new leader would repeat old events.
                 found = incidents(old.get(replica.id), report)
                 state.app_views[replica.app].incidents.extend((replica, *each) for each in found)
     if not new.keys() <= state.replicas.keys():
@@ -100,7 +101,7 @@ def _take_replicas(
 
 
 def _as_stored(state: ClusterState, replica: ReplicaRecord, report: ReplicaReport | None) -> bool:
-    """Most of what a new leader hears is no news."""
+    """Whether a first report only confirms the stored record, so the replica needs no review."""
     serves = replica.ready and report is not None and report.phase == "healthy" and not report.info
     return serves and not state.apps[replica.app].rolling
 
@@ -165,7 +166,7 @@ def _dispatched(traffic: AppTraffic) -> int:
 
 
 def wake(state: ClusterState, name: str) -> None:
-    """A client waits for a replica without sending a request, which counts as one that came."""
+    """Count a Python client that waits for a replica as a request, so that the app scales up."""
     view = state.app_views[name]
     if view.autoscaler:
         view.woken = True

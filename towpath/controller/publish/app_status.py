@@ -91,7 +91,7 @@ def stranded(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> Wait | N
 
 
 def _trouble(state: ClusterState, wanted: list[ReplicaRecord], output: bool) -> Wait | None:
-    """The most telling thing about the replicas that are not ready."""
+    """Why the app's replicas are not ready. Of several reasons, this picks the most useful."""
     if (replica := _worst(state, wanted)) is None:
         return None
     if failure := lasting_failure(state, replica):

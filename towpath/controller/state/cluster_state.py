@@ -96,7 +96,7 @@ class FailedNode:
 @dataclass
 class AppView:
     position: int = 0
-    """Of TARGET_GROUPS, when this app's last change was published."""
+    """The position of TARGET_GROUPS at which this app's last change was published."""
     wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
     changed_replicas: set[str] = field(default_factory=set)
     """Replicas whose report, node or spec has changed since the last look at the app."""
@@ -124,7 +124,7 @@ class AppView:
     owed: int = 0
     """Of the requests that waited for its first replica, those that have yet to reach it."""
     home_term: int = 0
-    """The highest that any node has reported."""
+    """The highest `home_term` that any node has reported."""
     may_be_uneven: bool = True
     stats: dict[str, dict[str, JsonValue]] = field(default_factory=dict)
     """As published, by replica."""
@@ -167,7 +167,7 @@ class Departure:
     since: float
     topic: Topic
     position: int | None = None
-    """One that is certain to be without it. None until this step has been published."""
+    """The first position of TARGET_GROUPS known to lack it. None until this step is published."""
     blocked_by: str | None = None
 
 

@@ -27,7 +27,7 @@ class Store(Protocol):
 
     @property
     def leading(self) -> bool:
-        """Whether this controller's lease holds right now, by the monotonic clock."""
+        """Whether this controller's lease is valid right now, by the monotonic clock."""
 
     @property
     def trouble(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Who leads: the controller whose lease holds the leader key."""
+"""Leader election in etcd: the controller whose lease is attached to the leader key leads."""
 
 import asyncio
 import json
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Tenure:
-    """One unbroken time as leader. Once it has ended, it never holds again."""
+    """One unbroken period as leader. It renews its lease, and cannot resume once it has ended."""
 
     def __init__(
         self, etcd: EtcdClient, key: str, holder: Json, ttl_s: float, granted_at: float
@@ -42,21 +42,21 @@ class Tenure:
         self._lease, self._create_revision = holder["lease"], int(holder["create_revision"])
         self._renewed_at = granted_at
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Its result is the reason."""
+        """Completes when the tenure ends, with the reason."""
         self.fence: Json = {
             "key": encode(key),
             "target": "CREATE",
             "create_revision": self._create_revision,
         }
-        """The comparison that fails a transaction of a deposed leader."""
+        """Every write has this condition, which fails once another controller leads."""
         self._tasks = [asyncio.create_task(self._renew()), asyncio.create_task(self._watch())]
 
     @property
-    def holds(self) -> bool:
+    def valid(self) -> bool:
         return not self.ended.done() and self._left_s() > 0
 
     def end(self, reason: str) -> LeadershipLost:
-        """Returns the error to raise, which has the first reason given."""
+        """End the tenure. Return an error to raise, with the reason for which it first ended."""
         if not self.ended.done():
             self.ended.set_result(reason)
             for task in self._tasks:
@@ -93,7 +93,7 @@ class Tenure:
         overdue = "The lease was not renewed in time: etcd has no quorum, or this process stalled."
         reason, pause_s = overdue, self._ttl_s / 5
         try:
-            while self.holds:
+            while self.valid:
                 async with asyncio.timeout(self._left_s()):
                     await asyncio.sleep(pause_s)
                     sent_at = time.monotonic()
@@ -107,7 +107,7 @@ class Tenure:
                 if int(reply.get("TTL", 0)) <= 0:
                     reason = "This controller's lease in etcd has expired or was revoked."
                     break
-                if self.holds:
+                if self.valid:
                     self._renewed_at, reason, pause_s = sent_at, overdue, self._ttl_s / 5
         except Refused as error:
             reason = str(error)
@@ -117,7 +117,7 @@ class Tenure:
             self.end(reason)
 
     async def _watch(self) -> None:
-        """A lease outlives a key that an operator deletes."""
+        """End the tenure if someone deletes the leader key, which would leave the lease alive."""
         while True:
             try:
                 reply = await self._etcd.call(
@@ -138,7 +138,7 @@ class Election:
         self._ttl_s = math.ceil(lease_ttl_s)
         self._timeout_s = self._ttl_s / 4
         self._lease: str | None = None
-        """The last one granted. It may hold the key even though no reply said so."""
+        """The last lease granted. It may own the leader key, if the winning reply was lost."""
         self._seen_at = 0.0
         self.leader: str | None = None
         self.trouble: str | None = None
@@ -155,7 +155,7 @@ class Election:
                 await asyncio.sleep(RETRY_PAUSE_S)
 
     async def resign(self) -> None:
-        """If etcd cannot be told, the lease runs out by itself."""
+        """Revoke the lease. If etcd cannot be reached, the lease expires by itself."""
         self.leader = None
         with suppress(Unavailable, Refused, TimeoutError):
             async with asyncio.timeout(RESIGN_TIMEOUT_S):
@@ -187,7 +187,7 @@ class Election:
             "failure": [read],
         }
         reply = await self._etcd.call("kv/txn", claim, self._timeout_s)
-        # Not `succeeded`: that is false when an earlier try won and its reply was lost.
+        # The reply's `succeeded` is no use: it is false if an earlier try won and got no reply.
         holder = reply["responses"][-1]["response_range"]["kvs"][0]
         if holder.get("lease") != self._lease:
             return None
@@ -214,7 +214,7 @@ class Election:
         if url == self._url:  # Forwarding to it would be a loop.
             self.leader = None
             self.trouble = (
-                f"The lead is held under this controller's own URL, {url}; wait for its last "
+                f"The leader has this controller's own URL, {url}; wait for its last "
                 "run's lease to end, or give each controller its own --advertise."
             )
 

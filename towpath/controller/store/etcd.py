@@ -33,7 +33,7 @@ from towpath.controller.store.journal import Damaged, Head, Step
 log = structlog.get_logger(__name__)
 
 CHUNKS_PER_READ = 12
-"""Some releases' gateway passes no reply above 4 MiB."""
+"""This keeps a reply under 4 MiB, the most that the JSON API of some etcd releases can send."""
 
 
 class EtcdStore:
@@ -54,7 +54,7 @@ class EtcdStore:
 
     @property
     def leading(self) -> bool:
-        return self._tenure is not None and self._tenure.holds
+        return self._tenure is not None and self._tenure.valid
 
     @property
     def trouble(self) -> str | None:
@@ -68,7 +68,7 @@ class EtcdStore:
             tenure = await self._election.win()
             try:
                 await tenure.during(self._load(tenure))
-                if tenure.holds:
+                if tenure.valid:
                     self._tenure = tenure
                     return dict(self._records)
             except LeadershipLost as error:
@@ -89,7 +89,7 @@ class EtcdStore:
     async def commit(self, writes: Writes) -> None:
         if not (tenure := self._tenure):
             raise LeadershipLost(self.trouble or "This controller does not lead.")
-        if not tenure.holds:
+        if not tenure.valid:
             raise tenure.end("This controller's lease in etcd has run out.")
         try:
             await tenure.during(self._append(tenure, writes))
@@ -122,7 +122,7 @@ class EtcdStore:
             else:
                 self._records = {}
         except Damaged as error:
-            # To a deposed reader, its successor's compaction looks like damage.
+            # If a new leader compacted the journal during our read, that only looks like damage.
             tenure.confirm(await self._insist(tenure, "kv/range", {"key": tenure.fence["key"]}))
             raise StoreError(
                 f"The state under {self._prefix} in etcd is damaged ({error}); restore etcd, or "
@@ -142,7 +142,7 @@ class EtcdStore:
         return next(iter(await self._read(tenure, {"key": self._head_key})), None)
 
     async def _read(self, tenure: Tenure, keys: Json) -> list[bytes]:
-        """Not in a transaction: some releases of etcd refuse even one that only reads when full."""
+        """Read outside a transaction, since a full etcd may refuse even one that only reads."""
         found = (await self._insist(tenure, "kv/range", keys)).get("kvs", [])
         return [b64decode(entry.get("value", "")) for entry in found]
 
@@ -183,13 +183,13 @@ class EtcdStore:
             {"request_put": {"key": self._head_key, "value": encode(step.head.text())}},
         ]
         if before and step.head.first != before.first:
-            # The old stream, and whatever an unfinished commit left beyond the new one.
+            # Delete the old stream, and any later chunks that an unfinished commit left behind.
             writes.append({"request_delete_range": self._chunk_range(0, step.head.first)})
             writes.append({"request_delete_range": self._chunk_range(step.head.end)})
         return {"compare": [tenure.fence, {"key": self._head_key, **unchanged}], "success": writes}
 
     async def _insist(self, tenure: Tenure, path: str, request: Json) -> Json:
-        """Retry with growing patience, for as long as a dead leader would have been waited for."""
+        """Retry a call with a growing timeout. After twice the lease's TTL, end the tenure."""
         give_up_at = time.monotonic() + 2 * self._ttl_s
         timeout_s = self._ttl_s / 4
         while True:

@@ -97,12 +97,12 @@ class EtcdClient:
         self._token: str | None = None if self._user else ""
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls or True),
-            # Without quorum, a member then says so instead of holding the request.
+            # Without quorum, a member then says so at once instead of waiting.
             headers={"Grpc-Metadata-Hasleader": "true"},
         )
 
     async def call(self, path: str, body: Json, timeout_s: float) -> Json:
-        """Ask the members in turn, each for `timeout_s`. So a request may be carried out twice."""
+        """Try each member in turn for `timeout_s`. A request may thus be carried out twice."""
         failures: dict[str, Exception] = {}
         for address in list(self._addresses):
             try:
@@ -126,8 +126,10 @@ class EtcdClient:
         )
 
     async def wait_for_change(self, key: str, since: Json, timeout_s: float) -> None:
-        """`since` is the reply to a read. This is only a hint to read again, since it also
-        returns on a failure and on the timeout."""
+        """Wait until the key changes after the read whose reply is `since`.
+
+        This also returns on a failure and on the timeout, so the caller must read the key again.
+        """
         revision = int(since["header"]["revision"]) + 1
         body = {"create_request": {"key": encode(key), "start_revision": revision}}
         with suppress(ValueError, *_FAILURES):

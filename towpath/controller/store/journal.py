@@ -1,8 +1,9 @@
 """Commits of any size, laid out for a store whose transactions are small.
 
 The journal is a stream of JSON lines cut into numbered chunks: first every record, then one line
-of writes per commit. The head says which chunks count, so a commit happens at the moment the head
-takes its chunks in. When the commits outweigh the first line, a new stream replaces the old one.
+of writes per commit. The head is one value that names the valid chunks, so a commit takes effect
+when the head is changed to include its chunks. Once the commits are larger than the first line, the
+journal is compacted: a new stream replaces the old one.
 """
 
 import json
@@ -15,18 +16,18 @@ from towpath.controller.store.base import StoredTexts, StoreError, Writes
 FORMAT = 1
 CHUNK_BYTES = 256 * 1024
 KEY_COST_BYTES = 4096
-"""What a chunk is taken to weigh beyond its data, so that many small commits are compacted too."""
+"""Each commit counts as this much more than its size, so that small commits are compacted too."""
 
 
 class Damaged(Exception):
-    """The message says how."""
+    """The journal cannot be read. The message says what is wrong with it."""
 
 
 @dataclass(frozen=True)
 class Head:
     format: int = FORMAT
     step: int = 0
-    """Rises with every transaction, so that a request that arrives late matches no head."""
+    """Rises with every transaction, so that a delayed duplicate fails its check of the head."""
     first: int = 0
     end: int = 0
     checksum: int = 0

@@ -72,9 +72,9 @@ class SqliteStore:
         await self._in_thread(self._file.close)
 
     def _checkpoint_soon(self) -> None:
-        """Keep the main file complete without making a commit wait for that.
+        """Copy the write-ahead log into the main file soon, without delaying a commit.
 
-        SQLite takes a lost or cut write-ahead log for one without commits.
+        If that log is lost or truncated, SQLite silently goes on without the commits in it.
         """
         if self._checkpoint:
             self._checkpoint.cancel()
@@ -128,7 +128,7 @@ class _StateFile:
             raise LeadershipLost(f"{failure}; check its disk.") from error
 
     def checkpoint(self) -> None:
-        # One that fails leaves the commits in the log, where they are as durable.
+        # A failed checkpoint is harmless: the commits stay durable in the write-ahead log.
         if self._connection:
             with suppress(sqlite3.Error):
                 self._connection.execute("PRAGMA wal_checkpoint").fetchall()
@@ -139,9 +139,9 @@ class _StateFile:
             self._connection = None
 
     def _ensure_file(self) -> None:
-        """SQLite would take a missing or empty file for a new one, and delete its log."""
+        """Create the file, or refuse a damaged one that SQLite would silently treat as new."""
         if self._path.exists():
-            if self._path.stat().st_size < 512:  # The smallest page.
+            if self._path.stat().st_size < 512:  # That is SQLite's smallest page size.
                 raise self._damaged("it is cut short")
         elif self._path.with_name(f"{self._path.name}-wal").exists():
             raise self._damaged("only its write-ahead log is left")
@@ -153,7 +153,7 @@ class _StateFile:
             return connection.execute(f"PRAGMA {text}").fetchone()[0]
 
         connection.text_factory = bytes
-        # An exclusive log needs no shared-memory file, so it opens on a full disk too.
+        # In this mode SQLite needs no shared-memory file, so it opens on a full disk too.
         pragma("locking_mode = EXCLUSIVE")
         if pragma("application_id") != APPLICATION_ID:
             raise self._damaged("it is not Towpath's")
@@ -198,5 +198,5 @@ def _new_database() -> bytes:
 
 
 def _checksum(key: bytes, value: bytes) -> int:
-    """SQLite checks its own structure, but not what a row says."""
+    """SQLite's integrity check misses corrupted values, so each row has a checksum."""
     return zlib.crc32(value, zlib.crc32(key))
