@@ -50,7 +50,7 @@ def test_a_nodes_keys_and_counts_open(tmp_path):
     config = read(files.Config, "config")
     assert (config.keys, config.models["grüß"].served_as[0].name) == (ring, "big")
     assert read(files.OtherNodes, "other-nodes").limit_use == {}
-    rows = read(files.WorkerRecord, "worker").counter.rows
+    rows = read(files.SavedWorker, "worker").counter.rows
     assert {row.key: row.requests for row in rows} == {"ci": 2, "old": 1}
 
     shutil.copy(SAMPLES / "gateway-limits.json", tmp_path / key_hash(b"ci")[:32])

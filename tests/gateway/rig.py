@@ -154,8 +154,8 @@ class Rig(ExitStack):
         return received
 
     def counter(self, generation="first"):
-        path = files.record_path(self.directory, f"{generation}-0")
-        return files.WorkerRecord.model_validate_json(path.read_bytes()).counter
+        path = files.worker_path(self.directory, f"{generation}-0")
+        return files.SavedWorker.model_validate_json(path.read_bytes()).counter
 
     def usage(self, key, requests):
         """The totals of a key, once they have this many requests."""

@@ -28,13 +28,13 @@ def socket_name(generation: str) -> str:
     return f"{generation}.sock"
 
 
-def record_path(directory: Path, worker_id: str) -> Path:
+def worker_path(directory: Path, worker_id: str) -> Path:
     return directory / WORKERS / f"{worker_id}.json"
 
 
 class ServedName(Wire):
     name: str
-    """What some of an app's replicas call the model."""
+    """The `served_model` of one revision of the app: the name to put into the request."""
     weight: float = 1
     headers: str
     """Header lines that make the proxy send a request to those replicas."""
@@ -69,7 +69,7 @@ class OtherNodes(Wire):
     limit_use: dict[str, LimitUse] = {}
 
 
-class WorkerRecord(Wire):
+class SavedWorker(Wire):
     """Written by a worker once it serves, and when its totals change.
 
     The worker also touches the file twice a second, which tells the agent that it is not stuck.

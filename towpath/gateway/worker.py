@@ -34,7 +34,7 @@ BACKLOG = 4096
 class Worker:
     def __init__(self, worker_id: str) -> None:
         directory = Path()
-        self._record = files.record_path(directory, worker_id)
+        self._path = files.worker_path(directory, worker_id)
         self._socket_file = directory / files.socket_name(files.generation_of(worker_id))
         self._context = Context(directory)
         self._server = Server(partial(Exchange, self._context))
@@ -74,11 +74,11 @@ class Worker:
         """On a full disk the totals stay in memory, and a later tick saves them."""
         totals = self._context.totals
         with suppress(OSError):
-            os.utime(self._record)
+            os.utime(self._path)
         if totals.changed and (process := ProcessId.of(os.getpid())):
-            record = files.WorkerRecord(process=process, counter=totals.snapshot())
+            saved = files.SavedWorker(process=process, counter=totals.snapshot())
             with suppress(OSError):
-                write_private(self._record, record.model_dump_json().encode(), durable=False)
+                write_private(self._path, saved.model_dump_json().encode(), durable=False)
                 totals.changed = False
 
 

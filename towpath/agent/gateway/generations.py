@@ -97,7 +97,7 @@ class Generations:
                 log_path = self._directory / files.LOG
                 self.trouble.note(f"The gateway exits as it starts; see {log_path}.")
             return
-        # On a full disk a worker serves without a record, hence the timeout.
+        # On a full disk a worker serves without a file, hence the timeout.
         ready = (
             all(worker.counter for worker in self._workers.running(generation))
             or time.monotonic() > self._started_at + START_TIMEOUT_S

@@ -36,10 +36,10 @@ class Worker:
     watcher: asyncio.Task[None]
     child: subprocess.Popen[bytes] | None = None
     counter: UsageCounter | None = None
-    """None until the worker has written its record, which shows that it serves."""
+    """None until the worker has written its file, which shows that it serves."""
     ended: bool = False
-    """It has exited, and its record has been read since."""
-    record: bytes = b""
+    """It has exited, and its file has been read since."""
+    file_content: bytes = b""
     touched_ns: int = 0
     silent_s: float = 0
 
@@ -81,7 +81,7 @@ class Workers:
             child.wait()
 
     def scan(self) -> None:
-        """Read the workers' records, take note of exits, and kill a worker that is stuck."""
+        """Read the workers' files, take note of exits, and kill a worker that is stuck."""
         # Time in which the agent did not run says nothing about the workers.
         now = time.monotonic()
         passed_s, self._scanned_at = min(now - self._scanned_at, 2 * SCAN_S), now
@@ -95,9 +95,9 @@ class Workers:
                 del self.by_id[name]
 
     def forget(self, worker_id: str) -> None:
-        """Delete the record of an ended worker, whose totals the controller has stored."""
-        files.record_path(self._directory, worker_id).unlink(missing_ok=True)
-        # A record that came back after a power cut would be counted a second time.
+        """Delete the file of an ended worker, whose totals the controller has stored."""
+        files.worker_path(self._directory, worker_id).unlink(missing_ok=True)
+        # A file that came back after a power cut would be counted a second time.
         descriptor = os.open(self._directory / files.WORKERS, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -129,23 +129,23 @@ class Workers:
 
     def _adopt(self, path: Path) -> None:
         try:
-            record = files.WorkerRecord.model_validate_json(path.read_bytes())
-        except ValueError:  # Records are replaced whole, so only a power cut can damage one.
-            log.warning("deleting a damaged record of a gateway worker", path=str(path))
+            saved = files.SavedWorker.model_validate_json(path.read_bytes())
+        except ValueError:  # Files are replaced whole, so only a power cut can damage one.
+            log.warning("deleting a damaged file of a gateway worker", path=str(path))
             path.unlink()
         else:
-            self._add(path.stem, record.process).counter = record.counter
+            self._add(path.stem, saved.process).counter = saved.counter
 
     def _refresh(self, worker_id: str, worker: Worker, passed_s: float) -> None:
-        ended = not worker.process.alive  # This comes first, so the record read is the last one.
-        path = files.record_path(self._directory, worker_id)
+        ended = not worker.process.alive  # This comes first, so the file read is the last one.
+        path = files.worker_path(self._directory, worker_id)
         with suppress(FileNotFoundError, ValueError):
             touched_ns, data = path.stat().st_mtime_ns, path.read_bytes()
             worker.silent_s = worker.silent_s + passed_s if touched_ns == worker.touched_ns else 0
             worker.touched_ns = touched_ns
-            if data != worker.record:
-                worker.counter = files.WorkerRecord.model_validate_json(data).counter
-                worker.record = data
+            if data != worker.file_content:
+                worker.counter = files.SavedWorker.model_validate_json(data).counter
+                worker.file_content = data
         worker.ended = ended
         if ended:
             code = worker.child.poll() if worker.child else None
