@@ -144,7 +144,7 @@ def _restore(settings: AgentSettings, saved: state_file.SavedState | None, path:
         return View(Membership(moving_to=settings.cluster), Routing({}))
     if (name := saved.identity.node) != settings.node:
         raise DaemonError(
-            f"{path.parent} holds the state of node {name}, not {settings.node}; "
+            f"{path.parent} has the state of node {name}, not {settings.node}; "
             f"start with --node {name}, or give this node its own --state-dir."
         )
     view = View(Membership(saved.cluster, saved.term, settings.cluster), Routing(saved.home_terms))

@@ -55,7 +55,7 @@ class Context:
 
 
 def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
-    """A client that adds, remembers, decodes and repeats nothing."""
+    """A session that adds no headers, keeps no cookies, decompresses nothing and never retries."""
     keep_early_replies(connector)
     session = aiohttp.ClientSession(
         connector=connector,

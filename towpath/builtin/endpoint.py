@@ -1,4 +1,4 @@
-"""The built-in proxy's way to the gateway. `towpath.wire.endpoint` describes it."""
+"""The built-in proxy's link to the gateway. `towpath.wire.endpoint` describes it."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.wire.endpoint import API_PREFIX, GATEWAY_SOCKET, RETURN_SOCKET
 
 _NO_TIMEOUT_S = 24 * 86_400
-"""The gateway's request may be held for long. It has its own timeouts once it has come back."""
+"""The hop to the gateway has no timeout. The app's timeouts apply when the request comes back."""
 
 
 class GatewayError(OwnReply):

@@ -79,7 +79,7 @@ class Exchange:
                 unreachable.add(attempt.address)
                 own_reply, repeatable = OwnReply(503, "No replica could be reached."), True
                 if retries_left and attempt.address not in ever_unreachable:
-                    # A server's first refusal is free, so that any number of targets may be dead.
+                    # A server's first refusal costs no retry, so any number of them may be dead.
                     ever_unreachable.add(attempt.address)
                     retries_left += 1
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:

@@ -24,7 +24,7 @@ _HOP_BY_HOP = (
 )
 _INTERNAL = ("x-towpath-",)
 _FORWARDED = ("x-forwarded-", "forwarded", "x-real-ip", "script_name")
-"""gunicorn takes an app's root path from the last of these."""
+"""Headers that a client could forge. gunicorn takes an app's root path from `script_name`."""
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 _parse_ip = lru_cache(maxsize=1024)(ip_address)
@@ -54,7 +54,7 @@ def wants_websocket(headers: CIMultiDictProxy[str]) -> bool:
 
 
 def can_be_sent(reason: str, headers: CIMultiDictProxy[str]) -> bool:
-    """aiohttp reads control characters in a reply, and refuses to write them."""
+    """Whether a reply's head is free of control characters. aiohttp reads but won't write them."""
     return not _CONTROL.search("".join([reason, *headers, *headers.values()]))
 
 

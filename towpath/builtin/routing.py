@@ -75,7 +75,7 @@ def stripped_prefix(group: TargetGroup) -> str:
 
 
 def serving(route: Route, model: str) -> Route:
-    """The route with only the targets that know their model by the name that has this digest."""
+    """The route, narrowed to the targets that serve the model. `model` is a `model_digest`."""
     group = route.group
     names = {target.served_model for target in group.targets.values()}
     known = {

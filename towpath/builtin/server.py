@@ -43,7 +43,7 @@ class Server:
         self._serve(socket.create_server((ip, port), family=family), handler, share)
 
     async def link_gateway(self, directory: Path) -> None:
-        """Open the way to the gateway and back, unless it is open."""
+        """Set up the sockets to and from the gateway, unless that has been done."""
         if self._gateway:
             return
         link = GatewayLink(directory)

@@ -17,7 +17,7 @@ class EndpointRoute:
         self._on_route: set[str] = set()
 
     def note(self, key: str, group: TargetGroup | None, route: str) -> None:
-        """To call for each group that changes, and for all of them if `route` does."""
+        """Call this for each group that changes, and for every group if `route` changes."""
         self._with_models.discard(key)
         self._on_route.discard(key)
         if group is None or group.protocol != "http":

@@ -1,4 +1,4 @@
-"""The link to the controller: reports go up, documents come down, and a copy is kept on disk.
+"""The link to the controller: sends reports, follows feeds, and saves a copy on disk.
 
 `membership` and `view` make decisions and do no I/O.
 """

@@ -10,7 +10,7 @@ class Membership:
     term: int = 0
     """The highest leadership term that a controller of that cluster has sent."""
     moving_to: str | None = None
-    """The value of `--cluster`, until a controller of that cluster answers. Any term will do."""
+    """The value of `--cluster`, until a controller of that cluster answers, in any term."""
 
     @property
     def claim(self) -> str | None:

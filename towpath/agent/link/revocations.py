@@ -1,14 +1,14 @@
 """A node's memory of revoked keys.
 
 A backup that is restored into an empty store may be older than the first key, or than a
-revocation. Only the nodes then know better, so they keep refusing, and tell the controller.
+revocation. Only the nodes still know of it, so they keep refusing, and tell the controller.
 """
 
 from towpath.wire.gateway import MAX_REVOKED, KeyRing, key_id
 
 
 def with_memory(published: KeyRing, earlier: KeyRing) -> tuple[KeyRing, list[str] | None]:
-    """The keys to go by, and `Report.revoked_keys`: what the controller has forgotten."""
+    """Return the keys to enforce, and the revocations that the controller has forgotten."""
     revoked = dict.fromkeys([*earlier.revoked, *published.revoked])
     revived = sorted(key_id(digest) for digest in published.grants if key_id(digest) in revoked)
     ring = KeyRing(

@@ -64,7 +64,7 @@ class View:
 
     def take_assignment(self, document: Mapping[str, Any]) -> None:
         published = Assignment.model_validate(document)
-        earlier = self.assignment if self.keys == published.keys else None  # Of the same cluster.
+        earlier = self.assignment if self.keys == published.keys else None  # Same cluster only.
         ring, self.revoked_keys = with_memory(published.key_ring, (earlier or published).key_ring)
         self.assignment = published.model_copy(update={"key_ring": ring})
 

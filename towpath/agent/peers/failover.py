@@ -27,8 +27,8 @@ class Failover:
         """The app of each replica on this node that is not healthy, by replica id."""
 
     def gossip(self) -> Gossip:
-        # Only targets are named. A peer that had heard of a replica while it was starting would
-        # go on avoiding it for a moment after it is published.
+        # Only published replicas are listed. A peer that had heard of one while it was starting
+        # would go on avoiding it for a moment after it is published.
         down = [
             replica
             for replica, app in sorted(self._failing.items())

@@ -19,7 +19,7 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """One probe of a node. `accepted` is a plain TCP connect, tried only after a miss."""
+    """One probe of a node. The `accepted` fields are TCP connects, tried only after no answer."""
 
     agent_answered: bool = False
     proxy_answered: bool | None = None

@@ -1,4 +1,4 @@
-"""Probes every other node, so that a dead one is avoided while the controller is down too."""
+"""Probes every other node, so that a dead one is avoided even while the controller is down."""
 
 import asyncio
 import time

@@ -8,7 +8,7 @@ from towpath.wire.assignment import ReplicaOrder
 
 
 def taken_port(address: str, order: ReplicaOrder) -> int | None:
-    """Return a port that another program holds, for which the controller can give another."""
+    """Return a port that another program uses, for which the controller can give another."""
     for port in order.ports.values():
         try:
             try_bind(address, port)
