@@ -62,7 +62,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
             store = open_store(settings, shared_url)
         except StoreError as error:
             raise DaemonError(str(error)) from error
-        # No limit: a follower keeps one connection for each poll that it passes on.
+        # There is no limit, because a follower needs a connection for each forwarded poll.
         connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)
@@ -100,7 +100,7 @@ async def _end(task: asyncio.Task[None]) -> None:
 
 
 def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | bool]:
-    """For the API, and for reaching the leader."""
+    """The TLS contexts for serving the API, and for reaching the leader."""
     server = None
     try:
         if settings.api_cert:
@@ -135,7 +135,7 @@ def _listen(settings: ControllerSettings) -> socket.socket:
 
 
 def _urls(settings: ControllerSettings, listener: socket.socket) -> tuple[str, str]:
-    """At which this machine reaches the API, and at which other controllers do."""
+    """The URL of the API for this machine, and its URL for other controllers."""
     host, port = listener.getsockname()[:2]
     ip, scheme = ipaddress.ip_address(host), "https" if settings.api_cert else "http"
     if not ip.is_loopback and not settings.api_cert:

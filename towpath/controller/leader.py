@@ -49,7 +49,7 @@ class Leader:
         """Called when a node's proxy should be checked at once."""
         self.on_cluster: Callable[[ClusterRecord], None] = lambda cluster: None
         self.lost_nodes = {name for name, node in state.nodes.items() if node.lost}
-        """As stored, whereas `state` may have a change that the store will refuse."""
+        """The lost nodes as stored. `state` may have a change that the store will refuse."""
         self._store, self._metrics = store, metrics
         self._commands: list[_Command] = []
         self._lock, self._wake = asyncio.Lock(), asyncio.Event()
@@ -85,7 +85,7 @@ class Leader:
         return await done
 
     async def read(self, view: Callable[[ClusterState], T]) -> T:
-        """Sees only what is stored. Whatever `view` edits is undone, which makes a dry run."""
+        """Run `view` on the stored state. Its edits are undone, so this also serves dry runs."""
         async with self._lock:
             if self._ended:
                 raise TryAgain(NOT_LEADING)
@@ -96,7 +96,7 @@ class Leader:
                 self.state.undo()
 
     def observe(self, change: Callable[[ClusterState], None]) -> None:
-        """Take in news that edits no record."""
+        """Apply an observation that changes no stored record."""
         self._tick()
         change(self.state)
         if self.state.agenda.next_at < self._wake_at:
@@ -144,12 +144,13 @@ class Leader:
         if gateway := report.gateway:
             self.observe(lambda state: usage.take_report(state, name, gateway))
             if any(counter.ended for counter in gateway.counters.values()):
-                await self.command(usage.store_reported)  # The node deletes its copy on our reply.
+                # The node deletes its copy when it gets our reply.
+                await self.command(usage.store_reported)
         if (revoked := report.revoked_keys) is not None:
             await self.command(lambda state: keys.revoke_again(state, revoked))
 
     def _admit(self, state: ClusterState, name: str, report: Report) -> None:
-        # In one step, so that nothing is placed on a returning node before its replicas are known.
+        # Use one step, so nothing is placed on a returning node until its replicas are known.
         membership.admit(state, name, report.facts)
         self._take(name, report)
 
@@ -160,7 +161,7 @@ class Leader:
         reports.take_report(self.state, name, report, applied, saved)
 
     def _position(self, cursor: str | None) -> int:
-        """-1 for a cursor that this leader did not give out."""
+        """A cursor's position, or -1 if this leader did not give it out."""
         position = self.feeds.position_of(TARGET_GROUPS, cursor)
         return -1 if position is None else position
 
@@ -172,7 +173,8 @@ class Leader:
             self._tick()
             due = max(self.state.agenda.next_at, self._retry_at)
             if self._commands or self._ended or due <= self.state.now:
-                await asyncio.sleep(0)  # Even a loop that is always due lets others run.
+                # Yield, so that other tasks run even while work is always due.
+                await asyncio.sleep(0)
                 return
             self._wake_at = min(due, self.state.now + MAX_STEP_GAP_S)
             self._wake.clear()

@@ -30,9 +30,9 @@ from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROU
 
 _FAULT_RETRY_S = 5.0
 _MOST_FAULTS = 100
-"""In one step. A topic that fails may have put itself on the agenda again."""
+"""The most exceptions in one step. A topic that raises may have queued itself again."""
 _MOST_VISITS = 200
-"""To one topic in one step. Decisions that undo each other must not hang the controller."""
+"""The most runs of one topic in a step. Decisions that undo each other must not hang it."""
 _RECONCILERS: Mapping[Kind, Callable[[ClusterState, str], None]] = {
     "liveness": reconcile_liveness,
     "node": reconcile_node,
@@ -134,7 +134,7 @@ def abandon(state: ClusterState, feeds: Feeds) -> None:
 
 
 def publish(state: ClusterState, feeds: Feeds, *, everything: bool = False) -> list[Edit]:
-    """The journal has been stored. Returns its edits."""
+    """Publish the edits of a journal that has been stored, and return them."""
     edits: list[Edit] = list(state.net_edits().values())
     if everything:
         edits += [(None, record) for record in state.records()]
@@ -175,7 +175,7 @@ def _touched(state: ClusterState, edits: Iterable[Edit]) -> tuple[set[str], set[
         match record := new or old:
             case ReplicaRecord():
                 apps.add(record.app)
-                # Of what changes in a replica's life, its order tells only the stage.
+                # Of a replica's changing fields, only `stage` appears in its node's assignment.
                 if not (isinstance(old, ReplicaRecord) and new and old.stage == record.stage):
                     nodes.add(record.node)
             case PreparationRecord():

@@ -1,4 +1,4 @@
-"""Who gets in. The API starts commands, so it needs a token on loopback too."""
+"""Checks tokens. The API starts commands, so it needs a token on loopback too."""
 
 import time
 from collections import Counter

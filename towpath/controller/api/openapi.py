@@ -1,4 +1,4 @@
-"""`/openapi.json`, drawn from the table of routes."""
+"""Builds `/openapi.json` from the table of routes."""
 
 import re
 from collections.abc import Sequence

@@ -8,14 +8,14 @@ from towpath.config.app import Autoscaling
 
 @dataclass(frozen=True)
 class Autoscaler:
-    """What the autoscaler remembers."""
+    """What the autoscaler keeps from one decision to the next."""
 
     need: int
     """Replicas that the last figures asked for."""
     busy: bool
     active_at: float
     peaks: tuple[tuple[int, float], ...] = ()
-    """Higher needs, each with the time at which it ended. Needs fall as times rise."""
+    """Earlier, higher needs, each with the time when it ended. The oldest is the highest."""
 
     def next_change(self, config: Autoscaling) -> float:
         """When the count would fall if the load stayed as it is."""
@@ -42,7 +42,7 @@ def autoscale(
     memory = memory or Autoscaler(count, False, now)
     least = max(config.min, min(count, 1))
     target = config.target_ongoing_requests
-    # Bounded before it is divided, so that no figure can overflow.
+    # The load is capped before it is divided, so that a huge report cannot overflow.
     need = min(max(math.ceil(min(load, config.max * target) / target), least), config.max)
     if not certain:
         need = max(need, count)

@@ -33,7 +33,7 @@ def apply(
     changes = {name: _put(state, name, spec) for name, spec in specs.items()}
     for name in sorted(state.apps.keys() - specs.keys()) if prune else ():
         changes[name] = delete(state, name)
-    # Checked last, so that two apps can swap routes.
+    # Routes are checked last, so that two apps can swap theirs in one apply.
     for name in specs:
         routes.check_route_is_free(state, app := state.apps[name])
         warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
@@ -51,14 +51,14 @@ def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
         return _store(state, None, with_new_revision(state, app, spec.run), "it was applied")
     app = old.but(spec=spec)
     if isinstance(spec.replicas, Autoscaling):
-        app = app.but(scaled=old.count)  # It goes on from the count that it has.
+        app = app.but(scaled=old.count)  # Autoscaling starts from the app's present count.
     if dict(spec.run) != dict(old.spec.run):
         if old.stable and dict(spec.run) == dict(old.run(old.stable)):
             app = at_revision(app, old.stable)
         else:
             app = with_new_revision(state, app, spec.run).but(promoted=False)
     elif old.rolling and not old.in_canary:
-        app = app.but(promoted=True)  # A rollout under way is not pulled back into a canary.
+        app = app.but(promoted=True)  # Adding `canary` does not turn a running rollout into one.
     return _store(state, old, app, "it was applied")
 
 
@@ -69,7 +69,8 @@ def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))
     state.departures.pop(f"app/{app.name}", None)
-    state.app_views[app.name].failed_nodes.clear()  # The operator may have mended them.
+    # The operator may have repaired the nodes that failed.
+    state.app_views[app.name].failed_nodes.clear()
     warnings = unsupported(state, app.spec)
     if old is None:
         state.note("create app", why, app=app.name)

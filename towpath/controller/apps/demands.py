@@ -85,7 +85,7 @@ def declare_demands(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan)
 
 
 def _urgency(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan, index: int) -> Urgency:
-    """Of the replica at this index among those that the plan starts."""
+    """The urgency of the replica at this index among those that the plan starts."""
     view, has = state.app_views[app.name], len(plan.keep) + index
     replacing = index < len(plan.outgoing)
     if replacing and all(state.replicas[member.id].moving for member in plan.outgoing):

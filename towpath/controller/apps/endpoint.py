@@ -26,7 +26,7 @@ def check_endpoint(state: ClusterState, app: AppRecord) -> None:
 
 
 def endpoint_warnings(state: ClusterState, app: AppRecord) -> list[str]:
-    """What `apply` says of an app that it accepts."""
+    """The warnings that `apply` prints for an app that it accepts."""
     warnings = ways_without_a_key(app)
     if app.spec.served_model and not app.spec.models:
         warnings.append("served_model has no effect, as the app has no models; list them")

@@ -59,7 +59,8 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     state.app_views[name].cannot_start = why_cannot_start(state, app)
     _refresh_stats(state, app, active)
     state.groups_to_republish.add(name)
-    state.app_views[name].changed_replicas.clear()  # Last, as a fault undoes what was made of it.
+    # This comes last, because after an exception these replicas must be looked at again.
+    state.app_views[name].changed_replicas.clear()
 
 
 def _note_incidents(state: ClusterState, name: str) -> None:
@@ -78,7 +79,7 @@ def _forget_once_gone(state: ClusterState, name: str) -> None:
     leaving = state.replicas_of(name)
     if not leaving and name not in state.app_views:
         return
-    state.app_views[name] = AppView()  # An app that takes the name inherits no figures.
+    state.app_views[name] = AppView()  # A new app with the same name must not inherit these counts.
     if leaving:
         return
     position = state.departure(f"app/{name}", ("app", name)).position
@@ -161,7 +162,7 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
         return preparing
     no_room = _lacking_room(state, app, plan, unmet) if unmet else None
     if queued or no_room:
-        # A replica that is on its way comes first, or the requests held for it would be refused.
+        # Report a coming replica first. A lack of room would refuse the requests held for it.
         return queued or no_room
     if not complete:
         return _progress(app, goal, plan.keep)
@@ -201,7 +202,7 @@ def _lacking_room(state: ClusterState, app: AppRecord, plan: Plan, unmet: Unmet)
 
 
 def _spread(state: ClusterState, app: AppRecord, members: list[Member]) -> Wait | None:
-    """One move at a time, and only to a strictly better place, so that moves come to an end."""
+    """Move one replica at a time, and only to a strictly better node, so that moves end."""
     if len(members) > 1 and not app.rolling and state.cluster.shutdown == "no":
         demand = one_replica(state, app, app.current, members)
         for member in _crowded(members):

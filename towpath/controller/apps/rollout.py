@@ -1,4 +1,4 @@
-"""Which replicas to start and which to retire, so that an app reaches what is wanted of it."""
+"""Plans which replicas to start and to retire, to reach an app's wanted revisions and count."""
 
 import math
 from collections import Counter
@@ -40,7 +40,7 @@ class Plan:
     retire: list[Member]
     keep: list[Member]
     outgoing: list[Member]
-    """Those that must serve a while longer."""
+    """Unwanted replicas that must serve until their replacements are ready."""
 
 
 def share_of(setting: int | str, count: int, *, round_up: bool) -> int:
@@ -51,7 +51,7 @@ def share_of(setting: int | str, count: int, *, round_up: bool) -> int:
 
 
 def _best_first(members: Sequence[Member]) -> list[Member]:
-    """Ready before starting, busy before idle, and otherwise so that any prefix is well spread."""
+    """Sort by which to keep: ready before starting, busy before idle, then spread over nodes."""
 
     def worth(member: Member) -> tuple[bool, bool, bool]:
         return not member.ready, not member.proven, member.running == 0

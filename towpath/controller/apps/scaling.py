@@ -52,7 +52,7 @@ def _has_yet_to_serve(state: ClusterState, app: AppRecord, active: list[ReplicaR
 
 
 def _waits_for_nobody(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) -> bool:
-    """Whether the app still lacks room for its first replica, and its requests have all gone."""
+    """Whether the app still lacks room for its first replica, but no request waits any more."""
     view = state.app_views[app.name]
     if app.untried or any(replica.stage == "wanted" for replica in active):
         return False

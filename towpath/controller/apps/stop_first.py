@@ -33,7 +33,7 @@ def keep_serving_while_preparing(
         preparations.begin(state, app, app.current, node)
     done = [each.done for each in state.preparations_of(app.name) if each.revision == app.current]
     if not done:
-        # None of those nodes will do. Asking for one more replica has another node prepared.
+        # No old replica's node can be used. Demanding one more replica prepares another node.
         return replace(goal, unavailable=0, surge=max(goal.surge, 1))
     return goal if all(done) else replace(goal, unavailable=0)
 

@@ -1,4 +1,4 @@
-"""What is published, drawn from the records."""
+"""Renders the long-poll documents from the stored records."""
 
 from typing import Any
 
@@ -181,7 +181,7 @@ def _published_route(state: ClusterState, app: AppRecord) -> str:
 
 
 def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
-    """Those of the stable revision serve on until replicas have taken over from them."""
+    """The stable revision's static targets serve until replicas have replaced them."""
     revision = app.current if app.spec.targets is not None else app.stable
     if revision is None or (revision != app.current and app.count == 0):
         return {}
@@ -199,7 +199,7 @@ def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
 def _replica_targets(
     state: ClusterState, app: AppRecord, protocol: Protocol
 ) -> dict[str, Document]:
-    """A target is drawn anew only when its sources change, so one change among many is cheap."""
+    """A target is rendered again only when its inputs change, so one change is cheap."""
     view, limit = state.app_views[app.name], app.spec.max_ongoing_requests
     before, rendered = view.rendered.get(protocol, {}), {}
     for replica in state.replicas_of(app.name):

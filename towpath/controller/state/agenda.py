@@ -1,4 +1,4 @@
-"""What needs another look, and when. It keeps the work of a step in line with what changed."""
+"""The controller's work queue: the apps, nodes and ports to reconcile, now or at a set time."""
 
 import heapq
 import math
@@ -32,13 +32,13 @@ class Agenda:
         self._due[kind][name] = None
 
     def add_at(self, time: float, kind: Kind, name: str = "") -> None:
-        """The earliest time wins; a topic that is looked at too soon asks again."""
+        """The earliest time wins. A topic that runs too soon schedules itself again."""
         if time < self._times.get((kind, name), math.inf):
             self._times[kind, name] = time
             heapq.heappush(self._heap, (time, (kind, name)))
 
     def add_after(self, node: str, topic: Topic) -> None:
-        """Look at `topic` when there is news of `node`."""
+        """Reconcile `topic` when `node` next reports or changes."""
         self._after_report.setdefault(node, set()).add(topic)
 
     def news_of(self, node: str) -> None:
@@ -53,7 +53,7 @@ class Agenda:
                 self.add(*topic)
 
     def take(self) -> list[Topic]:
-        """All that is due of the first kind that has any."""
+        """Remove and return the due topics of one kind: the first in the order of work."""
         for kind, names in self._due.items():
             if names:
                 self._due[kind] = {}

@@ -46,7 +46,7 @@ class NodeView:
     proxy_since: float
     report: Report | None = None
     counted_from: float = float("-inf")
-    """When the time began whose requests its last report counts."""
+    """The start of the period that the request counts of its last report cover."""
     applied: int = -1
     """The position of TARGET_GROUPS that its proxy has; -1 for one from before this leader."""
     saved: int = -1
@@ -99,7 +99,7 @@ class AppView:
     """The position of TARGET_GROUPS at which this app's last change was published."""
     wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
     changed_replicas: set[str] = field(default_factory=set)
-    """Replicas whose report, node or spec has changed since the last look at the app."""
+    """Replicas whose report, node or spec has changed since the app was last reconciled."""
     traffic: dict[str, AppTraffic] = field(default_factory=dict)
     """By node."""
     total: Counts = field(default_factory=Counts)
@@ -131,7 +131,7 @@ class AppView:
     stats_at: float = float("-inf")
     start_s: float | None = None
     rendered: dict[str, dict[str, tuple[object, dict[str, Any]]]] = field(default_factory=dict)
-    """By protocol and replica: what its target was drawn from, and the result."""
+    """A cache by protocol and replica: the inputs of its target, and the rendered target."""
 
     @property
     def waiting(self) -> int:
@@ -148,7 +148,7 @@ class AppView:
         return self.waiting > 0 or now < self.woken_until
 
     def touch(self, now: float) -> None:
-        """The app's idle time begins no sooner than this."""
+        """Note activity at this time, which postpones scaling to zero."""
         if self.autoscaler:
             self.autoscaler = replace(self.autoscaler, active_at=now)
 
@@ -195,7 +195,7 @@ class ClusterState(Tables):
         self.groups_to_republish: set[str] = set()
         """Apps whose groups may differ though no record does."""
         self.unstorable_since: float | None = None
-        """When the first of the steps in a row that could not be stored was made."""
+        """Since when the store has refused every step."""
         self.gateways = GatewayReports()
         self.traffic = TrafficHistory()
         self.listening_since = now
@@ -206,7 +206,7 @@ class ClusterState(Tables):
 
     def advance(self, now: float, wall: float) -> None:
         if now - self.now > MAX_STEP_GAP_S + self.settings.report_interval:
-            # This process was paused, so the silence was its own, and its checks are old.
+            # This process was paused, so nodes are not to blame for the silence.
             self.listening_since = now
             for view in self.node_views.values():
                 view.failed_checks = 0
@@ -223,21 +223,21 @@ class ClusterState(Tables):
         return self.now - max(self.node_views[node].seen_at, self.listening_since)
 
     def silent(self, node: str) -> bool:
-        """It has missed two reports."""
+        """Whether the node has missed two reports."""
         return self.nodes[node].lost or self.silence(node) > self.silent_after_s
 
     def heard(self, node: str) -> bool:
-        """Its last report is recent. A pause excuses a silence, but makes no old report new."""
+        """Whether the node's last report is recent, with no allowance for our own pauses."""
         view = self.node_views[node]
         recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
         return recent and not self.nodes[node].lost
 
     def overdue(self, node: str) -> bool:
-        """It is lost, or would be if this controller did not suspect itself."""
+        """Whether the node has been silent for `node_timeout`, even if not yet declared lost."""
         return self.nodes[node].lost or self.silence(node) >= self.settings.node_timeout
 
     def put_checked(self, record: Record) -> None:
-        """For values from outside. A record that cannot be read back would stop the next leader."""
+        """Validate and store outside input. An unreadable record would stop the next leader."""
         try:
             record.model_validate_json(record.text())
         except ValidationError as error:

@@ -34,14 +34,14 @@ class RecentCounts:
 
 
 class TrafficHistory:
-    """The counts of all apps together, and the times of which nodes have told."""
+    """The counts of all apps together, and the periods that nodes' reports cover."""
 
     def __init__(self) -> None:
         self.total = RecentCounts()
         self._covered: deque[tuple[float, float]] = deque(maxlen=STEPS)
 
     def cover(self, start: float, end: float) -> None:
-        """Note that a report has told of this time."""
+        """Note that a report covers this period."""
         while self._covered and self._covered[-1][1] >= start:
             start = min(start, self._covered.pop()[0])
         self._covered.append((start, end))
