@@ -5,6 +5,7 @@ left out of every document until it is used, and the controller lets an app use 
 agent knows it.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -24,11 +25,20 @@ def added_in(version: int, default: Any, **constraints: Any) -> Any:
     return field
 
 
+@cache
+def _added_fields(kind: type[BaseModel]) -> list[tuple[str, Any, int]]:
+    return [
+        (name, field.default, mark.version)
+        for name, field in kind.model_fields.items()
+        for mark in field.metadata
+        if isinstance(mark, _AddedIn)
+    ]
+
+
 def added_fields_in_use(spec: BaseModel) -> dict[str, int]:
     """The later fields that are not at their default, each with the version that added it."""
     return {
-        name: mark.version
-        for name, field in type(spec).model_fields.items()
-        for mark in field.metadata
-        if isinstance(mark, _AddedIn) and getattr(spec, name) != field.default
+        name: version
+        for name, default, version in _added_fields(type(spec))
+        if getattr(spec, name) != default
     }

@@ -14,7 +14,13 @@ from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, Phase
 from towpath.wire.targets import ReplicaInfo
 
-VERSION = 1
+VERSION = 2
+"""The newest version that this release reads. It added the later fields of a spec, and sleep."""
+
+
+def needed_version(order: ReplicaOrder) -> int:
+    """The oldest version that can hold this replica, so that an older agent adopts what it can."""
+    return 2 if order.run.later_features() else 1
 
 
 class _Versioned(BaseModel):

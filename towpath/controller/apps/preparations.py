@@ -11,7 +11,7 @@ from towpath.controller.apps.inventory import node_choice
 from towpath.controller.apps.node_history import can_be_met, excluding
 from towpath.controller.scheduler.inputs import Demand, Location
 from towpath.controller.state.cluster_state import ClusterState, Wait
-from towpath.controller.state.records import PREPARATION_FORMAT, AppRecord, PreparationRecord
+from towpath.controller.state.records import AppRecord, PreparationRecord
 from towpath.wire.report import Failure, PreparationReport
 
 _NAMED_NODES = 5
@@ -37,7 +37,6 @@ def begin(state: ClusterState, app: AppRecord, revision: int, node: str) -> None
     """Order the node to prepare, unless it has been ordered to already."""
     if _find(state, app.name, revision, node):
         return
-    state.put(state.cluster.but(format=max(state.cluster.format, PREPARATION_FORMAT)))
     reason = f"it has not been prepared for revision {revision}"
     state.note("start preparing", reason, app=app.name, node=node)
     state.put(

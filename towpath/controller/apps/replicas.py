@@ -7,7 +7,7 @@ from towpath.controller.nodes.confirm import answers, has_proxy, who_uses
 from towpath.controller.nodes.ports import release_ports
 from towpath.controller.scheduler.outputs import Placement
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import EVICTION_FORMAT, AppRecord, ReplicaRecord
+from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.wire.report import ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
@@ -69,18 +69,14 @@ def stop(state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, re
 
 
 def keep_queued(state: ClusterState, replica: ReplicaRecord, reason: str) -> None:
-    _raise_format(state)
+    # Every replica is queued within a step, but only one that stays so is stored with that stage.
+    state.raise_format(2)
     state.note("reserve room", reason, replica=replica)
-
-
-def _raise_format(state: ClusterState) -> None:
-    state.put(state.cluster.but(format=max(state.cluster.format, EVICTION_FORMAT)))
 
 
 def put_to_sleep(
     state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, reason: str
 ) -> None:
-    _raise_format(state)
     draining = become(replica, Life.DRAINING_TO_SLEEP, drain_timeout_s=drain_timeout_s)
     _leave(state, draining, "drain replica", reason)
 

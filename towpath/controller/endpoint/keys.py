@@ -6,7 +6,7 @@ from typing import Any
 from towpath.controller.apps.endpoint import ways_without_a_key
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ENDPOINT_FORMAT, AppRecord, KeyRecord
+from towpath.controller.state.records import AppRecord, KeyRecord
 from towpath.wire.gateway import MAX_REVOKED, KeyGrant, KeyRing, key_hash, key_id
 from towpath.wire.keys import CreatedKey, KeyInfo, NewKey
 
@@ -53,8 +53,7 @@ def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
 def require_keys(state: ClusterState) -> None:
     """Close the endpoint to requests without a key. Nothing opens it again."""
     if not state.cluster.keys_required:
-        stored_format = max(state.cluster.format, ENDPOINT_FORMAT)
-        state.put(state.cluster.but(keys_required=True, format=stored_format))
+        state.put(state.cluster.but(keys_required=True))
         state.groups_to_republish |= state.apps_with_models()
 
 

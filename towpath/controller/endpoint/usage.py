@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from operator import add, attrgetter, sub
 
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ENDPOINT_FORMAT, CounterRecord, Period, UsageRecord
+from towpath.controller.state.records import CounterRecord, Period, UsageRecord
 from towpath.wire.gateway import DAY_S, GatewayReport, UsageRow
 from towpath.wire.keys import OTHERS, Usage
 
@@ -61,8 +61,6 @@ def store_reported(state: ClusterState) -> None:
             _add(state, "hour", state.wall, _combined(sub, total, counted))
         elif all_durable:
             del unstored[place]
-    if state.usage and state.cluster.format < ENDPOINT_FORMAT:
-        state.put(state.cluster.but(format=ENDPOINT_FORMAT))
 
 
 def reconcile_usage(state: ClusterState, _: str) -> None:

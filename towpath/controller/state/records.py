@@ -16,14 +16,11 @@ from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
 FORMAT = 2
-"""The newest format that this release reads."""
-EVICTION_FORMAT = 2
-"""The format that added queued and sleeping replicas. A store gets it with the first of them."""
-PREPARATION_FORMAT = 2
-"""The format that added preparations."""
-ENDPOINT_FORMAT = 2
-"""The format that added keys and usage. A store keeps format 1 until it has either, so that until
-then a controller of the first release can still take over."""
+"""The newest format that this release reads.
+
+A store keeps format 1 until some record needs a later one, so that until then a controller of the
+first release can still take over. The format never goes down again.
+"""
 
 Period = Literal["hour", "day", "earlier"]
 
@@ -34,6 +31,13 @@ class UnreadableRecords(Exception):
 
 class Record(Wire):
     TABLE: ClassVar[str]
+    ADDED_IN: ClassVar[int] = 1
+    """The format that added this kind of record."""
+
+    @property
+    def needed_format(self) -> int:
+        """The oldest format whose readers understand this record."""
+        return self.ADDED_IN
 
     @property
     def key(self) -> str:
@@ -71,6 +75,10 @@ class ClusterRecord(Record):
     @property
     def key(self) -> str:
         return "self"
+
+    @property
+    def needed_format(self) -> int:
+        return 2 if self.keys_required else 1
 
 
 class TokenRecord(Record):
@@ -128,6 +136,10 @@ class AppRecord(Record):
     @property
     def key(self) -> str:
         return self.name
+
+    @property
+    def needed_format(self) -> int:
+        return 2 if self.spec.later_features() else 1
 
     def run(self, revision: int) -> RunSpec:
         return next(kept.run for kept in self.revisions if kept.number == revision)
@@ -236,6 +248,7 @@ class PreparationRecord(Record):
     """A node that runs the `prepare` of one revision, or has run it."""
 
     TABLE = "preparation"
+    ADDED_IN = 2
 
     id: str
     app: str
@@ -314,6 +327,7 @@ class KeyRecord(Record):
     """A key to the one endpoint. A revoked one is kept, so that a restore cannot revive it."""
 
     TABLE = "key"
+    ADDED_IN = 2
 
     digest: str
     grant: KeyGrant
@@ -334,6 +348,7 @@ class UsageRecord(Record):
     """What one key used of one model in one period."""
 
     TABLE = "usage"
+    ADDED_IN = 2
 
     period: Period
     start: int
@@ -349,6 +364,7 @@ class CounterRecord(Record):
     """How much of one row of a gateway's totals has been added to the `UsageRecord`s."""
 
     TABLE = "counter"
+    ADDED_IN = 2
 
     node: str
     counter: str
