@@ -9,6 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from towpath.config.units import join_address
+from towpath.controller.api import first_release
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
@@ -35,6 +36,8 @@ async def get_status(call: Call) -> Status:
     apps, nodes = (call.request.query.getall(name, []) for name in ("app", "node"))
     admin = call.role == "admin"
     found = await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
+    if first_release.sent(call.request):
+        found = first_release.status(found)
     if trouble := call.leader.trouble:
         return found.model_copy(update={"notes": [*found.notes, trouble]})
     return found
