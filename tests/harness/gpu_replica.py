@@ -24,6 +24,7 @@ from urllib.parse import parse_qs, urlsplit
 ENV = os.environ
 DIRECTORY = Path(ENV["FAKE_GPUS"])
 DEVICES = [device for device in ENV["CUDA_VISIBLE_DEVICES"].split(",") if device]
+USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
 asleep = False
 real_memory = ctypes.c_uint64()
 
@@ -73,8 +74,12 @@ def book(size, **more):
         fcntl.flock(lock, fcntl.LOCK_EX)
         state = json.loads((DIRECTORY / "state.json").read_text())
         paths = [path for path in DIRECTORY.glob("*.allocation") if path != own]
-        others = [json.loads(path.read_text()) for path in paths]
-        others = [entry for entry in others if holds_memory(entry, state["release_s"])]
+        others = []
+        for path in paths:
+            if holds_memory(entry := json.loads(path.read_text()), state["release_s"]):
+                others.append(entry)
+            else:
+                path.unlink()  # In a long run, another process would come to have its pid.
         for device in state["devices"]:
             used = sum(entry["size"] for entry in others if device["id"] in entry["devices"])
             if device["id"] in DEVICES and used + size > device["size"] and not more:
@@ -112,8 +117,9 @@ class Handler(BaseHTTPRequestHandler):
         elif url.path != "/health":
             journal("request", path=self.path, body=body)
             time.sleep(float(parse_qs(url.query).get("seconds", [ENV.get("REPLY_S", 0)])[0]))
-        reply = json.dumps({"app": ENV["TOWPATH_APP"], "pid": os.getpid()}).encode()
+        reply = json.dumps({"app": ENV["TOWPATH_APP"], "pid": os.getpid(), "usage": USAGE}).encode()
         self.send_response(status)
+        self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)

@@ -35,7 +35,10 @@ def _allocations(handle):
     """Those of living processes, and those that the driver is slow to take back."""
     state, now = _state(), time.time()
     for path in Path(os.environ["FAKE_GPUS"]).glob("*.allocation"):
-        entry = json.loads(path.read_text())
+        try:
+            entry = json.loads(path.read_text())
+        except FileNotFoundError:  # A stand-in has removed it, since its process has ended.
+            continue
         if handle["id"] not in entry["devices"]:
             continue
         if alive(entry["pid"]):
