@@ -13,7 +13,7 @@ from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
 from towpath.controller.nodes.proxies import record_check, record_replica_check
 from towpath.controller.state.cluster_state import Check, ClusterState
 from towpath.controller.state.records import NodeRecord
-from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 from towpath.system.network import accepts
 
 MOST_PER_S = 100
@@ -41,8 +41,7 @@ class Checks:
             news: list[Callable[[ClusterState], None]] = []
             without_proxy = not has_proxy(state, node)
             if may_have_proxy(state, node):
-                check = await once_descriptors_allow(partial(self._ask, node))
-                news.append(partial(record_check, name=name, check=check))
+                news.append(partial(record_check, name=name, check=await self._ask(node)))
             if without_proxy:
                 serves = not node.lost or await self._a_replica_accepts(node)
                 news.append(partial(record_replica_check, name=name, accepts=serves))
@@ -60,6 +59,7 @@ class Checks:
         well = node and not node.lost and state.node_views[name].check == "ready"
         return max(self._interval_s, len(state.nodes) / MOST_PER_S if well else 0)
 
+    @waits_for_descriptors
     async def _ask(self, node: NodeRecord) -> Check:
         try:
             async with self._session.get(

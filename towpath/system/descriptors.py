@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import functools
 import resource
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_FILE_LIMIT = 2**20
@@ -29,16 +31,23 @@ def lacks_descriptors(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-async def once_descriptors_allow(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `attempt` for as long as it fails for lack of descriptors.
+def waits_for_descriptors(
+    function: Callable[P, Awaitable[T]],
+) -> Callable[P, Coroutine[None, None, T]]:
+    """Have a function called again for as long as it fails for lack of descriptors.
 
     A probe that could not open its socket has learned nothing. Counting it as failed would have
     a healthy process killed for the fault of the daemon that checks it.
     """
-    while True:
-        try:
-            return await attempt()
-        except OSError as error:
-            if not lacks_descriptors(error):
-                raise
-        await asyncio.sleep(RETRY_S)
+
+    @functools.wraps(function)
+    async def patiently(*arguments: P.args, **options: P.kwargs) -> T:
+        while True:
+            try:
+                return await function(*arguments, **options)
+            except OSError as error:
+                if not lacks_descriptors(error):
+                    raise
+            await asyncio.sleep(RETRY_S)
+
+    return patiently

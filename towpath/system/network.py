@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 
 
 def _family(ip: str) -> socket.AddressFamily:
@@ -18,21 +18,18 @@ def try_bind(ip: str, port: int) -> int:
         return int(probe.getsockname()[1])
 
 
+@waits_for_descriptors
 async def accepts(ip: str, port: int, timeout_s: float) -> bool:
     """Whether something accepts a TCP connection there."""
-
-    async def attempt() -> bool:
-        try:
-            async with asyncio.timeout(timeout_s):
-                _, writer = await asyncio.open_connection(ip, port)
-        except OSError as error:
-            if lacks_descriptors(error):
-                raise
-            return False
-        writer.close()
-        return True
-
-    return await once_descriptors_allow(attempt)
+    try:
+        async with asyncio.timeout(timeout_s):
+            _, writer = await asyncio.open_connection(ip, port)
+    except OSError as error:
+        if lacks_descriptors(error):
+            raise
+        return False
+    writer.close()
+    return True
 
 
 def own_end(remote: str, port: int) -> str:

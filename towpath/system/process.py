@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 
 
 @cache
@@ -90,13 +90,10 @@ class ProcessId:
             finally:
                 os.close(pidfd)
 
+    @waits_for_descriptors
     async def exited(self) -> None:
         """Wait for the end of this process, whether or not it is our child."""
-
-        async def open_pidfd() -> int | None:
-            return self._open()
-
-        if (pidfd := await once_descriptors_allow(open_pidfd)) is None:
+        if (pidfd := self._open()) is None:
             return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(pidfd, ended.set)

@@ -9,7 +9,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from towpath.config.units import join_address
-from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 from towpath.wire.report import Gossip
 from towpath.wire.targets import Peer
 
@@ -52,19 +52,17 @@ async def ask_agent(
     return answer is not None, None
 
 
+@waits_for_descriptors
 async def _get(
     session: aiohttp.ClientSession, location: str, headers: dict[str, str], timeout_s: float
 ) -> tuple[int, bytes] | None:
-    async def attempt() -> tuple[int, bytes] | None:
-        try:
-            async with (
-                asyncio.timeout(timeout_s),
-                session.get(f"http://{location}", headers=headers, allow_redirects=False) as reply,
-            ):
-                return reply.status, await reply.read()
-        except (aiohttp.ClientError, OSError) as error:
-            if lacks_descriptors(error):
-                raise
-            return None
-
-    return await once_descriptors_allow(attempt)
+    try:
+        async with (
+            asyncio.timeout(timeout_s),
+            session.get(f"http://{location}", headers=headers, allow_redirects=False) as reply,
+        ):
+            return reply.status, await reply.read()
+    except (aiohttp.ClientError, OSError) as error:
+        if lacks_descriptors(error):
+            raise
+        return None

@@ -6,14 +6,13 @@ import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import aiohttp
 from yarl import URL
 
 from towpath.config.requests import Request
 from towpath.config.units import format_duration, join_address
-from towpath.system.descriptors import lacks_descriptors, once_descriptors_allow
+from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 from towpath.system.http import MAX_HEADER_BYTES
 from towpath.system.network import try_bind
 
@@ -53,13 +52,10 @@ class Probes:
             return error.errno == errno.EADDRINUSE
         return False
 
+    @waits_for_descriptors
     async def connect(self, port: int, timeout_s: float) -> None:
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-
-        async def new_socket() -> socket.socket:
-            return socket.socket(family)
-
-        with await once_descriptors_allow(new_socket) as probe:
+        with socket.socket(family) as probe:
             probe.setblocking(False)
             try:
                 async with asyncio.timeout(timeout_s):
@@ -67,6 +63,7 @@ class Probes:
             except OSError as error:
                 raise _no_connection(error, port) from None
 
+    @waits_for_descriptors
     async def http(
         self,
         port: int,
@@ -76,17 +73,6 @@ class Probes:
         limit: int | None,
     ) -> Reply:
         """Read up to one byte past `limit`. With no limit, read the body to its end and drop it."""
-        attempt = partial(self._http, port, request, headers, timeout_s, limit)
-        return await once_descriptors_allow(attempt)
-
-    async def _http(
-        self,
-        port: int,
-        request: Request,
-        headers: Mapping[str, str],
-        timeout_s: float,
-        limit: int | None,
-    ) -> Reply:
         # A connection that stayed open would occupy a server that takes one at a time.
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
