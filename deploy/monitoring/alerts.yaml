@@ -70,3 +70,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests for {{ $labels.app }} always wait. Add replicas, or raise its limit.
+      - alert: TowpathAppWaitsForRoom
+        expr: towpath_app_waiting_for_room > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No node has room for {{ $labels.app }}. `towpath status` says what is in the way.
+      - alert: TowpathAppOftenEvicted
+        expr: increase(towpath_app_evictions_total[15m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} keeps losing its GPU to other apps. Add GPUs, or raise min_uptime."
+      - alert: TowpathGpuUsedByOthers
+        expr: towpath_gpu_foreign_bytes / towpath_gpu_memory_bytes > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Other programs take over a quarter of GPU {{ $labels.gpu }} on {{ $labels.node }}.
+      - alert: TowpathTokensNotCounted
+        expr: >-
+          sum by (model) (rate(towpath_model_unmetered_requests_total[15m]))
+          / sum by (model) (rate(towpath_model_requests_total[15m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Most replies of {{ $labels.model }} have no usage, so their tokens are not counted.

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.chats import ChatLoad, model_app
+from tests.harness.gpus import GIB, FakeGpus
 from tests.harness.load import Load
 
 SHIPPED = Path(__file__).parents[2] / "deploy" / "monitoring"
@@ -55,7 +56,8 @@ def start_prometheus(cluster, token=None):
 
 
 def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(cluster):
-    cluster.start(nodes=2)
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
+    cluster.start(nodes=[{}, {"env": gpus.env}])
     query = start_prometheus(cluster)
     cluster.apply({"a": http_app(replicas=2), "chat": model_app("m")})
     with Load(cluster.urls, "/a", pause_s=0.1), ChatLoad([cluster.node], "m"):
@@ -83,6 +85,27 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
     for label in ('app="a"', 'node="n2"'):
         left = f'{{__name__=~"towpath_.*", {label}}}'
         cluster.wait(lambda left=left: not query(left), f"the series with {label} to end")
+
+
+def test_gpu_memory_evictions_and_the_wait_for_room_are_measured(cluster):
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
+    gpus.foreign("0", 8 * GIB)
+    cluster.start(nodes=[{"env": gpus.env}])
+    query = start_prometheus(cluster)
+    cluster.deploy("old", gpus.app(12 * GIB, replicas={"min": 0, "max": 1}, min_uptime=0))
+    cluster.deploy("new", gpus.app(10 * GIB))
+    cluster.put("late", gpus.app(10 * GIB))
+    for expression in (
+        f'towpath_gpu_memory_bytes{{node="n1", gpu="0"}} == {24 * GIB}',
+        f"towpath_gpu_used_bytes == {18 * GIB}",
+        f"towpath_gpu_foreign_bytes == {8 * GIB}",
+        'towpath_app_evictions_total{app="old"} == 1',
+        'towpath_app_evictions_total{app="new"} == 0',
+        'towpath_app_waiting_for_room{app="new"} == 0',
+        'ALERTS{alertname="TowpathAppWaitsForRoom", app="late"}',
+        'ALERTS{alertname="TowpathGpuUsedByOthers", node="n1"}',
+    ):
+        cluster.wait(lambda e=expression: query(e), expression)
 
 
 @pytest.mark.extended

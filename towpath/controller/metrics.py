@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 
 from towpath.controller.endpoint_metrics import endpoint_metrics
+from towpath.controller.publish.gpus import devices
 from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState, Measure
 from towpath.wire.status import ProxyState
@@ -69,7 +70,9 @@ class _Gauges:
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("towpath_subscribers", "Polls that wait.", self._subscribers)
         yield from _node_gauges(self._state)
+        yield from _gpu_gauges(self._state)
         yield from _app_gauges(self._state)
+        yield from _scheduler_metrics(self._state)
         yield from endpoint_metrics(self._state)
 
 
@@ -99,6 +102,30 @@ def _node_gauges(state: ClusterState) -> list[Metric]:
         ports.add_metric([name, "http"], used["http"])
         ports.add_metric([name, "grpc"], used["grpc"])
     return [proxies, restarts, up, draining, ports, held]
+
+
+def _gpu_gauges(state: ClusterState) -> list[Metric]:
+    memory = _gauge("gpu_memory_bytes", "Memory that replicas may use in all.", "node", "gpu")
+    used = _gauge("gpu_used_bytes", "Memory in use, as the driver shows it.", "node", "gpu")
+    foreign = _gauge("gpu_foreign_bytes", "Memory that other programs take.", "node", "gpu")
+    for name, node in state.nodes.items():
+        for gpu, device in devices(state, node).items():
+            sizes = (memory, device.memory), (used, device.used), (foreign, device.foreign)
+            for gauge, size in sizes:
+                if size is not None:
+                    gauge.add_metric([name, gpu], size)
+    return [memory, used, foreign]
+
+
+def _scheduler_metrics(state: ClusterState) -> list[Metric]:
+    waits = _gauge("app_waiting_for_room", "1 while a replica that it needs has no room.", "app")
+    evictions = CounterMetricFamily(
+        "towpath_app_evictions", "Its replicas that had to make room for others.", labels=["app"]
+    )
+    for name in state.apps:
+        waits.add_metric([name], state.scheduling.lacks_room(name))
+        evictions.add_metric([name], state.scheduling.evictions[name])
+    return [waits, evictions]
 
 
 def _app_gauges(state: ClusterState) -> list[Metric]:

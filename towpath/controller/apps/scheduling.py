@@ -82,6 +82,7 @@ def _evict(state: ClusterState, eviction: Eviction, beneficiary: str) -> None:
     replica = state.replicas[eviction.replica]
     app, reason = state.apps[replica.app], f"to make room for app {beneficiary}"
     state.note("evict replica", reason, replica=replica)
+    state.scheduling.evictions[app.name] += 1
     if replica.active and app.name != beneficiary:
         _scale_down(state, app, replica, beneficiary)
     if eviction.sleep:

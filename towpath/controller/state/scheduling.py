@@ -1,5 +1,6 @@
 """The scheduler's input and latest output. None of it is stored: a new leader works it out anew."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from towpath.controller.scheduler.inputs import Demand, NodeChoice, NodeRoom, Offer
@@ -18,6 +19,8 @@ class Scheduling:
     """By app, why its present demands have not been met."""
     queued: set[str] = field(default_factory=set)
     """Apps with a replica whose reserved room others have yet to leave."""
+    evictions: Counter[str] = field(default_factory=Counter)
+    """By app, how many of its replicas this leader has evicted. Only the metrics read it."""
     capacity_changed: bool = False
     """Since the last plan, something has happened that may help demands that could never fit."""
     rooms: dict[str, NodeRoom] = field(default_factory=dict)
@@ -33,6 +36,7 @@ class Scheduling:
         self.withdraw_demands(app)
         self.offers.pop(app, None)
         self.queued.discard(app)
+        self.evictions.pop(app, None)
 
     def lacks_room(self, app: str) -> bool:
         return app in self.unmet or app in self.queued
