@@ -10,6 +10,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
+from tests.harness.chats import CHAT, chat, chat_body, model_app
 from tests.harness.waiting import wait_for
 
 UNSET = {"TOWPATH_TOKEN": ""}
@@ -151,6 +152,30 @@ def test_an_app_that_cannot_start_is_explained_and_can_be_fixed(project):
     project.write(a=http_app())
     project.cli("apply", project.file, "--wait")
     assert project.get("/a").status == 200
+
+
+@pytest.mark.extended
+def test_a_backup_carries_its_apps_keys_and_usage_into_a_cluster(cluster, project):
+    def requests():
+        return sum(row["requests"] for row in cluster.call("GET", "/v1/usage")["usage"])
+
+    project.write(a=model_app("m"))
+    up = project.up(project.file, "--node", "laptop")
+    key = project.cli("key", "create", "team").stdout.strip()
+    wait_for(lambda: project.get("/v1/models").status == 401)
+    options = {"json": chat_body("m"), "headers": {"Authorization": f"Bearer {key}"}}
+    assert web.request("POST", project.url + CHAT, **options).status == 200
+    wait_for(lambda: "team" in project.cli("usage").stdout)
+    project.cli("backup", "up.backup")
+    assert up.stop(signal.SIGINT) == 0
+
+    cluster.start(nodes=0).cli("restore", "up.backup")
+    cluster.wait(lambda: cluster.cli("forget", "laptop"), "its node to have missed two reports")
+    node = cluster.add_node()
+    cluster.settle("a")
+    assert (chat(node, "m").status, chat(node, "m", key=key).status) == (401, 200)
+    cluster.wait(lambda: requests() == 2, "the old and the new request to be counted")
+    assert cluster.cli("apply", project.file).stdout == "a: unchanged\n"
 
 
 def refusal(cluster, daemon):
