@@ -125,9 +125,12 @@ async def test_plain_and_limited_apps_take_the_same_headers_and_then_say_431(new
     node = new_node({"trusted_proxies": ["127.0.0.0/8"]})
     limit = {"max_ongoing_requests": 5, "home": node.peer}
     await node.serve(route("plain", [lenient]), route("limited", [lenient], **limit))
-    for path in ("/plain", "/limited"):
+    # This proxy passes the requests on to the home proxy, with headers of its own added.
+    other = new_node({"trusted_proxies": ["127.0.0.0/8"]})
+    await other.serve(route("limited", [lenient], **limit))
+    for entry, path in ((node, "/plain"), (node, "/limited"), (other, "/limited")):
         for within in ({"headers": MAX_HEADERS}, {"size": 15_300}, {"size": 16 * KIB}):
-            assert (await exchange(node, request_with(path, **within)))[0] == 200, (path, within)
+            assert (await exchange(entry, request_with(path, **within)))[0] == 200, (path, within)
         too_large = [
             request_with(path, headers=MAX_HEADERS + 1),
             request_with(path, headers=900),
@@ -136,7 +139,7 @@ async def test_plain_and_limited_apps_take_the_same_headers_and_then_say_431(new
             request_with(f"{path}?{'q' * 9 * KIB}", size=18 * KIB),
         ]
         for request in too_large:
-            status, reply = await exchange(node, request)
+            status, reply = await exchange(entry, request)
             assert status == 431
             assert "--buffer-size" in reply
 
