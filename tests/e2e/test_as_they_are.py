@@ -65,7 +65,7 @@ def test_a_command_that_fails_everywhere_is_tried_on_three_nodes_and_rolled_back
 def test_prepare_clones_the_code_while_the_old_revision_serves_and_the_agent_restarts(
     cluster, tmp_path
 ):
-    repository, release = tmp_path / "repository", tmp_path / "releases/v2"
+    repository = tmp_path / "repository"
     repository.mkdir()
     (repository / "index.html").write_text("from git")
     commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm one"
@@ -73,21 +73,25 @@ def test_prepare_clones_the_code_while_the_old_revision_serves_and_the_agent_res
     prepare = f"""
         echo cloning
         until [ -e {tmp_path}/go ]; do sleep 0.02; done
-        test -d .git || git clone {repository} .
+        if [ ! -d v2 ]; then rm -rf new; git clone {repository} new; mv new v2; fi
     """
-    command = f"{sys.executable} -m http.server $PORT --bind $HOST"
+    command = f"cd v2 && {sys.executable} -m http.server $PORT --bind $HOST"
 
-    cluster.start().deploy("site", http_app())
+    cluster.start(agent={"gpus": "0"}).deploy("site", http_app())
     (old,) = cluster.replicas("site")
-    fields = {"health": "/", "cwd": str(release), "max_surge": 0, "max_unavailable": 1}
-    cluster.put("site", http_app(command=command, prepare=prepare, **fields))
+    spec = http_app(command=command, prepare=prepare, health="/", cwd=str(tmp_path / "releases"))
+    spec |= {"gpus": 0.5, "max_surge": 0, "max_unavailable": 1}
+    cluster.put("site", spec | {"start_timeout": "1ms"})
     cluster.wait(lambda: "cloning" in cluster.cli("logs", "site").stdout)
     assert cluster.app("site")["message"] == "prepare runs on n1"
     cluster.node.kill()
     cluster.node.start()
+    cluster.deploy("whole-gpu", http_app(gpus=1))
+    cluster.delete("whole-gpu")
     assert cluster.replicas("site", None) == [old]
     assert cluster.node.get("/site/").headers["x-version"] == "1"
 
+    assert cluster.put("site", spec)["action"] == "updated"  # The replica needs more than 1 ms.
     (tmp_path / "go").touch()
     cluster.settle("site")
     cluster.scale("site", 2)

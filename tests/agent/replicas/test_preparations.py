@@ -31,6 +31,13 @@ async def test_it_runs_in_a_new_cwd_with_the_apps_secrets_and_no_gpu(bench, tmp_
     assert list((bench.directory / "preparations").iterdir()) == []
 
 
+async def test_it_fails_at_the_first_line_that_fails(bench, tmp_path):
+    order(bench, "# Two downloads.\nsh -c 'exit 3'\ntouch second", cwd=str(tmp_path))
+    await eventually(lambda: report(bench).done or report(bench).failure)
+    assert (report(bench).done, (tmp_path / "second").exists()) == (False, False)
+    assert report(bench).failure.exit_code == 3
+
+
 @pytest.mark.parametrize("ends", ["under the next agent", "with no agent"])
 @pytest.mark.parametrize("code", [0, 3])
 async def test_its_outcome_outlives_the_agent(bench, tmp_path, ends, code):

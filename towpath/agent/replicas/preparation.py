@@ -109,7 +109,9 @@ class Preparation:
             self._exit_file.unlink()
         self._save()
         command = ["/bin/sh", "-c", _KEEP_EXIT_CODE, str(self._exit_file)]
-        command += arguments(spec.prepare or "", variables)
+        # Without `set -e`, a failed download on any line but the last would count as a success.
+        prepare = f"set -e; {spec.prepare}" if isinstance(spec.prepare, str) else spec.prepare
+        command += arguments(prepare or "", variables)
         run = Run.start(command, spec, variables, self._output.path, self._tree)
         saved.process = run.process
         self._save()
