@@ -4,6 +4,7 @@ import pytest
 
 from towpath.config.app import AppSpec
 from towpath.config.app_file import read_app_file
+from towpath.config.body import parse_body
 from towpath.config.errors import ConfigError
 from towpath.longpoll import patch
 
@@ -23,6 +24,7 @@ def test_one_request_has_several_spellings(tmp_path, text):
 def test_a_body_keeps_its_json_types_all_the_way_to_the_agent(tmp_path):
     anchor = 'x-body: &body {n: 1, t: 0.5, on: true, stop: null, text: "1", no: no, list: [007, ~]}'
     spec = read(tmp_path, "warmup: {request: POST /a, json: *body}", anchor)
+    spec = parse_body(AppSpec, spec.model_dump_json(exclude_unset=True).encode())
     sent = patch.apply({}, patch.diff({}, spec.model_dump(mode="json", exclude_none=True)))
     body = AppSpec.model_validate(sent).warmup[0].body
     wanted = {"n": 1, "t": 0.5, "on": True, "stop": None, "text": "1", "no": "no"}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from towpath.config.errors import ConfigError, Location
 from towpath.config.limits import MAX_DEPTH, check_depth, check_entries, check_values
+from towpath.config.scalars import Unquoted
 
 _TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}\[\],]|[^\s{}\[\],]+')
 
@@ -15,7 +16,11 @@ def parse_json(text: str) -> object:
     """Raises `json.JSONDecodeError` for bad syntax, and `ConfigError` past a limit."""
     try:
         raw = json.loads(
-            text, object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=str
+            text,
+            object_pairs_hook=tuple,
+            parse_int=Unquoted,
+            parse_float=Unquoted,
+            parse_constant=str,
         )
     except RecursionError:
         raise ConfigError(f"the JSON is nested over {MAX_DEPTH} levels deep; flatten it") from None
@@ -25,7 +30,7 @@ def parse_json(text: str) -> object:
 def _tree(raw: object, location: Location, counter: Iterator[int]) -> object:
     check_values(next(counter))
     if not isinstance(raw, tuple | list):
-        return json.dumps(raw) if isinstance(raw, bool) else raw
+        return Unquoted(json.dumps(raw)) if isinstance(raw, bool) else raw
     check_depth(location)
     check_entries(len(raw), location)
     if isinstance(raw, list):

@@ -1,4 +1,4 @@
-"""Gives YAML's unquoted scalars their JSON types, in the few fields that take arbitrary JSON."""
+"""Gives unquoted scalars their JSON types, in the few fields that take arbitrary JSON."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _WORDS = {
 
 
 class Unquoted(str):
-    """Text that stood in a YAML file without quotes, such as `1` as opposed to `"1"`."""
+    """Text that stood in YAML or JSON without quotes, such as `1` as opposed to `"1"`."""
 
 
 def with_json_types(tree: object) -> object:
