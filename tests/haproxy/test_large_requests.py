@@ -1,10 +1,13 @@
-"""What a larger `buffer_size` does for requests that wait."""
+"""Large requests: those that wait in a larger `buffer_size`, and those that a replica refuses."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
-from tests.haproxy.rig import route, until
+from tests.haproxy.rig import BINARY, route, until
+from towpath.haproxy.program import find_program
+from towpath.wire.targets import Target
 
 SIZE = 900_000
 
@@ -55,3 +58,25 @@ async def test_one_whose_body_is_awaited_follows_its_route(new_node, a, b, why):
         await node.serve(route("app", [b], **fields))
         assert (await asyncio.to_thread(connection.recv, 12)).endswith(b" 200")
     assert (a.seen, b.seen) == ([], ["/"])
+
+
+async def test_curl_sees_the_413_of_a_replica_that_closes_during_the_upload(new_node, tmp_path):
+    async def refuse(reader, writer):
+        if await reader.read(2**10):
+            writer.write(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+        writer.close()
+
+    # HAProxy 2.6 closes on a client that still sends. Only one that waits for a 100 is safe there.
+    drains = int(find_program(BINARY).version.split(".")[0]) >= 3
+    expect = "Expect:" if drains else "Expect: 100-continue"
+    (tmp_path / "upload").write_bytes(bytes(20_000_000))
+    node = new_node()
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
+        target = Target(ip="127.0.0.1", port=server.sockets[0].getsockname()[1])
+        await node.serve(route("app", [SimpleNamespace(id="a", target=target)]))
+        curl = await asyncio.create_subprocess_exec(
+            *("curl", "-s", "--noproxy", "*", "--expect100-timeout", "60", "-H", expect),
+            *("-w", "%{http_code} ", "-T", tmp_path / "upload", f"{node.url}/app/[1-20]"),
+            stdout=asyncio.subprocess.PIPE,
+        )
+        assert (await curl.communicate())[0].split() == [b"413"] * 20
