@@ -171,7 +171,7 @@ def test_anchors_share_fields_and_own_fields_win(read):
         (app("replicas: true"), "4: apps.a.replicas: must be a whole number"),
         (app("replicas: 1001"), "4: apps.a.replicas: must be at most 1000"),
         (app("replicas:"), "4: apps.a.replicas: has no value"),
-        (app("balance: modle"), "4: apps.a.balance: must be 'least_requests', 'local_first' or"),
+        (app("balance: modle"), "4: apps.a.balance: must be 'least_requests', 'local_first', "),
         (app("memory: 2,5GiB"), "4: apps.a.memory: '2,5GiB' is not a size"),
         (app("gpus: 0,5"), "4: apps.a.gpus: must be a number like 2 or 0.5"),
         (app("drain_timeout: soon"), "4: apps.a.drain_timeout: 'soon' is not a duration"),
