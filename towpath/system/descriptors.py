@@ -11,7 +11,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_FILE_LIMIT = 2**20
-"""Children inherit the limit, and some programs close every possible descriptor as they start."""
+"""The limit is raised no further. Children inherit it, and some programs start by closing every
+possible descriptor, one by one."""
 RETRY_S = 0.1
 
 

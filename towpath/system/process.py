@@ -56,7 +56,7 @@ class ProcessId:
         except OSError as error:
             if not lacks_descriptors(error):
                 raise
-            # This test needs no descriptor. It errs towards "alive", on which nothing is restarted.
+            # This test needs no descriptor. It may wrongly say "alive", which restarts nothing.
             return Path(f"/proc/{self.pid}").exists()
 
     @property

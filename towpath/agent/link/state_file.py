@@ -136,7 +136,7 @@ class StateFile:
             await asyncio.sleep(GATHER_S)
             began = time.monotonic()
             await self.flush()
-            # Saving a large state that keeps changing may take a fifth of the time at most.
+            # This pause keeps a large, changing state from being saved without a break.
             await asyncio.sleep(min(4 * (time.monotonic() - began), RETRY_S))
 
     async def flush(self) -> None:

@@ -43,7 +43,7 @@ class OwnProxyProbe:
 async def ask_agent(
     session: aiohttp.ClientSession, peer: Peer, key: str, timeout_s: float
 ) -> tuple[bool, Gossip | None]:
-    """Whether the agent answered at all, and its gossip if it took the key."""
+    """Whether the agent answered at all, and its gossip if it accepted the cluster's key."""
     location = f"{join_address(peer.ip, peer.agent_port)}/v1/gossip"
     answer = await _get(session, location, {"Authorization": f"Bearer {key}"}, timeout_s)
     if answer is not None and answer[0] == HTTPStatus.OK:

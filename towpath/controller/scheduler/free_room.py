@@ -1,4 +1,4 @@
-"""Finds free room for an app's replicas: over zones, then over nodes, then as packed as can be."""
+"""Finds free room for an app's replicas. It spreads them over zones and nodes, then packs GPUs."""
 
 import heapq
 from collections import Counter

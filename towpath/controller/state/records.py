@@ -118,7 +118,7 @@ class AppRecord(Record):
     stable: int | None = None
     """The revision to fall back to."""
     promoted: bool = False
-    """The current revision is not held as a canary."""
+    """The current revision does not pause as a canary."""
     failed: FailedRevision | None = None
     scaled: int = 1
     """The autoscaler's count."""
