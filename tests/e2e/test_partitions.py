@@ -6,8 +6,10 @@ import pytest
 
 from tests.e2e.faults import QUICK_LOSS, pids, shunned, starts
 from tests.harness.apps import http_app
+from tests.harness.held import Held
 from tests.harness.load import Load
 from tests.harness.waiting import holds
+from towpath.haproxy.admin import ADMIN_SOCKET, MASTER_SOCKET
 
 
 def replica_on(node, app="chat"):
@@ -16,6 +18,12 @@ def replica_on(node, app="chat"):
 
 def reaches(node, replica):
     return node.get("/chat", timeout_s=1).headers["x-replica"] == replica.id
+
+
+def assert_ended_by_the_proxy(request):
+    """The client's own timeout does not count."""
+    error = request.exception()
+    assert isinstance(error, ConnectionError) if error else request.result().status >= 500
 
 
 def test_an_unreachable_node_is_avoided_without_a_controller_and_stuck_requests_end(
@@ -39,7 +47,7 @@ def test_an_unreachable_node_is_avoided_without_a_controller_and_stuck_requests_
         for replica in replicas:
             replica.set(holding=False)
     load.assert_clean()
-    assert held[-1].exception() or held[-1].result().status >= 500
+    assert_ended_by_the_proxy(held[-1])
     assert all(future.result().status == 200 for future in held[:-1])
     assert away.get("/chat").headers["x-replica"] == lost.id, "it serves from its own replica"
 
@@ -47,6 +55,25 @@ def test_an_unreachable_node_is_avoided_without_a_controller_and_stuck_requests_
     for node in others:
         cluster.wait(lambda node=node: reaches(node, lost), "the node to be used again")
     assert starts(cluster, lost) == 1
+
+
+def test_a_stuck_request_ends_although_haproxy_takes_no_command_at_first(cluster, network):
+    cluster.start([{}, {"label": "runs=yes"}], peer_timeout=2)
+    cluster.deploy("chat", http_app(node_labels={"runs": "yes"}))
+    near, away = cluster.nodes.values()
+    held = Held(near, "chat")
+    near.reload()
+    cluster.controller.kill()
+    sockets = [near.state_dir / "proxy" / name for name in (ADMIN_SOCKET, MASTER_SOCKET)]
+    for path in sockets:
+        path.rename(path.with_suffix(".hidden"))
+    network.isolate(away.host)
+    cluster.wait(lambda: "ending requests that wait for a gone node" in near.log, "the first try")
+    holds(lambda: not held.future.done(), "the request waits", for_s=1)
+    for path in sockets:
+        path.with_suffix(".hidden").rename(path)
+    cluster.wait(held.future.done, "the request to be ended")
+    assert_ended_by_the_proxy(held.future)
 
 
 @pytest.mark.extended

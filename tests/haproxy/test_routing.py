@@ -12,7 +12,7 @@ from yarl import URL
 
 from tests.haproxy.rig import load, route, until
 from towpath.wire.proxy import ProxyError, Tally
-from towpath.wire.targets import Canary
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, Canary
 
 
 async def test_every_request_gets_503_before_the_first_sync(node, a):
@@ -298,16 +298,30 @@ async def test_a_canary_gets_its_share_whatever_the_counts(node, a, b, new_repli
     assert set(outcomes) == {200}
 
 
-async def test_cut_ends_the_requests_on_one_node_only(node, a, new_replica):
+@pytest.mark.parametrize("reloaded", [False, True], ids=["current worker", "old worker"])
+async def test_cut_ends_the_requests_on_one_node_only(node, a, new_replica, reloaded):
     far = await new_replica("far", ip="127.0.0.11")
-    await node.serve(route("near", [a]), route("far", [far]))
-    near, stuck = node.begin("/near/wait"), node.begin("/far/wait")
-    await until(lambda: a.running and far.running)
+    pins = {"near": "1" * 32, "far": "2" * 32}
+    limit = {"max_ongoing_requests": 2, "home": node.peer}
+    await node.serve(
+        route("near", [a], reservations={pins["near"]: "a"}, **limit),
+        route("far", [far], reservations={pins["far"]: "far"}, **limit),
+    )
+
+    def plain_and_reserved(app):
+        headers = {GROUP_HEADER: f"{app}/http", PIN_HEADER: pins[app]}
+        reserved = node.begin("/wait", base=f"http://{node.peer}", headers=headers)
+        return asyncio.gather(node.begin(f"/{app}/wait"), reserved, return_exceptions=True)
+
+    near, stuck = plain_and_reserved("near"), plain_and_reserved("far")
+    await until(lambda: a.running == far.running == 2)
+    if reloaded:
+        await node.proxy.reload("test")
     await node.proxy.cut("127.0.0.11")
-    (outcome,) = await asyncio.gather(stuck, return_exceptions=True)
-    assert isinstance(outcome, aiohttp.ClientError) or outcome.status == 502
+    for outcome in await asyncio.wait_for(stuck, 20):
+        assert isinstance(outcome, aiohttp.ClientError) or outcome.status in (502, 503)
     a.gate.set()
-    assert (await near).status == 200
+    assert [reply.status for reply in await near] == [200, 200]
 
 
 async def test_the_access_log_names_request_app_and_replica_and_is_bounded(new_node, a):

@@ -170,6 +170,18 @@ def used_pins(reply: str) -> dict[str, bool]:
     return {pin: now != "0" for pin, now in re.findall(r"key=(\S+) .*conn_cur=(\d+)", reply)}
 
 
+def sessions(reply: str) -> dict[str, str]:
+    """From `show sess`: the backend/server of each request in flight, by HAProxy's id for it."""
+    found = re.findall(r"(?m)^(0x[0-9a-f]+): .* be=(\S+) srv=(\S+) ", reply)
+    return {session: f"{backend}/{server}" for session, backend, server in found}
+
+
+def destination(reply: str) -> str | None:
+    """From `show sess ID`: the IP that the request was sent to, or None if it has ended."""
+    found = re.search(r"(?m)^  server=\S+ \(id=\d+\) addr=(\S+):\d+$", reply)
+    return found[1] if found else None
+
+
 def uploads(reply: str) -> dict[str, int]:
     """From `show table uploads`: by group, the requests whose body is being awaited."""
     awaited: Counter[str] = Counter()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
+from towpath.config.units import join_address
 from towpath.haproxy import replies
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.layout import (
@@ -11,12 +12,14 @@ from towpath.haproxy.layout import (
     HELD,
     MAPS,
     OWNERS,
+    PINS,
     STATE,
     Layout,
     in_pool,
 )
 from towpath.haproxy.replies import BackendRows, Held
 from towpath.haproxy.traffic import Meter
+from towpath.wire.proxy import ProxyError
 
 _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 2, 4, 8
 _ONE_BY_ONE = 100  # For more backends than this, one listing of all is quicker.
@@ -129,3 +132,26 @@ class Worker:
         """For each pin that has been used here, whether its request is in flight."""
         (reply,) = await self.ask([f"show table pins key {only}" if only else "show table pins"])
         return replies.used_pins(reply) if reply else {}
+
+    async def cut(self, ip: str) -> None:
+        """End the requests that this worker has sent to this IP."""
+        prefix = join_address(ip, 0).removesuffix("0")
+        servers = {
+            f"{backend}/{name}"
+            for backend, name, server in self.layout.servers()
+            if server.address.startswith(prefix) and backend in self.layout.maps[OWNERS]
+        }
+        if not self.old:
+            refusals = await self.ask([f"shutdown sessions server {each}" for each in servers])
+            if any(refusals):
+                raise ProxyError(f"HAProxy did not end the requests on {ip}: {max(refusals)}")
+            if not self.layout.maps[PINS]:
+                return
+        # An old worker refuses commands that name a server, and all reserved requests share one
+        # server, whatever their address. So these requests are listed, and ended one by one.
+        sessions = replies.sessions(*await self.ask(["show sess"]))
+        stuck = [session for session, server in sessions.items() if server in servers]
+        for session in (each for each, server in sessions.items() if server.startswith("pinned_")):
+            if replies.destination(*await self.ask([f"show sess {session}"])) == ip:
+                stuck.append(session)
+        await self.ask([f"shutdown session {session}" for session in stuck])

@@ -12,7 +12,7 @@ from towpath.haproxy import commands, traffic
 from towpath.haproxy.admin import Admin, Unreachable
 from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
-from towpath.haproxy.layout import OWNERS, PINS, Layout, pool_of
+from towpath.haproxy.layout import PINS, Layout, pool_of
 from towpath.haproxy.replies import BackendRows, Held, Processes
 from towpath.haproxy.worker import Worker
 from towpath.system.process import ProcessId
@@ -164,19 +164,10 @@ class Workers:
         return sum([running async for _, running in self._each(count)])
 
     async def cut(self, ip: str) -> None:
-        async def shut(worker: Worker) -> list[str]:
-            prefix = join_address(ip, 0).removesuffix("0")
-            return await worker.ask(
-                [
-                    f"shutdown sessions server {backend}/{name}"
-                    for backend, name, server in worker.layout.servers()
-                    if server.address.startswith(prefix) and backend in worker.layout.maps[OWNERS]
-                ]
-            )
-
-        async for worker, replies in self._each(shut):
-            if not worker.old and any(replies):
-                raise ProxyError(f"HAProxy did not end the requests on {ip}: {max(replies)}")
+        """End the requests that any worker has sent to this IP."""
+        for worker in list(self._old.values()):
+            await self._unless_gone(worker, lambda old: old.cut(ip))
+        await self.current.cut(ip)
 
     async def _each(
         self, read: Callable[[Worker], Awaitable[T]]
