@@ -52,7 +52,7 @@ def haproxy_version(binary: str) -> Finding:
 
 
 def file_limit(settings: AgentSettings, limit: int) -> Finding:
-    """A connection takes two files, and a limited app's request takes two connections."""
+    """A connection needs two descriptors, and a limited app's request needs two connections."""
     connections = USUAL_CONNECTIONS
     if settings.max_connections:
         connections = max(2 * settings.max_connections, connections)
@@ -94,7 +94,7 @@ def gpus(monitor: GpuMonitor) -> Finding:
 
 
 def gpu_driver(settings: AgentSettings) -> Finding:
-    """The same check on a machine where no agent runs."""
+    """Run the `gpus` check on a machine where no agent runs."""
     monitor = GpuMonitor(settings, Wakeup())
     asyncio.run(monitor.refresh())
     return gpus(monitor)

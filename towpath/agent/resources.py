@@ -18,7 +18,7 @@ class Resources:
 
 
 def discover(settings: AgentSettings) -> Resources:
-    """A setting wins over what is found."""
+    """Measure the machine, unless --cpus or --memory gives the figure."""
     groups = list(_control_groups())
     return Resources(
         cpus=usable_cpus(groups) if settings.cpus is None else settings.cpus,

@@ -91,7 +91,7 @@ class Differ:
         """Switch off a leaving backend's unwanted servers that are idle, and free it if retired."""
         servers, retired = self.layout.backends[backend], backend in self._retired
         if rows.total.queued and backend in self._closed:
-            # No new server will come to this backend, and those that it has may be dead.
+            # This backend gets no new server, and its own may be dead, so its queue is rerouted.
             self.edits.commands.append(commands.requeue(backend))
         # From HAProxy 2.8 on, switching a server off while none is ready can fail the whole queue.
         if rows.total.queued and all(server.state != "ready" for server in servers.values()):
@@ -194,7 +194,8 @@ class Differ:
                 self._closed.discard(backend)
                 placed[role] = backend, self._fill(backend, servers, surplus)
             else:
-                # In a canary, the other backend's servers cannot take from this backend's queue.
+                # This half of a canary has lost its last target. The other half's servers cannot
+                # serve its queue, so its own servers stay ready until that is empty.
                 self._closed.add(backend)
                 self._update_leaving(backend)
                 placed[role] = backend, {}

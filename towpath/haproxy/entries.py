@@ -146,7 +146,7 @@ class GroupEntries:
         )
 
     def _down_hold_ms(self) -> int:
-        """A request is held as long as it might have queued, or as its retries would take."""
+        """How long to hold a request while all servers are down: its time to queue or to retry."""
         group, settings = self._group, self._options.settings
         if group.max_ongoing_requests and group.protocol == "http":
             return round(settings.queue_timeout * 1000)

@@ -119,9 +119,10 @@ class Workers:
         return cleanup
 
     async def used_pins(self, only: str | None = None) -> dict[str, bool]:
+        """For each pin that any worker has seen, whether its request is still running."""
         used: dict[str, bool] = {}
         async for _, pins in self._each(lambda worker: worker.read_pins(only)):
-            used |= {pin: flying or used.get(pin, False) for pin, flying in pins.items()}
+            used |= {pin: running or used.get(pin, False) for pin, running in pins.items()}
         return used
 
     async def delete_servers(

@@ -9,7 +9,7 @@ def counter(**requests_by_key) -> UsageCounter:
 
 def report(delivery, totals, *, term=1, ended=False) -> list[str]:
     """The keys of the rows that a delivered report carried."""
-    news = delivery.news("c", totals, ended=ended)
+    news = delivery.undelivered("c", totals, ended=ended)
     delivery.delivered({"c": news}, "cluster", term)
     return [row.key for row in news.rows]
 

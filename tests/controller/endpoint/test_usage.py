@@ -56,7 +56,7 @@ def test_totals_are_exact_whatever_becomes_of_reports_and_controllers(seed):
 
     def send(*, answered):
         counters = {
-            name: delivery.news(name, counter(requests), ended=name in ended)
+            name: delivery.undelivered(name, counter(requests), ended=name in ended)
             for name, requests in workers.items()
         }
         sent.append(GatewayReport(counters=counters))

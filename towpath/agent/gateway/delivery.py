@@ -11,13 +11,15 @@ class Delivery:
         self._delivered: dict[str, dict[tuple[str, str], UsageRow]] = {}
         """By counter, the rows that the controller has in its current term."""
 
-    def news(self, counter_id: str, counter: UsageCounter, *, ended: bool) -> UsageCounter:
+    def undelivered(self, counter_id: str, counter: UsageCounter, *, ended: bool) -> UsageCounter:
+        """The rows that the controller lacks. The last report of a counter has all its rows."""
         known = {} if ended else self._delivered.get(counter_id, {})
         rows = [row for row in counter.rows if known.get((row.key, row.model)) != row]
         return UsageCounter(rows=rows, first_token=counter.first_token, ended=ended)
 
     def delivered(self, counters: Mapping[str, UsageCounter], cluster: str, term: int) -> None:
-        """A new leader may have lost rows that its predecessor had not yet stored."""
+        """Remember the rows of a report that the controller has acknowledged."""
+        # After a change of leader all rows are sent again: the old one may not have stored them.
         known = self._delivered if self._term == (cluster, term) else {}
         self._term = cluster, term
         self._delivered = {

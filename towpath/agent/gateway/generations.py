@@ -1,8 +1,9 @@
-"""Keeps one whole, current generation of workers behind the socket that the proxy connects to.
+"""Keeps a full set of up-to-date gateway workers behind the socket that the proxy connects to.
 
-That socket's name is a symbolic link to a generation's own socket. Every repair and upgrade is the
-same step: start a new generation, move the link, and delete the other generations' sockets. Their
-workers then finish their requests and exit.
+A *generation* is a set of workers that were started together and share a listening socket. The
+proxy connects through a symbolic link to that socket. Every repair and upgrade is the same step:
+start a new generation, move the link, and delete the other generations' sockets. Their workers then
+finish their requests and exit.
 """
 
 import hashlib
@@ -29,7 +30,7 @@ RETRY_S = 1.0
 
 
 def _fingerprint(workers: int) -> str:
-    """Differs between any two agents that would start different gateways."""
+    """A hash of the gateway's code, interpreter and worker count, which changes at an upgrade."""
     digest = hashlib.sha256(f"{sys.executable} {workers}".encode())
     root = Path(towpath.__file__).parent
     for package in ("gateway", "wire", "system"):
@@ -56,8 +57,8 @@ class Generations:
         if self._starting is not None:
             return
         self._retire_all_but(self.current)
-        resting = self.trouble.sentence and time.monotonic() < self._started_at + RETRY_S
-        if not resting and not self._is_whole(self.current):
+        backing_off = self.trouble.sentence and time.monotonic() < self._started_at + RETRY_S
+        if not backing_off and not self._is_whole(self.current):
             self._advance(self._start())
 
     def retire(self) -> None:
@@ -80,7 +81,7 @@ class Generations:
         directory = os.open(self._directory, os.O_PATH)
         try:
             with socket.socket(socket.AF_UNIX) as listener:
-                # A socket's path may have only 107 bytes, and this one is short wherever it leads.
+                # A socket's path may have only 107 bytes, so this one goes through /proc.
                 listener.bind(f"/proc/self/fd/{directory}/{files.socket_name(generation)}")
                 listener.listen(BACKLOG)
                 for number in range(self._size):
@@ -92,17 +93,19 @@ class Generations:
     def _advance(self, generation: str) -> None:
         if not self._is_whole(generation):
             self._starting = None
-            # A worker that had begun to serve is still listed, for the sake of its totals.
+            # A worker that exits after it has served stays in `by_id` until its usage is reported.
+            # So one that is missing there exited while it started.
             if sum(name.startswith(generation) for name in self._workers.by_id) < self._size:
                 log_path = self._directory / files.LOG
                 self.trouble.note(f"The gateway exits as it starts; see {log_path}.")
             return
-        # On a full disk a worker serves without a file, hence the timeout.
+        # A worker shows that it serves by writing its file. A full disk prevents that, so after the
+        # timeout it is taken to be ready.
         ready = (
             all(worker.counter for worker in self._workers.running(generation))
             or time.monotonic() > self._started_at + START_TIMEOUT_S
         )
-        # With nobody else to serve them, requests do best to wait in the new socket's backlog.
+        # If no old worker is left, switch at once: requests then wait in the new socket's backlog.
         if generation != self.current and (ready or not self._workers.running(self.current)):
             draft = self._link.with_suffix(".new")
             draft.unlink(missing_ok=True)

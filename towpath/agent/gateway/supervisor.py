@@ -47,7 +47,8 @@ class Gateway:
             data = (self._directory / files.OTHER_NODES).read_bytes()
             self._other_nodes = files.OtherNodes.model_validate_json(data)
         if self._workers.running(self._generations.current):
-            # Their config may be newer than the agent's saved state, and lack a revoked key.
+            # Keep the running workers' config. The agent's saved state may be older, and still
+            # have a key that has since been revoked.
             with suppress(OSError, ValueError):
                 data = (self._directory / files.CONFIG).read_bytes()
                 self._config = self._written[files.CONFIG] = files.Config.model_validate_json(data)
@@ -60,9 +61,9 @@ class Gateway:
     async def run(self) -> None:
         try:
             while True:
-                news = self._news()
+                before = self._urgent_facts()
                 self._step()
-                if self._news() != news:
+                if self._urgent_facts() != before:
                     self._report_due.set()
                 if self._workers.by_id:
                     await self._rotate_log()
@@ -78,11 +79,11 @@ class Gateway:
         if not self._wanted and not self._workers.by_id:
             return None
         counters = {
-            name: self._delivery.news(name, worker.counter, ended=worker.ended)
+            name: self._delivery.undelivered(name, worker.counter, ended=worker.ended)
             for name, worker in self._workers.by_id.items()
             if worker.counter
         }
-        pids, limit_use, error = self._news()
+        pids, limit_use, error = self._urgent_facts()
         return GatewayReport(pids=pids, counters=counters, limit_use=limit_use, error=error)
 
     def reported(self, report: Report, receipt: Receipt | None) -> None:
@@ -108,8 +109,8 @@ class Gateway:
         has_proxy = assignment is None or assignment.proxy != "off"
         return has_proxy and self._config is not None and bool(self._config.models)
 
-    def _news(self) -> tuple[list[int], dict[str, LimitUse], str | None]:
-        """What the controller should hear of at once, when it changes."""
+    def _urgent_facts(self) -> tuple[list[int], dict[str, LimitUse], str | None]:
+        """The parts of the report whose change must not wait for the next heartbeat."""
         serving = self._workers.running(self._generations.current)
         pids = [worker.process.pid for worker in serving if worker.counter]
         return pids, self._limit_use, self._trouble.sentence or self._generations.trouble.sentence
@@ -135,7 +136,7 @@ class Gateway:
             self._trouble.clear()
 
     def _write_files(self, config: files.Config) -> None:
-        """They need not outlast a power cut, since they are written before a gateway starts."""
+        """Write the files that have changed, without fsync: each boot writes them again."""
         for name, document in ((files.CONFIG, config), (files.OTHER_NODES, self._other_nodes)):
             if self._written.get(name) != document:
                 self._directory.mkdir(mode=0o700, exist_ok=True)

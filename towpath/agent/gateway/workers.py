@@ -82,7 +82,7 @@ class Workers:
 
     def scan(self) -> None:
         """Read the workers' files, take note of exits, and kill a worker that is stuck."""
-        # Time in which the agent did not run says nothing about the workers.
+        # The elapsed time is capped, so that workers do not look stuck after the node was paused.
         now = time.monotonic()
         passed_s, self._scanned_at = min(now - self._scanned_at, 2 * SCAN_S), now
         for path in (self._directory / files.WORKERS).glob("*.json"):
@@ -137,7 +137,8 @@ class Workers:
             self._add(path.stem, saved.process).counter = saved.counter
 
     def _refresh(self, worker_id: str, worker: Worker, passed_s: float) -> None:
-        ended = not worker.process.alive  # This comes first, so the file read is the last one.
+        # Check for the exit before reading, so that an ended worker's totals are its final ones.
+        ended = not worker.process.alive
         path = files.worker_path(self._directory, worker_id)
         with suppress(FileNotFoundError, ValueError):
             touched_ns, data = path.stat().st_mtime_ns, path.read_bytes()

@@ -48,7 +48,7 @@ def visible_ids(readings: list[Reading], visible: str | None) -> list[str]:
 
 
 def describe(reading: Reading | None, size: int | None) -> Gpu:
-    """`size` is the one given with --gpus, which wins over the driver's."""
+    """The device as the node offers it. A `size` from --gpus overrides the driver's figure."""
     if reading is None:
         return Gpu(memory=size)
     return Gpu(name=reading.name, memory=size or reading.total, unified=reading.unified)

@@ -15,7 +15,7 @@ class Turns:
         self._ended = asyncio.Event()
 
     def try_take(self, replica: str, devices: Collection[str]) -> tuple[str, str] | None:
-        """Take the turn on all of the devices, or return one that is busy, and its replica."""
+        """Take the turn on every device, or return a busy device and the replica that has it."""
         for device in devices:
             if (holder := self._holders.get(device, replica)) != replica:
                 return device, holder

@@ -67,7 +67,7 @@ class Driver:
         self._halted = False
         self._restarts_ordered = view.assignment.proxy_restarts if view.assignment else None
         self._to_cut: dict[str, float] = {}
-        """The IPs of gone nodes whose requests are still to be ended, and when to try."""
+        """By the IP of an unreachable node: when to try to end the requests that wait for it."""
         self._retry_at = self._maintain_at = 0.0
 
     @property

@@ -142,7 +142,8 @@ def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:
     if new is None or new.home != old.home:
         result.address_removed = True
     elif not old.group.targets.keys() >= set(old.reservations.values()):
-        # A removed target stays busy while it has a reservation, and this one may just have ended.
+        # A target that was removed earlier still had a reservation, which kept its address busy.
+        # That reservation may have ended with this change.
         result.address_removed = True
     kept = new.group.targets if new else {}
     if kept is old.group.targets:

@@ -11,7 +11,7 @@ from towpath.system.process import ProcessId
 
 
 async def find_process(saved: SavedReplica, lister: ProcessLister) -> ProcessId | None:
-    """The live first process of the last run. One that `saved` lacks is entered there."""
+    """The last run's first process, if it lives. If its pid was never saved, update `saved`."""
     if saved.process and saved.process.alive:
         return saved.process
     if (leader := saved.tree.unsaved_leader(await lister.snapshot(), saved.marker)) is None:
@@ -27,7 +27,7 @@ def find_secrets(
     """The variables of the `env_file` as the process has them, and as the file has them now.
 
     The file may have changed since the start, so the process's own values win. The file is read as
-    well, because a process that sets its title overwrites them.
+    well, because a process that sets its title overwrites its environment in /proc.
     """
     started_with = variables_of(process.pid) if process else {}
     in_use = {name: started_with[name] for name in saved.secret_names if name in started_with}

@@ -27,7 +27,7 @@ _NOT_THE_CAUSE = re.compile(r"(?i)\b(?:see .*above|exiting|warn(?:ing)?\b)|^\s+(
 
 
 def with_output(failure: Failure, log: ReplicaLog, cursor: str, *, exited: bool) -> Failure:
-    """Add what the run wrote since `cursor`. Only a run that gave up has written why."""
+    """Add the output since `cursor`, and its error line if the run exited by itself."""
     found = {"output": log.tail(cursor, SHOWN_LINES, SHOWN_BYTES)}
     if exited and failure.exit_code not in _KILLED_FROM_OUTSIDE:
         found["error_line"] = error_line(log.tail(cursor, SEARCHED_LINES, SEARCHED_BYTES))

@@ -1,4 +1,4 @@
-"""One replica's dealings with its GPUs: its turn on them, and the wait for free memory.
+"""Makes one replica wait for its turn on its GPUs (see `gpus/turns.py`) and for free memory.
 
 The controller places replicas by their declared sizes. This is the check against what the driver
 shows, because memory can come back late, and other programs can take it.
@@ -79,13 +79,13 @@ class GpuAccess:
                     return None
                 # The memory may be that of a replica which needs the turn in order to stop.
                 self.end_turn()
-                device, words = shortage
+                device, description = shortage
                 if short_for_s >= limit_s:
                     return Failure(
-                        cause=f"waited {format_duration(limit_s)} for {words}",
+                        cause=f"waited {format_duration(limit_s)} for {description}",
                         remedy="`towpath status` shows what uses that device",
                     )
-                self._wait_for(words)
+                self._wait_for(description)
                 if short_for_s >= EVICT_SLEEPERS_AFTER_S and self._saved.order.run.gpu_memory:
                     self._evict_a_sleeper(device)
                 await asyncio.sleep(QUICK_POLL_S if short_for_s < RELEASE_S else SLOW_POLL_S)
@@ -106,7 +106,7 @@ class GpuAccess:
             await self._gpus.turns.next_end()
 
     def _shortage(self) -> tuple[str, str] | None:
-        """A device that lacks room, and words for what is missing there."""
+        """A device that lacks room, and a description of the shortage for status."""
         run = self._saved.order.run
         for device in self._saved.order.gpus:
             if (account := self._gpus.accounts.get(device)) is None:
@@ -135,9 +135,9 @@ class GpuAccess:
         if suspects:
             suspects[max(suspects, key=lambda name: measured.get(name, 0))].evict()
 
-    def _wait_for(self, words: str | None) -> None:
-        if words != self.waiting_for:
-            self.waiting_for = words
+    def _wait_for(self, description: str | None) -> None:
+        if description != self.waiting_for:
+            self.waiting_for = description
             self._changed()
 
     @contextmanager

@@ -8,7 +8,7 @@ from towpath.wire.assignment import ReplicaOrder
 
 
 def taken_port(address: str, order: ReplicaOrder) -> int | None:
-    """Return a port that another program uses, for which the controller can give another."""
+    """Return one of the replica's ports that is in use, so that the controller can replace it."""
     for port in order.ports.values():
         try:
             try_bind(address, port)

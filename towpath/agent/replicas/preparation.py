@@ -97,7 +97,8 @@ class Preparation:
 
     def _start(self) -> Run:
         saved, spec = self._saved, self._saved.order.run
-        # The command may be what fills this directory. If it cannot be made, the start says so.
+        # The `cwd` need not exist yet, as the command may download its contents. If it cannot be
+        # created, `Run.start` reports that.
         with suppress(OSError):
             working_directory(spec).mkdir(parents=True, exist_ok=True)
         from_file = read_env_file(spec)
@@ -140,7 +141,7 @@ class Preparation:
         self._context.changed()
 
     async def _end_processes(self) -> None:
-        # The pid names the command's session only while the command is alive.
+        # Once the command has exited, its pid may be reused, and no longer identifies its session.
         process = self._saved.process
         leader = process if process and process.alive else None
         await self._tree.end(self._context.lister, leader, STOP_GRACE_S)

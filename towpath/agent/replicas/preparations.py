@@ -19,7 +19,7 @@ log = structlog.get_logger(__name__)
 
 
 class Preparations:
-    """The controller remembers which nodes are prepared, so an order ends once it is done."""
+    """A finished preparation leaves the assignment, because the controller records its success."""
 
     def __init__(self, directory: Path, context: NodeContext) -> None:
         self._directory, self._context = directory, context
@@ -39,7 +39,7 @@ class Preparations:
             await ProcessTree.named_after(path).end(self._context.lister, None, STOP_GRACE_S)
             with suppress(OSError):
                 path.unlink()
-        # Those that run take their app's lock first.
+        # Commands that are still running must get their app's lock before any that would start.
         for key in sorted(found, key=lambda key: not found[key].running):
             self._supervise(key, found[key])
 
@@ -79,7 +79,8 @@ class Preparations:
             if not preparation.running:
                 await preparation.ordered.wait()
             async with self._locks[preparation.app]:
-                if self._discarding:  # One of them may be an earlier revision's, and still write.
+                # An earlier revision's command, which is being stopped, may still write files.
+                if self._discarding:
                     await asyncio.wait(self._discarding.values())
                 try:
                     delay_s = await preparation.try_once()

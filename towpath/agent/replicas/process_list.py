@@ -44,7 +44,7 @@ def variables_of(pid: int) -> dict[str, str]:
 
 
 def _marker_of(pid: int) -> str | None:
-    """Every stop of a replica reads this for every process, so nothing else is decoded."""
+    """The value of `MARKER`. This runs for every process, so it decodes no other variable."""
     found = _MARKER_ENTRY.search(b"\0" + _environment_of(pid))
     return os.fsdecode(found[1]) if found else None
 

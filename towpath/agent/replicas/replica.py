@@ -54,7 +54,7 @@ class Replica:
 
     @property
     def has_slept(self) -> bool:
-        """Whether the last run was put to sleep and has not woken, be it alive or not."""
+        """Whether the last run was put to sleep and has not woken, even if it has since exited."""
         return self._saved.sleep_state != "awake"
 
     @property
@@ -84,7 +84,7 @@ class Replica:
         if saved.phase == "stopping":
             self._goal = "stop"
         elif self.has_slept and not (process and saved.sleep_state == "asleep"):
-            # Nobody knows how far an interrupted hook came, so the process is ended.
+            # An interrupted sleep or wake leaves the server in an unknown state, so it is ended.
             lost = f"was {saved.sleep_state} when its agent restarted"
             self._fail(Failure(cause=lost if process else "exited while it was asleep"))
         elif process:
@@ -198,7 +198,7 @@ class Replica:
         self._publish()
 
     def _save_before_start(self) -> None:
-        """Make sure that a later agent will look for the process. An older file is enough."""
+        """Leave a file, so that a later agent looks for the process. An outdated one will do."""
         try:
             self._saved.save(self._path)
         except OSError as error:
@@ -316,7 +316,7 @@ class Replica:
 
 
 async def _first(*works: Work) -> Failure | None:
-    """The result of whichever ends first, or of the one named first. The others are cancelled."""
+    """The result of the first to end; in a tie, the earlier argument. The rest are cancelled."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(work) for work in works]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

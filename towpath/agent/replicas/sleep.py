@@ -35,7 +35,8 @@ class SleepHooks:
         except (ProbeFailed, TimeoutError) as error:
             return _failure("fall asleep", error, sleep.timeout)
         await self._gpus.measure()  # Status would otherwise show a sleeper at its full size.
-        # A failed wake is then the first failure in a row, after which requests are still held.
+        # Earlier failures are forgotten. Otherwise one failed wake could count as a repeated
+        # failure, at which the controller has requests refused instead of held.
         saved.failures, saved.failure = 0, None
         saved.sleep_state, saved.phase, saved.info = "asleep", "sleeping", None
         self._gpus.end_turn()

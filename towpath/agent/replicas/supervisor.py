@@ -25,7 +25,7 @@ from towpath.wire.report import LogPage, LogQuery, ReplicaReport
 MAINTENANCE_INTERVAL_S = 1
 PRUNE_INTERVAL_S = 3600
 UNCLAIMED_FOR_S = 600
-"""How long a replica that exited while it drained is reported, if no assignment names it."""
+"""How long to go on reporting a replica that exited during its drain and is in no assignment."""
 
 log = structlog.get_logger(__name__)
 

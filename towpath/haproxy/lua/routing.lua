@@ -14,8 +14,8 @@ local function unknown(txn)
     return entry
 end
 
--- The backend for a request from the gateway: `wanted`, unless its replicas call the model by
--- another name than the request does. Nil if all replicas do.
+-- The backend for a request from the gateway, among those whose replicas know the model by the
+-- name in the request. It prefers `wanted`, and returns nil if there is none.
 local function backend_for_model(entry, wanted, model)
     local found
     for backend in maps.list(entry.group .. "/serving/" .. model):gmatch("[^,]+") do
@@ -60,8 +60,8 @@ core.register_action("route", { "http-req" }, function(txn)
     if entry.mode == "*unknown" then entry, text = unknown(txn), nil end
     -- The path matched this prefix, whatever the route becomes while the request is held.
     local prefix = entry.prefix
-    -- The entry may have changed while the body was awaited. And a held request watches its
-    -- group's entry, which outlasts that of a route.
+    -- Look the entry up again, as it may have changed while the body was awaited. Use the group's
+    -- key: unlike the route's, it stays valid if the route moves while the request is held.
     if text and (entry.mode == "*model" or entry.hold_ms or txn:get_var("txn.requeued")) then
         text = maps.entries:lookup(maps.key_of(txn, entry))
         entry = requeueing.without_dead_backends(txn, maps.parse_or_refuse(text, entry))
