@@ -14,6 +14,6 @@ def code_blocks(page: str, language: str) -> list[str]:
 
 
 def commands_in_table(page: str) -> dict[str, str]:
-    """The rows that have a purpose, and a command for it that uses systemctl."""
+    """The rows that have a purpose, and a command for it that uses systemd."""
     text = (ROOT / "docs" / page).read_text()
-    return dict(re.findall(r"^\| ([^|]+) \| `([^`]*systemctl [^`]*)` \|$", text, re.MULTILINE))
+    return dict(re.findall(r"^\| ([^|]+) \| `([^`]*ctl [^`]*)` \|$", text, re.MULTILINE))

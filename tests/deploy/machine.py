@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.deploy.files import DEBIAN, ROOT
+from tests.deploy.files import DEBIAN, ROOT, TOOLS
 from tests.harness.processes import Daemon
 from tests.harness.waiting import wait_for
 
@@ -34,7 +34,7 @@ class Machine:
 
         cgroups = next(m for m in psutil.disk_partitions(all=True) if m.fstype == "cgroup2")
         self._cgroup = Path(cgroups.mountpoint, f"towpath-test-{os.getpid()}")
-        boot = [Path(__file__).with_name("boot-systemd"), self.root, self._cgroup]
+        boot = [Path(__file__).with_name("boot-systemd"), self.root, self._cgroup, TOOLS.parent]
         self._container = Daemon("systemd", boot, {"PATH": os.environ["PATH"]}, directory)
         self._systemd: psutil.Process | None = None
 
@@ -44,6 +44,10 @@ class Machine:
     def write(self, inside: str, text: str) -> None:
         self.path(inside).parent.mkdir(parents=True, exist_ok=True)
         self.path(inside).write_text(text)
+
+    def write_program(self, inside: str, text: str) -> None:
+        self.write(inside, text)
+        self.path(inside).chmod(0o755)
 
     def boot(self) -> None:
         self._cgroup.mkdir()

@@ -9,6 +9,8 @@ from tests.deploy.files import code_blocks, commands_in_table
 from tests.deploy.machine import CHECKOUT, PATH, Machine
 from tests.e2e.serving import later
 from tests.harness import web
+from tests.harness.chats import CHAT, chat_body
+from tests.harness.llama import CHAT_MODEL, chat_app, llama_command
 from tests.harness.load import Load
 from tests.harness.netns import Network
 from tests.harness.waiting import PATIENCE_S, wait_for
@@ -20,6 +22,17 @@ HELLO = {"command": "python3 server.py", "cwd": f"{CHECKOUT}/examples/hello"}
 HELLO |= {"env": {"GREETING": "Hello"}, "min_healthy": 0}
 SANDBOXED = {"command": "serve", "min_healthy": 0}
 MODELS_MOUNT = "[Mount]\nWhat=/srv/models\nWhere=/models\nOptions=bind\n"
+NVIDIA_SERVICES = ["nvidia-persistenced", "nvidia-fabricmanager"]
+SLOW_SERVICE = """
+[Unit]
+After=towpath-controller.service
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=sleep 1
+[Install]
+WantedBy=multi-user.target
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,21 +48,25 @@ def installed(tmp_path_factory):
 
 
 def install(machine):
-    every_machine, controller, node = code_blocks("systemd.md", "sh")
+    every_machine, controller, node, _ = code_blocks("systemd.md", "sh")
     machine.run(every_machine)
     machine.run("echo TOWPATH_MIN_DRAIN_PERIOD=0 >>/etc/towpath/controller.env")
     *_, token, admin = machine.run(f"{controller}echo $TOWPATH_TOKEN").splitlines()
     machine.env["TOWPATH_TOKEN"] = admin
 
     replica = Path(__file__).with_name("sandboxed_replica.py").read_text()
-    machine.write("/opt/app/bin/serve", f"#!/usr/bin/python3\n{replica}")
-    machine.path("/opt/app/bin/serve").chmod(0o755)
+    machine.write_program("/opt/app/bin/serve", f"#!/usr/bin/python3\n{replica}")
+    # The unit's commands that run as root must not pick this up from the replicas' PATH.
+    machine.write_program("/opt/app/bin/systemctl", "#!/bin/sh\nexit 1\n")
+    path = f"/opt/app/bin:/opt/tools/bin:{PATH}"
     with machine.path("/etc/towpath/agent.env").open("a") as settings:
-        settings.write(f"TOWPATH_TOKEN={token}\nTOWPATH_HTTP_PORT=80\nPATH=/opt/app/bin:{PATH}\n")
-    # /models does not exist yet.
-    (override,) = code_blocks("systemd.md", "ini")
-    machine.write("/etc/systemd/system/towpath-agent.service.d/override.conf", override)
-    machine.run(f"systemctl daemon-reload\n{node}")
+        settings.write(f"TOWPATH_TOKEN={token}\nTOWPATH_HTTP_PORT=80\nPATH={path}\n")
+    # The override names /models, which does not exist yet. `script` gives the editor a terminal.
+    machine.write("/tmp/override", *code_blocks("systemd.md", "ini"))
+    machine.run(
+        "SYSTEMD_EDITOR='cp /tmp/override' script -qec 'systemctl edit towpath-agent' /dev/null"
+    )
+    machine.run(node)
 
 
 @pytest.fixture
@@ -89,6 +106,19 @@ def agent_pid(machine):
     return machine.run("systemctl show --value --property MainPID towpath-agent")
 
 
+def microseconds(machine, unit, change):
+    """From the boot to that change in the unit's state."""
+    return int(machine.run(f"systemctl show --value -p {change}TimestampMonotonic {unit}"))
+
+
+def install_nvidia_stand_ins(machine):
+    """Services that are slow to start, and a program that can only succeed outside the sandbox."""
+    for name in NVIDIA_SERVICES:
+        machine.write(f"/etc/systemd/system/{name}.service", SLOW_SERVICE)
+        machine.run(f"systemctl enable --no-reload {name}")
+    machine.write_program("/usr/bin/nvidia-modprobe", '#!/bin/sh\necho "$@" >/etc/modprobe-ran\n')
+
+
 def test_a_replica_has_what_model_servers_need_and_no_more(machine):
     deploy(machine, "app", SANDBOXED)
     told = web.request("GET", f"{URL}/app").json
@@ -96,6 +126,16 @@ def test_a_replica_has_what_model_servers_need_and_no_more(machine):
     assert told["writable"] == ["/tmp", "/dev/shm", "/var/lib/towpath", "/var/cache/towpath"]
     assert {"video", "render"} <= set(told["groups"])
     assert not told["env"].keys() & {"TOWPATH_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_USEC"}
+
+
+def test_llama_server_is_found_on_the_path_and_streams_through_the_endpoint(machine):
+    command = ["llama-server", *llama_command()[1:]]
+    command[command.index(str(CHAT_MODEL))] = f"/opt/tools/models/{CHAT_MODEL.name}"
+    api(machine, "PUT", "/v1/apps/chat", chat_app(command=command, models=["smol"]))
+    wait_for(lambda: api(machine, "GET", "/v1/status")["apps"]["chat"]["settled"], "the model")
+    reply = web.request("POST", URL + CHAT, json=chat_body("smol", stream=True, max_tokens=2))
+    assert reply.text.endswith("data: [DONE]\n\n"), reply
+    wait_for(lambda: api(machine, "GET", "/v1/usage")["usage"][0]["output_tokens"], "its usage")
 
 
 def test_a_non_dumpable_replica_is_adopted_and_stopped(machine):
@@ -113,12 +153,13 @@ def test_each_command_of_the_table_does_what_it_says(machine):
     commands = commands_in_table("systemd.md")
 
     def run(purpose):
-        machine.run(commands.pop(purpose).replace("NODE", "n1"))
+        return machine.run(commands.pop(purpose).replace("NODE", "n1"))
 
     def assert_nothing_runs():
         wait_for(lambda: pids(machine, ".") == [], "the node's processes to end")
 
     deploy(machine, "hello", HELLO)
+    assert "agent started" in run("Read the logs")
     before = pids(machine, "server.py|haproxy")
     with Load(URL, "/hello") as load:
         run("Restart the agent, dropping no request")
@@ -133,30 +174,33 @@ def test_each_command_of_the_table_does_what_it_says(machine):
     load.assert_clean()
     assert pids(machine, "server.py|haproxy") == before
 
-    run("Stop the last node, whose replicas have nowhere to go")
+    run("Stop the last node")
     assert_nothing_runs()
     run("Bring that back")
     wait_serving(machine, "hello")
 
-    run("Stop a node at once, with no controller")
+    run("Kill a node's processes")
     assert_nothing_runs()
     machine.run("systemctl start towpath-agent; towpath delete hello --wait")
 
-    run("Drain and stop a whole node")
+    run("Drain and stop a node")
     assert_nothing_runs()
     run("Bring it back")
     deploy(machine, "hello", HELLO)
     assert not commands
 
 
-def test_a_poweroff_drains_and_stops_in_order_and_a_boot_serves_again(machine):
+def test_a_poweroff_drains_first_and_a_boot_serves_again_after_nvidias_services(machine):
     machine.write("/etc/systemd/system/models.mount", MODELS_MOUNT)
-    machine.run(
-        "install -d -o towpath /srv/models; systemctl daemon-reload\n"
-        "systemctl start models.mount; systemctl restart towpath-agent"
-    )
+    deploy(machine, "app", SANDBOXED)
+    machine.run("install -d -o towpath /srv/models; systemctl daemon-reload")
+    machine.run("systemctl start models.mount")
     try:
+        machine.run(code_blocks("systemd.md", "sh")[-1].replace("APP", "app"))
+        assert "/models" in web.request("GET", f"{URL}/app").json["writable"]
         deploy(machine, "app", SANDBOXED | {"cwd": "/models"})
+        machine.path("/srv/models/stopped").unlink()
+        install_nvidia_stand_ins(machine)
         request = later(web.request, "POST", f"{URL}/app")
         wait_for(machine.path("/tmp/waiting").exists, "the request to run")
         machine.begin_poweroff()
@@ -169,5 +213,8 @@ def test_a_poweroff_drains_and_stops_in_order_and_a_boot_serves_again(machine):
         machine.boot()
         assert "Unmounted models.mount" in machine.run("journalctl --unit models.mount")
         wait_serving(machine, "app")
+        began = microseconds(machine, "towpath-agent", "InactiveExit")
+        assert all(microseconds(machine, unit, "ActiveEnter") <= began for unit in NVIDIA_SERVICES)
+        assert machine.path("/etc/modprobe-ran").read_text().startswith("--unified-memory")
     finally:
         machine.path("/models").rmdir()

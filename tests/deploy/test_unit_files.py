@@ -1,11 +1,13 @@
 """What can be checked in the systemd units without running them."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.deploy.files import ROOT
+from towpath.config.app import AppSpec
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.sources import load_settings
 
@@ -38,6 +40,11 @@ def test_the_agents_unit_leaves_replicas_running_and_their_gpus_in_reach():
     cleared_at_a_restart = {"PrivateTmp", "RuntimeDirectory", "RemoveIPC", "DynamicUser"}
     bar_devices = {"PrivateDevices", "ProtectClock", "DevicePolicy", "DeviceAllow"}
     assert not {line.split("=")[0] for line in lines} & (cleared_at_a_restart | bar_devices)
+
+
+def test_a_poweroff_waits_for_the_slowest_stop_that_the_defaults_allow():
+    allowed_s = int(re.search(r"(?m)^TimeoutStopSec=(\d+)$", (UNITS / AGENT).read_text())[1])
+    assert allowed_s > AgentSettings().node_stop_timeout + AppSpec(command="x").stop_timeout
 
 
 @pytest.mark.parametrize(
