@@ -1,17 +1,14 @@
 """What earlier releases stored must open whole. Each folder holds samples of one format version.
 
 Never change a sample: a new format gets a new folder. All are of one cluster, whose app `web` is
-in a canary. etcd.json has etcd's keys and values, in base64.
+in a canary.
 """
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.harness import web
-from tests.harness.etcd import Etcd
+from tests.formats.stores import SOURCES, opened
 from towpath.agent.link import state_file
 from towpath.agent.replicas import saved as saved_replica
 
@@ -37,23 +34,10 @@ def assert_whole(cluster):
     assert "start rollout" in {event["action"] for event in cluster.events()}
 
 
-def test_a_sqlite_store_opens(cluster, samples):
-    (cluster.directory / "c1").mkdir()
-    shutil.copy(samples / "state.db", cluster.directory / "c1")
-    assert_whole(cluster.start(nodes=0))
-
-
-def test_a_backup_is_restored(cluster, samples):
-    cluster.start(nodes=0).cli("restore", samples / "cluster.backup")
-    assert_whole(cluster)
-
-
-def test_an_etcd_store_opens(cluster, samples):
-    with Etcd(cluster.directory / "etcd") as etcd:
-        for key, value in json.loads((samples / "etcd.json").read_text()).items():
-            url = f"http://{etcd.members[0].address}/v3/kv/put"
-            assert web.request("POST", url, json={"key": key, "value": value}).status == 200
-        assert_whole(cluster.start(nodes=0, store=etcd.store("towpath")))
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_controllers_state_opens(cluster, samples, source):
+    with opened(cluster, samples / source):
+        assert_whole(cluster)
 
 
 def test_an_agents_files_open(samples):

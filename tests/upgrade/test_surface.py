@@ -1,0 +1,34 @@
+"""Every released command, flag, route, JSON member, setting and Python name still exists."""
+
+import os
+import subprocess
+import sys
+
+from tests.upgrade.released import COMMIT, HERE, TREE, Release
+
+
+def surface(env):
+    command = [sys.executable, HERE / "surface.py"]
+    return set(subprocess.check_output(command, env=os.environ | env, text=True).splitlines())
+
+
+def test_nothing_that_was_released_is_gone(tmp_path):
+    released, today = surface(Release(tmp_path).env), surface({})
+    # No program calls that constructor: its argument is private, and `Client.app` makes an `App`.
+    assert released - today == {"Python App.__init__(link)"}
+    assert "flag towpath drain --force" in today - released
+    kinds = {line.split()[0] for line in released}
+    assert kinds == {"command", "flag", "route", "parameter", "JSON", "setting", "Python"}
+
+
+def test_the_archive_is_the_released_package(tmp_path):
+    def git(directory, *words):
+        done = subprocess.run(["git", *words], cwd=directory, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    Release(tmp_path)
+    git(tmp_path, "init")
+    git(tmp_path, "add", "--force", "towpath")
+    assert git(tmp_path, "write-tree", "--prefix=towpath/") == TREE
+    # The check above needs no history. A checkout that has the commit confirms `TREE` as well.
+    assert git(HERE, "rev-parse", "--verify", "--quiet", f"{COMMIT}:towpath") in (TREE, "")
