@@ -230,6 +230,7 @@ def test_a_mistake_in_json_is_named_likewise(refusal, old, new, start):
 def test_white_space_that_only_looks_right_is_named(refusal):
     assert "replace the tab" in refusal(app() + "\troute: /a\n")
     assert "no-break space on line 5" in refusal(app("env:", "  A:\xa01", "  B: 2"))
+    assert "no-break space on line 4" in refusal(app("prepare:\xa0fetch", "port: 80"))
     assert "has no-break spaces" in refusal(app().replace("  ", "\xa0\xa0"))
 
 

@@ -66,11 +66,12 @@ class YamlReader:
         mark = (error.context_mark if unfinished else error.problem_mark) or error.context_mark
         self.line = mark.line + 1
         culprit = self._text[mark.index : mark.index + 1]
+        line_end = mark.index + len(self._text[mark.index :].partition("\n")[0])
         if culprit == "\t":
             remedy = "replace the tab with spaces"
         elif culprit == "`":
             remedy = "remove any ``` lines, and quote a value that starts with `"
-        elif (pasted := self._text.rfind("\xa0", max(0, mark.index - 200), mark.index)) >= 0:
+        elif (pasted := self._text.rfind("\xa0", max(0, mark.index - 200), line_end)) >= 0:
             line = self._text.count("\n", 0, pasted) + 1
             remedy = f"replace the no-break space on line {line} with an ordinary one"
         elif "flow" in context:
