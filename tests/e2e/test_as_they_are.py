@@ -53,6 +53,12 @@ def test_a_held_request_is_served_by_the_one_node_that_has_the_weights(shared, t
     assert nodes_of(shared, "model", "start replica")[:4] == ["n1", "n2", "n3", "n3"]
 
 
+def test_a_node_that_cannot_be_prepared_is_passed_over(shared):
+    shared.deploy("model", http_app(prepare="test $TOWPATH_NODE = n3"))
+    assert [replica.node.name for replica in shared.replicas("model")] == ["n3"]
+    assert "cannot be prepared on n1" in shared.app("model")["notes"][0]
+
+
 def test_a_command_that_fails_everywhere_is_tried_on_three_nodes_and_rolled_back(shared):
     shared.deploy("chat", http_app())
     path = shared.app_file({"chat": http_app(command="echo fatal: no model; exit 1")})
