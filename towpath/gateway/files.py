@@ -92,7 +92,7 @@ class WatchedFile(Generic[Document]):
         self._read()
 
     def current(self) -> Document:
-        # A missing or damaged file is no order, so the last good one stays in force.
+        # If the file is missing or damaged, the last good version stays in force.
         try:
             if self._path.stat().st_ino != self._inode:
                 previous, self._file = self._file, self._path.open("rb")

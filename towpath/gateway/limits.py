@@ -58,7 +58,7 @@ def spend(here: KeyUse, tokens: int, now: int) -> None:
 
 
 def _recent(requests: dict[int, int], now: int) -> dict[int, int]:
-    """Seconds far ahead are dropped too, so a clock that is set back blocks nobody for long."""
+    """The counts within the window. Those far in the future go too, in case the clock went back."""
     return {second: count for second, count in requests.items() if abs(now - second) < WINDOW_S}
 
 

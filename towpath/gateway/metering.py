@@ -12,7 +12,7 @@ from towpath.gateway.spool import Spool
 
 MAX_EVENT_BYTES = 16 * 2**20
 MAX_REPLY_BYTES = 128 * 2**20
-"""A longer event or plain reply passes unread."""
+"""A longer event or plain reply is relayed without being searched for usage."""
 
 # Quotes inside a JSON string are escaped, so a model's own words match neither pattern.
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
@@ -81,7 +81,7 @@ _event_decoder = msgspec.json.Decoder(_Event)
 
 
 class Meter:
-    """Sees a reply's body pass. This one finds nothing in it, as befits audio or an image."""
+    """Looks for usage in a reply's body. This base class finds none, as for audio or an image."""
 
     def feed(self, data: bytes) -> bytes:
         """Returns what to send to the client now."""

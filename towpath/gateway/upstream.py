@@ -18,7 +18,7 @@ IDLE_S = 0.5
 CONNECT_S = 2.0
 RETRY_S = 0.05
 BATCH_PIECES = 4
-"""Of a request, in one write. A head and a small body with one edit make four."""
+"""The pieces of a request that one write sends. A head and a small, edited body make four."""
 
 
 class ReplyHandler(Protocol):
@@ -79,7 +79,7 @@ class Upstream(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if self._handler is None:  # An idle connection has nothing to say.
+        if self._handler is None:  # No data is expected on an idle connection.
             self.abort()
         elif self._upgraded:
             self._received.append(data)

@@ -87,7 +87,7 @@ class Certificate:
     def _refuse(self, cause: str) -> None:
         self.fault = (
             f"Cannot use the certificate {self._source} ({cause}); "
-            "give a PEM file that holds a chain and its unencrypted key."
+            "give a PEM file that contains a chain and its unencrypted key."
         )
 
 

@@ -227,7 +227,7 @@ class Differ:
         servers = self.layout.backends[backend]
         present = {(server.target, server.address): name for name, server in servers.items()}
         names: dict[str, str] = {}
-        # Existing servers come first, or a new one could take over a placeholder that one needs.
+        # Existing servers come first, so that a new server cannot be given one of their names.
         for server in sorted(wanted, key=lambda s: (s.target, s.address) not in present):
             name = present.get((server.target, server.address)) or self.edits.create_server(
                 backend, server

@@ -92,7 +92,7 @@ def _urgency(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan, index:
         return Urgency.OPTIONAL
     if has < floor_of(app, goal):
         return Urgency.NEEDED
-    # With no replica, a request that does not wait has been refused.
+    # If no replica serves, only waiting requests count. Any other was refused, and is over.
     serves = any(member.ready for member in [*plan.keep, *plan.outgoing])
     if not (view.in_use(state.now) if serves else view.awaited(state.now)):
         return Urgency.TRIAL if app.untried else Urgency.OPTIONAL

@@ -57,7 +57,7 @@ def ways_without_a_key(app: AppRecord) -> list[str]:
 
 
 def endpoint_notes(state: ClusterState, app: AppRecord) -> list[str]:
-    """What status says of an app. A change of `gateway_route` can cause what `apply` refuses."""
+    """An app's notes in status, such as a route conflict caused by a change of `gateway_route`."""
     route = state.settings.gateway_route
     if app.spec.models and (owners := state.claims.get(route)):
         return [

@@ -21,14 +21,14 @@ class Comparison:
     stable: Counts
 
     def looks_worse(self, percent: float) -> bool:
-        """Whether the new revision is above the limit and the stable one, if only by chance."""
+        """Whether the new rate exceeds the limit and the stable rate, with no test for chance."""
         return _rate(self.new) > max(percent / 100, _rate(self.stable))
 
     def is_worse(self, percent: float, min_requests: int = MIN_REQUESTS) -> bool:
         """Whether it is above both by more than chance explains."""
         if self.new.requests < min_requests:
             return False
-        # A stable revision that got hardly any requests cannot excuse the new one by its margin.
+        # With few requests, the stable rate's upper bound would be high enough to hide any fault.
         enough = self.stable.requests >= MIN_REQUESTS
         stable = _bound(self.stable, +_Z) if enough else _rate(self.stable)
         return _bound(self.new, -_Z) > max(percent / 100, stable)

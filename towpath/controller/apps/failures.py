@@ -48,7 +48,7 @@ def why_not_ready(report: ReplicaReport, *, with_output: bool) -> str:
         return "fails its health check" + (f": {describe_check(check)}" if check else "")
     if report.waiting_for:
         return f"waits for {report.waiting_for}"
-    # While a restarted replica does not listen yet, the end of its last run says more.
+    # While a restarted replica does not listen yet, its last failure is more useful to show.
     if failure and not (check and check.listening):
         return describe_failure(failure, with_output=with_output)
     if check:

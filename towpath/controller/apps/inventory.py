@@ -86,7 +86,10 @@ def room_is_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
 
 
 def room_will_be_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
-    """This turns false if, say, another program takes the memory that a victim gave up."""
+    """Whether a queued replica will fit once the replicas that are leaving have gone.
+
+    This turns false if, say, another program takes the memory that an evicted replica gave up.
+    """
     room = ClusterInventory(state).room(queued.node).soon.copy()
     room.give_back(footprint := awake_footprint(queued), queued.gpus)
     return room.fit(footprint, queued.gpus) is not None

@@ -18,7 +18,7 @@ MAX_REMEMBERED_NODES = 16
 def remember_nodes(
     state: ClusterState, app: AppRecord, active: Sequence[ReplicaRecord]
 ) -> AppRecord:
-    """Store where the app runs. For an app of many replicas, that would cost more than it gives."""
+    """Store the nodes where the app runs. A large app is skipped, to spare the store its writes."""
     if len(active) > MAX_REMEMBERED_NODES:
         return app
     if new := sorted({each.node for each in active if each.ready}.difference(app.ran_on)):
@@ -45,7 +45,7 @@ def excluding(demand: Demand, nodes: set[str]) -> Demand:
 
 
 def with_failed_nodes_if_needed(state: ClusterState, demand: Demand) -> Demand:
-    """A node where the revision has failed is still better than none."""
+    """Allow the nodes where the revision has failed after all, if no other node has room."""
     if not demand.nodes.excluded or can_be_met(state, demand):
         return demand
     return replace(demand, nodes=replace(demand.nodes, excluded=frozenset()))

@@ -14,7 +14,7 @@ from towpath.wire.report import Failure
 OTHER_NODES = 2
 """How many further nodes each replica is tried on."""
 FAILED_RUNS = 2
-"""One failure may be chance. A third would count as lasting, and roll the revision back."""
+"""A node is given up after this many failures. One may be chance, and three cause a rollback."""
 
 _Attempt = ReplicaRecord | PreparationRecord
 
@@ -43,9 +43,9 @@ def try_other_nodes(
 
 
 def why_cannot_start(state: ClusterState, app: AppRecord) -> Failure | None:
-    """A failure, if all that could give the app a replica has failed and stays where it is.
+    """One of the failures, if every start and `prepare` of the app has failed. Otherwise None.
 
-    Call this after `try_other_nodes`. A report that has not been through that proves nothing yet.
+    Call this after `try_other_nodes`, so that only attempts with no other node to try are left.
     """
     if app.rolling:
         return None  # A rollback will start the stable revision.

@@ -73,7 +73,7 @@ def follow(state: ClusterState, name: str) -> None:
 
 
 def cancel_failing(state: ClusterState, app: AppRecord) -> None:
-    """For an app that has all its replicas. A preparation that goes well may be of use later."""
+    """Cancel the failing preparations of an app that has all its replicas. The others go on."""
     for preparation in under_way(state, app.name):
         if _report_of(state, preparation).failures:
             cancel(state, preparation, "it has failed, and no replica waits for it")
@@ -105,7 +105,7 @@ def _report_of(state: ClusterState, preparation: PreparationRecord) -> Preparati
 
 
 def failure_of(state: ClusterState, preparation: PreparationRecord, runs: int) -> Failure | None:
-    """How it last failed, if it has failed `runs` times. The cause follows "the revision"."""
+    """The last failure, after `runs` of them. Its cause is worded to follow "the revision"."""
     report = _report_of(state, preparation)
     if report.failure is None or report.failures < runs:
         return None
@@ -120,7 +120,7 @@ def worst_failure(state: ClusterState, app: AppRecord, runs: int = FAILED_RUNS) 
 
 
 def narrow_demands(state: ClusterState, app: AppRecord, demands: list[Demand]) -> list[Demand]:
-    """Leave out a replica for each node that is being prepared, and use prepared nodes first."""
+    """Demand one replica less for each node that is being prepared, and prefer prepared nodes."""
     narrowed, spoken_for = [], under_way(state, app.name)
     for demand in demands:
         if app.run(demand.revision).prepare is None:

@@ -6,7 +6,7 @@ from towpath.controller.state.records import AppRecord
 from towpath.wire.report import Counts, Failure
 
 MAX_DOUBT_S = 60.0
-"""How long a rollout waits for more requests while the few that it has look bad."""
+"""How long a rollout pauses while its error rate looks too high, but on too few requests."""
 WARN_FOR_S = 300.0
 """How long after a rollout its errors are still a warning in status."""
 MIN_REQUESTS_TO_WARN = 5

@@ -183,7 +183,7 @@ def _progress(app: AppRecord, goal: Goal, kept: Sequence[Member]) -> Wait:
 def _lacking_room(state: ClusterState, app: AppRecord, plan: Plan, unmet: Unmet) -> Wait:
     for member in plan.outgoing:
         if (replica := state.replicas.get(member.id)) and life_of(replica) is Life.MOVING:
-            state.put(become(replica, Life.READY))  # The room that it was to move to has gone.
+            state.put(become(replica, Life.READY))  # Its move is off: the room has gone.
             state.app_views[app.name].may_be_uneven = False
             state.agenda.add("app", app.name)
     if unmet.outlook is not Outlook.NEVER:

@@ -28,7 +28,7 @@ def _beyond(features: dict[str, int], version: int) -> list[str]:
 
 
 def check_agents_can_read(state: ClusterState, app: AppRecord) -> None:
-    """A lost node does not count, since it is checked when it returns."""
+    """Refuse an app that some agent is too old for. A lost node is checked when it returns."""
     if not (features := app.spec.later_features()):
         return
     older = {

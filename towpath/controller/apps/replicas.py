@@ -12,7 +12,7 @@ from towpath.wire.report import ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
 LINGER_S = 5.0
-"""For this long a leaving replica holds up a rollout. After it, only long requests keep it."""
+"""How long a draining replica counts toward `max_surge`. Long requests must not stall a rollout."""
 
 
 def new_queued(state: ClusterState, app: AppRecord, placement: Placement) -> ReplicaRecord:
@@ -106,11 +106,11 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
     """Publish or withdraw a wanted replica, by what its node says."""
     node, view = state.nodes[replica.node], state.node_views[replica.node]
     if replica.ip != node.facts.address:
-        # Its agent now starts and probes it at the new address, so health says nothing of this one.
+        # Its agent now checks it at the new address, so its report says nothing of the old one.
         retire(state, replica, app.spec.drain_timeout, "its node has another address")
         return
     if node.lost:
-        # Only its agent may have gone, so it serves on until it is replaced or stops answering.
+        # Perhaps only the agent died, so the replica serves until it is replaced or unreachable.
         alive = answers(state, node) if has_proxy(state, node) else view.replicas_answer
         if replica.ready and not alive:
             state.put(become(replica, Life.UNREADY))
@@ -120,7 +120,7 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
     report = state.report_of(replica)
     if report and report.phase == "port_taken":
         port = report.taken_port
-        reason = f"another program holds port {port}"
+        reason = f"another program uses port {port}"
         retire(state, replica.but(taken_port=port), app.spec.drain_timeout, reason)
     elif report and report.phase == "stopped":
         failure = report.failure if replica.sleep else None
@@ -171,7 +171,7 @@ def _begin_uptime(state: ClusterState, replica: ReplicaRecord) -> None:
 
 
 def advance_drain(state: ClusterState, replica: ReplicaRecord) -> None:
-    """Move a leaving replica on. It is signalled only when every live proxy has let go."""
+    """Advance a leaving replica's drain. It is stopped only when no live proxy uses it."""
     departure = state.departure(replica.path, ("app", replica.app))
     lost = state.nodes[replica.node].lost
     if replica.stage == "stopping":

@@ -25,7 +25,7 @@ _PATIENCE_S = 2.0
 
 
 def schedule(state: ClusterState, _: str = "") -> None:
-    """Plan for all demands, except those that could never fit and have no new chance."""
+    """Plan for all demands. One that could never fit is skipped until capacity changes."""
     scheduling = state.scheduling
     hopeless = {app for app, unmet in scheduling.unmet.items() if unmet.outlook is Outlook.NEVER}
     skipped = set() if scheduling.capacity_changed else hopeless

@@ -49,7 +49,7 @@ def take_report(state: ClusterState, node: str, report: GatewayReport) -> None:
 def store_reported(state: ClusterState) -> None:
     """Add to the records what gateways have counted since the last time."""
     unstored = state.gateways.unstored
-    # An edit in the journal may yet be undone, so only a record without one proves a row stored.
+    # A row is forgotten only once it is durable. Edits in the journal may yet be undone.
     all_durable = not state.journal
     for place, row in list(unstored.items()):
         counter = CounterRecord(node=place[0], counter=place[1], row=row, changed_at=state.wall)

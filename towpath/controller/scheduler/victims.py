@@ -137,7 +137,7 @@ class Policy:
             until = min(ready.safe_until, _idle_at(offer))
             return Protection(Outlook.SOON, until, "is in use, and within its min_uptime")
         if self._unheard_proxy:
-            # No drain could finish either, so an eviction would only close a second app.
+            # The victim could not finish its drain either, so neither app would serve.
             reason = f"may be in use through node {self._unheard_proxy}, which is silent"
             return Protection(Outlook.WHEN_IDLE, reason=reason)
         return _NONE
@@ -151,7 +151,7 @@ def app_protection(demand: Demand, offer: Offer, keeps_more: bool, now: float) -
     outranked = offer.priority < demand.priority
     is_fair = offer.priority == demand.priority and keeps_more
     if not offer.in_use(now):
-        # A pause between an app's requests is no reason to give its room to another's extra one.
+        # An app that merely pauses between requests is not evicted for another's extra replica.
         rested_at = offer.used_at + offer.min_uptime_s
         if demand.urgency is Urgency.EXTRA and not (outranked or is_fair) and now < rested_at:
             return Protection(Outlook.WHEN_IDLE, rested_at, "was in use a moment ago")

@@ -227,7 +227,7 @@ class ClusterState(Tables):
         return self.nodes[node].lost or self.silence(node) > self.silent_after_s
 
     def heard(self, node: str) -> bool:
-        """Whether the node's last report is recent, with no allowance for our own pauses."""
+        """Whether the node's last report is recent, even if this controller was itself paused."""
         view = self.node_views[node]
         recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
         return recent and not self.nodes[node].lost

@@ -255,7 +255,7 @@ class PreparationRecord(Record):
     revision: int
     node: str
     agent_id: str
-    """A machine that later takes the node's name has another, and is prepared anew."""
+    """A new machine that takes the node's name has another id, and so is prepared anew."""
     since_event: int
     done: bool = False
 
@@ -280,7 +280,7 @@ class NodeRecord(Record):
     proxy: ProxyState | None = None
     proxy_restarts: int = 0
     proxy_reloads: int = 0
-    """Those that an operator asked for."""
+    """How many reloads an operator has asked for."""
 
     @property
     def key(self) -> str:
@@ -399,7 +399,7 @@ class _Versioned(Wire):
 
 
 def parse_records(texts: Mapping[str, str]) -> list[Record]:
-    """Every record, or an error: a part is never taken for the whole."""
+    """Parse every record. Raise if any is unreadable, so that a partial state is never used."""
     path = f"{ClusterRecord.TABLE}/self"
     records: list[Record] = []
     try:

@@ -34,7 +34,7 @@ class Index(defaultdict[str, dict[str, Any]]):
 
 
 class Ports(defaultdict[str, list[int]]):
-    """Lists, as a stray replica may have the same port as another."""
+    """The ports in use. They are lists and not sets, as a stray replica may share one."""
 
     def __init__(self) -> None:
         super().__init__(list)
@@ -108,7 +108,7 @@ class Tables:
         return list(self._preparations_on.get(node, {}).values())
 
     def ports_used(self, node: NodeRecord) -> set[int]:
-        """By its replicas, and by those of a node that had its address before."""
+        """The ports of the node's replicas, and of those of an earlier node at its address."""
         return {*self._ports_on.get(node.name, ()), *self._ports_at.get(node.facts.address, ())}
 
     def count_on(self, node: str) -> int:

@@ -7,9 +7,9 @@ from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.spool import Edit
 
 MAX_FIELDS = 1000
-"""Of a form, or at the top level of a JSON object."""
+"""The most fields in a form, or at the top level of a JSON object."""
 MAX_MODEL_BYTES = 2048
-"""Of the model's name as it was sent. It leaves room for 256 bytes that are all escaped."""
+"""The longest model name as it is sent. It leaves room for 256 bytes that are all escaped."""
 
 T = TypeVar("T")
 
