@@ -4,10 +4,12 @@ record it if they find the memory taken or get a request while they sleep."""
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
 
+from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.load import Load
@@ -18,10 +20,10 @@ FROM_ZERO = {"min": 0, "max": 1}
 
 @pytest.fixture(scope="module")
 def gpu_cluster():
-    """n1 has the GPU. n2 has only a proxy, so requests are held in two places."""
+    """Only n1 has a GPU, but requests are held on both nodes. Each has 1 GiB of memory."""
     with Cluster() as cluster:
         cluster.gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
-        yield cluster.start(nodes=[{"env": cluster.gpus.env}, {}])
+        yield cluster.start(nodes=[{"env": cluster.gpus.env}, {}], agent={"memory": "1GiB"})
 
 
 @pytest.fixture
@@ -36,6 +38,14 @@ def model(cluster, gib=20, **fields):
     return cluster.gpus.app(gib * GIB, **{"replicas": FROM_ZERO, **fields})
 
 
+@contextmanager
+def in_use(cluster, app):
+    with Load(cluster.urls, f"/{app}?seconds=0.5", workers=2, pause_s=0) as load:
+        cluster.wait(lambda: cluster.app(app)["running"], f"the controller to see {app} in use")
+        yield
+    load.assert_clean()
+
+
 def evictions(cluster, since):
     found = [event for event in cluster.events() if event["action"] == "evict replica"]
     return [event for event in found if event["time"] >= since]
@@ -43,14 +53,45 @@ def evictions(cluster, since):
 
 def test_ten_models_of_which_three_fit_are_proven_and_then_served(cluster):
     apps = {f"m{number}": model(cluster, 8, models=[f"model{number}"]) for number in range(10)}
-    result = cluster.cli("apply", cluster.app_file(apps), "--wait")
-    assert "waiting for room" in result.stdout + result.stderr
+    apps["m0"] |= {"route": "/m0", "min_uptime": 0}  # Only its requests protect it.
+    cluster.apply({"m0": apps["m0"]})
+    with in_use(cluster, "m0"):
+        result = cluster.cli("apply", cluster.app_file(apps), "--wait")
+    starts = [entry["app"] for entry in cluster.gpus.journal("start")]
+    assert sorted(starts) == sorted(apps)
+    progress = result.stdout + result.stderr
+    assert "waiting for room" in progress
+    assert all(f"{name}: RUNNING" in progress or f"{name}: IDLE" in progress for name in apps)
     listed = json.loads(cluster.cli("models", "--json").stdout)
     assert sorted(each["state"] for each in listed) == ["IDLE"] * 7 + ["LOADED"] * 3
     idle = next(each for each in listed if each["state"] == "IDLE")
     assert idle["message"].startswith("evicted to make room for app m")
     reply = cluster.node.post("/v1/completions", json={"model": idle["model"]})
     assert reply.status == 200
+
+
+def test_the_models_command_says_who_sleeps_for_whom_and_what_a_model_waits_for(cluster):
+    def listing():
+        return [" ".join(line.split()) for line in cluster.cli("models").stdout.splitlines()]
+
+    cluster.apply({"a": model(cluster, models=["alpha"], sleep=SLEEP)})
+    cluster.apply({"b": model(cluster, models=["beta"], route="/b", min_uptime="1h")})
+    assert listing()[1:] == [
+        "alpha a ASLEEP - n1",
+        "beta b LOADED n1 -",
+        "a: evicted to make room for app b",
+    ]
+    with ThreadPoolExecutor() as pool:
+        with in_use(cluster, "b"):
+            held = pool.submit(cluster.node.post, "/v1/completions", json={"model": "alpha"})
+            cluster.wait(lambda: "min_uptime" in cluster.app("a")["message"], "a to wait")
+            assert listing()[1:] == [
+                "alpha a WAITING - n1 1",
+                "beta b LOADED n1 - -",
+                "a: waiting for room: on n1, app b is in use, and within its min_uptime",
+            ]
+        assert held.result().status == 200
+    assert [entry["app"] for entry in cluster.gpus.journal("start")] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +148,45 @@ def test_a_model_that_can_never_fit_is_refused_and_does_not_load_later(cluster):
     assert cluster.node.get("/b").status == 200
 
 
-def test_a_forced_drain_empties_a_node_whose_replica_has_nowhere_to_go(cluster):
-    cluster.apply({"fixed": model(cluster, replicas=1)})
-    cluster.cli("drain", "n1")
-    assert "--force" in cluster.node.status()["message"]
+def test_a_second_replica_in_use_yields_to_the_first_of_another_app_on_any_node(cluster):
+    cluster.apply({"b": http_app(memory="1GiB", replicas=FROM_ZERO)})
+    spec = http_app(memory="1GiB", replicas=2, min_uptime=0)
+    cluster.apply({"a": spec})
+    with Load(cluster.urls, "/a") as load:
+        cluster.apply({"a": spec | {"replicas": {"min": 0, "max": 2, "scale_down_after": "1h"}}})
+        assert len(cluster.replicas("a")) == 2
+        assert cluster.node.get("/b").status == 200
+        assert (len(cluster.replicas("a")), len(cluster.replicas("b"))) == (1, 1)
+    load.assert_clean()
+
+
+def test_a_rollout_and_a_drain_evict_an_idle_model_and_no_request_fails(cluster):
+    def fill_the_other_node():
+        assert cluster.node.get("/idle").status == 200
+        return cluster.replicas("idle")[0].node
+
+    cluster.apply({"idle": http_app(memory="1GiB", replicas=FROM_ZERO)})
+    cluster.apply({"fixed": http_app(memory="1GiB")})
+    node = fill_the_other_node()
+    with Load(cluster.urls, "/fixed") as load:
+        cluster.deploy("fixed", http_app("2", memory="1GiB"))
+    load.assert_clean()
+    assert (cluster.replicas("fixed")[0].node, cluster.replicas("idle")) == (node, [])
+
+    other = fill_the_other_node()
+    with Load(other.url, "/fixed") as load:
+        node.drain()
+    load.assert_clean()
+    assert (cluster.replicas("fixed")[0].node, cluster.replicas("idle")) == (other, [])
+
+
+def test_a_drain_on_a_full_gpu_goes_as_far_as_max_unavailable_until_it_is_forced(cluster):
+    cluster.apply({"fixed": model(cluster, 8, replicas=3, max_unavailable=1)})
+    with Load(cluster.nodes["n2"].url, "/fixed") as load:
+        cluster.cli("drain", "n1")
+        cluster.wait(lambda: len(cluster.app("fixed")["replicas"]) == 2, "one replica to stop")
+        cluster.wait(lambda: "--force" in cluster.node.status()["message"], "the drain to stall")
+    load.assert_clean()
+    assert len(cluster.replicas("fixed")) == 2
     cluster.cli("drain", "n1", "--force", "--wait")
     assert (cluster.app("fixed")["state"], cluster.app("fixed")["replicas"]) == ("PENDING", {})

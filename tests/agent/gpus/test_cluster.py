@@ -1,8 +1,10 @@
 """A real controller and agent on a fake GPU: status, doctor, and sleep across restarts."""
 
 import pynvml
+import pytest
 
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
+from towpath.agent.link import state_file
 
 ON_DEMAND = {"replicas": {"min": 0, "max": 1}, "min_uptime": 0}
 
@@ -59,9 +61,12 @@ def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a
     assert swap_twice() == pids
     assert cluster.app("a")["warnings"] == []
 
-    state = cluster.directory / "n1" / "agent.json"
+    def last_swap_is_saved():
+        saved = state_file.load(node.state_dir / "agent.json")
+        return saved.assignment.sleep == [asleep.id] and saved.groups["b/http"]["targets"]
+
     (asleep,) = cluster.replicas("a", "SLEEPING")
-    cluster.wait(lambda: f'"sleep":["{asleep.id}"]' in state.read_text(), "the saved assignment")
+    cluster.wait(last_swap_is_saved, "the agent to save the last swap")
     cluster.controller.kill()
     node.power_off()
     starts = len(gpus.journal("start"))
@@ -73,13 +78,17 @@ def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a
     assert not gpus.journal("out of memory", "request while asleep")
 
 
-def test_a_request_stays_held_through_a_failed_sleep_and_a_failed_wake(cluster):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("fail", " (request 1: HTTP 500)"), ("hang", " in 2s")]
+)
+def test_a_request_stays_held_through_a_failed_or_slow_sleep_and_wake(cluster, fault, cause):
     gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
     node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
     gpus.set(release_s=0.3)
+    sleep = SLEEP | {"timeout": "2s"}
     cluster.apply(
         {
-            name: gpus.app(20 * GIB, sleep=SLEEP, env={hook: "fail"}, min_healthy=0, **ON_DEMAND)
+            name: gpus.app(20 * GIB, sleep=sleep, env={hook: fault}, min_healthy=0, **ON_DEMAND)
             for name, hook in (("a", "SLEEP"), ("b", "WAKE"))
         }
     )
@@ -87,6 +96,6 @@ def test_a_request_stays_held_through_a_failed_sleep_and_a_failed_wake(cluster):
     failed = {(entry["app"], entry["event"]) for entry in gpus.journal("sleep", "wake")}
     assert failed >= {("a", "sleep"), ("b", "wake")}
     reasons = " ".join(event["reason"] for event in cluster.events())
-    assert "did not fall asleep (request 1: HTTP 500)" in reasons
-    assert "did not wake (request 1: HTTP 500)" in reasons
+    assert f"did not fall asleep{cause}" in reasons
+    assert f"did not wake{cause}" in reasons
     assert not gpus.journal("out of memory", "request while asleep")
