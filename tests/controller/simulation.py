@@ -12,9 +12,11 @@ from towpath.controller import step
 from towpath.controller.apps import commands
 from towpath.controller.apps.inventory import ClusterInventory
 from towpath.controller.nodes import membership
+from towpath.controller.publish.status_cache import StatusCache
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReplicaRecord, parse_records
+from towpath.controller.state.snapshot import snapshot
 from towpath.longpoll.publisher import Publisher
 
 APPS = ("a", "b", "c")
@@ -42,6 +44,7 @@ class Simulation(World):
         self.heard_at = {}
         self.answering_since = {}
         self.retired_at = {}
+        self.status_cache = StatusCache(with_output=True)
         self.promised = {}
         """What was acknowledged: by app, its count of replicas, or None once deleted."""
         super().__init__(4, http_port_range="30000-30009", port_quarantine=1, min_drain_period=2)
@@ -141,6 +144,9 @@ class Simulation(World):
         for act in [*acts, self.settle_agenda]:
             if self.state:
                 act()
+        if self.state and self.now % 2 == 0:
+            cached = self.status_cache.status(snapshot(self.state))
+            require(cached == self.status(), "nothing is stale", "status")
         if self.state and self.now % 10 == 0 and self.state.agenda.next_at > self.now:
             self.check_nothing_is_stale()
             self.check_nothing_is_missed()

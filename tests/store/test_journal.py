@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from towpath.controller.store.journal import Head, apply, plan, replay
+from towpath.controller.store.journal import RECORDS_PER_LINE, Head, apply, plan, replay
 
 WRITES = st.dictionaries(
     st.sampled_from("abcde"), st.none() | st.integers(0, 15_000).map("x".__mul__)
@@ -31,3 +31,12 @@ def test_the_journal_stays_in_proportion_to_the_records():
         head = last.head
         apply(records, writes)
         assert head.end - head.first < 100
+
+
+def test_a_commit_of_many_records_is_several_short_lines_that_count_as_one():
+    writes = {f"key{n}": "value" for n in range(2 * RECORDS_PER_LINE + 1)}
+    *early, last = steps = list(plan(Head(), {}, writes, chunk_bytes=4096))
+    chunks = [step.chunk for step in steps]
+    assert b"".join(chunks).count(b"\n") == 3
+    assert {step.head.end for step in early} == {0}
+    assert replay(last.head, chunks) == writes

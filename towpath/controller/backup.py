@@ -32,7 +32,11 @@ class Backup(_Header):
 
 
 def _checksum(records: dict[str, str]) -> str:
-    return hashlib.sha256(json.dumps(records, sort_keys=True).encode()).hexdigest()
+    # One call of `json.dumps` would keep every other thread waiting until it is done.
+    digest = hashlib.sha256()
+    for piece in json.JSONEncoder(sort_keys=True).iterencode(records):
+        digest.update(piece.encode())
+    return digest.hexdigest()
 
 
 def back_up(state: ClusterState) -> Backup:

@@ -20,6 +20,15 @@ MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
 
 
+def _take_if_current(
+    name: str, since: float, news: list[Callable[[ClusterState], None]], state: ClusterState
+) -> None:
+    """A check says nothing of a proxy whose state has changed since the check began."""
+    if name in state.nodes and state.node_views[name].proxy_since == since:
+        for each in news:
+            each(state)
+
+
 class Checks:
     def __init__(self, leader: Leader, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup):
         self._leader, self._session, self._tasks = leader, session, tasks
@@ -45,9 +54,7 @@ class Checks:
             if without_proxy:
                 serves = not node.lost or await self._a_replica_accepts(node)
                 news.append(partial(record_replica_check, name=name, accepts=serves))
-            if name in state.nodes and state.node_views[name].proxy_since == since:
-                for each in news:
-                    self._leader.observe(each)
+            self._leader.observe(partial(_take_if_current, name, since, news))
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(began + self._pause_s(name)):
                     await hurry.wait()

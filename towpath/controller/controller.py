@@ -72,7 +72,9 @@ class Controller:
     async def _recover(self, texts: StoredTexts) -> ClusterState:
         """Nothing is served before this returns: unknown is not empty."""
         settings = self.settings.cluster_settings
-        state = ClusterState(parse_records(texts), settings, time.monotonic(), time.time())
+        state = await asyncio.to_thread(
+            lambda: ClusterState(parse_records(texts), settings, time.monotonic(), time.time())
+        )
         if not texts:
             keys = ClusterKeys(peer=secrets.token_hex(24), client=secrets.token_hex(24))
             state.put(ClusterRecord(id=secrets.token_hex(6), term=0, keys=keys))
@@ -99,6 +101,7 @@ class Controller:
     async def _lead(self, state: ClusterState) -> None:
         self.metrics.begin_leadership()
         leader = Leader(self.store, state, self.metrics)
+        await leader.begin()
         leadership = Leadership(leader, SampledFeeds(leader))
         log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))
         try:

@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     raise_file_limit()
     # Thousands of waiting polls make collections long, and few of their objects are garbage.
     gc.set_threshold(10_000)
+    # While a thread works, the event loop waits this long each time that it needs the interpreter.
+    sys.setswitchinterval(0.0005)
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(settings.state_dir, "controller"))
         server_tls, leader_tls = _tls(settings)

@@ -44,7 +44,7 @@ async def look_up(names: Collection[str]) -> dict[str, Lookup]:
 async def follow_addresses(leader: Leader) -> None:
     while True:
         await asyncio.sleep(INTERVAL_S)
-        apps = [app for app in leader.state.apps.values() if app.lookups]
+        apps = await leader.read(lambda state: [app for app in state.apps.values() if app.lookups])
         lookups = await look_up(set().union(*map(names_in_use, apps)))
         if changed := [app.name for app in apps if with_lookups(app, lookups) != app]:
             with suppress(TryAgain):  # The store is full or away. The next round tries again.

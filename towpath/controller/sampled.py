@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from towpath.controller.leader import Leader
-from towpath.controller.publish.status import status
+from towpath.controller.publish.status_cache import StatusCache
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.targets import LOAD, STATUS
 
@@ -14,6 +14,8 @@ _UNWATCHED_S = 5.0
 
 class SampledFeeds:
     def __init__(self, leader: Leader) -> None:
+        self.status = StatusCache(with_output=False)
+        self.admin_status = StatusCache(with_output=True)
         self._leader = leader
         self._polled_at: dict[str, float] = {}
         self._watched = asyncio.Event()
@@ -22,29 +24,34 @@ class SampledFeeds:
         """Called before each poll, so that the first one finds a current document."""
         if key == STATUS or key.startswith(f"{LOAD}/"):
             if key not in self._polled_at:
-                await self._leader.read(lambda state: self._draw(state, key))
+                await self._draw(key)
             self._polled_at[key] = time.monotonic()
             self._watched.set()
 
     async def run(self) -> None:
         while await self._watched.wait():
             await asyncio.sleep(PERIOD_S)
-            await self._leader.read(self._draw_all)
+            for key in list(self._polled_at):
+                polled_lately = time.monotonic() < self._polled_at[key] + _UNWATCHED_S
+                if polled_lately or self._leader.feeds.waiters(key):
+                    await self._draw(key)
+                else:
+                    del self._polled_at[key]
+                    self._leader.feeds.remove(key)
+            if not self._polled_at:
+                self._watched.clear()
 
-    def _draw_all(self, state: ClusterState) -> None:
-        for key, polled_at in list(self._polled_at.items()):
-            if self._leader.feeds.waiters(key) or state.now < polled_at + _UNWATCHED_S:
-                self._draw(state, key)
-            else:
-                del self._polled_at[key]
-                self._leader.feeds.remove(key)
-        if not self._polled_at:
-            self._watched.clear()
-
-    def _draw(self, state: ClusterState, key: str) -> None:
+    async def _draw(self, key: str) -> None:
+        feeds = self._leader.feeds
         if key == STATUS:
-            document = status(state, with_output=False).document()
+            await self._leader.read_all(
+                lambda state: feeds.replace(key, self.status.document(state))
+            )
         else:
-            view = state.app_views.get(key.removeprefix(f"{LOAD}/"))
-            document = view.running() if view else {}
-        self._leader.feeds.replace(key, document)
+            app = key.removeprefix(f"{LOAD}/")
+            feeds.replace(key, await self._leader.read(lambda state: _load(state, app)))
+
+
+def _load(state: ClusterState, app: str) -> dict[str, int]:
+    view = state.app_views.get(app)
+    return view.running() if view else {}

@@ -29,6 +29,7 @@ from towpath.controller.state.tables import Edit
 from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
 
 _FAULT_RETRY_S = 5.0
+_LARGE_STEP = 100
 _MOST_FAULTS = 100
 """The most exceptions in one step. A topic that raises may have queued itself again."""
 _MOST_VISITS = 200
@@ -68,6 +69,16 @@ def review_all(state: ClusterState) -> None:
     state.review(state.replicas.values())
     for ip in sorted({released.ip for released in state.released_ports.values()}):
         state.agenda.add("ports", ip)
+
+
+def may_be_large(state: ClusterState) -> bool:
+    """Whether the topics that are due may take long. A wrong guess only makes readers wait."""
+    if state.agenda.due("liveness", "homes", "spread", "shutdown"):  # Each can touch every app.
+        return True
+    work = state.agenda.due("node", "ports", "app") + len(state.scheduling.demands)
+    if state.agenda.due("usage"):
+        work += len(state.gateways.unstored) + len(state.usage)
+    return work >= _LARGE_STEP
 
 
 def decide(state: ClusterState) -> list[tuple[Topic, Exception]]:

@@ -5,6 +5,7 @@ costs only a future and a timer until its wait is over.
 """
 
 import asyncio
+import itertools
 import json
 import random
 import re
@@ -45,16 +46,15 @@ class _Feed:
     replies: dict[int | None, bytes] = field(default_factory=dict)
     """Encoded replies, by the position that the subscriber has. None is the key of the snapshot."""
 
-    def advance(self, patch: Document, position: int) -> None:
-        encoded = _encode(patch)
-        self.history.append((self.position, encoded))
-        self.history_bytes += len(encoded)
-        while len(self.history) > HISTORY_PATCHES or self.history_bytes > HISTORY_BYTES:
-            self.history_bytes -= len(self.history.popleft()[1])
+    def advanced(self, patch: Document, position: int) -> "_Feed":
+        """The next version. This one stays as it is, for a poll that is reading it."""
+        encoded, history = _encode(patch), self.history.copy()
+        history.append((self.position, encoded))
+        history_bytes = self.history_bytes + len(encoded)
+        while len(history) > HISTORY_PATCHES or history_bytes > HISTORY_BYTES:
+            history_bytes -= len(history.popleft()[1])
         # The new value is made from the patch, so a snapshot always equals the sum of the deltas.
-        self.value = apply(self.value, patch)
-        self.position = position
-        self.replies.clear()
+        return _Feed(apply(self.value, patch), position, history, history_bytes)
 
     def patches_since(self, position: int | None) -> list[bytes]:
         """The list is empty if the history does not reach back to that position."""
@@ -66,14 +66,14 @@ class Publisher:
 
     A cursor joins a random epoch to a counter that all keys share, so a cursor from another
     publisher or another key is never mistaken for a current one. Callers must not mutate what they
-    pass in or get back.
+    pass in or get back. Any thread may publish, as long as each key has one writer at a time.
     """
 
     def __init__(self, cluster: str, term: int) -> None:
         self.cluster = cluster
         self.term = term
         self._epoch = secrets.token_hex(6)
-        self._counter = 0
+        self._counter = itertools.count(1)
         self._feeds: dict[str, _Feed] = {}
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
         self._closed = False
@@ -123,7 +123,8 @@ class Publisher:
         since = self.position_of(key, cursor)
         if since == self.position(key) and wait_s > 0 and not self._closed:
             # Jitter keeps subscribers that one change woke together from returning together.
-            await self._wait(key, min(wait_s, MAX_WAIT_S) * (1 - WAIT_JITTER * random.random()))
+            jitter = 1 - WAIT_JITTER * random.random()
+            await self._wait(key, since, min(wait_s, MAX_WAIT_S) * jitter)
         if self._closed:
             raise PublisherClosed
         feed = self._feeds.get(key) or _Feed()
@@ -137,23 +138,22 @@ class Publisher:
     def _publish(self, key: str, patch: Document) -> None:
         if patch:
             feed = self._feeds.get(key) or _Feed()
-            self._counter += 1
-            feed.advance(patch, self._counter)
-            self._feeds[key] = feed
+            self._feeds[key] = feed.advanced(patch, next(self._counter))
             self._wake(key)
 
     def _wake(self, key: str) -> None:
-        for waiter in self._waiters.get(key, ()):
-            _release(waiter)
+        if waiters := tuple(self._waiters.get(key, ())):
+            waiters[0].get_loop().call_soon_threadsafe(_release, *waiters)
 
-    async def _wait(self, key: str, wait_s: float) -> None:
+    async def _wait(self, key: str, since: int | None, wait_s: float) -> None:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[None] = loop.create_future()
         timer = loop.call_later(wait_s, _release, waiter)
         waiters = self._waiters.setdefault(key, set())
         waiters.add(waiter)
         try:
-            await waiter
+            if since == self.position(key):  # Another thread may just have published.
+                await waiter
         finally:
             timer.cancel()
             waiters.remove(waiter)
@@ -182,6 +182,7 @@ class Publisher:
         return b'%b,"kind":%b}' % (head[:-1], kind_and_content)
 
 
-def _release(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+def _release(*waiters: asyncio.Future[None]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

@@ -43,5 +43,5 @@ async def ask_agents(
         except (aiohttp.ClientError, TimeoutError, ValidationError):
             return None
 
-    nodes = dict(sorted(state.nodes.items()))
+    nodes = await call.leader.read(lambda state: dict(sorted(state.nodes.items())))
     return dict(zip(nodes, await asyncio.gather(*map(ask, nodes.values())), strict=True))

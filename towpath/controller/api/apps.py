@@ -1,8 +1,10 @@
 """Routes about apps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TypeVar
+
+from aiohttp import web
 
 from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
 from towpath.config.targets import names_in
@@ -24,6 +26,8 @@ T = TypeVar("T")
 R = TypeVar("R", bound=RunSpec)
 route = Routes()
 
+_FEW_APPS = 20
+
 
 def _visible(call: Call, run: R) -> R:
     if call.role == "admin":
@@ -34,12 +38,14 @@ def _visible(call: Call, run: R) -> R:
     )
 
 
-async def _change(call: Call, command: Callable[[ClusterState], T]) -> T:
-    return await (call.leader.read if call.flag("dry_run") else call.leader.command)(command)
+async def _change(call: Call, command: Callable[[ClusterState], T], *, small: bool = True) -> T:
+    if call.flag("dry_run"):
+        return await call.leader.read_all(command)
+    return await call.leader.command(command, small=small)
 
 
 async def _change_runs(
-    call: Call, runs: Iterable[RunSpec], command: Callable[[ClusterState], dict[str, Change]]
+    call: Call, runs: Collection[RunSpec], command: Callable[[ClusterState], dict[str, Change]]
 ) -> dict[str, Change]:
     """For a command that may put these runs into service.
 
@@ -57,14 +63,20 @@ async def _change_runs(
                 changes[name] = change.model_copy(update={"warnings": warnings})
         return changes
 
-    return await _change(call, with_addresses)
+    small = len(runs) <= _FEW_APPS and not call.flag("prune")
+    return await _change(call, with_addresses, small=small)
 
 
 @route("GET /v1/apps", "reader", Apps)
-async def list_apps(call: Call) -> Apps:
+async def list_apps(call: Call) -> web.Response:
     """Every app's spec."""
-    apps = await call.leader.read(lambda state: dict(state.apps))
-    return Apps(apps={name: _visible(call, apps[name].spec) for name in sorted(apps)})
+
+    def specs(state: ClusterState) -> Apps:
+        return Apps(
+            apps={name: _visible(call, state.apps[name].spec) for name in sorted(state.apps)}
+        )
+
+    return await call.long_reply(specs)
 
 
 @route("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
@@ -150,7 +162,8 @@ async def revisions(call: Call) -> Revisions:
 @route("POST /v1/apps/{name}/wake", "reader", Done)
 async def wake(call: Call) -> Done:
     """Count one request, which wakes an app that is at zero."""
-    app = commands.find(call.leader.state, call.name)
+    app = call.leader.state.apps.get(call.name)
+    app = app or await call.leader.read(lambda state: commands.find(state, call.name))
     if call.role == "reader" and needs_key(call.leader.state, app):
         raise Forbidden(
             f"A reader's token cannot wake {app.name}, whose models need a key; "

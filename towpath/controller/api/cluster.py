@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
+from aiohttp import web
+
 from towpath.controller import backup, tokens
 from towpath.controller.api.bodies import Done, NewLogging, NewToken, Restored, Tokens
 from towpath.controller.api.routing import Call, Routes, read
@@ -73,22 +75,22 @@ async def put_logging(call: Call) -> Logging:
 
 
 @route("GET /v1/backup", "admin", backup.Backup)
-async def back_up(call: Call) -> backup.Backup:
+async def back_up(call: Call) -> web.Response:
     """Every record of the cluster."""
-    return await call.leader.read(backup.back_up)
+    return await call.long_reply(backup.back_up)
 
 
 @route("POST /v1/restore", "admin", Restored, backup.Backup, force="boolean")
 async def restore(call: Call) -> Restored:
     """Replace every record with those of a backup."""
-    records = backup.read_backup(await read(call.request, backup.MAX_BYTES))
+    data = await read(call.request, backup.MAX_BYTES)
+    records = await asyncio.to_thread(backup.read_backup, data)
     replacement = partial(backup.restored, records=records, force=call.flag("force"))
-    # Shielded, as a commit must not be cut short by a client that hangs up.
-    await asyncio.shield(call.leader.replace_all(replacement))
+    await call.leader.replace_all(replacement)
     with suppress(TimeoutError):
         async with asyncio.timeout(_RECOVERY_S):
             await call.controller.led_after(call.leadership)
     return Restored(
-        cluster=next(record.id for record in records if isinstance(record, ClusterRecord)),
-        apps=sum(isinstance(record, AppRecord) for record in records),
+        cluster=next(record.id for record in records if type(record) is ClusterRecord),
+        apps=sum(type(record) is AppRecord for record in records),
     )

@@ -60,7 +60,7 @@ async def chat(call: Call) -> web.StreamResponse:
     if wanted.model not in state.models:
         raise NotFound(f"No app has the model {wanted.model[:256]!r}; `towpath models` lists them.")
     # The way leads through an agent, because a node's public port may be closed to the controller.
-    for node in _with_gateway(state)[:_NODES_TO_TRY]:
+    for node in (await call.leader.read(_with_gateway))[:_NODES_TO_TRY]:
         try:
             async with call.controller.session.post(
                 f"http://{join_address(node.facts.address, node.facts.agent_port)}/v1/chat",

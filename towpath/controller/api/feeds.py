@@ -13,9 +13,9 @@ from towpath.controller.api import first_release
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
-from towpath.controller.leader import NOT_LEADING
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
+from towpath.controller.shared_state import NOT_LEADING
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.longpoll.publisher import PublisherClosed
 from towpath.wire import targets
@@ -31,16 +31,24 @@ _COMPRESS_BYTES = 16 * 1024
 
 
 @route("GET /v1/status", "reader", Status, app="string", node="string")
-async def get_status(call: Call) -> Status:
+async def get_status(call: Call) -> Status | web.Response:
     """The state of every app and node, or of only those named."""
     apps, nodes = (call.request.query.getall(name, []) for name in ("app", "node"))
-    admin = call.role == "admin"
-    found = await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
-    if first_release.sent(call.request):
-        found = first_release.status(found)
-    if trouble := call.leader.trouble:
-        return found.model_copy(update={"notes": [*found.notes, trouble]})
-    return found
+    admin, for_first_release = call.role == "admin", first_release.sent(call.request)
+
+    def as_sent(found: Status) -> Status:
+        if for_first_release:
+            found = first_release.status(found)
+        if trouble := call.leader.trouble:
+            return found.model_copy(update={"notes": [*found.notes, trouble]})
+        return found
+
+    if apps or nodes:
+        return as_sent(
+            await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
+        )
+    cache = call.leadership.sampled.admin_status if admin else call.leadership.sampled.status
+    return await call.long_reply(lambda state: as_sent(cache.status(state)))
 
 
 @route(
@@ -101,7 +109,7 @@ def _seconds(text: str | float) -> float:
 async def metrics(call: Call) -> web.Response:
     """The leader's metrics, for Prometheus."""
     subscribers = call.leader.feeds.subscribers
-    body = await call.leader.read(
+    body = await call.leader.read_all(
         lambda state: call.controller.metrics.exposition(state, subscribers)
     )
     return web.Response(body=body, content_type="text/plain", charset="utf-8")
@@ -117,12 +125,22 @@ async def discovery(call: Call) -> web.Response:
     found = [
         ScrapeTargets(targets=[address], labels={"role": "controller", "__scheme__": url.scheme})
     ]
-    for name, node in sorted(call.leader.state.nodes.items()):
-        labels = {"role": "agent", "node": name, "__scheme__": "http"}
-        address = join_address(node.facts.address, node.facts.agent_port)
-        found.append(ScrapeTargets(targets=[address], labels=labels))
-    found += await call.leader.read(_replicas_to_scrape)
-    return web.json_response(text=json.dumps([each.document() for each in found]))
+
+    def listing(state: ClusterState) -> str:
+        scraped = [*found, *_agents_to_scrape(state), *_replicas_to_scrape(state)]
+        return json.dumps([each.document() for each in scraped])
+
+    return web.json_response(text=await call.leader.read_all(listing))
+
+
+def _agents_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
+    return [
+        ScrapeTargets(
+            targets=[join_address(node.facts.address, node.facts.agent_port)],
+            labels={"role": "agent", "node": name, "__scheme__": "http"},
+        )
+        for name, node in sorted(state.nodes.items())
+    ]
 
 
 def _replicas_to_scrape(state: ClusterState) -> list[ScrapeTargets]:

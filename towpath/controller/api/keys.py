@@ -2,6 +2,8 @@
 
 import secrets
 
+from aiohttp import web
+
 from towpath.config.units import parse_long_duration
 from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import Call, Routes
@@ -17,9 +19,9 @@ route = Routes()
 
 
 @route("GET /v1/keys", "admin", Keys)
-async def list_keys(call: Call) -> Keys:
+async def list_keys(call: Call) -> web.Response:
     """Every key to the endpoint for models, without its secret."""
-    return Keys(keys=await call.leader.read(keys.listed))
+    return await call.long_reply(lambda state: Keys(keys=keys.listed(state)))
 
 
 @route("POST /v1/keys", "admin", CreatedKey, NewKey)
@@ -37,19 +39,19 @@ async def revoke_key(call: Call) -> Done:
 
 
 @route("GET /v1/usage", "reader", Usage, since="string")
-async def get_usage(call: Call) -> Usage:
+async def get_usage(call: Call) -> web.Response:
     """Requests and tokens by key and model: in all, or in a recent time such as 24h."""
     since_s = _since_s(call)
-    return await call.leader.read(lambda state: usage.totals(state, since_s))
+    return await call.long_reply(lambda state: usage.totals(state, since_s))
 
 
 @route("GET /v1/usage/history", "reader", UsageHistory, since="string", by="string")
-async def get_usage_history(call: Call) -> UsageHistory:
+async def get_usage_history(call: Call) -> web.Response:
     """Requests and tokens for each hour or day, by `model` or by `key`."""
     since_s, by = _since_s(call) or DAY_S, call.request.query.get("by", "model")
     if by not in ("key", "model"):
         raise Invalid("The parameter by takes key or model; correct it.", "by")
-    return await call.leader.read(lambda state: usage_history(state, since_s, by))
+    return await call.long_reply(lambda state: usage_history(state, since_s, by))
 
 
 def _since_s(call: Call) -> float | None:
@@ -61,7 +63,7 @@ def _since_s(call: Call) -> float | None:
 
 
 @route("GET /v1/models", "reader", Models)
-async def list_models(call: Call) -> Models:
+async def list_models(call: Call) -> web.Response:
     """Each model, its app, and where it is loaded."""
     admin = call.role == "admin"
-    return Models(models=await call.leader.read(lambda state: models(state, with_output=admin)))
+    return await call.long_reply(lambda state: Models(models=models(state, with_output=admin)))

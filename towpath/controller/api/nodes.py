@@ -3,8 +3,9 @@
 from pydantic import ValidationError
 
 from towpath.config.app import check_name
+from towpath.controller import intake
 from towpath.controller.api.bodies import Done
-from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, read
+from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, parsed, read
 from towpath.controller.nodes import membership
 from towpath.controller.refusals import Invalid
 from towpath.wire.report import Receipt, Report
@@ -17,14 +18,14 @@ async def report(call: Call) -> Receipt:
     """An agent's report. The first one registers its node."""
     try:
         name = check_name(call.name)
-        body = Report.model_validate_json(await read(call.request, MAX_BODY_BYTES))
+        body = await parsed(Report.model_validate_json, await read(call.request, MAX_BODY_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise Invalid(f"The report is not valid at {field}: {first['msg']}.", field) from None
     except ValueError as error:
         raise Invalid(f"The node's name {error}.", "name") from None
-    return await call.leader.report(name, body)
+    return await intake.receive(call.leader, name, body)
 
 
 @route("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")

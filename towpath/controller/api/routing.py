@@ -1,9 +1,11 @@
 """How a route is declared. One table feeds the server, the role check and `/openapi.json`."""
 
+import asyncio
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from aiohttp import web
@@ -13,11 +15,13 @@ from towpath.config.body import parse_body
 from towpath.controller.controller import Controller, Leadership
 from towpath.controller.leader import Leader
 from towpath.controller.refusals import Forbidden, Invalid, TooLarge
+from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.status import Role
 
 M = TypeVar("M", bound=BaseModel)
 
 MAX_BODY_BYTES = 8 * 2**20
+LARGE_BODY_BYTES = 32 * 1024
 RANKS: Mapping[Role, int] = {"reader": 0, "agent": 1, "admin": 2}
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -53,7 +57,16 @@ class Call:
         return value in ("1", "true")
 
     async def body(self, model: type[M]) -> M:
-        return parse_body(model, await read(self.request, MAX_BODY_BYTES) or b"{}")
+        data = await read(self.request, MAX_BODY_BYTES)
+        return await parsed(partial(parse_body, model), data or b"{}")
+
+    async def long_reply(self, view: Callable[[ClusterState], BaseModel]) -> web.Response:
+        """For a reply that grows with the cluster. It is drawn and encoded off the event loop."""
+        return await self.leader.read_all(lambda state: json_response(view(state)))
+
+
+async def parsed(parse: Callable[[bytes], M], data: bytes) -> M:
+    return await asyncio.to_thread(parse, data) if len(data) > LARGE_BODY_BYTES else parse(data)
 
 
 async def read(request: web.Request, limit: int) -> bytes:

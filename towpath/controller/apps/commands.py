@@ -15,10 +15,14 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
 from towpath.wire.status import Change
 
+_MOST_COMPARED = 300
+"""Among more apps than this, a search for a similar name would delay other requests."""
+
 
 def find(state: ClusterState, name: str) -> AppRecord:
     if name not in state.apps:
-        near = difflib.get_close_matches(name[:100], state.apps, n=1)
+        compared = state.apps if len(state.apps) <= _MOST_COMPARED else ()
+        near = difflib.get_close_matches(name[:100], compared, n=1)
         remedy = f"did you mean {near[0]}?" if near else "`towpath status` lists the apps."
         raise NotFound(f"There is no app {name[:100]!r}; {remedy}")
     return state.apps[name]

@@ -1,7 +1,7 @@
 """The status of nodes and of the whole cluster."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from towpath.config.units import join_address
@@ -12,7 +12,7 @@ from towpath.controller.publish.app_status import app_status, app_wait, stranded
 from towpath.controller.publish.gpus import devices
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import NodeRecord
-from towpath.wire.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
+from towpath.wire.status import AppStatus, NodeState, NodeStatus, ProxyState, ProxyStatus, Status
 
 _CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", "done": "SHUT_DOWN"}
 
@@ -128,6 +128,7 @@ def status(
     nodes: Collection[str] = (),
     *,
     with_output: bool,
+    draw: Callable[..., AppStatus] = app_status,
 ) -> Status:
     """Of everything, or of only the named apps and nodes."""
     present = state.apps.keys() | state.app_views.keys()
@@ -150,7 +151,7 @@ def status(
         settled=wait is None,
         blocked=bool(wait and wait.blocked),
         apps={
-            name: app_status(state, name, behind, with_output=with_output)
+            name: draw(state, name, behind, with_output=with_output)
             for name in sorted(present.intersection(apps))
         },
         nodes={

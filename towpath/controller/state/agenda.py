@@ -28,6 +28,9 @@ class Agenda:
             return -math.inf
         return self._heap[0][0] if self._heap else math.inf
 
+    def due(self, *kinds: Kind) -> int:
+        return sum(len(self._due[kind]) for kind in kinds)
+
     def add(self, kind: Kind, name: str = "") -> None:
         self._due[kind][name] = None
 

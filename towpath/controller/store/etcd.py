@@ -116,7 +116,7 @@ class EtcdStore:
             self._head = None if text is None else Head.parse(text)
             if self._head:
                 chunks = await self._read_chunks(tenure, self._head)
-                self._records = journal.replay(self._head, chunks)
+                self._records = await asyncio.to_thread(journal.replay, self._head, chunks)
             elif await self._read(tenure, self._chunk_range(0) | {"limit": 1}):
                 raise Damaged("its head is missing")
             else:
@@ -147,7 +147,9 @@ class EtcdStore:
         return [b64decode(entry.get("value", "")) for entry in found]
 
     async def _append(self, tenure: Tenure, writes: Writes) -> None:
-        for step in journal.plan(self._head or Head(), self._records, writes):
+        steps = journal.plan(self._head or Head(), self._records, writes)
+        # Even a small commit may compact the journal, which encodes every record.
+        for step in await asyncio.to_thread(lambda: list(steps)):
             try:
                 await self._take(tenure, step)
             except Refused as error:

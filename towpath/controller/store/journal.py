@@ -1,11 +1,12 @@
 """Commits of any size, laid out for a store whose transactions are small.
 
-The journal is a stream of JSON lines cut into numbered chunks: first every record, then one line
-of writes per commit. The head is one value that names the valid chunks, so a commit takes effect
-when the head is changed to include its chunks. Once the commits are larger than the first line, the
+The journal is a stream of JSON lines cut into numbered chunks: first every record, then the
+writes of each commit. The head is one value that names the valid chunks, so a commit takes effect
+when the head is changed to include its chunks. Once the commits are larger than the first part, the
 journal is compacted: a new stream replaces the old one.
 """
 
+import itertools
 import json
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from towpath.controller.store.base import StoredTexts, StoreError, Writes
 
 FORMAT = 1
 CHUNK_BYTES = 256 * 1024
+RECORDS_PER_LINE = 500
+"""Python runs no other thread while it encodes or parses one line, so lines are kept short."""
 KEY_COST_BYTES = 4096
 """Each commit counts as this much more than its size, so that small commits are compacted too."""
 
@@ -75,19 +78,19 @@ def plan(
     head: Head, records: StoredTexts, writes: Writes, chunk_bytes: int = CHUNK_BYTES
 ) -> Iterator[Step]:
     """The steps of a commit. Only the last one changes what a reader sees."""
-    line = _line(writes)
-    cost = head.commits_cost + len(line) + KEY_COST_BYTES
+    text = _lines(writes)
+    cost = head.commits_cost + len(text) + KEY_COST_BYTES
     if cost <= max(head.snapshot_cost, chunk_bytes):
-        final = replace(head, checksum=zlib.crc32(line, head.checksum), commits_cost=cost)
+        final = replace(head, checksum=zlib.crc32(text, head.checksum), commits_cost=cost)
     else:
         merged = dict(records)
         apply(merged, writes)
-        line = _line(merged)
-        final = Head(first=head.end, checksum=zlib.crc32(line), snapshot_cost=len(line))
-    for count, start in enumerate(range(0, len(line), chunk_bytes), 1):
+        text = _lines(merged)
+        final = Head(first=head.end, checksum=zlib.crc32(text), snapshot_cost=len(text))
+    for count, start in enumerate(range(0, len(text), chunk_bytes), 1):
         stop = start + chunk_bytes
-        after = head if stop < len(line) else replace(final, end=head.end + count)
-        yield Step(head.end + count - 1, line[start:stop], replace(after, step=head.step + count))
+        after = head if stop < len(text) else replace(final, end=head.end + count)
+        yield Step(head.end + count - 1, text[start:stop], replace(after, step=head.step + count))
 
 
 def replay(head: Head, chunks: list[bytes]) -> StoredTexts:
@@ -102,5 +105,9 @@ def replay(head: Head, chunks: list[bytes]) -> StoredTexts:
     return records
 
 
-def _line(writes: Writes) -> bytes:
-    return json.dumps(dict(writes), separators=(",", ":")).encode() + b"\n"
+def _lines(writes: Writes) -> bytes:
+    items, lines = iter(writes.items()), []
+    for _ in range(0, len(writes) or 1, RECORDS_PER_LINE):
+        part = dict(itertools.islice(items, RECORDS_PER_LINE))
+        lines.append(json.dumps(part, separators=(",", ":")).encode() + b"\n")
+    return b"".join(lines)

@@ -1,0 +1,164 @@
+"""What the leader does for others while a step is at work. Each test holds the step's thread."""
+
+import asyncio
+import json
+import threading
+import time
+from contextlib import asynccontextmanager
+from copy import deepcopy
+
+import pytest
+
+from tests.controller.world import World, spec
+from towpath.controller import intake
+from towpath.controller.apps import commands
+from towpath.controller.leader import Leader
+from towpath.controller.metrics import Metrics
+from towpath.controller.publish.status import status
+from towpath.controller.refusals import Conflict, TryAgain
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import parse_records
+from towpath.controller.state.snapshot import snapshot
+
+PATIENCE_S = 30
+
+
+class Store:
+    leading = True
+
+    def __init__(self):
+        self.commits = []
+
+    async def commit(self, writes):
+        self.commits.append(writes)
+
+
+class Pause:
+    """Wraps a function so that it stands still after its work, until it is released."""
+
+    def __init__(self, work):
+        self._work, self._reached, self._released = work, threading.Event(), threading.Event()
+        self.release = self._released.set
+
+    def __call__(self, state):
+        result = self._work(state)
+        self._reached.set()
+        assert self._released.wait(PATIENCE_S), "the event loop could not go on"
+        return result
+
+    async def reached(self):
+        assert await asyncio.to_thread(self._reached.wait, PATIENCE_S)
+
+
+@pytest.fixture
+def world():
+    world = World(1, node_timeout=3600)
+    world.apply(old=spec())
+    world.settle()
+    return world
+
+
+@asynccontextmanager
+async def leading(world):
+    state = ClusterState(parse_records(world.store), world.settings, time.monotonic(), time.time())
+    leader = Leader(store := Store(), state, Metrics())
+    await leader.begin()
+    task = asyncio.create_task(leader.run())
+    try:
+        async with asyncio.timeout(2 * PATIENCE_S):
+            yield leader, store, task
+    finally:
+        leader.end()
+        await asyncio.wait([task])
+
+
+def apps_in_status(state):
+    return set(status(state, with_output=False).apps)
+
+
+def apply_two(state):
+    return commands.apply(state, {"a": spec(), "b": spec()})
+
+
+async def test_during_an_apply_readers_see_none_of_it_and_afterwards_all(world):
+    async with leading(world) as (leader, store, _):
+        applying = asyncio.create_task(leader.command(pause := Pause(apply_two)))
+        await pause.reached()
+        assert await leader.read(apps_in_status) == {"old"}
+        assert await leader.read_all(apps_in_status) == {"old"}
+        polled = json.loads(await leader.feeds.poll("TARGET_GROUPS", None, 0, False))
+        assert list(polled["value"]) == ["old/http"]
+        waiting = leader.feeds.poll("TARGET_GROUPS", polled["cursor"], 2 * PATIENCE_S, True)
+        waiting = asyncio.create_task(waiting)
+        pause.release()
+        await applying
+        assert await leader.read(apps_in_status) == {"old", "a", "b"}
+        assert list(json.loads(await waiting)["patches"][0]) == ["a/http", "b/http"]
+        assert {"app/a", "app/b"} <= next(w for w in store.commits if "app/a" in w).keys()
+
+
+async def test_reports_are_answered_during_a_step_and_taken_in_after_it(world):
+    node = world.nodes["n1"]
+    async with leading(world) as (leader, _, _):
+        applying = asyncio.create_task(leader.command(pause := Pause(apply_two)))
+        await pause.reached()
+        for _ in range(3):
+            receipt = await intake.receive(leader, "n1", last := node.report(world.now))
+            assert receipt.cluster == "c"
+        assert leader.state.node_views["n1"].report is None
+        pause.release()
+        await applying
+        assert leader.state.node_views["n1"].report is last
+
+
+async def test_a_long_read_delays_no_change_and_sees_none(world):
+    async with leading(world) as (leader, _, _):
+        pause = Pause(lambda state: state)
+        reading = asyncio.create_task(leader.read_all(lambda s: apps_in_status(pause(s))))
+        await pause.reached()
+        await leader.command(apply_two)
+        await leader.command(lambda state: commands.delete(state, "old"))
+        pause.release()
+        assert await reading == {"old"}
+
+
+async def test_a_refused_command_leaves_the_others_of_its_step(world):
+    async with leading(world) as (leader, _, _):
+        clash = {"c": spec(), "d": spec(route="/old")}
+        refused, done = await asyncio.gather(
+            leader.command(lambda state: commands.apply(state, clash)),
+            leader.command(apply_two),
+            return_exceptions=True,
+        )
+        assert isinstance(refused, Conflict) and set(done) == {"a", "b"}
+        assert await leader.read(lambda state: set(state.apps)) == {"old", "a", "b"}
+
+
+async def test_a_term_that_ends_during_a_step_stores_nothing_and_shows_nothing(world):
+    async with leading(world) as (leader, store, running):
+        applying = asyncio.create_task(leader.command(pause := Pause(apply_two)))
+        await pause.reached()
+        running.cancel()
+        with pytest.raises(TryAgain):
+            await applying
+        with pytest.raises(TryAgain):
+            await leader.read(apps_in_status)
+        pause.release()
+    assert not any("app/a" in writes for writes in store.commits)
+
+
+def test_a_snapshot_and_its_state_do_not_change_each_other(world):
+    def shown(state):
+        return status(state, with_output=True), state.records(), deepcopy(state.claims)
+
+    before, copy = shown(world.state), snapshot(world.state)
+    dry_run = snapshot(world.state)
+    commands.apply(dry_run, {"new": spec()}, prune=True)
+    assert set(dry_run.apps) == {"new"}
+    assert shown(world.state) == before
+    assert world.state.agenda.next_at > world.now and not world.state.journal
+
+    world.apply(old=spec(2, replicas=3), other=spec())
+    world.run(2)
+    assert shown(world.state) != before
+    assert shown(copy) == before
