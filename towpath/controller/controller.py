@@ -70,7 +70,7 @@ class Controller:
             await asyncio.sleep(0.01)
 
     async def _recover(self, texts: StoredTexts) -> ClusterState:
-        """Nothing is served before this returns: unknown is not empty."""
+        """Load the stored state. Until then nothing is served, or agents would see no apps."""
         settings = self.settings.cluster_settings
         state = await asyncio.to_thread(
             lambda: ClusterState(parse_records(texts), settings, time.monotonic(), time.time())

@@ -95,7 +95,7 @@ def load(path: Path) -> SavedState | None:
 
 
 def _needed_format(view: View) -> int:
-    """The oldest format that can hold the view, so that an older agent reads what it can obey."""
+    """The oldest format that can store the view, so that an older agent reads what it can obey."""
     # An agent of the first release would serve an app with models to anyone, without a key.
     if any("models" in group for group in view.groups_document.values()):
         return 2

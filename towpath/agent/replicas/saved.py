@@ -19,7 +19,7 @@ VERSION = 2
 
 
 def needed_version(order: ReplicaOrder) -> int:
-    """The oldest version that can hold this replica, so that an older agent adopts what it can."""
+    """The oldest version that can store this replica, so that an older agent adopts what it can."""
     return 2 if order.run.later_features() else 1
 
 

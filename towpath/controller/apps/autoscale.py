@@ -57,5 +57,5 @@ def autoscale(
         for level, ended in earlier
         if level > need and now < ended + config.scale_down_after
     )
-    held = min(peaks[0][0], count) if peaks else 0
-    return min(max(need, held), config.max), Autoscaler(need, busy, active_at, peaks)
+    kept = min(peaks[0][0], count) if peaks else 0
+    return min(max(need, kept), config.max), Autoscaler(need, busy, active_at, peaks)

@@ -53,7 +53,7 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
             continue
         departure = state.departures.get(released.path)
         if released.blocked:
-            uses["held by another program"] += 1
+            uses["used by another program"] += 1
         elif departure and (blocker := departure.blocked_by) in state.nodes:
             gone = blocker is not None and state.silent(blocker)
             uses[

@@ -130,7 +130,7 @@ def status(
     with_output: bool,
     draw: Callable[..., AppStatus] = app_status,
 ) -> Status:
-    """Of everything, or of only the named apps and nodes."""
+    """The status of everything, or of only the named apps and nodes."""
     present = state.apps.keys() | state.app_views.keys()
     if not apps and not nodes:
         apps, nodes = present, state.nodes
