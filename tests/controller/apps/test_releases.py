@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.controller.model_world import ModelWorld, gpus
 from tests.controller.world import World, spec
 from towpath.controller.apps import commands
 from towpath.controller.refusals import Conflict
@@ -41,3 +42,12 @@ def test_an_older_agent_joins_only_once_no_running_revision_has_a_later_field():
     assert older.name in world.state.nodes
     with pytest.raises(Conflict, match="older agents on n2"):
         world.command(commands.rollback, "chat")
+
+
+def test_the_store_keeps_its_format_until_a_replica_stays_queued():
+    world = ModelWorld(gpus(24))
+    whole_gpu = spec(gpus=1, replicas={"min": 0, "max": 1})
+    world.deploy(a=whole_gpu)
+    assert world.state.cluster.format == 1
+    world.deploy(b=whole_gpu)
+    assert world.state.cluster.format == 2
