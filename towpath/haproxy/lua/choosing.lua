@@ -5,14 +5,21 @@ local list = require("maps").list
 
 local LOAD_BOUND = 1.25 -- As in wire/affinity.py.
 
+-- HAProxy 2.6 overwrites the slash in the "backend/server" string that it is given, so each call
+-- needs its own string. Lua keeps those of up to 40 bytes in a hash table, where the overwritten
+-- ones would pile up in one bucket and double the CPU of a request. HAProxy stops at the first NUL.
+local PADDING = ("\0"):rep(40)
+
+local function fetch(txn, sample, backend, name)
+    local found, value = pcall(txn.f[sample], txn.f, backend .. "/" .. name .. PADDING)
+    return found and value or nil
+end
+
 -- A server's running requests and free slots, or nil if it is down or has just been deleted.
 local function state_of(txn, backend, name)
-    -- HAProxy 2.6 overwrites the slash in the string that it is given, so each call gets its own.
-    local function fetch(sample)
-        local found, value = pcall(txn.f[sample], txn.f, backend .. "/" .. name)
-        return found and value or nil
-    end
-    local up, running, free = fetch("srv_is_up"), fetch("srv_conn"), fetch("srv_conn_free")
+    local up = fetch(txn, "srv_is_up", backend, name)
+    local running = fetch(txn, "srv_conn", backend, name)
+    local free = fetch(txn, "srv_conn_free", backend, name)
     -- HAProxy gives booleans to Lua as numbers before 3.2.
     if (up == true or up == 1) and running and free then return running, free end
 end
