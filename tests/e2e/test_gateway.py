@@ -10,7 +10,7 @@ import openai
 import pytest
 from aiohttp.test_utils import TestServer
 
-from tests.e2e.serving import deploy_asleep
+from tests.e2e.serving import deploy_asleep, later, results, wait_waiting
 from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.chats import CHAT, GatedStream, chat, chat_body, gateways, model_app
@@ -101,6 +101,35 @@ def test_a_client_that_leaves_frees_its_slot_or_its_place_in_the_queue(single):
     single.wait(lambda: single.journal("left"), "the replica to see its caller go")
     assert chat(node, "alpha", tag="next").status == 200
     assert [post["tag"] for post in single.journal("post")] == ["running", "next"]
+
+
+@only_haproxy
+def test_a_queued_request_follows_its_model_to_a_target_that_calls_it_otherwise(single):
+    node, ip = single.node, single.new_address()
+    env = {"HOST": ip, "PORT": "8080", "SERVED_MODEL": "new"}
+    single.spawn("outside", *model_app()["command"], env=env)
+    single.wait(lambda: web.accepts(ip, 8080), "the target to listen")
+    single.deploy("a", model_app("alpha", max_ongoing_requests=1))
+    running, queued = GatedStream(node, "alpha"), later(chat, node, "alpha")
+    wait_waiting(single, "a", 1)
+
+    renamed = {"models": ["alpha"], "served_model": "new", "max_ongoing_requests": 1}
+    single.put("a", renamed | {"targets": [f"{ip}:8080"]})
+
+    (reply,) = results([queued])
+    assert (reply.status, reply.json.get("model")) == (200, "new")
+    running.finish()
+
+
+def test_the_official_clients_audio_upload_reaches_the_app_of_its_model(single):
+    single.apply({"a": model_app("alpha", version="a"), "b": model_app("whisper", version="b")})
+    with openai.OpenAI(base_url=f"{single.node.url}/v1", api_key="none", max_retries=0) as client:
+        audio = ("speech.wav", b'name="model"\r\n\r\nalpha\r\n' * 100_000)
+        reply = client.audio.transcriptions.with_raw_response.create(file=audio, model="whisper")
+
+    exchange = reply.http_response
+    assert exchange.json()["version"] == "b"
+    assert exchange.json()["sha256"] == hashlib.sha256(exchange.request.read()).hexdigest()
 
 
 async def test_a_websocket_reaches_the_app_that_has_the_model_in_its_query(single):

@@ -11,6 +11,7 @@ import pytest
 from tests.gateway.rig import USAGE, key_ring, model
 from tests.harness.waiting import PATIENCE_S, wait_for
 from towpath.gateway import files
+from towpath.gateway.exchange import MAX_RESENDS
 
 TEXT = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 USAGE_EVENT = b'data: {"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":3}}\n\n'
@@ -129,6 +130,25 @@ def test_a_request_for_a_renamed_model_is_sent_again_under_the_new_name(rig):
     proxy.answer()
     assert client.reply().status == 200
     assert rig.usage("renamed", requests=1).unmetered == 0
+
+
+def test_a_servers_404_is_tried_under_another_name_only_while_the_model_has_one(rig):
+    client, proxy = sent(rig)
+    proxy.answer({"from": "server"}, 404)
+    assert client.reply().json == {"from": "server"}
+
+    client, proxy = sent(rig)
+    names = [*model("plain").served_as, *model("new").served_as]
+    rig.configure(models={"plain": files.Model(served_as=names)})
+    tried = []
+    for _ in range(MAX_RESENDS):
+        proxy.answer({"from": "server"}, 404)
+        proxy = rig.proxy()
+        tried.append(json.loads(proxy.receive().body)["model"])
+    proxy.answer({"from": "last server"}, 404)
+
+    assert tried == ["new", "plain"] * (MAX_RESENDS // 2)
+    assert client.reply().json == {"from": "last server"}
 
 
 def test_a_websocket_goes_to_the_model_in_its_query(rig):

@@ -22,7 +22,7 @@ from towpath.wire.gateway import KeyGrant
 
 RESEND_PAUSE_S = 0.05
 MAX_RESENDS = 40
-"""Of a request whose `served_model` no replica has any more. The new name comes in a moment."""
+"""Of a request that was refused because a rollout is changing its model's `served_model`."""
 MAX_PROXY_ERROR_BYTES = 4096
 
 _JSON = b"content-type: application/json\r\n"
@@ -45,8 +45,8 @@ class Exchange:
         self._tunnel = False
         self._meter: Meter | None = None
         """Set once a replica's reply has begun."""
-        self._proxy_error: tuple[int, bytes, bytearray] | None = None
-        """The status, the kind and the text of an answer that the proxy made itself."""
+        self._withheld: tuple[int, bytes, bytearray] | None = None
+        """The status, the kind and the text of an answer that is not passed on as it is."""
 
     # The request
 
@@ -96,8 +96,9 @@ class Exchange:
     # The way back to the proxy
 
     def _forward(self) -> None:
+        refused = self._outgoing.served_as if self._outgoing else None
         try:
-            self._outgoing = prepare(self._request, self._body, self._config, self._grant)
+            self._outgoing = prepare(self._request, self._body, self._config, self._grant, refused)
         except ApiError as error:
             self._refuse(error)
         except OSError as error:
@@ -122,7 +123,7 @@ class Exchange:
 
     def _resend(self) -> None:
         self._resends += 1
-        self._config, self._proxy_error = self._context.config.current(), None
+        self._config, self._withheld = self._context.config.current(), None
         self._forward()
 
     # The reply
@@ -131,7 +132,10 @@ class Exchange:
         assert self._outgoing is not None
         fields = dict(headers)
         if _ERROR_HEADER in fields:
-            self._proxy_error = status, fields[_ERROR_HEADER], bytearray()
+            self._withheld = status, fields[_ERROR_HEADER], bytearray()
+            return
+        if status == 404 and self._resends < MAX_RESENDS and self._has_other_name(self._outgoing):
+            self._withheld = status, RENAMED.encode(), bytearray()
             return
         relayed = replies.relayed_headers(headers) + self._cors
         if status == 101:
@@ -144,11 +148,20 @@ class Exchange:
             length = replies.relayed_length(status, fields, self._meter)
             self._client.start_reply(status, relayed, length)
 
+    def _has_other_name(self, outgoing: Outgoing) -> bool:
+        """Whether some replica calls the model otherwise than this request did.
+
+        The proxy keeps an old and a new name apart, but not a third, nor one that static targets
+        take on while the request is queued. A server answers 404 to a name that it does not know.
+        """
+        model = self._context.config.current().models.get(outgoing.model)
+        return model is not None and any(n.name != outgoing.served_as for n in model.served_as)
+
     def on_reply_data(self, data: bytes) -> None:
         if self._meter:
             self._client.write(self._meter.feed(data))
-        elif self._proxy_error:
-            text = self._proxy_error[2]
+        elif self._withheld:
+            text = self._withheld[2]
             text += data[: MAX_PROXY_ERROR_BYTES - len(text)]
 
     def _on_first_token(self) -> None:
@@ -163,8 +176,8 @@ class Exchange:
             self._end()
             self._client.end_reply()
             return
-        assert self._proxy_error is not None
-        status, kind, text = self._proxy_error
+        assert self._withheld is not None
+        status, kind, text = self._withheld
         if kind == RENAMED.encode() and self._resends < MAX_RESENDS:
             self._waiting = asyncio.get_running_loop().call_later(RESEND_PAUSE_S, self._resend)
         else:

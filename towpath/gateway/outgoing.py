@@ -19,21 +19,27 @@ _ASKED_FOR_USAGE = (b"/v1/chat/completions", b"/v1/completions")
 class Outgoing(NamedTuple):
     model: str
     """As the client named it."""
+    served_as: str
     head: bytes
     edits: list[Edit]
     hide_usage: bool
     """The gateway asked for the stream's usage, and the client did not."""
 
 
-def prepare(request: Request, spool: Spool, config: Config, grant: KeyGrant) -> Outgoing:
-    """Raises `ApiError` unless the request names one model that its key may use."""
+def prepare(
+    request: Request, spool: Spool, config: Config, grant: KeyGrant, refused_name: str | None
+) -> Outgoing:
+    """Raises `ApiError` unless the request names one model that its key may use.
+
+    `refused_name` is the `served_model` under which this request was last sent in vain.
+    """
     if request.is_websocket:
         if spool.size:  # The proxy could take those bytes for a request of the gateway's own.
             raise bad_request("A WebSocket request has no body; leave it out.")
-        return _prepare_websocket(request, config, grant)
+        return _prepare_websocket(request, config, grant, refused_name)
     body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
     model = find_model(config, grant, body.model)
-    served = _served_name(model)
+    served = _served_name(model, refused_name)
     edits = [body.rename(served.name)] if served.name != body.model else []
     usage = body.ask_for_usage() if request.plain_path in _ASKED_FOR_USAGE else None
     if usage:
@@ -42,24 +48,28 @@ def prepare(request: Request, spool: Spool, config: Config, grant: KeyGrant) -> 
     if model.by_prefix and (affinity := body.affinity(request.path)):
         extra += b"%s: %s\r\n" % (AFFINITY_HEADER.encode(), affinity)
     head = _head(request, request.query, config, served, extra)
-    return Outgoing(body.model, head, edits, hide_usage=usage is not None)
+    return Outgoing(body.model, served.name, head, edits, hide_usage=usage is not None)
 
 
-def _prepare_websocket(request: Request, config: Config, grant: KeyGrant) -> Outgoing:
+def _prepare_websocket(
+    request: Request, config: Config, grant: KeyGrant, refused_name: str | None
+) -> Outgoing:
     query, form = request.query, UrlEncodedBody(request.query)
     model = find_model(config, grant, form.model)
-    served = _served_name(model)
+    served = _served_name(model, refused_name)
     if served.name != form.model:
         start, end, text = form.rename(served.name)
         query = query[:start] + text + query[end:]
     head = _head(request, query, config, served, b"connection: upgrade\r\nupgrade: websocket\r\n")
-    return Outgoing(form.model, head, [], hide_usage=False)
+    return Outgoing(form.model, served.name, head, [], hide_usage=False)
 
 
-def _served_name(model: Model) -> ServedName:
+def _served_name(model: Model, refused_name: str | None) -> ServedName:
     names = model.served_as
     if len(names) == 1:
         return names[0]
+    if refused_name is not None:
+        return random.choice([each for each in names if each.name != refused_name] or names)
     return random.choices(names, [each.weight for each in names])[0]
 
 
