@@ -40,6 +40,11 @@ def test_a_request_passes_unchanged_with_its_app_and_affinity_named(rig):
     }
 
 
+def test_only_an_app_that_balances_by_prefix_gets_an_affinity_key(rig):
+    got = rig.exchange({"model": "alias", "messages": [{"role": "user", "content": "Hi"}]})
+    assert "x-towpath-affinity" not in got.headers
+
+
 @pytest.mark.parametrize("size", [10, 3_000_000])
 def test_served_model_and_the_request_for_usage_are_the_only_edits(rig, size):
     body = {"prompt": "x" * size, "model": "alias", "stream": True}

@@ -1,6 +1,26 @@
+from tests.agent.samples import group
 from tests.gateway.rig import key_ring
-from towpath.agent.gateway.config import merge_limit_use
+from towpath.agent.gateway.config import gateway_config, merge_limit_use
+from towpath.config.settings import ClusterSettings
+from towpath.wire.assignment import Assignment, ClusterKeys
 from towpath.wire.gateway import LimitUse
+
+
+def test_prompts_are_hashed_only_where_a_prefix_chooses_among_replicas():
+    def app(name, by_prefix, **placed):
+        return group(name, **placed).model_copy(update={"models": [name], "by_prefix": by_prefix})
+
+    groups = {
+        "pair/http": app("pair", True, a="n1", b="n2"),
+        "alone/http": app("alone", True, a="n1"),
+        "plain/http": app("plain", None, a="n1", b="n2"),
+    }
+    keys = ClusterKeys(peer="aa", client="bb")
+    assignment = Assignment.model_construct(settings=ClusterSettings(), keys=keys)
+
+    config = gateway_config(groups, assignment, "return.sock")
+
+    assert [name for name, model in config.models.items() if model.by_prefix] == ["pair"]
 
 
 def test_a_new_leader_cannot_lower_todays_tokens_of_a_key_that_still_exists():

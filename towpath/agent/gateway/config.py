@@ -47,4 +47,6 @@ def _model(name: str, key: str, group: TargetGroup) -> Model:
         )
         for served, weight in served_names(group).items()
     ]
-    return Model(served_as=served_as, by_prefix=bool(group.by_prefix), loaded=bool(group.targets))
+    # An affinity key costs a second pass over the prompt, and one replica leaves nothing to choose.
+    by_prefix = bool(group.by_prefix) and len(group.targets) != 1
+    return Model(served_as=served_as, by_prefix=by_prefix, loaded=bool(group.targets))
