@@ -1,7 +1,10 @@
 """The one endpoint while daemons die, are upgraded or drain."""
 
+import shutil
 import signal
+from pathlib import Path
 
+import towpath
 from tests.harness.chats import ChatLoad, GatedStream, chat, gateways, model_app
 from tests.harness.waiting import holds
 
@@ -12,6 +15,15 @@ def counted(cluster, field="requests") -> int:
 
 def serving(cluster, node) -> list[int]:
     return cluster.wait(lambda: node.status()["gateway_pids"], "a gateway to serve")
+
+
+def next_release(directory) -> Path:
+    """A copy of Towpath in which the gateway and the proxy's config both differ."""
+    package = shutil.copytree(Path(towpath.__file__).parent, directory / "towpath")
+    gateway, config = package / "gateway/request.py", package / "haproxy/templates/haproxy.cfg.j2"
+    gateway.write_text(gateway.read_text().replace("has no such path", "is upgraded"))
+    config.write_text("# Upgraded.\n" + config.read_text())
+    return directory
 
 
 def test_killing_the_agent_and_the_controller_fails_no_request_and_loses_no_usage(cluster):
@@ -37,16 +49,20 @@ def test_killing_the_agent_and_the_controller_fails_no_request_and_loses_no_usag
     assert counted(cluster, "output_tokens") == 3 * counted(cluster)
 
 
-def test_an_upgrade_a_reload_and_a_drain_cut_no_stream(cluster):
+def test_an_upgrade_a_reload_and_a_drain_cut_no_stream(cluster, tmp_path):
     node = cluster.start(nodes=[{}, {"label": {"runs": "models"}}]).node
     cluster.deploy("a", model_app("alpha", node_labels={"runs": "models"}))
     (old,) = serving(cluster, node)
+    node.env["PYTHONPATH"] = str(next_release(tmp_path / "release"))
 
     with ChatLoad([node], "alpha") as load:
         across_upgrade = GatedStream(node, "alpha")
-        node.restart(gateway_workers=2)  # A new release replaces the workers in the same way.
-        cluster.wait(lambda: len(serving(cluster, node)) == 2, "the new workers to serve")
+        node.restart()
+        cluster.wait(lambda: "is upgraded" in node.get("/v1").text, "the new gateway to serve")
+        cluster.wait(lambda: len(node.haproxy()) == 3, "a new HAProxy worker beside the old one")
         across_reload = GatedStream(node, "alpha")
+        node.restart(gateway_workers=2)
+        cluster.wait(lambda: len(serving(cluster, node)) == 2, "two workers to serve")
         node.reload()
         load.more()
         across_upgrade.finish()
