@@ -16,6 +16,7 @@ NAMES = (
     "faults",
     "balance",
     "gateway",
+    "prefix",
     "feeds",
     "scale",
     "endurance",
