@@ -67,7 +67,7 @@ def read_backup(data: bytes) -> list[Record]:
 
 
 def restored(state: ClusterState, records: list[Record], *, force: bool) -> list[Record]:
-    """The records to store. Their term goes on from this one's, or agents would refuse it."""
+    """The records to store. They keep the present term, since agents refuse a lower one."""
     if state.apps and not force:
         raise Conflict(
             f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",

@@ -48,7 +48,7 @@ class Controller:
         self.leadership: Leadership | None = None
         self.trouble: str | None = None
         self.settled = asyncio.Event()
-        """Set while it leads, or cannot store what it needs to begin."""
+        """Set while this controller leads, or has failed to store the start of its term."""
         self._logging = Logging()
         self._started_at = time.time()
 

@@ -56,7 +56,7 @@ class Leader:
         """Called when a node's proxy should be checked at once."""
         self.on_cluster: Callable[[ClusterRecord], None] = lambda cluster: None
         self.lost_nodes = {name for name, node in state.nodes.items() if node.lost}
-        """As stored, whereas `state` may have a change that the store will refuse."""
+        """The lost nodes as stored. `state` may have a change that the store will refuse."""
         self._store = store
         self._commands: list[_Command] = []
         self._wake = asyncio.Event()

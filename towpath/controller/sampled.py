@@ -1,4 +1,4 @@
-"""Feeds that change all the time, and so are drawn only once a second, and only while watched."""
+"""Feeds that change all the time, and so are rendered once a second, and only while watched."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""Putting one question to every agent."""
+"""Sends one request to every agent, and collects the answers."""
 
 import asyncio
 from typing import TypeVar
@@ -20,7 +20,7 @@ _DEADLINE_S = 5
 async def ask_agents(
     call: Call, path: str, reply: type[W], body: Wire | None = None
 ) -> dict[str, W | None]:
-    """By node; None for one that did not answer."""
+    """The answers by node. A node that did not answer has None."""
     state, turn = call.leader.state, asyncio.Semaphore(_AT_ONCE)
 
     async def ask(node: NodeRecord) -> W | None:

@@ -181,7 +181,7 @@ async def logs(call: Call) -> LogPage:
     answers = await ask_agents(call, f"/v1/logs/{app.name}", LogPage, query)
     pages = [page for page in answers.values() if page]
     unreachable = [node for node, page in answers.items() if page is None]
-    # A node that did not answer keeps its place, so that nothing is shown twice.
+    # A node that did not answer keeps its cursor, so that no line is shown twice.
     cursor = dict(query.cursor) if unreachable else {}
     for page in pages:
         cursor |= page.cursor

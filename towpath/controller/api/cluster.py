@@ -68,7 +68,7 @@ async def get_logging(call: Call) -> Logging:
 
 @route("PUT /v1/logging", "admin", Logging, NewLogging)
 async def put_logging(call: Call) -> Logging:
-    """Set the log level and format of every daemon. An absent field gives it back to them."""
+    """Set the log level and format of every daemon. An absent field resets it."""
     logging = Logging(**dict(await call.body(NewLogging)))
     await call.leader.command(lambda state: state.put(state.cluster.but(logging=logging)))
     return logging

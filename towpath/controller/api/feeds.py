@@ -78,7 +78,7 @@ async def watch(call: Call) -> web.Response:
     except PublisherClosed:
         raise TryAgain(NOT_LEADING) from None
     if query.get("node") in call.leader.lost_nodes:
-        # What a lost node was never sent, it need not confirm before a port is given out again.
+        # A lost node is sent no new targets, so ports can be reused without its confirmation.
         raise TryAgain("This node is lost, and gets its routes again once it has reported.")
     if call.token_id not in call.leader.state.tokens:
         raise Unauthenticated("The token has been revoked; use another.")
@@ -92,7 +92,7 @@ async def watch(call: Call) -> web.Response:
 
 @lru_cache(maxsize=8)
 def _compressed(reply: bytes) -> bytes:
-    """Once for all subscribers. After a restart, every node asks for the same large snapshot."""
+    """Compress once for all subscribers, since after a restart all want the same snapshot."""
     return gzip.compress(reply, compresslevel=3)
 
 

@@ -81,7 +81,7 @@ async def read(request: web.Request, limit: int) -> bytes:
 
 
 def _decoded(body: bytes, encoding: str, most: int) -> bytes:
-    """aiohttp would do this before the token is checked, and on a follower too."""
+    """Decompress here, since aiohttp would do it before the token check, even on a follower."""
     if encoding not in ("gzip", "deflate"):
         return body
     try:

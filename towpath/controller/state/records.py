@@ -205,13 +205,13 @@ class ReplicaRecord(Record):
     served: bool = False
     """It has been published, so a proxy may know it."""
     moving: bool = False
-    """It is to be replaced on a node where the app has fewer."""
+    """It is being replaced on a node where the app has fewer replicas."""
     since_event: int = 0
     """The sequence number of the last event before it was placed."""
     drain_timeout_s: float = 300
     taken_port: int | None = None
     info: ReplicaInfo | None = None
-    """Without stats, which are never stored."""
+    """What its `info` path gave, without the stats, which are never stored."""
 
     @property
     def key(self) -> str:

@@ -144,7 +144,7 @@ class Tables:
             self._swap(new, old)
 
     def net_edits(self) -> dict[str, Edit]:
-        """The journal by path, less what cancels out."""
+        """The journal's edits by path, without those that cancel each other out."""
         edits: dict[str, Edit] = {}
         for old, new in self.journal:
             path = (new or old).path  # type: ignore[union-attr]  # One of them is a record.
