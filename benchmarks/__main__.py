@@ -19,6 +19,7 @@ NAMES = (
     "prefix",
     "feeds",
     "scale",
+    "large",
     "endurance",
 )
 

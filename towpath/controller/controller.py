@@ -11,6 +11,7 @@ import structlog
 from towpath.config.settings import ControllerSettings
 from towpath.controller import tokens
 from towpath.controller.checks import Checks
+from towpath.controller.garbage import Collector
 from towpath.controller.leader import RETRY_S, Leader
 from towpath.controller.metrics import Metrics
 from towpath.controller.nodes.shutdown import resume
@@ -23,6 +24,7 @@ from towpath.controller.store import LeadershipLost, Store, StoredTexts, StoreEr
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
 from towpath.wire.assignment import ClusterKeys, Logging
+from towpath.wire.gateway import DAY_S
 
 log = structlog.get_logger(__name__)
 
@@ -44,7 +46,7 @@ class Controller:
     ) -> None:
         self.settings, self.store, self.session = settings, store, session
         self.token, self.url = token, url
-        self.metrics = Metrics()
+        self.metrics, self.collector = Metrics(), Collector()
         self.leadership: Leadership | None = None
         self.trouble: str | None = None
         self.settled = asyncio.Event()
@@ -71,6 +73,7 @@ class Controller:
 
     async def _recover(self, texts: StoredTexts) -> ClusterState:
         """Load the stored state. Until then nothing is served, or agents would see no apps."""
+        self.collector.collect_frozen()  # The last term's state is one large cycle.
         settings = self.settings.cluster_settings
         state = await asyncio.to_thread(
             lambda: ClusterState(parse_records(texts), settings, time.monotonic(), time.time())
@@ -114,6 +117,7 @@ class Controller:
                 tasks.create_task(leadership.sampled.run())
                 tasks.create_task(follow_addresses(leader))
                 tasks.create_task(self._until_deposed())
+                tasks.create_task(self._collect_daily())
                 self.leadership = leadership
                 self.settled.set()
                 await leader.run()
@@ -126,6 +130,11 @@ class Controller:
     async def _until_deposed(self) -> None:
         await self.store.deposed()
         raise LeadershipLost(self.store.trouble or "Its lease has ended.")
+
+    async def _collect_daily(self) -> None:
+        while True:
+            await asyncio.sleep(DAY_S)
+            self.collector.collect_frozen()
 
     def _follow_logging(self, cluster: ClusterRecord) -> None:
         if cluster.logging != self._logging:

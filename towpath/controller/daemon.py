@@ -1,7 +1,6 @@
 """Starting and stopping a controller."""
 
 import asyncio
-import gc
 import ipaddress
 import socket
 import ssl
@@ -51,8 +50,6 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
     if shared and not settings.token:
         raise DaemonError("Controllers on etcd need one admin token; set TOWPATH_TOKEN for each.")
     raise_file_limit()
-    # Thousands of waiting polls make collections long, and few of their objects are garbage.
-    gc.set_threshold(10_000)
     # While a thread works, the event loop waits this long each time that it needs the interpreter.
     sys.setswitchinterval(0.0005)
     async with AsyncExitStack() as stack:
@@ -69,6 +66,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         controller = Controller(settings, store, session, token, shared_url)
+        stack.enter_context(controller.collector.keeping_pauses_short())
         runner = web.AppRunner(
             make_app(controller), handler_cancellation=True, shutdown_timeout=0.5
         )

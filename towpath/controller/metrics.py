@@ -10,9 +10,8 @@ from prometheus_client.exposition import generate_latest
 
 from towpath.controller.endpoint_metrics import endpoint_metrics
 from towpath.controller.publish.gpus import devices
-from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState, Measure
-from towpath.wire.status import ProxyState
+from towpath.wire.status import ProxyState, Status
 
 _QUICK_S = (0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
 _SLOW_S = (0.1, 0.5, 2, 5, 15, 30, 60, 180, 600, 1800)
@@ -59,19 +58,20 @@ class Metrics:
         if (published_at := self._published_at.get(position)) is not None:
             self._applied.observe(time.monotonic() - published_at)
 
-    def exposition(self, state: ClusterState, subscribers: int) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Gauges(state, subscribers))
+    def exposition(self, state: ClusterState, status: Status, subscribers: int) -> bytes:
+        gauges = _Gauges(state, status, subscribers)
+        return generate_latest(self._registry) + generate_latest(gauges)
 
 
 class _Gauges:
-    def __init__(self, state: ClusterState, subscribers: int) -> None:
-        self._state, self._subscribers = state, subscribers
+    def __init__(self, state: ClusterState, status: Status, subscribers: int) -> None:
+        self._state, self._status, self._subscribers = state, status, subscribers
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("towpath_subscribers", "Polls that wait.", self._subscribers)
         yield from _node_gauges(self._state)
         yield from _gpu_gauges(self._state)
-        yield from _app_gauges(self._state)
+        yield from _app_gauges(self._state, self._status)
         yield from _scheduler_metrics(self._state)
         yield from endpoint_metrics(self._state)
 
@@ -128,18 +128,19 @@ def _scheduler_metrics(state: ClusterState) -> list[Metric]:
     return [waits, evictions]
 
 
-def _app_gauges(state: ClusterState) -> list[Metric]:
+def _app_gauges(state: ClusterState, status: Status) -> list[Metric]:
     replicas = _gauge("replicas", "Replicas by state.", "app", "state")
     desired = _gauge("replicas_desired", "Replicas that the app should have.", "app")
     blocked = _gauge("app_blocked", "1 if the app cannot go on until somebody acts.", "app")
     failed = _gauge("app_rolled_back", "1 if its last change failed and was rolled back.", "app")
     start = _gauge("replica_last_start_seconds", "Start time of its newest replica.", "app")
-    for name, app in status(state, state.apps, with_output=False).apps.items():
+    for name in sorted(state.apps):
+        app = status.apps[name]
         counts = Tally({"RUNNING": 0})
         counts.update(replica.state for replica in app.replicas.values())
         for shown, count in counts.items():
             replicas.add_metric([name, shown], count)
-        desired.add_metric([name], state.apps[name].count if name in state.apps else 0)
+        desired.add_metric([name], state.apps[name].count)
         blocked.add_metric([name], app.blocked)
         failed.add_metric([name], app.failed_revision is not None)
         if (start_s := state.app_views[name].start_s) is not None:

@@ -11,6 +11,7 @@ from towpath.controller import backup, step
 from towpath.controller.endpoint import usage
 from towpath.controller.state.gateway_reports import FirstTokenTotals, SharedLimits
 from towpath.controller.state.records import parse_records
+from towpath.controller.state.snapshot import snapshot
 from towpath.wire.gateway import (
     DAY_S,
     FirstTokenTimes,
@@ -37,9 +38,8 @@ def report(world, name, requests):
 
 
 def totals(world, since_s=None):
-    """As `Leader.read` asks for them."""
-    rows = usage.totals(world.state, since_s).usage
-    world.state.undo()
+    """As the API asks for them."""
+    rows = usage.totals(snapshot(world.state), since_s).usage
     assert all(row.input_tokens == 7 * row.requests for row in rows)
     return {(row.key, row.model): row.requests for row in rows}
 
@@ -132,6 +132,20 @@ def test_storage_is_bounded_and_the_grand_total_survives(monkeypatch):
     assert (sum(found.values()), found["big", "m"]) == (6060, 6000)
     assert found["*", "*"] >= 40
     assert len(world.state.counters) <= 2 * 32
+
+
+def test_many_old_rows_are_merged_a_few_in_each_step(monkeypatch):
+    monkeypatch.setattr(usage, "MOST_MERGED", 10)
+    world = World(1)
+    report(world, "w", {(f"key{number}", "m"): 1 for number in range(35)})
+    world.now += 3 * DAY_S
+    world.state.agenda.add("usage")
+    left = []
+    for _ in range(5):
+        world.tick()
+        left.append(sum(record.period == "hour" for record in world.state.usage.values()))
+        assert sum(totals(world).values()) == 35
+    assert left == [25, 15, 5, 0, 0]
 
 
 def test_a_counter_is_remembered_for_as_long_as_its_node_lists_it():

@@ -1,5 +1,6 @@
 """Routes that tell what the cluster is doing."""
 
+import asyncio
 import gzip
 import json
 import math
@@ -47,8 +48,7 @@ async def get_status(call: Call) -> Status | web.Response:
         return as_sent(
             await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
         )
-    cache = call.leadership.sampled.admin_status if admin else call.leadership.sampled.status
-    return await call.long_reply(lambda state: as_sent(cache.status(state)))
+    return await call.long_reply(lambda state: as_sent(call.status_cache.status(state)))
 
 
 @route(
@@ -84,16 +84,15 @@ async def watch(call: Call) -> web.Response:
         raise Unauthenticated("The token has been revoked; use another.")
     if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):
         headers = {"Content-Encoding": "gzip"}
-        return web.Response(
-            body=_compressed(reply), content_type="application/json", headers=headers
-        )
+        body = await asyncio.shield(_compressed(reply))
+        return web.Response(body=body, content_type="application/json", headers=headers)
     return web.Response(body=reply, content_type="application/json")
 
 
 @lru_cache(maxsize=8)
-def _compressed(reply: bytes) -> bytes:
+def _compressed(reply: bytes) -> asyncio.Future[bytes]:
     """Compress once for all subscribers, since after a restart all want the same snapshot."""
-    return gzip.compress(reply, compresslevel=3)
+    return asyncio.get_running_loop().run_in_executor(None, gzip.compress, reply, 3)
 
 
 def _seconds(text: str | float) -> float:
@@ -108,9 +107,9 @@ def _seconds(text: str | float) -> float:
 @route("GET /metrics", "reader", str)
 async def metrics(call: Call) -> web.Response:
     """The leader's metrics, for Prometheus."""
-    subscribers = call.leader.feeds.subscribers
+    subscribers, cache = call.leader.feeds.subscribers, call.leadership.sampled.status
     body = await call.leader.read_all(
-        lambda state: call.controller.metrics.exposition(state, subscribers)
+        lambda state: call.controller.metrics.exposition(state, cache.status(state), subscribers)
     )
     return web.Response(body=body, content_type="text/plain", charset="utf-8")
 

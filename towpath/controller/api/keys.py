@@ -65,5 +65,5 @@ def _since_s(call: Call) -> float | None:
 @route("GET /v1/models", "reader", Models)
 async def list_models(call: Call) -> web.Response:
     """Each model, its app, and where it is loaded."""
-    admin = call.role == "admin"
-    return await call.long_reply(lambda state: Models(models=models(state, with_output=admin)))
+    cache = call.status_cache
+    return await call.long_reply(lambda state: Models(models=models(state, cache.status(state))))

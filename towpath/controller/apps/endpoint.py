@@ -15,7 +15,7 @@ def check_endpoint(state: ClusterState, app: AppRecord) -> None:
                 f"apps.{app.name}.models",
             )
     route = state.settings.gateway_route
-    owners = state.claims.get(route, set())
+    owners = state.claims.get(route, frozenset())
     if state.models and owners and (app.spec.models or app.name in owners):
         raise Conflict(
             f"App {min(owners)} has the route {route}, which the endpoint for models needs; "

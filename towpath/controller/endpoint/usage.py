@@ -5,6 +5,7 @@ how much of it is already in the `UsageRecord`s, and the two are stored in one t
 report that arrives twice, late, or at a new leader adds exactly what has not been added.
 """
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,6 +19,9 @@ from towpath.wire.keys import OTHERS, Usage
 HOUR_S = 3600
 STORE_EVERY_S = 2.0
 MAX_RECORDS = 50_000
+MOST_MERGED = 500
+"""In one step, so that other decisions do not wait for long."""
+_MERGE_PAUSE_S = 0.1
 KEPT_S: dict[Period, float] = {"hour": 2 * DAY_S, "day": 400 * DAY_S, "earlier": math.inf}
 """How long a period's rows are kept, before they are merged into the next longer period."""
 ENDED_COUNTER_S = HOUR_S
@@ -69,8 +73,11 @@ def reconcile_usage(state: ClusterState, _: str) -> None:
         state.agenda.add_at(state.now + STORE_EVERY_S, "usage")
     if state.now >= state.gateways.compact_at or len(state.usage) > MAX_RECORDS:
         state.gateways.compact_at = state.now + HOUR_S
-        _merge_old_rows(state)
-        _forget_counters(state)
+        if _merge_old_rows(state) == MOST_MERGED:
+            state.gateways.compact_at = state.now
+            state.agenda.add_at(state.now + _MERGE_PAUSE_S, "usage")
+        else:
+            _forget_counters(state)
 
 
 def _add(state: ClusterState, period: Period, time: float, row: UsageRow, end: int = 0) -> None:
@@ -85,13 +92,21 @@ def _add(state: ClusterState, period: Period, time: float, row: UsageRow, end: i
     state.put(record)
 
 
-def _merge_old_rows(state: ClusterState) -> None:
-    """Bound the number of records. Merging loses detail, and leaves the grand total as it is."""
+def _age(record: UsageRecord) -> tuple[int, int, str, str]:
+    return record.start, record.row.requests, record.row.key, record.row.model
+
+
+def _merge_old_rows(state: ClusterState) -> int:
+    """Bound the number of records. Merging loses detail, and leaves the grand total as it is.
+
+    Returns how many were merged.
+    """
     # Going well below the limit keeps this from being needed again at the next report.
     most = MAX_RECORDS * 9 // 10 if len(state.usage) > MAX_RECORDS else MAX_RECORDS
+    merged = 0
     for period, kept_s in KEPT_S.items():
         records = [r for r in state.usage.values() if r.period == period and r.row.key != OTHERS]
-        for record in sorted(records, key=lambda r: (r.start, r.row.requests, r.key)):
+        for record in heapq.nsmallest(MOST_MERGED - merged, records, key=_age):
             if record.end > state.wall - kept_s and len(state.usage) <= most:
                 break
             row = record.row
@@ -99,6 +114,8 @@ def _merge_old_rows(state: ClusterState) -> None:
                 row = row.model_copy(update={"key": OTHERS, "model": OTHERS})
             state.drop(record)
             _add(state, "day" if period == "hour" else "earlier", record.start, row, record.end)
+            merged += 1
+    return merged
 
 
 def _forget_counters(state: ClusterState) -> None:

@@ -2,19 +2,17 @@
 
 from typing import Literal
 
-from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.keys import ModelStatus
+from towpath.wire.status import Status
 
 _Unloaded = Literal["WAITING", "ASLEEP", "IDLE"]
 
 
-def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
-    names = sorted(state.apps_with_models())
-    if not names:  # Without names, `status` would describe every app.
-        return []
+def models(state: ClusterState, status: Status) -> list[ModelStatus]:
     found = []
-    for name, app in status(state, names, with_output=with_output).apps.items():
+    for name in state.apps_with_models():
+        app = status.apps[name]
         spec, replicas = state.apps[name].spec, app.replicas.values()
         loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")

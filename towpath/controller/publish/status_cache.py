@@ -56,7 +56,7 @@ class StatusCache:
 
 def _shared_sources(state: ClusterState) -> object:
     nodes = [(node, state.silent(name), state.overdue(name)) for name, node in state.nodes.items()]
-    return state.cluster, nodes, state.claims.get(state.settings.gateway_route, set()).copy()
+    return state.cluster, nodes, state.claims.get(state.settings.gateway_route)
 
 
 def _sources(state: ClusterState, name: str, slowest: tuple[int, str] | None) -> object:

@@ -9,7 +9,7 @@ from copy import copy
 from typing import Any, TypeVar
 
 from towpath.controller.state.agenda import Agenda
-from towpath.controller.state.cluster_state import AppView, ClusterState
+from towpath.controller.state.cluster_state import ClusterState
 
 T = TypeVar("T")
 _CONTAINERS = (dict, set, list)
@@ -29,18 +29,16 @@ def snapshot(state: ClusterState) -> ClusterState:
     found.gateways.first_token = _with_own_containers(state.gateways.first_token)
     found.departures = {key: _shallow(each) for key, each in state.departures.items()}
     found.node_views.update({name: _shallow(view) for name, view in state.node_views.items()})
-    found.app_views.update({name: _app_view(view) for name, view in state.app_views.items()})
-    return found
-
-
-def _app_view(view: AppView) -> AppView:
-    found = _shallow(view)
-    found.traffic, found.failed_nodes = dict(view.traffic), dict(view.failed_nodes)
-    found.changed_replicas = set()
-    if view.rollout:
-        found.rollout = _shallow(view.rollout)
-    if view.compared:
-        found.compared = _with_own_containers(view.compared)
+    # Most apps have no traffic and no failures, and only reports and decisions add any.
+    empty: dict[Any, Any] = {}
+    unread: set[str] = set()
+    for name, view in state.app_views.items():
+        own = found.app_views[name] = _shallow(view)
+        own.traffic = view.traffic.copy() if view.traffic else empty
+        own.failed_nodes = view.failed_nodes.copy() if view.failed_nodes else empty
+        own.changed_replicas = unread
+        own.rollout = view.rollout and _shallow(view.rollout)
+        own.compared = view.compared and _with_own_containers(view.compared)
     return found
 
 

@@ -46,9 +46,18 @@ class Ports(defaultdict[str, list[int]]):
             del self[place]
 
 
-def _disown(owners: dict[str, set[str]], names: Iterable[str], app: str) -> None:
+Owners = dict[str, frozenset[str]]
+"""The sets are frozen, so that a snapshot need not copy them."""
+
+
+def _own(owners: Owners, names: Iterable[str], app: str) -> None:
     for name in names:
-        owners[name].discard(app)
+        owners[name] = owners.get(name, frozenset()) | {app}
+
+
+def _disown(owners: Owners, names: Iterable[str], app: str) -> None:
+    for name in names:
+        owners[name] -= {app}
         if not owners[name]:
             del owners[name]
 
@@ -69,9 +78,9 @@ class Tables:
         self.counters: dict[str, CounterRecord] = {}
         self.key_ring: dict[str, Any] | None = None
         """The published form of the keys. An edit that affects it resets it to None."""
-        self.claims: dict[str, set[str]] = {}
+        self.claims: Owners = {}
         """Apps by host and route. There are two only in the middle of an apply."""
-        self.models: dict[str, set[str]] = {}
+        self.models: Owners = {}
         """Apps by the names in their `models`, likewise."""
         self.pending_routes: set[str] = set()
         """The apps that have `route_pending`."""
@@ -189,10 +198,8 @@ class Tables:
             case AppRecord():
                 if record.route_pending:
                     self.pending_routes.add(record.name)
-                for claim in record.claims:
-                    self.claims.setdefault(claim, set()).add(record.name)
-                for model in record.spec.models:
-                    self.models.setdefault(model, set()).add(record.name)
+                _own(self.claims, record.claims, record.name)
+                _own(self.models, record.spec.models, record.name)
             case ClusterRecord():
                 self.cluster = record
 
