@@ -69,11 +69,13 @@ def _full_cluster(newcomers: dict[str, object]) -> World:
     return world
 
 
-def _decision_ms(world: World, app: str) -> float:
+def _decision_ms(world: World, app: str, waiting: dict[str, int]) -> float:
     """From the report of a held request to its evictions and reservation, ready to be stored."""
-    _report_waiting(world, {app: 1})
+    # Earlier requests keep waiting. Otherwise this one would get their room, and evict nothing.
+    waiting[app] = 1
+    _report_waiting(world, waiting)
     elapsed_s = seconds_of(world.decide)
-    assert world.state.replicas_of(app)
+    assert any(event.reason.endswith(f"app {app}") for event in world.events("evict replica"))
     world.step()
     return elapsed_s * 1000
 
@@ -89,7 +91,7 @@ def run() -> Iterator[Figure]:
         for kind, (devices, _) in kinds.items()
         for turn in range(ROUNDS)
     }
-    world = _full_cluster(newcomers)
+    world, waiting = _full_cluster(newcomers), {}
     for kind, (_, needs) in kinds.items():
-        times = [_decision_ms(world, f"{kind}{turn}") for turn in range(ROUNDS)]
+        times = [_decision_ms(world, f"{kind}{turn}", waiting) for turn in range(ROUNDS)]
         yield Figure(f"Evicting for {needs}, among {NODES:,} full nodes", "ms", times, at_most=50)
