@@ -3,6 +3,9 @@
 import json
 import os
 import signal
+from pathlib import Path
+
+import jinja2
 
 from benchmarks.measure import until
 from tests.harness import web
@@ -10,6 +13,8 @@ from tests.harness.cluster import Cluster
 
 PORT = 8080
 GRPC_PORT = 8081
+THREADS = min(len(os.sched_getaffinity(0)), 8)
+"""As many as Towpath gives its HAProxy."""
 
 
 def _listening(ip: str) -> None:
@@ -38,7 +43,7 @@ def nginx(cluster: Cluster) -> str:
 
 
 class BareHAProxy:
-    """The least config that keeps connections alive, with as many threads as Towpath's."""
+    """The least config that keeps connections alive."""
 
     def __init__(self, cluster: Cluster, backend_ip: str) -> None:
         self.ip, self._backend_ip = cluster.new_address(), backend_ip
@@ -55,7 +60,7 @@ class BareHAProxy:
 
     def _write(self, names: list[str] | None) -> None:
         server = f"  server s {self._backend_ip}:{PORT}"
-        lines = ["global", f"  nbthread {min(len(os.sched_getaffinity(0)), 8)}", "defaults"]
+        lines = ["global", f"  nbthread {THREADS}", "defaults"]
         lines += ["  mode http", "  http-reuse always"]
         lines += [f"  timeout {kind} 60s" for kind in ("connect", "client", "server")]
         lines += ["listen grpc", f"  bind {self.ip}:{GRPC_PORT} proto h2"]
@@ -68,6 +73,23 @@ class BareHAProxy:
         for name in names or ():
             lines += [f"backend {name}", server]
         self._config.write_text("\n".join(lines) + "\n")
+
+
+class HandWrittenHAProxy:
+    """Does for each request what Towpath does, for apps that have one static target each."""
+
+    def __init__(self, cluster: Cluster, apps: dict[str, dict]) -> None:
+        ip = cluster.new_address()
+        self.url = f"http://{ip}:{PORT}"
+        routes, config = (cluster.directory / f"handwritten.{kind}" for kind in ("map", "cfg"))
+        routes.write_text("".join(f"/{name}/ {name}\n" for name in apps))
+        source = Path(__file__).with_name("handwritten.cfg.j2").read_text()
+        template = jinja2.Template(source, trim_blocks=True, undefined=jinja2.StrictUndefined)
+        config.write_text(
+            template.render(threads=THREADS, address=f"{ip}:{PORT}", routes=routes, apps=apps)
+        )
+        cluster.spawn("handwritten", "haproxy", "-f", config)
+        _listening(ip)
 
 
 class Traefik:

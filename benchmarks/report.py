@@ -23,13 +23,10 @@ def write(name: str, figures: list[Figure]) -> None:
     before, after = page.read_text().split(marker)
     page.write_text(before + marker + table(figures) + re.sub(r"\A(\|.*\n)*", "", after))
     if name == "throughput":
-        ours, quiet, traefik = figures[:3]
-        bars = {"Minimal HAProxy": ours.base_values, "Towpath, no access log": quiet.values}
-        _plot(
-            name,
-            "HTTP requests a second",
-            bars | {"Towpath": ours.values, "Traefik": traefik.values},
-        )
+        ours, by_hand, quiet, traefik = figures[:4]
+        bars = {ours.baseline: ours.base_values, by_hand.baseline: by_hand.base_values}
+        bars |= {"Towpath, no access log": quiet.values, "Towpath": ours.values}
+        _plot(name, "HTTP requests a second", bars | {"Traefik": traefik.values})
     elif name == "routes":
         _, ours, traefik, many = figures
         bars = {"Towpath": ours.values, "Towpath, among 3,000": many.values}
