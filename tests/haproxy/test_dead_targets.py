@@ -125,8 +125,6 @@ async def test_a_request_waits_for_its_only_replica_to_return(new_node, managed)
     assert (await node.proxy.sample()).active == 1
     await replica.revive()
     after = await (await request).json()
-    assert after["headers"].pop("cdn-loop") == "towpath, towpath"
-    del before["headers"]["cdn-loop"]
     assert after == before
     assert (await node.proxy.sample()).groups[GROUP].responses == {"2xx": 1}
 

@@ -162,12 +162,10 @@ async def test_replicas_stopped_as_soon_as_they_are_let_go_fail_no_request(node,
             old = new
     assert set(outcomes) == {200}
 
-    async def servers():
-        await node.proxy.sample()
-        return (await node.admin.ask(["show servers state http_main_1"]))[0].count("http_main_1")
-
     async def one_left():
-        return await servers() == 1
+        await node.proxy.sample()
+        (servers,) = await node.admin.ask(["show servers state http_main_1"])
+        return [number for number in range(10) if f" r{number} " in servers] == [9]
 
     await until(one_left)
 
@@ -322,6 +320,13 @@ async def test_cut_ends_the_requests_on_one_node_only(node, a, new_replica, relo
         assert isinstance(outcome, aiohttp.ClientError) or outcome.status in (502, 503)
     a.gate.set()
     assert [reply.status for reply in await near] == [200, 200]
+
+
+async def test_the_access_log_names_the_client_even_of_a_request_that_is_not_http(node, a):
+    await node.serve(route("app", [a]))
+    with node.raw("not http\r\n\r\n") as connection:
+        line = await until((node.directory / "access.log").read_text)
+        assert f" client={connection.getsockname()[0]} " in line and " status=400 " in line
 
 
 async def test_the_access_log_names_request_app_and_replica_and_is_bounded(new_node, a):
