@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+from dataclasses import replace
 
 import aiohttp
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from tests.haproxy.rig import load, route, until
 from towpath.config.settings import ClusterSettings
 from towpath.haproxy import proxy as proxy_module
+from towpath.haproxy.workers import Workers
 from towpath.wire.proxy import ProxyError
 
 
@@ -256,3 +258,17 @@ async def test_an_unfit_program_is_explained(new_node, tmp_path, output, complai
         program.chmod(0o755)
     with pytest.raises(ProxyError, match=complaint):
         new_node(haproxy_binary=str(program)).proxy.preflight()
+
+
+async def test_an_old_worker_may_exit_before_it_is_first_read(node, a, monkeypatch):
+    await node.serve(route("app", [a]))
+    (old,) = workers(node)
+    follow = Workers.follow
+
+    async def follow_late(self, processes):
+        await until(lambda: old not in workers(node))
+        return await follow(self, replace(processes, old=[old]))
+
+    monkeypatch.setattr(Workers, "follow", follow_late)
+    await node.proxy.reload("test")
+    assert await node.status("/app") == 200

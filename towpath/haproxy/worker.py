@@ -56,7 +56,10 @@ class Worker:
     async def read_constants(self) -> None:
         """Read what is fixed for a worker's life. The program on disk may be newer by now."""
         version, backends = await self.ask(["show version", "show backend"])
-        self.major_version = int(version.partition(".")[0])
+        major = version.partition(".")[0]
+        if not major.isdigit():  # The master answers for an old worker that has just exited.
+            raise replies.unexpected("show version", version)
+        self.major_version = int(major)
         self._backends = [name for name in backends.split() if not in_pool(name)]
 
     async def read_layout(self) -> Layout | None:
