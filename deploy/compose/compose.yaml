@@ -3,6 +3,8 @@
 #   export TOWPATH_TOKEN=$(openssl rand -hex 32)
 #   docker compose up --build --detach
 #   curl http://127.0.0.1:8001/hello
+#
+# Each node's port also serves the models of any app, at /v1. compose.gpus.yaml adds GPUs.
 
 x-environment: &environment
   TOWPATH_TOKEN: ${TOWPATH_TOKEN:?set it to a long random string}
@@ -28,6 +30,7 @@ services:
     <<: *towpath
     command: [controller, --listen, "0.0.0.0:7400"]
     ports: ["127.0.0.1:7400:7400"]
+    # The apps, the keys and their usage.
     volumes: ["controller:/var/lib/towpath"]
 
   # A node is named after its host name, and its volume keeps its identity.

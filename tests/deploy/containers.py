@@ -5,6 +5,7 @@ import secrets
 import subprocess
 from graphlib import TopologicalSorter
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 from ruamel.yaml import YAML
@@ -26,14 +27,29 @@ def compose_config(*files, env):
     )
 
 
+def services_of(*files, env):
+    config = compose_config(*files, env=env)
+    assert (config.returncode, config.stderr) == (0, "")
+    return YAML(typ="safe").load(config.stdout)["services"]
+
+
+def _published_and_own(port: str | dict) -> tuple[int, int]:
+    if isinstance(port, dict):
+        return int(port["published"]), port["target"]
+    *_, published, own = port.removesuffix("/tcp").split(":")
+    return int(published), int(own)
+
+
 class Container(Daemon):
     """A Compose service. Only its volume, /tmp and /dev can be written."""
 
     def __init__(self, name, service, image, host, directory, neighbours):
         self.host, self._config, self._marker = host, image.config, f"{secrets.token_hex(8)}/"
+        self.ports = dict(map(_published_and_own, service.get("ports", [])))
         self._uid, self._gid = image.config["User"].split(":")
         (mounted_at,) = image.config["Volumes"]
         volume, hosts = directory / f"{name}.volume", directory / f"{name}.hosts"
+        self.volume = volume
         # Docker fills a new volume from the image, with its owner and mode.
         subprocess.run(["cp", "-a", f"{image.root}{mounted_at}", volume], check=True)
         names = "".join(f"{other.address} {other.name}\n" for other in neighbours)
@@ -96,11 +112,6 @@ class Project:
         self._network, self._directory, self._images = network, directory, images_by_dockerfile
         self.containers = {}
 
-    def up(self, *files, env):
-        config = compose_config(*files, env=env)
-        assert config.returncode == 0, config.stderr
-        self.start(YAML(typ="safe").load(config.stdout)["services"])
-
     def start(self, services):
         hosts = {name: self._network.add_host(name) for name in services}
         networks = {name: set(each.get("networks", ["default"])) for name, each in services.items()}
@@ -117,6 +128,28 @@ class Project:
                 assert terms["condition"] == "service_healthy"
                 self.containers[other].wait_healthy()
             self.containers[name].spawn()
+
+    def follow(self, block: str) -> str:
+        """Run the `curl` and `exec` lines of a block of the manual, and return what they print."""
+        printed = ""
+        for line in block.splitlines():
+            match line.split():
+                case ["docker", "exec", name, *words] | ["docker", "compose", "exec", name, *words]:
+                    result = self[name].exec(*words)
+                case ["curl", url]:
+                    port = urlsplit(url).port
+                    options = ["--noproxy", "*", "--connect-to", f":{port}:{self._behind(port)}"]
+                    result = subprocess.run(["curl", *options, url], capture_output=True, text=True)
+                case _:
+                    continue
+            assert result.returncode == 0, result
+            printed += result.stdout
+        return printed
+
+    def _behind(self, published: int) -> str:
+        """The address to which an engine would forward this port."""
+        (container,) = (each for each in self.containers.values() if published in each.ports)
+        return f"{container.host.address}:{container.ports[published]}"
 
     def __getitem__(self, name):
         return self.containers[name]
