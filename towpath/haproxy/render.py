@@ -13,7 +13,7 @@ from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
 from towpath.haproxy.commands import POOLING, health_checks, pool_naming
-from towpath.haproxy.connection_limits import MAX_AUTOMATIC_FILES, connection_limits
+from towpath.haproxy.connection_limits import connection_limits
 from towpath.haproxy.layout import (
     GATEWAY,
     HANDOVER,
@@ -74,7 +74,6 @@ class BaseConfig:
             settings=settings,
             threads=threads,
             connections=connection_limits(setup.agent.max_connections, ports, file_limit),
-            max_automatic_files=MAX_AUTOMATIC_FILES,
             limits=request_limits,
             binds={name: join_address(*end) for name, end in listeners(setup).items()},
             certificates=certificates,
