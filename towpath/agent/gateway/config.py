@@ -29,7 +29,10 @@ def gateway_config(
 def merge_limit_use(
     known: Mapping[str, LimitUse], received: Mapping[str, LimitUse], keys: KeyRing, today: int
 ) -> dict[str, LimitUse]:
-    """A new leader lacks the nodes that have yet to report, so today's tokens never fall."""
+    """Take the other nodes' use of each key from the controller, but never lower today's tokens.
+
+    A new leader's figures are too low until every node has reported to it.
+    """
     merged = dict(received)
     for key in known.keys() & {grant.name for grant in keys.grants.values()}:
         use, tokens = received.get(key, LimitUse()), known[key].tokens.get(today, 0)
