@@ -1,6 +1,7 @@
 """What the leader does for others while a step is at work. Each test holds the step's thread."""
 
 import asyncio
+import itertools
 import json
 import threading
 import time
@@ -10,7 +11,7 @@ from copy import deepcopy
 import pytest
 
 from tests.controller.world import World, spec
-from towpath.controller import intake
+from towpath.controller import intake, shared_state
 from towpath.controller.apps import commands
 from towpath.controller.leader import Leader
 from towpath.controller.metrics import Metrics
@@ -109,6 +110,27 @@ async def test_reports_are_answered_during_a_step_and_taken_in_after_it(world):
         pause.release()
         await applying
         assert leader.state.node_views["n1"].report is last
+
+
+async def test_a_step_ends_even_if_news_comes_faster_than_its_slices_take_it(world, monkeypatch):
+    monkeypatch.setattr(shared_state, "_SLICE_S", -1)
+    taken, numbers = [], itertools.count()
+    async with leading(world) as (leader, _, _):
+
+        def send():
+            for number in itertools.islice(numbers, 3):
+                leader.observe(lambda _, number=number: taken.append(number))
+
+        applying = asyncio.create_task(leader.command(pause := Pause(apply_two)))
+        await pause.reached()
+        send()
+        pause.release()
+        while not applying.done():
+            before = len(taken)
+            await asyncio.sleep(0)
+            if len(taken) > before:  # The leader is catching up.
+                send()
+        assert taken == list(range(next(numbers))) and len(taken) > 3
 
 
 async def test_a_long_read_delays_no_change_and_sees_none(world):

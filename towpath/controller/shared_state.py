@@ -44,12 +44,12 @@ class SharedState:
         self._after_news = after_news
         self._lock, self._long_read = asyncio.Lock(), asyncio.Lock()
         self._before_change: ClusterState | None = None
-        self._queues_news = False
+        self._thread_has_state = False
         self._news: deque[Callable[[ClusterState], None]] = deque()
 
     def tick(self) -> None:
         """Tell the state the time. For the thread, time stands still."""
-        if not self._queues_news:
+        if not self._thread_has_state:
             self.state.advance(time.monotonic(), time.time())
 
     @asynccontextmanager
@@ -68,24 +68,23 @@ class SharedState:
         self._before_change = snapshot(self.state)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        self._queues_news = True
+        self._thread_has_state = True
         done = asyncio.get_running_loop().run_in_executor(_EDITOR, work)
         try:
             await asyncio.wait([done])
-            while self._take_queued_news():
-                await asyncio.sleep(0)
         except asyncio.CancelledError:
             self.ended = True  # The thread may go on, so the state is never given back.
             raise
-        self._queues_news = False
+        self._thread_has_state = False
+        await self._catch_up()
         return done.result()
 
     def observe(self, news: Callable[[ClusterState], None]) -> None:
         """Take in news that edits no record, now or as soon as the thread is done."""
-        if self._queues_news:
-            self._news.append(news)
-        else:
-            self._take(news)
+        self._news.append(news)
+        # Taking one for each that comes keeps the order, and lets no queue grow during `_catch_up`.
+        if not self._thread_has_state:
+            self._take_oldest_news()
 
     async def read(self, view: Callable[[ClusterState], T]) -> T:
         """Sees only what is stored. `view` must be quick, and must edit nothing."""
@@ -101,20 +100,21 @@ class SharedState:
             own = await self.read(snapshot)
             return await asyncio.get_running_loop().run_in_executor(_READER, view, own)
 
-    def _take(self, news: Callable[[ClusterState], None]) -> None:
-        self.state.advance(time.monotonic(), time.time())
-        news(self.state)
+    def _take_oldest_news(self) -> None:
+        self.tick()
+        try:
+            self._news.popleft()(self.state)
+        except Exception:
+            log.exception("news could not be taken in")
         self._after_news()
 
-    def _take_queued_news(self) -> bool:
-        """Take in one slice of it, and return whether more is left."""
-        until = time.monotonic() + _SLICE_S
-        while self._news and time.monotonic() < until:
-            try:
-                self._take(self._news.popleft())
-            except Exception:
-                log.exception("news could not be taken in")
-        return bool(self._news)
+    async def _catch_up(self) -> None:
+        pause_at = time.monotonic() + _SLICE_S
+        while self._news:
+            self._take_oldest_news()
+            if time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + _SLICE_S
 
     def _refuse_if_ended(self) -> None:
         if self.ended:

@@ -27,7 +27,8 @@ class StatusCache:
         before, self._apps = self._apps, {}
         if (shared := _shared_sources(state)) != self._shared_sources:
             before, self._shared_sources = {}, shared
-        return status(state, with_output=self._with_output, draw=partial(self._app, before))
+        draw = partial(self._app, before, _node_sources(state))
+        return status(state, with_output=self._with_output, draw=draw)
 
     def document(self, state: ClusterState) -> dict[str, Any]:
         """An unchanged app keeps the same object, so a diff passes over it at once."""
@@ -41,13 +42,14 @@ class StatusCache:
     def _app(
         self,
         before: dict[str, tuple[object, AppStatus]],
+        nodes: dict[str, object],
         state: ClusterState,
         name: str,
         slowest: tuple[int, str] | None,
         *,
         with_output: bool,
     ) -> AppStatus:
-        sources, last = _sources(state, name, slowest), before.get(name)
+        sources, last = _sources(state, name, slowest, nodes), before.get(name)
         if sources is None or last is None or last[0] != sources:
             last = sources, app_status(state, name, slowest, with_output=with_output)
         self._apps[name] = last
@@ -55,11 +57,24 @@ class StatusCache:
 
 
 def _shared_sources(state: ClusterState) -> object:
-    nodes = [(node, state.silent(name), state.overdue(name)) for name, node in state.nodes.items()]
-    return state.cluster, nodes, state.claims.get(state.settings.gateway_route)
+    nodes = list(state.nodes.values())
+    # The note on what a built-in proxy lacks depends on every node.
+    builtin = nodes if any(node.facts.proxy == "builtin" for node in nodes) else None
+    owners = state.claims.get(state.settings.gateway_route)
+    return state.cluster, bool(nodes), builtin, owners
 
 
-def _sources(state: ClusterState, name: str, slowest: tuple[int, str] | None) -> object:
+def _node_sources(state: ClusterState) -> dict[str, object]:
+    """By node, what the status of its replicas is drawn from."""
+    return {
+        name: (node.lost, state.silent(name), state.overdue(name))
+        for name, node in state.nodes.items()
+    }
+
+
+def _sources(
+    state: ClusterState, name: str, slowest: tuple[int, str] | None, nodes: dict[str, object]
+) -> object:
     """All that an app's status is drawn from. None if it also depends on the time or on others."""
     app, view = state.apps.get(name), state.app_views[name]
     if app is None or app.route_pending or view.failed_nodes or state.preparations_of(name):
@@ -68,7 +83,7 @@ def _sources(state: ClusterState, name: str, slowest: tuple[int, str] | None) ->
     for replica in state.replicas_of(name):
         if replica.gpus or replica.stage == "draining":
             return None
-        replicas.append((replica, state.report_of(replica)))
+        replicas.append((replica, state.report_of(replica), nodes[replica.node]))
     lags = slowest is not None and slowest[0] < view.position
     return (
         app,
