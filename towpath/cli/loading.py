@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,15 +15,22 @@ def loading() -> Iterator[None]:
 
     Importing aiohttp would also read the system's CA certificates, which costs 0.1 s and 2 MiB.
     Most clusters need none; `towpath.system.http.client_tls` reads them for those that do.
+    Importing structlog would load rich wherever that is installed, which costs 3.6 MiB. No log of
+    ours uses it.
     """
     authorities = os.environ.get(_AUTHORITIES)
     os.environ[_AUTHORITIES] = os.devnull
+    hides_rich = "rich" not in sys.modules
+    if hides_rich:
+        sys.modules["rich"] = None  # type: ignore[assignment]  # None makes its import fail.
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+        if hides_rich:
+            del sys.modules["rich"]
         del os.environ[_AUTHORITIES]
         if authorities is not None:
             os.environ[_AUTHORITIES] = authorities
