@@ -1,140 +1,259 @@
-"""The dashboard in Chromium, served by a real controller."""
+"""The dashboard's pages for apps and nodes, in Chromium, on two nodes and two controllers."""
 
-import os
-import shutil
+import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.harness.apps import http_app
+from tests.harness.browser import (
+    MARKUP,
+    assert_all_is_text,
+    assert_fits_a_phone,
+    chromium,
+    confirm,
+    keyed,
+    press,
+    sign_in,
+    two_controllers,
+    watched_page,
+)
+from tests.harness.cluster import Cluster
 from tests.harness.load import Load
-from tests.harness.waiting import PATIENCE_S
+from tests.harness.shared import emptied
 
-MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
-NODES = [{"zone": "west", "label": {"__proto__": "p", "note": MARKUP}}]
-
-expect.set_options(timeout=PATIENCE_S * 1000)
+# The word is in the output and not in the command, which a reader may see.
+BOOM = {"command": ["sh", "-c", "echo b''oom; exit 1"]}
 
 
 @pytest.fixture(scope="module")
-def cluster(file_cluster):
-    return file_cluster
+def whole_cluster(tmp_path_factory):
+    nodes = [{"zone": "west", "label": {"__proto__": "p", "note": MARKUP}}, {}]
+    with two_controllers(tmp_path_factory.mktemp("dashboard"), nodes) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    return emptied(whole_cluster)
 
 
 @pytest.fixture(scope="module")
-def browser(cluster):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or "/usr/bin/chromium",
-            chromium_sandbox=os.geteuid() != 0,
-            args=[
-                "--disable-background-networking",
-                f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {cluster.controller.address}",
-            ],
-        )
+def browser():
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
 @pytest.fixture
 def page(cluster, browser):
-    """A page that must raise no error, break no policy, and only read from the controller."""
-    page, faults = browser.new_page(base_url=cluster.controller.url), []
-    page.set_default_timeout(PATIENCE_S * 1000)
-
-    def on_request(request):
-        if not request.url.startswith(f"{cluster.controller.url}/") or request.method != "GET":
-            faults.append(f"{request.method} {request.url}")
-
-    def on_message(message):
-        if message.type == "error" and "/v1/watch/" not in message.location["url"]:
-            faults.append(message.text)
-
-    page.on("request", on_request)
-    page.on("console", on_message)
-    page.on("pageerror", lambda error: faults.append(error))
-    yield page
-    page.close()
-    assert not faults
+    with watched_page(browser, cluster.controller) as page:
+        yield page
 
 
 def card(page, app):
-    return page.locator(f"article[data-app='{app}']")
+    return keyed(page, "Apps", app)
+
+
+def plotted(page, app):
+    """The total and the peak rate that an app's card tells."""
+    text = card(page, app).locator("figcaption").inner_text().replace(",", "")
+    found = re.search(r"(\d+) requests? peak ([\d.]+)/s", text)
+    return (int(found[1]), float(found[2])) if found else (0, 0)
 
 
 def test_it_shows_nothing_without_a_valid_token(cluster, page):
-    policy = page.goto("/").headers["content-security-policy"]
+    policy = page.goto("/#/nodes").headers["content-security-policy"]
     assert "unsafe" not in policy
     page.get_by_label("Token").fill("wrong")
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("token")
-    expect(page.locator("main")).to_be_hidden()
+    expect(page.locator("main")).to_be_empty()
 
     reader = cluster.call("POST", "/v1/tokens", {"role": "reader"})
     page.get_by_label("Token").fill(reader["token"])
     page.keyboard.press("Enter")
-    node = page.locator("[data-node=n1]")
-    expect(node).to_contain_text("healthy")
-    expect(node).to_contain_text("west")
+    node = keyed(page, "Nodes", "n1")
+    expect(node).to_contain_text(re.compile("west.*healthy"))
     page.reload()
-    expect(node).to_be_visible()
-    page.get_by_role("button", name="Sign out").click()
-    expect(node).to_have_count(0)
+    expect(node).to_contain_text(f"__proto__=p, note={MARKUP}")
+    assert_all_is_text(page)
+    press(page, "Sign out")
+    expect(page.locator("main")).to_be_empty()
     page.reload()
     expect(page.get_by_label("Token")).to_be_visible()
 
     page.goto(f"/#token={reader['token']}")
-    expect(node).to_be_visible()
+    expect(keyed(page, "Nodes alive")).to_contain_text("2 of 2")
     assert page.url == f"{cluster.controller.url}/"
     cluster.call("DELETE", f"/v1/tokens/{reader['id']}")
     expect(page.get_by_label("Token")).to_be_visible()
 
 
-def test_it_follows_an_app_through_traffic_a_canary_and_deletion(cluster, page):
-    page.goto(f"/#token={cluster.token}")
-    cluster.deploy("chat", http_app(replicas=2))
-    chat = card(page, "chat")
-    expect(chat).to_contain_text("2 of 2 replicas running")
-    expect(page.locator("#events")).to_contain_text(cluster.events()[-1]["reason"])
-    chat.locator("summary").click()
+def test_trouble_comes_first_and_only_an_admin_sees_its_output(cluster, page):
+    target = cluster.serve("outside")
+    apps = {f"app-{number}": http_app(replicas=0) for number in range(60)}
+    cluster.apply({**apps, "a-static": {"targets": [target]}, "y-undone": http_app()})
+    sign_in(page, cluster.token)
+    card(page, "a-static").get_by_text("1 target").click()
+    expect(page.locator("article").first).to_contain_text(target)
 
-    expect(chat.locator("polyline")).to_have_count(0)
-    with Load(cluster.urls, "/chat"):
-        expect(chat.locator("polyline.requests")).to_have_count(1)
-        expect(chat.locator("figcaption")).to_contain_text("peak")
-        cluster.deploy("chat", http_app("2", replicas=2, canary="20%"))
-        expect(chat.locator(".rollout tbody td:first-child")).to_have_text(["1 stable", "2 canary"])
-    expect(chat.locator("polyline.errors")).to_have_count(0)
-    with Load(cluster.urls, "/chat?status=500"):
-        expect(chat.locator("polyline.errors")).to_have_count(1)
+    cluster.put("y-undone", BOOM)
+    cluster.put("z-failed", BOOM)
+    expect(card(page, "y-undone").locator(".heading")).to_contain_text("rolled back")
+    expect(card(page, "z-failed").locator(".heading")).to_contain_text("failed")
+    expect(page.locator("article h3").first).to_have_text("z-failed")
+    expect(card(page, "z-failed").locator(".remarks")).to_contain_text("boom")
+    expect(keyed(page, "Apps in trouble")).to_contain_text("2 of 63")
+    # The card has moved down, and its list has stayed open.
+    expect(page.locator("article").nth(2).get_by_text(target)).to_be_visible()
+    card(page, "z-failed").locator("summary").click()
+    assert_fits_a_phone(page)
 
-    for replica in cluster.replicas("chat"):  # The list has stayed unfolded.
-        expect(chat.get_by_text(replica.id, exact=True)).to_be_visible()
-    page.get_by_label("Filter apps by name").fill("other")
-    expect(chat).to_have_count(0)
-    page.get_by_label("Filter apps by name").fill("CHA")
-    expect(chat).to_be_visible()
-    cluster.delete("chat")
-    expect(chat).to_have_count(0)
+    press(page, "Next")
+    expect(page.locator("article h3")).to_have_text(["app-57", "app-58", "app-59"])
+    press(page, "In trouble")
+    expect(page.locator("article h3")).to_have_text(["z-failed", "y-undone"])
+    page.get_by_label("Filter apps").fill("UNDO")
+    expect(page.locator("article h3")).to_have_text(["y-undone"])
+    page.get_by_role("heading").get_by_role("link", name="y-undone").click()
+    expect(keyed(page, "Revisions", "2")).to_contain_text("failed")
+    expect(keyed(page, "Logs")).to_contain_text("boom")
+    assert_fits_a_phone(page)
+
+    sign_in(page, cluster.call("POST", "/v1/tokens", {"role": "reader"})["token"], "apps/y-undone")
+    expect(page.locator("#cluster")).to_contain_text("reader")
+    expect(page.locator(".remarks")).to_contain_text("exited with code 1")
+    expect(keyed(page, "Revisions", "2")).to_contain_text("oom; exit 1")
+    expect(page.locator("main")).not_to_contain_text("boom")
+    expect(page.locator("main button").or_(keyed(page, "Logs"))).to_have_count(0)
+    page.get_by_role("link", name="Nodes").click()
+    expect(keyed(page, "Nodes", "n2")).to_be_visible()
+    expect(page.locator("main button")).to_have_count(0)
+    assert_fits_a_phone(page)
 
 
-def test_users_text_stays_text(cluster, page):
-    page.goto(f"/#token={cluster.token}")
-    expect(page.locator("[data-node=n1]")).to_contain_text(f"__proto__=p, note={MARKUP}")
-    cluster.put("constructor", http_app(node_labels={"note": "<i>nowhere</i>"}))
-    expect(card(page, "constructor")).to_contain_text("<i>nowhere</i>")
-    expect(page.locator("main img, main b, .remarks i")).to_have_count(0)
-    cluster.delete("constructor")
+def test_an_apps_page_follows_its_logs_and_they_stay_text(cluster, page):
+    source = cluster.directory / "lines"
+    source.write_text("first\n")
+    sign_in(page, cluster.token, "apps/constructor")
+    expect(page.locator("main")).to_contain_text("There is no app constructor.")
+    cluster.put("constructor", {"command": ["tail", "-f", str(source)], "env": {"NOTE": MARKUP}})
+    logs = keyed(page, "Logs")
+    expect(logs).to_contain_text("first")
+    with source.open("a") as file:
+        file.write(f"\x1b[31m{MARKUP}\x1b[0m\n")
+    expect(logs).to_contain_text(f" {MARKUP}")
+    assert logs.inner_text().count("first") == 1
+    expect(keyed(page, "Spec", "env")).to_contain_text("<b>bold</b>")
+    expect(keyed(page, "Spec", "drain_timeout")).to_be_hidden()
+    expect(keyed(page, "Events")).to_contain_text("create app")
+    assert_all_is_text(page)
+
+
+def test_an_admin_runs_a_canary_and_confirms_each_change(cluster, page):
+    cluster.deploy("web", http_app())
+    sign_in(page, cluster.token, "apps/web")
+    press(page, "Restart")
+    confirm(page, "Cancel", "revision 2. That replaces 1 replica.")
+    assert cluster.app("web")["revision"] == 1
+
+    with Load(cluster.urls, "/web", pause_s=0) as load:
+        load.more(500)
+    cluster.deploy("web", http_app("2", canary="20%"))
+    replicas = keyed(page, "Replicas")
+    expect(replicas).to_contain_text("1 of 1 replica ready, 1 extra")
+    revisions = replicas.locator("td[data-label=Revision]")
+    assert sorted(revisions.all_inner_texts()) == ["1", "2"]
+    with Load(cluster.urls, "/web", pause_s=0) as load:
+        load.more(500)
+    served, total = load.answered("version"), len(load.outcomes)
+    shares = {number: f"{count / total:.1%}" for number, count in served.items()}
+    assert served["2"] / total == pytest.approx(0.2, abs=0.1)
+    counts = page.locator(".comparison td[data-label=Requests]")
+    expect(counts).to_contain_text([f"{served[number]:,} (" for number in "12"])
+    assert re.search(rf"2 +canary +1 +{served['2']} +{shares['2']}", cluster.cli("status").stdout)
+    assert_fits_a_phone(page)
+
+    press(page, "Promote")
+    confirm(page, "Promote", "Revision 2 gets all requests.")
+    expect(revisions).to_have_text(["2"])
+    press(page, "Roll back")
+    confirm(page, "Roll back", "It returns to revision 1.")
+    expect(revisions).to_have_text(["1"])
+    press(page, "Restart")
+    confirm(page, "Restart")
+    expect(revisions).to_have_text(["3"])
+    press(page, "Scale")
+    page.get_by_role("spinbutton", name="Replicas").fill("2")
+    confirm(page, "Scale")
+    expect(replicas).to_contain_text("2 of 2 replicas ready")
+
+    page.get_by_role("link", name="Nodes").click()
+    node = keyed(page, "Nodes", "n2")
+    press(node, "Drain")
+    confirm(page, "Drain", "Drain node n2?")
+    expect(node.locator("[data-label=State]")).to_have_text("drained")
+    press(node, "Undrain")
+    confirm(page, "Undrain")
+    expect(node).to_contain_text(re.compile("alive.*healthy"))
+
+
+def test_traffic_survives_a_reload_and_its_figures_say_what_they_count(cluster, page):
+    cluster.deploy("served", http_app())
+    for number in range(50):
+        cluster.node.get("/served?status=500" if number < 7 else "/served")
+    sign_in(page, cluster.token)
+    page.reload()
+    expect(card(page, "served").locator("figcaption")).to_contain_text("50 requests, peak")
+    expect(card(page, "served").locator("polyline.errors")).to_have_count(1)
+    labels = ["Requests/s", "In flight", "Queued", re.compile(r"^Errors in \d+ (s|min)$")]
+    expect(card(page, "served").locator("dt")).to_have_text(labels)
+    expect(card(page, "served").locator("dd").last).to_have_text("7")
 
 
 @pytest.mark.extended
-def test_it_says_when_the_controller_is_away_and_catches_up(cluster, page):
-    page.goto(f"/#token={cluster.token}")
-    expect(page.get_by_role("status")).to_have_text("live")
-    cluster.controller.kill()
-    expect(page.get_by_role("status")).to_contain_text("cannot be reached")
-    cluster.controller.start()
-    cluster.wait(lambda: cluster.put("later", http_app(replicas=0)), "the controller")
-    expect(card(page, "later")).to_be_visible()
-    expect(page.get_by_role("status")).to_have_text("live")
-    cluster.delete("later")
+def test_a_frozen_controller_is_told_at_once_and_leaves_a_gap_in_the_plot(browser):
+    with Cluster().start() as cluster, watched_page(browser, cluster.controller) as page:
+        cluster.deploy("steady", http_app())
+        page.set_viewport_size({"width": 800, "height": 300})
+        sign_in(page, cluster.token)
+        connection, warning = page.get_by_role("status"), page.locator("#warning")
+        lines = card(page, "steady").locator("polyline.requests")
+        with Load(cluster.urls, "/steady", workers=1, pause_s=0.05):
+            expect(lines).to_have_count(1)
+            expect(connection).to_have_text("live")
+            cluster.controller.pause()
+            # The age is the page's own figure, so a slow test cannot make the warning look late.
+            expect(warning).to_contain_text(re.compile(r"does not answer.* is [5-9] s old"))
+            expect(connection).to_have_text("not live")
+            page.mouse.wheel(0, 5000)
+            cluster.wait(lambda: page.evaluate("scrollY") > 100, "the page to scroll")
+            expect(warning).to_be_in_viewport()
+            expect(warning).to_contain_text(re.compile(r"is [1-9]\d s old"))
+            cluster.controller.resume()
+            expect(connection).to_have_text("live")
+            expect(lines).to_have_count(2)
+        expect(card(page, "steady").locator("rect.gap")).to_have_count(1)
+        assert 0 < plotted(page, "steady")[1] <= 40  # The load is at most 20 a second.
+
+
+@pytest.mark.extended
+def test_it_goes_on_through_a_change_of_leader(cluster, page):
+    """This comes last, since it leaves the shared cluster with one controller."""
+    follower, leader = cluster.controllers
+    cluster.deploy("steady", http_app())
+    sign_in(page, cluster.token)
+    connection = page.get_by_role("status")
+    with Load(cluster.urls, "/steady", workers=1, pause_s=0.05):
+        leader.kill()
+        expect(connection).to_have_text("not live")
+        expect(connection).to_have_text("live")
+        cluster.deploy("later", http_app())
+        with Load(cluster.urls, "/later"):
+            expect(card(page, "later").locator("figcaption")).to_contain_text("peak")
+        assert 0 < plotted(page, "steady")[1] <= 40  # The load is at most 20 a second.
+
+    follower.kill()
+    expect(page.locator("#warning")).to_contain_text("cannot be reached")
+    follower.start()
+    expect(connection).to_have_text("live")

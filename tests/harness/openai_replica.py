@@ -4,6 +4,10 @@ Every POST under /v1 gets a chat completion. Members of a JSON body steer it:
 
     stream      send events, with usage only if `stream_options` asks for it
     gate        after the first event, or before a plain reply, wait until this file exists
+    ending      the text of a stream's second event, in place of "lo"
+    keep        write the request's messages to the journal
+
+$STEERING is a JSON object of such members, for callers that cannot add any.
 
 It answers 404 to a `model` other than $SERVED_MODEL, if that is set. It writes a `post` to the
 harness's journal for each request, and a `left` for each whose caller went away at the gate.
@@ -43,8 +47,10 @@ class Handler(BaseHTTPRequestHandler):
         body = {}
         with suppress(ValueError):
             body = json.loads(start)
+        body = json.loads(os.environ.get("STEERING", "{}")) | body
         seen = {"model": body.get("model"), "tag": body.get("tag"), "sha256": digest.hexdigest()}
-        record("post", **seen, headers=dict(self.headers))
+        kept = {"messages": body["messages"]} if body.get("keep") else {}
+        record("post", **seen, **kept, headers=dict(self.headers))
         if os.environ.get("SERVED_MODEL", body.get("model")) != body.get("model"):
             self.answer(404, {"error": {"message": "no such model"}})
         elif body.get("stream"):
@@ -70,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         self.event(json.dumps({"choices": [{"index": 0, "delta": {"content": "Hel"}}]}))
         if not self.pass_gate(body):
             return
-        self.event(json.dumps({"choices": [{"index": 0, "delta": {"content": "lo"}}]}))
+        ending = body.get("ending", "lo")
+        self.event(json.dumps({"choices": [{"index": 0, "delta": {"content": ending}}]}))
         if body.get("stream_options", {}).get("include_usage"):
             self.event(json.dumps({"choices": [], "usage": USAGE}))
         self.event("[DONE]")

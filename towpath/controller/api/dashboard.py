@@ -1,14 +1,15 @@
-"""Routes that exist for the dashboard: a token's role, recent traffic, and the chat box's relay."""
+"""Routes that exist for the dashboard: what it needs to know, and the chat box's relay."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import aiohttp
 from aiohttp import web
 from pydantic import Field
 
+from towpath.config.app import AppSpec
 from towpath.config.strict import Strict
 from towpath.config.units import join_address
-from towpath.controller.api.routing import Call, Routes, Stream
+from towpath.controller.api.routing import Call, Routes, Stream, json_response
 from towpath.controller.publish.traffic import recent_traffic
 from towpath.controller.refusals import Invalid, NotFound, TryAgain
 from towpath.controller.state.cluster_state import ClusterState
@@ -28,6 +29,11 @@ class Identity(Wire):
     role: Role
 
 
+class Endpoint(Wire):
+    route: str
+    needs_key: bool
+
+
 class ChatMessage(Strict):
     role: Literal["system", "user", "assistant"]
     content: str
@@ -42,6 +48,22 @@ class Chat(Strict):
 async def whoami(call: Call) -> Identity:
     """The role of the caller's token."""
     return Identity(role=call.role)
+
+
+@route("GET /v1/endpoint", "reader", Endpoint)
+async def endpoint(call: Call) -> Endpoint:
+    """The route of the endpoint for models, and whether a request there needs a key."""
+    return await call.leader.read(
+        lambda state: Endpoint(
+            route=state.settings.gateway_route, needs_key=state.cluster.keys_required
+        )
+    )
+
+
+@route("GET /v1/defaults", "reader", dict[str, Any])
+async def defaults(call: Call) -> web.Response:
+    """The default of each field of a spec, written as the API writes specs."""
+    return json_response(AppSpec.model_construct())
 
 
 @route("GET /v1/traffic", "reader", Traffic, app="string")

@@ -1,8 +1,15 @@
 // Building the page. Strings only ever become text nodes, so nothing that users wrote is markup.
 
+const HANDLERS = ["onclick", "oninput", "onkeydown", "onsubmit"];
+
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
 function build(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter((child) => child || child === 0));
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) node[name] = value;
+    else if (value || value === 0) node.setAttribute(name, value === true ? "" : value);
+  }
+  node.append(...present(children));
   return node;
 }
 
@@ -12,20 +19,46 @@ export const html = (tag, attributes, ...children) =>
 export const svg = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Give `parent` these children. What is already right stays, with its focus and selection. */
-export function show(parent, children) {
-  const old = [...parent.childNodes];
-  children.forEach((child, index) => {
-    if (index < old.length) reconcile(old[index], child);
-    else parent.append(child);
-  });
-  for (const surplus of old.slice(children.length)) surplus.remove();
+/**
+ * Give `parent` these children. Elements that it already has are updated and not replaced, so
+ * they keep their focus, selection, scroll position and typed text.
+ */
+export function show(parent, ...children) {
+  const old = byIdentity(parent.childNodes);
+  const wanted = byIdentity(present(children).map((c) => (c instanceof Node ? c : new Text(c))));
+  for (const [identity, node] of old) if (!wanted.has(identity)) node.remove();
+  let next = parent.firstChild;
+  for (const [identity, node] of wanted) {
+    const kept = old.get(identity);
+    if (kept) update(kept, node);
+    if (kept && kept === next) next = next.nextSibling;
+    else parent.insertBefore(kept ?? node, next);
+  }
 }
 
-function reconcile(old, wanted) {
-  // Whether a list is unfolded is the reader's choice, not part of the status.
-  if (old.open && wanted.dataset?.app === old.dataset.app) wanted.open = true;
-  if (old.isEqualNode(wanted)) return;
-  if (old.cloneNode().isEqualNode(wanted.cloneNode())) show(old, [...wanted.childNodes]);
-  else old.replaceWith(wanted);
+/** A node is known by its tag, its `data-key`, and its place among siblings that share both. */
+function byIdentity(nodes) {
+  const [found, counts] = [new Map(), new Map()];
+  for (const node of nodes) {
+    const kind = `${node.nodeName} ${node.dataset?.key ?? ""}`;
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    found.set(`${counts.get(kind)} ${kind}`, node);
+  }
+  return found;
+}
+
+function update(old, wanted) {
+  if (old instanceof Text) {
+    if (old.data !== wanted.data) old.data = wanted.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    // Whether a list is open is the user's choice.
+    if (name !== "open" && !wanted.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) if (old[name] !== wanted[name]) old[name] = wanted[name];
+  show(old, [...wanted.childNodes]);
 }

@@ -1,104 +1,91 @@
-// Signing in, and keeping the page in step with the STATUS and EVENTS feeds.
+// Signing in and out, and showing the page that the address names.
+//
+// A page is a function of a context and of the rest of the address. It starts what it needs to
+// load, and returns a function that draws it. That function is called again after every change.
 
-import { show } from "./dom.js";
-import { follow } from "./feed.js";
-import { Traffic } from "./traffic.js";
-import { appCard, byName, emptyRow, eventRow, nodeRow, notice, totals } from "./views.js";
+import { Session } from "./data/session.js";
+import { html, show } from "./dom.js";
+import { appPage } from "./pages/app.js";
+import { appsPage } from "./pages/apps.js";
+import { chatPage } from "./pages/chat.js";
+import { gpusPage } from "./pages/gpus.js";
+import { keysPage } from "./pages/keys.js";
+import { nodesPage } from "./pages/nodes.js";
+import { usagePage } from "./pages/usage.js";
+import { notice } from "./parts/elements.js";
+import { showHeader } from "./parts/header.js";
 
 const TOKEN_KEY = "towpath-token";
-const MOST_APPS = 60;
-const MOST_EVENTS = 200;
+const PAGES = new Map([
+  ["apps", (context, name) => (name ? appPage(context, name) : appsPage(context))],
+  ["nodes", nodesPage],
+  ["gpus", gpusPage],
+  ["usage", usagePage],
+  ["keys", keysPage],
+  ["chat", chatPage],
+]);
 
 const element = (id) => document.getElementById(id);
-const main = document.querySelector("main");
 
-let session = new AbortController();
+let session = null;
+let page = null;
+let drawDue = false;
+
+function redraw() {
+  if (!drawDue) requestAnimationFrame(draw);
+  drawDue = true;
+}
+
+function draw() {
+  drawDue = false;
+  if (session?.status) page ??= openPage();
+  showHeader(session, page?.name);
+  const content = page && [clusterNotices(session.status), page.draw()];
+  show(document.querySelector("main"), page && html("div", { "data-key": page.hash }, content));
+}
+
+function clusterNotices({ state, message, notes }) {
+  const words = state.toLowerCase().replace("_", " ");
+  const shutdown = state !== "RUNNING" && `The cluster is ${words}.`;
+  return [shutdown, message, ...notes].map((text) => notice(text));
+}
+
+function openPage() {
+  const [, wanted, argument] = location.hash.split("/");
+  const name = PAGES.has(wanted) ? wanted : "apps";
+  const left = new AbortController();
+  const context = { session, redraw, signal: left.signal };
+  document.title = `${argument || name} · Towpath`;
+  return { name, hash: location.hash, left, draw: PAGES.get(name)(context, argument) };
+}
+
+function closePage() {
+  page?.left.abort();
+  page = null;
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  redraw();
+}
+
+/** `next` may be null. */
+function replaceSession(next) {
+  closePage();
+  session?.end();
+  session = next;
+  element("sign-in").hidden = Boolean(next);
+}
 
 function signOut(reason = "") {
-  session.abort();
+  replaceSession(null);
   sessionStorage.removeItem(TOKEN_KEY);
-  for (const id of ["notices", "totals", "apps", "nodes", "events", "cluster"])
-    show(element(id), []);
-  main.hidden = element("sign-out").hidden = element("connection").hidden = true;
-  element("sign-in").hidden = false;
   element("refusal").textContent = reason;
   element("token").focus();
 }
 
 function signIn(token) {
   if (!/^[ -~]+$/.test(token)) return signOut("A token has only ASCII characters; copy it again.");
-  session.abort();
-  session = new AbortController();
-  const { signal } = session;
+  replaceSession(new Session(token, redraw));
   sessionStorage.setItem(TOKEN_KEY, token);
-  element("sign-in").hidden = true;
-  element("sign-out").hidden = false;
-
-  const traffic = new Traffic();
-  let status = null;
-  const draw = () => status && showStatus(status, traffic);
-  element("filter").addEventListener("input", draw, { signal });
-
-  const onValue = (value) => {
-    if (!value.apps) return; // Not published yet.
-    status = value;
-    traffic.record(status.apps, status.time);
-    draw();
-  };
-  const onTrouble = (sentence) => {
-    if (sentence) traffic.interrupt();
-    showConnection(sentence);
-  };
-  Promise.all([
-    follow("STATUS", { token, signal, onValue, onTrouble }),
-    follow("EVENTS", { token, signal, onValue: showEvents, onTrouble() {} }),
-  ]).catch((error) => signOut(error.message));
-}
-
-function showConnection(trouble) {
-  const connection = element("connection");
-  const text = trouble ? `${trouble} Retrying…` : "live";
-  if (connection.textContent !== text) connection.textContent = text;
-  connection.className = `badge ${trouble ? "bad" : "good"}`;
-  connection.hidden = false;
-  main.classList.toggle("stale", Boolean(trouble));
-}
-
-function showStatus(status, traffic) {
-  main.hidden = false;
-  show(element("cluster"), [new Text(`cluster ${status.cluster}`)]);
-  const state = status.state.toLowerCase().replace("_", " ");
-  const failed = Object.keys(status.apps).filter((name) => status.apps[name].state === "FAILED");
-  const notes = [
-    failed.length > 0 && `Failed apps: ${failed.slice(0, 5).join(", ")}${failed[5] ? ", ..." : ""}`,
-    status.state !== "RUNNING" && `The cluster is ${state}.`,
-    status.message,
-    ...status.notes,
-  ];
-  show(element("notices"), notes.filter(Boolean).map(notice));
-  show(element("totals"), totals(status, traffic));
-  showApps(status.apps, traffic);
-  const nodes = byName(status.nodes).map(nodeRow);
-  show(element("nodes"), nodes.length ? nodes : [emptyRow(10, "No agent has joined yet.")]);
-}
-
-function showApps(apps, traffic) {
-  const wanted = element("filter").value.trim().toLowerCase();
-  const matches = byName(apps).filter(([name]) => name.toLowerCase().includes(wanted));
-  const cards = matches.slice(0, MOST_APPS).map(([name, app]) => appCard(name, app, traffic));
-  show(element("apps"), cards);
-  let rest = "";
-  if (matches.length > MOST_APPS)
-    rest = `${matches.length - MOST_APPS} more; filter by name to see them.`;
-  else if (!matches.length)
-    rest = wanted ? "No app has such a name." : "No apps yet. Add some with towpath apply.";
-  element("apps-rest").textContent = rest;
-}
-
-function showEvents(events) {
-  const newest = Object.values(events).sort((a, b) => b.sequence - a.sequence);
-  const rows = newest.slice(0, MOST_EVENTS).map(eventRow);
-  show(element("events"), rows.length ? rows : [emptyRow(4, "Nothing has happened yet.")]);
+  session.run().catch((error) => signOut(error.message));
 }
 
 /** A fragment never reaches a server, and is taken out of the address bar at once. */
@@ -109,10 +96,12 @@ function tokenInAddress() {
   return token;
 }
 
-function start() {
-  const token = tokenInAddress() || sessionStorage.getItem(TOKEN_KEY);
+function onAddress() {
+  const token = tokenInAddress() || (!session && sessionStorage.getItem(TOKEN_KEY));
   if (token) signIn(token);
+  else if (session) closePage();
   else signOut();
+  scrollTo(0, 0);
 }
 
 element("sign-in").addEventListener("submit", (event) => {
@@ -122,5 +111,7 @@ element("sign-in").addEventListener("submit", (event) => {
   signIn(token);
 });
 element("sign-out").addEventListener("click", () => signOut());
-window.addEventListener("hashchange", start);
-start();
+window.addEventListener("hashchange", onAddress);
+// The age of the data must go on counting while the controller is silent.
+setInterval(() => showHeader(session, page?.name), 500);
+onAddress();

@@ -1,0 +1,174 @@
+"""The dashboard's chat box, keys, usage and GPUs, in Chromium, through a following controller."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.harness.browser import (
+    MARKUP,
+    assert_all_is_text,
+    assert_fits_a_phone,
+    chromium,
+    confirm,
+    keyed,
+    press,
+    sign_in,
+    two_controllers,
+    watched_page,
+)
+from tests.harness.chats import chat, chat_body, model_app
+from tests.harness.gpus import GIB, SLEEP, FakeGpus
+
+
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory):
+    return FakeGpus(tmp_path_factory.mktemp("gpus"), {"0": 24 * GIB})
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, gpus):
+    with two_controllers(tmp_path_factory.mktemp("dashboard"), [{"env": gpus.env}]) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(cluster, browser):
+    with watched_page(browser, cluster.controller) as page:
+        yield page
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):
+    may_start, may_finish = cluster.directory / "may-start", cluster.directory / "may-finish"
+    steering = json.dumps({"gate": str(may_finish), "ending": MARKUP})
+    app = model_app("slow", replicas=0, env={"STEERING": steering})
+    server = shlex.join(app["command"])
+    app["command"] = f"until [ -e {may_start} ]; do sleep 0.1; done; exec {server}"
+    cluster.apply({"another": model_app("other", replicas=0), "slow": app})
+    # An app that gains autoscaling keeps its count, so this one stays at zero until it is asked.
+    cluster.deploy("slow", app | {"replicas": {"min": 0, "max": 1}})
+    sign_in(page, cluster.token, "chat")
+    page.get_by_label("Model").select_option("slow")
+    say(page, "Hi")
+    transcript, replies = page.locator(".transcript"), page.locator(".reply")
+    expect(transcript).to_contain_text("Waking slow")
+    may_start.touch()
+    expect(replies).to_have_text(["Hel"])
+    may_finish.touch()
+    expect(replies).to_have_text([f"Hel{MARKUP}"])
+    assert_all_is_text(page)
+    assert_fits_a_phone(page)
+    assert "x-towpath" not in json.dumps(cluster.journal("post")).lower()
+
+    may_finish.unlink()
+    say(page, "Again")
+    expect(replies).to_have_count(2)
+    press(page, "Stop")
+    cluster.wait(lambda: cluster.journal("left"), "the replica to see its caller leave")
+    say(page, "Once more")
+    expect(replies).to_have_count(3)
+    cluster.replicas("slow")[0].signal(signal.SIGKILL)
+    expect(transcript.locator(".notice")).to_have_text(["Stopped.", re.compile("broke|ended")])
+
+    page.get_by_label("Model").select_option("other")
+    say(page, "Hi")
+    expect(transcript.locator(".notice")).to_contain_text("has no replicas")
+    cluster.delete("another", "slow")
+
+
+def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
+    cluster.deploy("quick", model_app("quick", env={"STEERING": '{"keep": true}'}))
+    sign_in(page, cluster.token, "keys")
+    press(page, "New key")
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text("With the first key")
+    dialog.get_by_label("Name").fill("ci")
+    dialog.get_by_label("Models").fill("quick")
+    dialog.get_by_label("Expires").fill("soon")
+    press(dialog, "Make key")
+    expect(dialog.get_by_role("alert")).to_contain_text("expires")
+    dialog.get_by_label("Expires").fill("30d")
+    press(dialog, "Make key")
+    secret = dialog.locator("pre").inner_text()
+    confirm(page, "Close")
+    expect(keyed(page, "Keys", "ci")).to_contain_text("activequick")
+    assert secret not in page.content()
+    assert_fits_a_phone(page)
+    cluster.wait(lambda: chat(cluster.node, "quick").status == 401, "keys to be needed")
+
+    page.get_by_role("link", name="Chat").click()
+    prompt = 'it\'s "$HOME" `id` \\n\nü 🙂'
+    say(page, prompt)
+    expect(page.locator(".reply")).to_have_text("Hello")
+    env = os.environ | {"OPENAI_API_KEY": secret, "NO_PROXY": "*", "no_proxy": "*"}
+
+    def run(language, *program):
+        snippet = keyed(page, language).locator("pre").inner_text()
+        return subprocess.check_output([*program, "-c", snippet], env=env, text=True, timeout=120)
+
+    assert "data: [DONE]" in run("curl", "sh")
+    assert run("Python", sys.executable) == "Hello"
+    sent = [post["messages"] for post in cluster.journal("post")[-3:]]
+    assert sent == [[{"role": "user", "content": prompt}]] * 3
+
+    page.get_by_role("link", name="Usage").click()
+    press(page, "By key")
+    legend = page.locator(".legend")
+    expect(legend).to_contain_text("ci 20")
+    press(page, "Requests")
+    expect(legend).to_contain_text("ci 2")
+    expect(legend).to_contain_text("(dashboard)")
+    expect(page.locator(".chart rect", has_text="ci, ").first).to_be_visible()
+    expect(page.get_by_role("row", name="ci quick 2 14 4 6 0")).to_be_visible()
+    assert_fits_a_phone(page)
+
+    reader = cluster.call("POST", "/v1/tokens", {"role": "reader"})["token"]
+    assert cluster.api("POST", "/v1/chat", json=chat_body("quick"), token=reader).status == 403
+    sign_in(page, reader, "chat")
+    expect(page.locator("#cluster")).to_contain_text("reader")
+    expect(page.locator("main")).to_have_text("This page needs an admin's token.")
+    expect(page.locator("#pages a")).to_have_text(["Apps", "Nodes", "GPUs", "Usage"])
+
+    sign_in(page, cluster.token, "keys")
+    press(page, "Revoke")
+    confirm(page, "Revoke", "Revoke key ci?")
+    expect(keyed(page, "Keys", "ci")).to_contain_text("revoked")
+    cluster.wait(lambda: chat(cluster.node, "quick", key=secret).status == 401, "the revocation")
+    cluster.delete("quick")
+
+
+def test_a_gpus_bar_shows_what_is_loaded_asleep_foreign_and_free(cluster, gpus, page):
+    gpus.foreign("0", 3 * GIB)
+    resting = {"min": 0, "max": 1, "idle_after": 1, "scale_down_after": 1}
+    sleep = SLEEP | {"gpu_memory": 2 * GIB}
+    napper = gpus.app(6 * GIB, env={"ASLEEP_SIZE": 2 * GIB}, replicas=resting, sleep=sleep)
+    cluster.apply({"busy": gpus.app(12 * GIB), "napper": napper})
+    assert cluster.node.get("/napper").status == 200
+    cluster.put("large", gpus.app(16 * GIB, models=["large-70b"]))
+    sign_in(page, cluster.token, "gpus")
+    device = keyed(page, "n1/0")
+    parts = ["busy 12 GiB", "napper asleep 2 GiB", "other programs 3 GiB", "free 7 GiB"]
+    expect(device.locator("li")).to_have_text(parts)
+    whole = device.locator("svg").bounding_box()["width"]
+    widths = device.locator("rect").evaluate_all("all => all.map((r) => r.getBBox().width)")
+    assert [round(24 * width / whole) for width in widths] == [12, 2, 3, 7]
+    expect(keyed(page, "Waiting for room", "large")).to_contain_text("large-70b")
+    assert_fits_a_phone(page)
+    cluster.delete("large", "busy", "napper")

@@ -1,0 +1,137 @@
+// A chat box for any model, with the same request as curl and as Python.
+
+import { followOutput, modelState } from "../data/apps.js";
+import { Conversation } from "../data/conversation.js";
+import { Polled } from "../data/polling.js";
+import { html } from "../dom.js";
+import { appLink, badge, button, copyable, muted, notice } from "../parts/elements.js";
+import { remark, section } from "../parts/elements.js";
+import { byName, duration } from "../parts/format.js";
+import { curl, endpointUrl, python } from "../parts/snippets.js";
+
+/** By session, so that a chat outlasts a visit to another page but not a sign-out. */
+const conversations = new WeakMap();
+
+/** For each model, the name and status of its app. */
+const modelsIn = ({ apps }) =>
+  new Map(byName(apps).flatMap((pair) => pair[1].models.map((model) => [model, pair])));
+
+/** A model that is loaded answers soonest. */
+function firstChoice(models) {
+  const names = [...models.keys()];
+  return names.find((model) => modelState(models.get(model)[1]) === "LOADED") ?? names[0];
+}
+
+export function chatPage(context) {
+  const { session, redraw } = context;
+  if (!session.isAdmin) return () => notice("This page needs an admin's token.");
+  const endpoint = new Polled(context, 5000, () => session.api.get("v1/endpoint"));
+  const withOutput = followOutput(context, () => {
+    const pair = modelsIn(session.status).get(conversations.get(session)?.model);
+    return pair ? [pair] : [];
+  });
+  let draft = "";
+
+  function begin(model) {
+    conversations.get(session)?.stop();
+    conversations.set(session, new Conversation(session, model));
+    redraw();
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    const conversation = conversations.get(session);
+    if (conversation.busy || !draft.trim()) return;
+    conversation.send(draft);
+    event.target.reset();
+    draft = "";
+  }
+
+  function promptForm(conversation) {
+    const box = html("textarea", {
+      rows: 2,
+      "aria-label": "Message",
+      placeholder: "Write a message",
+      oninput({ target }) {
+        draft = target.value;
+        redraw();
+      },
+      onkeydown(event) {
+        if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+        event.preventDefault();
+        event.target.form.requestSubmit();
+      },
+    });
+    const action = conversation.busy
+      ? button("Stop", () => conversation.stop())
+      : html("button", { class: "primary" }, "Send");
+    return html("form", { onsubmit }, box, action);
+  }
+
+  /** The request that is being typed, or else the last one that was sent. */
+  function snippets(conversation) {
+    if (!endpoint.value) return notice(endpoint.error);
+    const { turns, model } = conversation;
+    const messages =
+      draft || !turns.length
+        ? conversation.messages(draft || "Hello")
+        : conversation.messages(turns.at(-1).prompt, turns.slice(0, -1));
+    const url = endpointUrl(session.status.nodes, endpoint.value.route);
+    const request = { url, needsKey: endpoint.value.needs_key, model, messages };
+    return [copyable("curl", curl(request)), copyable("Python", python(request))];
+  }
+
+  return () => {
+    const models = modelsIn(session.status);
+    if (!models.size) {
+      draft = "";
+      return section("Chat", null, remark("No app has `models` yet."));
+    }
+    if (!models.has(conversations.get(session)?.model)) begin(firstChoice(models));
+    const conversation = conversations.get(session);
+    const [name, status] = models.get(conversation.model);
+    const app = withOutput(name, status);
+    const option = (model) =>
+      html("option", { "data-key": model, selected: model === conversation.model }, model);
+    const picker = { "aria-label": "Model", oninput: ({ target }) => begin(target.value) };
+    const controls = [
+      badge(modelState(app)),
+      html("select", picker, [...models.keys()].map(option)),
+      button("New chat", () => begin(conversation.model)),
+    ];
+    const box = [transcript(conversation, name, app), promptForm(conversation)];
+    return html(
+      "div",
+      { class: "columns" },
+      section("Chat", controls, html("div", { class: "card chat" }, box)),
+      section("The same request in code", null, snippets(conversation)),
+    );
+  };
+}
+
+function transcript({ turns, busy, model }, name, app) {
+  const entries = turns.map((turn) => {
+    const { prompt, reply, reasoning, error } = turn;
+    const waits = busy && turn === turns.at(-1) && !reply && !reasoning;
+    return [
+      html("p", { class: "prompt" }, prompt),
+      reasoning && html("p", { class: "reasoning muted" }, reasoning),
+      reply && html("p", { class: "reply" }, reply),
+      waits && progress(turn, model, name, app),
+      notice(error),
+    ];
+  });
+  const hint = muted(`Messages go to ${model} through the controller, and need no key.`);
+  return html("div", { class: "transcript" }, html("div", {}, turns.length ? entries : hint));
+}
+
+function progress({ sentAt }, model, name, app) {
+  const waking = modelState(app) !== "LOADED";
+  const elapsed = duration((Date.now() - sentAt) / 1000);
+  return html(
+    "div",
+    { class: "progress" },
+    html("p", { class: "moving" }, `${waking ? "Waking" : "Waiting for"} ${model}… ${elapsed}`),
+    waking && app.message && html("p", { class: "muted" }, appLink(name), ": ", app.message),
+  );
+}

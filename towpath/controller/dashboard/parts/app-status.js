@@ -1,0 +1,94 @@
+// The parts of an app's status that both its card and its page show.
+
+import { inState, readiness, wasRolledBack } from "../data/apps.js";
+import { html } from "../dom.js";
+import { badge, code, fact, muted, remark, table } from "./elements.js";
+import { count, counted, moment, rate, some, sum } from "./format.js";
+import { errorsFact, plot, presentRate } from "./traffic.js";
+
+export const badges = (app) => [wasRolledBack(app) && badge("ROLLED BACK"), badge(app.state)];
+
+/** Where clients find the app, and which revision they get. */
+export function subtitle(app) {
+  const routes = app.route ? (app.hosts.length ? app.hosts : [""]).map((h) => h + app.route) : [];
+  const parts = [
+    routes.length > 0 && code(some(routes, 3)),
+    app.models.length > 0 && ["model ", code(some(app.models, 3))],
+    app.revision && `revision ${app.revision}`,
+    app.home && `home ${app.home}`,
+  ];
+  const joined = parts.filter(Boolean).map((part, index) => [index > 0 && " · ", part]);
+  return html("p", { class: "muted" }, joined);
+}
+
+export const figures = (app, traffic) => [
+  plot(traffic),
+  html(
+    "dl",
+    { class: "figures" },
+    fact("Requests/s", rate(presentRate(traffic))),
+    fact("In flight", count(app.running)),
+    fact("Queued", count(app.waiting)),
+    errorsFact(traffic),
+  ),
+];
+
+export function remarks(app) {
+  const failing = app.blocked || app.failed_revision || app.state === "FAILED";
+  return html(
+    "div",
+    { class: "remarks" },
+    remark(app.message, failing ? "bad" : ""),
+    app.output && html("pre", { class: "output" }, app.output),
+    app.warnings.map((warning) => remark(warning, "warn")),
+    app.notes.map((note) => remark(note)),
+    comparison(app),
+  );
+}
+
+function comparison(app) {
+  const revisions = Object.entries(app.revisions).map(([number, each]) => ({ number, ...each }));
+  if (revisions.length < 2) return null;
+  const total = sum(revisions.map(({ requests }) => requests));
+  const share = (requests) => total > 0 && muted(` (${((100 * requests) / total).toFixed(1)}%)`);
+  return html(
+    "div",
+    { class: "comparison" },
+    table(revisions, {
+      Revision: ({ number, role }) => [`${number} `, muted(role)],
+      Ready: ({ replicas }) => replicas,
+      Requests: ({ requests }) => [count(requests), share(requests)],
+      Errors: ({ errors }) => errors,
+    }),
+    app.compared_since && remark(`All counted since ${moment(app.compared_since)}`),
+  );
+}
+
+export function replicaSummary(app) {
+  if (app.targets.length) return counted(app.targets.length, "target");
+  const { ready, extra } = readiness(app);
+  const asleep = inState(app, "SLEEPING");
+  return [
+    app.desired ? `${ready} of ${counted(app.desired, "replica")} ready` : "No replica wanted",
+    extra && `${extra} extra`,
+    asleep && `${asleep} asleep`,
+  ]
+    .filter(Boolean)
+    .join(", ");
+}
+
+export const targetTable = (targets) => table(targets, { Address: code });
+
+/** Takes pairs of id and status. `more` are further columns. */
+export const replicaTable = (replicas, more = {}) =>
+  table(
+    replicas.map(([id, replica]) => ({ id, ...replica })),
+    {
+      Replica: ({ id, message }) => [code(id), remark(message)],
+      State: ({ state }) => badge(state),
+      Revision: ({ revision }) => `${revision}`,
+      Node: ({ node }) => node,
+      ...more,
+    },
+    { key: ({ id }) => id },
+  );
