@@ -103,6 +103,13 @@ def test_a_client_that_leaves_frees_its_slot_or_its_place_in_the_queue(single):
     assert [post["tag"] for post in single.journal("post")] == ["running", "next"]
 
 
+def test_every_client_that_leaves_a_silent_stream_is_noticed(single):
+    single.deploy("a", model_app("alpha"))
+    for count in range(1, 41):
+        GatedStream(single.node, "alpha").connection.close()
+        single.wait(lambda: len(single.journal("left")) == count, "the replica to see it go")  # noqa: B023
+
+
 @only_haproxy
 def test_a_queued_request_follows_its_model_to_a_target_that_calls_it_otherwise(single):
     node, ip = single.node, single.new_address()
