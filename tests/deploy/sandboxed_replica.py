@@ -19,6 +19,7 @@ PR_SET_DUMPABLE = 4
 CALLS = """
     pidfd_open pidfd_getfd process_vm_readv memfd_create shmget mlock mincore madvise mbind
     get_mempolicy set_mempolicy move_pages sched_setaffinity io_setup pkey_free
+    membarrier migrate_pages process_vm_writev
 """.split()  # noqa: SIM905
 
 libc = ctypes.CDLL(None, use_errno=True)
