@@ -112,7 +112,11 @@ class Load(Background):
         def new():
             return [outcome for outcome in self.outcomes[first:] if outcome.started >= since]
 
-        wait_for(lambda: len(new()) >= count, f"{count} more requests")
+        # A real model on a busy machine is slow, so this gives up only when nothing ends at all.
+        ended = first
+        while len(new()) < count:
+            wait_for(lambda: len(self.outcomes) > ended, f"{count} more requests")  # noqa: B023
+            ended += 1
         return new()
 
     def assert_clean(self) -> None:

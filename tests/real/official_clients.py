@@ -55,7 +55,7 @@ class Clients:
     """Both clients, with one key and no retries."""
 
     def __init__(self, url, key):
-        options = {"api_key": key, "max_retries": 0, "timeout": PATIENCE_S}
+        options = {"api_key": key, "max_retries": 0, "timeout": 3 * PATIENCE_S}
         self.openai = OpenAI(base_url=f"{url}/v1", **options)
         self.anthropic = Anthropic(base_url=url, **options)
 

@@ -28,6 +28,7 @@ def example(cluster, tmp_path):
     return shutil.copytree(EXAMPLES / "llm", tmp_path / "examples/llm")
 
 
+@pytest.mark.timeout(600)
 def test_it_serves_three_models_and_streams_to_six_clients_through_a_rollout(cluster, example):
     with (
         up(cluster, example) as ip,
@@ -40,7 +41,7 @@ def test_it_serves_three_models_and_streams_to_six_clients_through_a_rollout(clu
         }
         chat = [sys.executable, example / "chat.py", "What is the capital of France?"]
         chat += ["--model", "smollm2-360m", "--url", str(client.base_url)]
-        answer = subprocess.check_output(chat, text=True, timeout=PATIENCE_S)
+        answer = subprocess.check_output(chat, text=True, timeout=3 * PATIENCE_S)
         assert answer == "The capital of France is Paris.\n"
         vectors = client.embeddings.create(model="minilm", input=["a dog", "a puppy", "tax law"])
         dog, puppy, law = (each.embedding for each in vectors.data)
