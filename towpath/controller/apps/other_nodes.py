@@ -23,7 +23,8 @@ def try_other_nodes(
     state: ClusterState, app: AppRecord, active: Sequence[ReplicaRecord]
 ) -> list[ReplicaRecord]:
     """Return the replicas that stay. The app then demands the others anew."""
-    attempts: list[_Attempt] = [each for each in active if life_of(each) is Life.STARTING]
+    unready = (each for each in active if not each.ready)
+    attempts: list[_Attempt] = [each for each in unready if life_of(each) is Life.STARTING]
     attempts += preparations.under_way(state, app.name)
     given_up = set()
     for attempt in attempts:
@@ -50,7 +51,11 @@ def why_cannot_start(state: ClusterState, app: AppRecord) -> Failure | None:
     if app.rolling:
         return None  # A rollback will start the stable revision.
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
-    failures = [failed_start(state.report_of(replica), FAILED_RUNS) for replica in wanted]
+    failures: list[Failure | None] = []
+    for replica in wanted:
+        failures.append(failure := failed_start(state.report_of(replica), FAILED_RUNS))
+        if failure is None:
+            return None
     for preparation in preparations.under_way(state, app.name):
         failures.append(preparations.failure_of(state, preparation, FAILED_RUNS))
     return failures[0] if failures and all(failures) else None

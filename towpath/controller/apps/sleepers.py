@@ -10,6 +10,8 @@ from towpath.controller.state.records import AppRecord, ReplicaRecord
 
 def follow_sleepers(state: ClusterState, app: AppRecord) -> None:
     all_replicas = state.replicas_of(app.name)
+    if all(replica.stage == "wanted" for replica in all_replicas):
+        return
     config = app.spec.replicas
     allowed = config.max if isinstance(config, Autoscaling) else 0
     allowed -= sum(replica.active for replica in all_replicas)
