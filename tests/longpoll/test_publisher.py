@@ -206,3 +206,11 @@ async def test_subscribers_that_stop_reading_or_vanish_delay_nobody():
                 await until(lambda: publisher.waiters("K") == 1)
                 publisher.update("K", {"n": number})
                 assert (await (await poll).json())["patches"] == [{"n": number}]
+
+
+async def test_a_document_that_is_encoded_in_parts_arrives_whole():
+    many = {f"app{n}": {"text": "é" * 100} for n in range(1001)}
+    for document in (many, {"apps": many, 'a "name"': [1], "empty": {}}):
+        feeds = Publisher("c", 1)
+        feeds.replace("key", document)
+        assert json.loads(await feeds.poll("key", None, 0, True))["value"] == document

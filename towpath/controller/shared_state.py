@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -97,8 +98,11 @@ class SharedState:
     async def read_all(self, view: Callable[[ClusterState], T]) -> T:
         """For a view of all apps, nodes or usage. Whatever it edits is thrown away."""
         async with self._long_read:
-            own = await self.read(snapshot)
-            return await asyncio.get_running_loop().run_in_executor(_READER, view, own)
+            in_thread = partial(asyncio.get_running_loop().run_in_executor, _READER)
+            self._refuse_if_ended()
+            if before := self._before_change:  # It does not change, so the thread can copy it.
+                return await in_thread(lambda: view(snapshot(before)))
+            return await in_thread(view, await self.read(snapshot))
 
     def _take_oldest_news(self) -> None:
         self.tick()

@@ -23,6 +23,7 @@ WAIT_JITTER = 0.1
 HISTORY_PATCHES = 128
 HISTORY_BYTES = 256 * 1024
 CACHED_REPLIES = 16
+MEMBERS_AT_ONCE = 500
 
 _CURSOR = re.compile(r"([0-9a-f]+)-([0-9]{1,18})")
 
@@ -32,6 +33,23 @@ class PublisherClosed(Exception):
 
 
 def _encode(value: Any) -> bytes:
+    """No other thread runs during a call of `json.dumps`, so a large object is done in parts."""
+    if _is_large(value):
+        members = iter(value.items())
+        starts = range(0, len(value), MEMBERS_AT_ONCE)
+        parts = [_dumps(dict(itertools.islice(members, MEMBERS_AT_ONCE)))[1:-1] for _ in starts]
+    elif isinstance(value, dict) and any(map(_is_large, value.values())):
+        parts = [b"%b:%b" % (_dumps(name), _encode(member)) for name, member in value.items()]
+    else:
+        return _dumps(value)
+    return b"{%b}" % b",".join(parts)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) > MEMBERS_AT_ONCE
+
+
+def _dumps(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -137,8 +155,11 @@ class Publisher:
 
     def _publish(self, key: str, patch: Document) -> None:
         if patch:
-            feed = self._feeds.get(key) or _Feed()
-            self._feeds[key] = feed.advanced(patch, next(self._counter))
+            feed = (self._feeds.get(key) or _Feed()).advanced(patch, next(self._counter))
+            if not feed.history:
+                # The patch was too large to keep, so every subscriber will need the snapshot.
+                self._reply(feed, None)
+            self._feeds[key] = feed
             self._wake(key)
 
     def _wake(self, key: str) -> None:

@@ -28,11 +28,11 @@ def snapshot(state: ClusterState) -> ClusterState:
     found.gateways = _with_own_containers(state.gateways)
     found.gateways.first_token = _with_own_containers(state.gateways.first_token)
     found.departures = {key: _shallow(each) for key, each in state.departures.items()}
-    found.node_views.update({name: _shallow(view) for name, view in state.node_views.items()})
+    found.node_views.update({name: _shallow(view) for name, view in found.node_views.items()})
     # Most apps have no traffic and no failures, and only reports and decisions add any.
     empty: dict[Any, Any] = {}
     unread: set[str] = set()
-    for name, view in state.app_views.items():
+    for name, view in found.app_views.items():
         own = found.app_views[name] = _shallow(view)
         own.traffic = view.traffic.copy() if view.traffic else empty
         own.failed_nodes = view.failed_nodes.copy() if view.failed_nodes else empty
