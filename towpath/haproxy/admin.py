@@ -1,14 +1,14 @@
 """Talks to HAProxy: to the current worker's admin socket, and to old workers through the master."""
 
 import asyncio
-import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from towpath.haproxy.commands import Command
 from towpath.haproxy.replies import unexpected
+from towpath.system.files import short_socket_path
 from towpath.wire.proxy import ProxyError
 
 ADMIN_SOCKET = "admin.sock"
@@ -19,16 +19,6 @@ SILENCE_S = 3.0
 
 class Unreachable(ProxyError):
     """HAProxy did not answer, as opposed to refusing a command."""
-
-
-@contextmanager
-def _short_path(directory: Path, name: str) -> Iterator[str]:
-    """A short path to a socket, because a socket's path may have only 107 bytes."""
-    descriptor = os.open(directory, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{name}"
-    finally:
-        os.close(descriptor)
 
 
 class Admin:
@@ -69,7 +59,7 @@ class Admin:
         loop, chunks = asyncio.get_running_loop(), []
         try:
             async with asyncio.timeout(SILENCE_S) as deadline:
-                with _short_path(self._directory, name) as path:
+                with short_socket_path(self._directory, name) as path:
                     reader, writer = await asyncio.open_unix_connection(path)
                 try:
                     writer.write(text.encode())
@@ -96,7 +86,7 @@ class HoldListener:
         self._notify = notify
         (directory / WAKE_SOCKET).unlink(missing_ok=True)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        with _short_path(directory, WAKE_SOCKET) as path:
+        with short_socket_path(directory, WAKE_SOCKET) as path:
             self._socket.bind(path)
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self._read)
 
