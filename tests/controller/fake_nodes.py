@@ -6,6 +6,7 @@ from towpath.config.releases import SPEC_VERSION
 from towpath.wire.report import (
     AppTraffic,
     Counts,
+    FailedCheck,
     Failure,
     NodeFacts,
     ProxyReport,
@@ -25,7 +26,10 @@ def addresses(groups):
 
 @dataclass
 class Process:
-    """Its order's `env` says how it behaves: START is seconds until healthy, BROKEN never is."""
+    """Its order's `env` says how it behaves: START is seconds until healthy.
+
+    BROKEN keeps crashing, and WRONG_PATH runs but answers its checks with 404.
+    """
 
     order: dict
     started_at: float
@@ -35,11 +39,13 @@ class Process:
     def report(self, now):
         run = self.order["run"]
         env = run["env"]
-        phase, failures = "starting", 0
+        phase, failures, check = "starting", 0, None
         if self.ends_at is not None:
             phase = "stopped" if now >= self.ends_at else "stopping"
         elif "BROKEN" in env:
             phase, failures = "backoff", int(now - self.started_at)
+        elif "WRONG_PATH" in env:
+            check = FailedCheck(reason="HTTP 404", remedy="check the health path", listening=True)
         elif now >= self.started_at + float(env.get("START", 0)):
             phase = "healthy"
         return ReplicaReport(
@@ -49,6 +55,8 @@ class Process:
             phase=phase,
             restarts=self.restarts,
             failures=failures,
+            failed_check=check,
+            misconfigured=bool(check) and now >= self.started_at + 10,
             failure=Failure(cause="exited with code 1", exit_code=1) if failures else None,
         )
 

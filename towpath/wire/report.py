@@ -83,6 +83,8 @@ class ReplicaReport(Wire):
     failure: Failure | None = None
     """How the last of those runs ended. Older agents keep it after `failures` is cleared."""
     failed_check: FailedCheck | None = None
+    misconfigured: bool = False
+    """It is starting, and its check keeps failing in a way that waiting is unlikely to mend."""
     warming_up: bool = False
     taken_port: int | None = None
     """In phase `port_taken`: the port on which another program listens."""

@@ -9,6 +9,7 @@ import pytest
 
 from tests.agent.replicas.bench import GRPC_SERVER, HARNESS, SERVER, eventually
 from tests.harness import web
+from towpath.agent.replicas import monitor
 from towpath.agent.replicas.listeners import listener_remedy
 
 PICKY = shlex.join([sys.executable, "-S", str(HARNESS / "picky_replica.py")])
@@ -128,6 +129,22 @@ async def test_warmup_counts_toward_start_timeout(bench, tmp_path):
     change_order(bench, start_timeout_s=0.5)
     failure = (await bench.until(phase="backoff")).failure
     assert failure.cause == "was not ready in 500ms (warmup request 1: HTTP 500)"
+
+
+async def test_a_wrong_path_or_ip_is_a_mistake_but_a_slow_start_is_not(
+    bench, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(monitor, "EXPLAIN_INTERVAL_S", 0.1)
+    monkeypatch.setattr(monitor, "MISCONFIGURED_AFTER_S", 0.3)
+    bench.run(PICKY, name="slow", warmup="GET /warm", cwd=str(tmp_path))
+    bench.run(f"PORT=0 {PICKY}; exit", name="internal-port")
+    for name in ("slow", "internal-port"):
+        await eventually(lambda n=name: getattr(bench.report(n).failed_check, "listening", False))
+    bench.run(PICKY, name="path", health="/helth")
+    bench.run(f"HOST=127.0.0.1 {PICKY}; exit", name="ip")
+    await bench.until("path", misconfigured=True)
+    await bench.until("ip", misconfigured=True)
+    assert not any(r.misconfigured for r in bench.seen("slow") + bench.seen("internal-port"))
 
 
 @pytest.mark.parametrize(

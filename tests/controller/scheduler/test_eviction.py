@@ -240,6 +240,32 @@ def test_a_model_that_cannot_start_gives_up_its_room_and_stays_failed():
     assert "exited with code 1" in broken.message
 
 
+@pytest.mark.parametrize("name", ["new", "old"], ids=["first revision", "rollout"])
+def test_a_misconfigured_model_keeps_its_room_only_until_another_needs_it(name):
+    world = world_with(gpus(24), good=model(), old=model())
+    world.apply(**{name: model(env={"WRONG_PATH": "1"})})
+    world.run(60)
+    assert world.states(name) == ["STARTING"]
+    request = world.ask("good")
+    assert request.replica and request.waited_s <= 5
+    world.run(30)
+    assert (world.loaded(), world.states(name)) == (["good"], [])
+    assert world.app(name).failed_revision == {"new": 1, "old": 2}[name]
+    assert "room was needed (HTTP 404); check the health path" in world.app(name).message
+
+
+def test_a_rollback_for_room_leaves_the_stable_replica_serving():
+    world = world_with(gpus(24, 24), good=model(), old=model())
+    world.use("old")
+    serving = set(world.app("old").replicas)
+    world.apply(old=model(env={"WRONG_PATH": "1"}))
+    world.keep_busy("old")
+    world.run(15)
+    assert world.ask("good").replica
+    world.run(10)
+    assert (set(world.app("old").replicas), world.app("old").failed_revision) == (serving, 2)
+
+
 def test_a_rollout_evicts_to_surge_and_the_victims_requests_are_held_meanwhile():
     world = world_with(gpus(24, 24), other=model())
     world.deploy(a=spec(gpus=1))

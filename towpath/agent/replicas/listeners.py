@@ -42,18 +42,25 @@ def _listeners() -> Iterator[tuple[str, Address]]:
                 yield fields[9], (str(ipaddress.ip_address(packed)), int(port, 16))
 
 
+def _reachable(address: str) -> tuple[str, ...]:
+    return (address, "0.0.0.0", "::") if ":" not in address else (address, "::")
+
+
+def on_wrong_ip(found: list[Address], address: str, ports: Collection[int]) -> list[Address]:
+    """The listeners that have one of the replica's ports, but cannot be reached at `address`."""
+    return [(ip, port) for ip, port in found if port in ports and ip not in _reachable(address)]
+
+
 def listener_remedy(found: list[Address], address: str, ports: Collection[int]) -> str:
     """Say where the replica listens instead, and what to do. Empty if there is nothing to say."""
-    reachable = (address, "0.0.0.0", "::") if ":" not in address else (address, "::")
-    wrong_ip = [each for each in found if each[1] in ports and each[0] not in reachable]
     wrong_port = [each for each in found if each[1] not in ports]
-    if wrong_ip:
+    if wrong_ip := on_wrong_ip(found, address, ports):
         return f"it listens on {_listed(wrong_ip)}, not on {address}; make it listen on $HOST"
     if not wrong_port:
         return ""
     # The remedy is worded with "if", because a server may open internal ports while it loads.
     remedy = "if that is its server, make it listen on $HOST:$PORT"
-    if usable := [port for ip, port in wrong_port if ip in reachable]:
+    if usable := [port for ip, port in wrong_port if ip in _reachable(address)]:
         remedy += f", or set `port: {usable[0]}`"
     return f"it listens on {_listed(wrong_port)}; {remedy}"
 

@@ -8,7 +8,12 @@ from towpath.agent.replicas.client import ReplicaClient, refusal
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.health import Health
 from towpath.agent.replicas.info import MAX_REPLY_BYTES, BadInfo, parse_info
-from towpath.agent.replicas.listeners import listener_remedy, listening_addresses
+from towpath.agent.replicas.listeners import (
+    Address,
+    listener_remedy,
+    listening_addresses,
+    on_wrong_ip,
+)
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.saved import SavedReplica
@@ -16,6 +21,8 @@ from towpath.config.units import format_duration
 from towpath.wire.report import FailedCheck, Failure
 
 EXPLAIN_INTERVAL_S = 1.0
+MISCONFIGURED_AFTER_S = 10.0
+"""How long a wrong path, key or address must last. A server may answer 404 briefly as it starts."""
 WARMUP_RETRY_S = 1.0
 INFO_PATIENCE_S = 60.0
 """How long a poll of `info` stays open. New ones would only pile up in a busy server's backlog."""
@@ -40,6 +47,7 @@ class Monitor:
             else Health("starting", saved.started_s)
         )
         self.failed_check: FailedCheck | None = None
+        self.misconfigured = False
         self.warming_up = False
         self.info = saved.info
         self.info_error: str | None = None
@@ -97,7 +105,7 @@ class Monitor:
         if self.health.phase == "starting":
             await self._ask_info(timeout_s)  # A replica is never published without its models.
         self.health.passed_check(time.monotonic())
-        self.failed_check = None
+        self.failed_check, self.misconfigured = None, False
 
     async def _warm_up(self) -> None:
         """Send the `warmup` requests that have not yet succeeded, within `start_timeout`."""
@@ -127,21 +135,34 @@ class Monitor:
         Checks come far more often, and a quick start is over before it has anything to explain.
         """
         await asyncio.sleep(EXPLAIN_INTERVAL_S / 2)
+        plausible_at = time.monotonic()
         while self.health.phase == "starting":
-            result = self._last_result()
-            if result and not result.listening and (remedy := await self._other_listeners()):
-                result = FailedCheck(reason=result.reason, remedy=remedy, listening=True)
+            result, looks_wrong = await self._diagnose()
+            if not looks_wrong:
+                plausible_at = time.monotonic()
             if self.health.phase == "starting":
                 self.failed_check = result
+                self.misconfigured = time.monotonic() - plausible_at >= MISCONFIGURED_AFTER_S
                 self._found()
             # All replicas wake at the same moments, so that they share one process listing.
             await asyncio.sleep(EXPLAIN_INTERVAL_S - time.monotonic() % EXPLAIN_INTERVAL_S)
 
-    async def _other_listeners(self) -> str:
+    async def _diagnose(self) -> tuple[FailedCheck | None, bool]:
+        """The last result, and whether it points to a mistake rather than to a slow start."""
+        result = self._last_result()
+        if result is None or result.listening:
+            return result, bool(result and result.remedy)
+        found = await self._listeners()
+        address, ports = self._context.address, self._saved.order.ports.values()
+        if remedy := listener_remedy(found, address, ports):
+            result = FailedCheck(reason=result.reason, remedy=remedy, listening=True)
+        # Another port proves nothing, because a server may open internal ones while it loads.
+        return result, bool(on_wrong_ip(found, address, ports))
+
+    async def _listeners(self) -> list[Address]:
         saved = self._saved
         members = saved.tree.members(await self._context.lister.snapshot(), saved.process)
-        found = await asyncio.to_thread(listening_addresses, [each.pid for each in members])
-        return listener_remedy(found, self._context.address, saved.order.ports.values())
+        return await asyncio.to_thread(listening_addresses, [each.pid for each in members])
 
     async def _poll_info(self) -> None:
         loop = asyncio.get_running_loop()

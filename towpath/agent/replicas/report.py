@@ -27,11 +27,14 @@ def describe(
         info=saved.info,
         info_error=monitor.info_error if monitor else None,
         failed_check=monitor.failed_check if monitor else None,
+        misconfigured=bool(monitor and monitor.misconfigured),
         warming_up=monitor is not None and monitor.warming_up,
     )
 
 
 def worth_saving(report: ReplicaReport) -> object:
     """The report without what changes too often to be worth a write, or is not saved at all."""
-    unsaved = dict.fromkeys(("info_error", "failed_check", "warming_up", "waiting_for"), True)
+    unsaved = dict.fromkeys(
+        ("info_error", "failed_check", "misconfigured", "warming_up", "waiting_for"), True
+    )
     return report.model_dump(exclude={"info": {"stats": True}, **unsaved})

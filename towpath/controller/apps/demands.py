@@ -13,7 +13,7 @@ from towpath.controller.apps.inventory import (
 )
 from towpath.controller.apps.node_history import failed_nodes, with_failed_nodes_if_needed
 from towpath.controller.apps.preparations import narrow_demands
-from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.revisions import why_hopeless
 from towpath.controller.apps.rollout import Goal, Member, Plan
 from towpath.controller.scheduler.inputs import (
     IN_USE_S,
@@ -170,7 +170,7 @@ def _occupant(
     if isinstance(app.spec.replicas, Autoscaling):
         if member.proven and not view.owed:
             condition = "ready"
-        elif not replica.ready and lasting_failure(state, replica):
+        elif why_hopeless(state, replica):
             condition = "failed"
     ready_at = state.ready_at.get(replica.id, state.began_at)
     return Occupant(

@@ -45,6 +45,20 @@ def lasting_failure(state: ClusterState, replica: ReplicaRecord) -> Failure | No
     return lasting_failure_in(state.report_of(replica))
 
 
+def why_hopeless(state: ClusterState, replica: ReplicaRecord) -> Failure | None:
+    """Why a replica that is not ready has no claim to room that another app needs.
+
+    A misconfigured one has not failed yet, and keeps its `start_timeout` if nothing needs the room.
+    """
+    if replica.ready:
+        return None
+    report = state.report_of(replica)
+    if report and report.misconfigured and (check := report.failed_check):
+        cause = f"was not ready when its room was needed ({check.reason})"
+        return Failure(cause=cause, remedy=check.remedy)
+    return lasting_failure_in(report)
+
+
 def roll_back_if_failed(
     state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]
 ) -> AppRecord:
@@ -53,13 +67,13 @@ def roll_back_if_failed(
         return app
     for replica in wanted:
         if replica.revision == app.current and (failure := lasting_failure(state, replica)):
-            return _roll_back(state, app, failure, replica)
+            return roll_back(state, app, failure, replica)
     if failure := preparations.worst_failure(state, app) or too_many_errors(state, app):
-        return _roll_back(state, app, failure)
+        return roll_back(state, app, failure)
     return app
 
 
-def _roll_back(
+def roll_back(
     state: ClusterState, app: AppRecord, failure: Failure, replica: ReplicaRecord | None = None
 ) -> AppRecord:
     reason = f"revision {app.current} {failure.cause}; returning to revision {app.stable}"

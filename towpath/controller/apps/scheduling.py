@@ -10,7 +10,7 @@ from towpath.controller.apps.inventory import (
     room_will_be_vacated,
 )
 from towpath.controller.apps.lifecycle import Life, become
-from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.revisions import roll_back, why_hopeless
 from towpath.controller.apps.rollout import Member
 from towpath.controller.nodes.confirm import unheard_proxy
 from towpath.controller.scheduler import planner
@@ -95,9 +95,14 @@ def _scale_down(
     state: ClusterState, app: AppRecord, victim: ReplicaRecord, beneficiary: str
 ) -> None:
     """Lower a victim's count, so that only new requests make its app ask for the room back."""
-    if app.stable is None and not victim.ready and (failure := lasting_failure(state, victim)):
-        app = app.but(failed=FailedRevision(number=victim.revision, failure=failure))
-    count = min(app.count, sum(each.active for each in state.replicas_of(app.name))) - 1
+    active = sum(each.active for each in state.replicas_of(app.name))
+    count = min(app.count, active) - 1
+    # A revision that is not marked as failed would be tried again, and take the room back.
+    if failure := why_hopeless(state, victim):
+        if app.stable is None:
+            app = app.but(failed=FailedRevision(number=victim.revision, failure=failure))
+        elif app.rolling and victim.revision == app.current:
+            app, count = roll_back(state, app, failure, victim), min(app.count, active - 1)
     still_to_try = app.untried and not app.in_canary
     state.put(app.but(scaled=max(count, int(still_to_try)), evicted_for=beneficiary))
     state.app_views[app.name].autoscaler = None
