@@ -82,6 +82,16 @@ def test_progress_is_told_once_and_every_app_must_finish():
     assert (last.new_lines, last.done) == (["b: 1/1"], True)
 
 
+@pytest.mark.parametrize("stamp", ["0.00.0{}5.237", "2026-01-02 10:00:0{},250"])
+def test_the_same_crash_at_a_later_time_is_not_told_again(stamp):
+    def told(at, error):
+        text = f"exited with code 1: {stamp.format(at)} {error}"
+        return len(tracker.see({"a": Verdict("moving", text)}, at).new_lines)
+
+    tracker = Tracker()
+    assert [told(1, "no file"), told(2, "no file"), told(3, "no memory")] == [1, 0, 1]
+
+
 def test_a_traceback_is_shown_once_when_the_wait_fails():
     def crashed(output):
         return {"a": Verdict("blocked", f"exited with code 3; last output: {output}")}

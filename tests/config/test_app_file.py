@@ -201,6 +201,8 @@ def test_anchors_share_fields_and_own_fields_win(read):
         (app("cwd: é").encode("latin-1"), "4: is not UTF-8"),
         ("apps:\n  a b: {command: x}\n", "2: apps.a b: 'a b' is not allowed"),
         ("apps:\n  a:\n    command:\n    - x\n    - {y: z}\n", "5: apps.a.command.1: must be text"),
+        ("macros: {}\nmodels:\n  a: {cmd: x}\n", "2: models: is in llama-swap's format"),
+        ("apps:\n  a:\n    cmd: x\n", "3: apps.a.cmd: unknown field; write `command` instead"),
         ("app: {}", "1: app: unknown field; did you mean apps?"),
         ("- a", "1: the document must be a mapping"),
         ("apps:", "1: apps: has no value"),

@@ -102,7 +102,8 @@ def test_a_failed_rollout_ends_the_wait_with_its_exit_code_and_output(shared):
 
 def test_a_wait_that_cannot_end_says_why(shared):
     file = shared.app_file({"stuck": http_app(node_labels={"disk": "none"})})
-    assert "not complete after 300ms" in failure(shared, "apply", file, "--timeout", "0.3")
+    error = failure(shared, "apply", file, "--timeout", "2").partition("not complete after 2s")[2]
+    assert "stuck: PENDING" in error and "disk" in error
     assert "disk" in cli(shared, "status").stdout
 
 

@@ -1,5 +1,6 @@
 """Decides from a status whether a change is done, under way or stuck. It does no I/O."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,6 +9,8 @@ from towpath.wire.status import AppStatus, Change, Progress, Status
 
 BLOCKED_FOR_S = 10.0
 """How long a change may be blocked before the wait fails. A joining node may unblock it."""
+_TIME = re.compile(r"\d+(?:[.:,]\d+){2,}")
+"""Like `12:00:01,250`. A server's error line often has one, which differs at each restart."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Tracker:
     def __init__(self) -> None:
         self._printed: dict[str, str] = {}
         self._blocked_since: dict[str, float] = {}
+        self.unfinished: list[str] = []
+        """What was last said of each part of the change that is not done."""
 
     def see(self, verdicts: Mapping[str, Verdict], now: float) -> Summary:
         self._blocked_since = {
@@ -41,13 +46,21 @@ class Tracker:
                 failure = failure or f"{name}: {verdict.text}"
             elif now - self._blocked_since.get(name, now) >= BLOCKED_FOR_S:
                 failure = failure or f"{name} cannot go on: {verdict.text}"
-            elif self._printed.get(name) != (line := _one_line(verdict.text)):
-                self._printed[name] = line
+            elif self._is_news(name, line := _one_line(verdict.text)):
                 new_lines.append(f"{name}: {line}")
-        if done := all(verdict.kind == "done" for verdict in verdicts.values()):
+        self.unfinished = [
+            f"{name}: {_one_line(verdict.text)}"
+            for name, verdict in verdicts.items()
+            if verdict.kind != "done"
+        ]
+        if done := not self.unfinished:
             for name, verdict in verdicts.items():
                 new_lines += [f"Warning: {name}: {warning}" for warning in verdict.warnings]
         return Summary(new_lines, done, failure)
+
+    def _is_news(self, name: str, line: str) -> bool:
+        before, self._printed[name] = self._printed.get(name), _TIME.sub("", line)
+        return self._printed[name] != before
 
 
 def _one_line(text: str) -> str:

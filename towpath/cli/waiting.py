@@ -17,6 +17,7 @@ from towpath.wire.status import Change, Status
 
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2
+NAMED_AT_TIMEOUT = 5
 OUTAGE_S = 30.0
 """How long the wait tolerates an unreachable controller, whose restart does not end a change."""
 
@@ -65,7 +66,7 @@ async def statuses(
 
 
 @asynccontextmanager
-async def _within(timeout_s: float | None) -> AsyncIterator[None]:
+async def _within(timeout_s: float | None, tracker: Tracker) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(timeout_s):
             yield
@@ -73,6 +74,7 @@ async def _within(timeout_s: float | None) -> AsyncIterator[None]:
         raise click.ClickException(
             f"The change is not complete after {format_duration(timeout_s or 0)}; "
             "it goes on, and `towpath status` shows how far it is."
+            + "".join(f"\n{line}" for line in tracker.unfinished[:NAMED_AT_TIMEOUT])
         ) from None
 
 
@@ -82,7 +84,7 @@ async def _follow(
     timeout_s: float | None,
 ) -> None:
     tracker = Tracker()
-    async with _within(timeout_s), aclosing(source):
+    async with _within(timeout_s, tracker), aclosing(source):
         async for status in source:
             summary = tracker.see(verdicts(status), time.monotonic())
             for line in summary.new_lines:

@@ -12,6 +12,16 @@ _IGNORED = ("x-", "$schema")
 """Top-level keys with these prefixes are ignored. They are for YAML anchors and for editors."""
 _MAY_BE_BLANK = ("env", "hosts", "models", "nodes", "node_labels", "probe_headers", "warmup")
 """These fields may be blank, which is what remains when a user comments out their last entry."""
+_FROM_LLAMA_SWAP = {
+    "cmd": "command",
+    "cmdStop": "stop_command",
+    "aliases": "models",
+    "checkEndpoint": "health",
+    "healthCheckTimeout": "start_timeout",
+    "ttl": "replicas: {min: 0, max: 1, idle_after: DURATION}",
+    "useModelName": "served_model",
+    "concurrencyLimit": "max_ongoing_requests",
+}
 
 
 def read_app_file(path: Path) -> tuple[AppFile, Document]:
@@ -33,14 +43,27 @@ def _meaningful(tree: object) -> object:
     if isinstance(apps := top.get("apps"), dict):
         top["apps"] = {name: _without_blanks(name, app) for name, app in apps.items()}
     if "apps" not in top:
+        if _is_for_llama_swap(top):
+            remedy = "write each model under apps:, as docs/llama-swap.md shows"
+            raise ConfigError(f"is in llama-swap's format; {remedy}", ("models",))
         for name, app in top.items():
             if isinstance(app, dict) and app.keys() & {"command", "targets"}:
                 raise ConfigError("is an app; indent it under a line that says apps:", (name,))
     return top
 
 
+def _is_for_llama_swap(top: dict[str, Any]) -> bool:
+    models = top.get("models")
+    return isinstance(models, dict) and any(
+        isinstance(model, dict) and "cmd" in model for model in models.values()
+    )
+
+
 def _without_blanks(name: str, app: object) -> object:
     if isinstance(app, dict):
+        for field in app:
+            if ours := _FROM_LLAMA_SWAP.get(field):
+                raise ConfigError(f"unknown field; write `{ours}` instead", ("apps", name, field))
         return {k: value for k, value in app.items() if value is not None or k not in _MAY_BE_BLANK}
     if name in AppSpec.model_fields:
         raise ConfigError("is a field of an app; indent it under an app's name", ("apps", name))

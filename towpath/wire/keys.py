@@ -48,8 +48,11 @@ class Usage(Wire):
 class ModelStatus(Wire):
     model: str
     app: str
-    state: Literal["LOADED", "ASLEEP", "WAITING", "IDLE"]
-    """WAITING means that a replica is wanted and none is ready yet. IDLE means none is wanted."""
+    state: Literal["LOADED", "ASLEEP", "WAITING", "IDLE", "FAILED"]
+    """WAITING means that a replica is wanted and none is ready yet. IDLE means none is wanted.
+
+    FAILED means that its app cannot start.
+    """
     loaded: list[str] = []
     """For each ready replica its node, and for each of the app's `targets` its address."""
     asleep: list[str] = []

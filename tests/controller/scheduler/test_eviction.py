@@ -8,6 +8,8 @@ from tests.controller.model_world import GIB, ModelWorld, gpus, model
 from tests.controller.world import spec
 from towpath.controller.apps import commands
 from towpath.controller.nodes import membership, reports
+from towpath.controller.publish.models import models
+from towpath.controller.refusals import Conflict, NotFound
 
 
 def world_with(*nodes, **apps):
@@ -35,6 +37,7 @@ def test_an_idle_model_makes_room_at_once_and_both_are_told_why(needs):
     request = world.send("b")
     world.tick()
     assert world.app("b").message == "waiting for room: on n1, app a must leave first"
+    assert world.app("a").message == "it is leaving to make room for app b"
     assert world.answer(request).replica and request.waited_s <= 3
     assert [each.reason for each in world.events("evict replica")] == ["to make room for app b"]
     world.run(5)
@@ -240,6 +243,32 @@ def test_a_model_that_cannot_start_gives_up_its_room_and_stays_failed():
     assert "exited with code 1" in broken.message
 
 
+def test_a_model_that_cannot_start_is_listed_as_failed():
+    world = ModelWorld(gpus(24))
+    world.apply(broken=model(env={"BROKEN": "1"}, models=["org/name"]))
+    world.run(10)
+    assert [each.state for each in models(world.state, world.status())] == ["FAILED"]
+    with pytest.raises(NotFound, match="that is a model of app broken"):
+        commands.find(world.state, "org/name")
+
+
+def test_a_model_larger_than_the_node_is_told_that_evicting_would_not_help():
+    world = world_with(gpus(24), small=model())
+    world.use("small")
+    world.apply(large=model(30))
+    world.run(2)
+    assert (
+        "(needs 30720MiB, 24576MiB free) even if all else leaves it" in world.app("large").message
+    )
+
+
+def test_a_node_that_has_had_no_time_to_report_is_not_said_to_report():
+    world = ModelWorld(gpus(24))
+    world.start_controller()
+    with pytest.raises(Conflict, match="not yet had time to report"):
+        world.command(membership.forget, "n1")
+
+
 @pytest.mark.parametrize("name", ["new", "old"], ids=["first revision", "rollout"])
 def test_a_misconfigured_model_keeps_its_room_only_until_another_needs_it(name):
     world = world_with(gpus(24), good=model(), old=model())
@@ -251,7 +280,7 @@ def test_a_misconfigured_model_keeps_its_room_only_until_another_needs_it(name):
     world.run(30)
     assert (world.loaded(), world.states(name)) == (["good"], [])
     assert world.app(name).failed_revision == {"new": 1, "old": 2}[name]
-    assert "room was needed (HTTP 404); check the health path" in world.app(name).message
+    assert "failing its check (HTTP 404); check the health path" in world.app(name).message
 
 
 def test_a_rollback_for_room_leaves_the_stable_replica_serving():

@@ -21,6 +21,8 @@ _MOST_COMPARED = 300
 
 def find(state: ClusterState, name: str) -> AppRecord:
     if name not in state.apps:
+        if owners := state.models.get(name):
+            raise NotFound(f"There is no app {name!r}; that is a model of app {min(owners)}.")
         compared = state.apps if len(state.apps) <= _MOST_COMPARED else ()
         near = difflib.get_close_matches(name[:100], compared, n=1)
         remedy = f"did you mean {near[0]}?" if near else "`towpath status` lists the apps."

@@ -143,6 +143,9 @@ class ClusterInventory:
             self._scheduling.rooms[node] = _node_room(self._state, node)
         return self._scheduling.rooms[node]
 
+    def empty_room(self, node: str) -> Room:
+        return _empty_room(self._state, node)
+
     def free_port(self, node: str, app: str, protocol: Protocol, taken: set[int]) -> int | None:
         return ports.free_port(self._state, self._state.nodes[node], protocol, app, taken)
 

@@ -167,6 +167,8 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     if not complete:
         return _progress(app, goal, plan.keep)
     if lingering or plan.retire:
+        if app.evicted_for and not goal.count:
+            return Wait(f"it is leaving to make room for app {app.evicted_for}")
         return Wait("old replicas are leaving")
     return _spread(state, app, plan.keep) if view.may_be_uneven else None
 

@@ -54,7 +54,7 @@ def why_hopeless(state: ClusterState, replica: ReplicaRecord) -> Failure | None:
         return None
     report = state.report_of(replica)
     if report and report.misconfigured and (check := report.failed_check):
-        cause = f"was not ready when its room was needed ({check.reason})"
+        cause = f"kept failing its check ({check.reason})"
         return Failure(cause=cause, remedy=check.remedy)
     return lasting_failure_in(report)
 

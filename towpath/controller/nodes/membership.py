@@ -122,6 +122,11 @@ def reload_proxy(state: ClusterState, name: str) -> None:
 def forget(state: ClusterState, name: str) -> None:
     node = _node(state, name)
     if not state.silent(name):
+        if state.node_views[name].report is None:
+            raise Conflict(
+                f"Node {name} has not yet had time to report since the controller's start or "
+                "the restore; try again in a few seconds."
+            )
         raise Conflict(
             f"Node {name} still reports, and would join again; "
             "drain it, stop its agent, and try again in a few seconds.",

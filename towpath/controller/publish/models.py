@@ -6,7 +6,7 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.keys import ModelStatus
 from towpath.wire.status import Status
 
-_Unloaded = Literal["WAITING", "ASLEEP", "IDLE"]
+_Unloaded = Literal["WAITING", "ASLEEP", "IDLE", "FAILED"]
 
 
 def models(state: ClusterState, status: Status) -> list[ModelStatus]:
@@ -17,6 +17,8 @@ def models(state: ClusterState, status: Status) -> list[ModelStatus]:
         loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")
         unloaded: _Unloaded = "WAITING" if app.desired else "ASLEEP" if asleep else "IDLE"
+        if app.state == "FAILED":
+            unloaded = "FAILED"
         found += [
             ModelStatus(
                 model=model,

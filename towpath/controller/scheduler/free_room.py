@@ -95,6 +95,14 @@ def why_no_room(ledger: Ledger, demand: Demand) -> Unmet:
             outlook = Outlook.SOON if passing else outlook
             reasons.append(f"{node} {reason}")
         elif len(reasons) < _NAMED_NODES:
-            reasons.append(f"{node} {ledger.room(node).soon.shortage(demand.footprint)}")
+            reasons.append(f"{node} {_shortage(ledger, node, demand)}")
     more = f"; and {len(nodes) - _NAMED_NODES} more" if len(nodes) > _NAMED_NODES else ""
     return Unmet("; ".join(reasons[:_NAMED_NODES]) + more, outlook)
+
+
+def _shortage(ledger: Ledger, node: str, demand: Demand) -> str:
+    """If the node is too small, say so, or the user would try to free room in vain."""
+    room, empty = ledger.room(node).soon, ledger.inventory.empty_room(node)
+    if room != empty and empty.fit(demand.footprint) is None:
+        return f"{empty.shortage(demand.footprint)} even if all else leaves it"
+    return room.shortage(demand.footprint)

@@ -164,6 +164,9 @@ class Inventory(typing.Protocol):
 
     def room(self, node: str) -> NodeRoom: ...
 
+    def empty_room(self, node: str) -> Room:
+        """What the node would have free with no replica on it."""
+
     def free_port(self, node: str, app: str, protocol: Protocol, taken: set[int]) -> int | None:
         """The lowest free port that is not among those `taken` earlier in the same plan."""
 
