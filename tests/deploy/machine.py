@@ -92,4 +92,3 @@ class Machine:
         if self._container.process:
             self._container.kill()  # That kills systemd, and with it all in its namespace.
             self.wait_off()
-        shutil.rmtree(self.root)

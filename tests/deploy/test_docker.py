@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.deploy.containers import COMPOSE, Project, compose_config, services_of
-from tests.deploy.files import ROOT, TOOLS, code_blocks
+from tests.deploy.files import ROOT, TOOLS, code_blocks, in_memory
 from tests.deploy.images import Images
 from tests.harness import web
 from tests.harness.apps import HERE
@@ -58,7 +58,10 @@ def images(tmp_path_factory, own_app):
         "etcd": COMPOSE / "etcd.Dockerfile",
         "own": own_app / "Dockerfile",
     }
-    with closing(Images(tmp_path_factory.mktemp("images"))) as store:
+    with (
+        in_memory(tmp_path_factory.mktemp("images")) as directory,
+        closing(Images(directory)) as store,
+    ):
         yield {file: store.build(tag, file) for tag, file in dockerfiles.items()}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.files import code_blocks, commands_in_table
+from tests.deploy.files import code_blocks, commands_in_table, in_memory
 from tests.deploy.machine import CHECKOUT, PATH, Machine
 from tests.e2e.serving import later
 from tests.harness import web
@@ -37,8 +37,8 @@ WantedBy=multi-user.target
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    with Network():
-        machine = Machine(tmp_path_factory.mktemp("machine"))
+    with Network(), in_memory(tmp_path_factory.mktemp("machine")) as directory:
+        machine = Machine(directory)
         try:
             machine.boot()
             install(machine)
