@@ -126,5 +126,5 @@ def run() -> Iterator[Figure]:
             yield Figure(f"{case}: the slowest answer", "ms", [max(times.answers_ms)], at_most=250)
             yield Figure("The status of all apps", "ms", times.status_ms, at_most=250)
             yield Figure("The apply", "s", [times.apply_s])
-            yield Figure("The slowest PUT, which waits for the apply", "s", [max(times.puts_s)])
+            yield Figure("The slowest PUT, which waits its turn", "s", [max(times.puts_s)])
             yield Figure("Changes of leader", "", [times.new_terms], at_most=0)
