@@ -47,9 +47,12 @@ def cluster(request, tmp_path):
 
 
 def pytest_configure():
-    # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+    # A shell's background job ignores Ctrl-C, and one under nohup ignores a hang-up. So would
+    # every command that a test starts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)  # A child does not inherit a handler.
 
 
 def pytest_addoption(parser):

@@ -160,6 +160,7 @@ def test_each_command_of_the_table_does_what_it_says(machine):
 
     deploy(machine, "hello", HELLO)
     assert "agent started" in run("Read the logs")
+    wait_for(lambda: len(pids(machine, "haproxy")) == 2, "workers of earlier reloads to end")
     before = pids(machine, "server.py|haproxy")
     with Load(URL, "/hello") as load:
         run("Restart the agent, dropping no request")

@@ -196,7 +196,7 @@ def silent_server(cluster):
 def test_a_silent_replica_gives_deadline_exceeded_and_a_dead_one_unavailable(
     cluster, silent_server
 ):
-    cluster.start(request_timeout=1)
+    cluster.start(request_timeout=2)
     targets = {"silent": silent_server, "dead": f"{cluster.new_address()}:9009"}
     cluster.apply({name: {"targets": [at], "protocols": ["grpc"]} for name, at in targets.items()})
     with channel(cluster.node.grpc_address) as entry:

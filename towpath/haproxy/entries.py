@@ -149,8 +149,13 @@ class GroupEntries:
         """How long to hold a request while all servers are down: its time to queue or to retry."""
         group, settings = self._group, self._options.settings
         if group.max_ongoing_requests and group.protocol == "http":
-            return round(settings.queue_timeout * 1000)
-        return round(settings.retries * min(settings.connect_timeout, 1) * 1000)
+            hold_s = settings.queue_timeout
+        else:
+            hold_s = settings.retries * min(settings.connect_timeout, 1)
+        # The first pass through the proxy takes the hold for a replica's silence. So the hold must
+        # end first, or a request that never ran would get a 504.
+        timeout_s = group.request_timeout_s or settings.request_timeout
+        return round(min(hold_s, 0.75 * timeout_s) * 1000)
 
     def _public(self, local: RouteEntry) -> RouteEntry:
         """The entry for a request from a client, which goes to the home if the app has one.

@@ -39,6 +39,11 @@ def _scripts() -> dict[str, str]:
 
 
 @cache
+def _error_file() -> dict[str, str]:
+    return {_ERROR_FILE: files(__package__).joinpath("templates", _ERROR_FILE).read_text("utf-8")}
+
+
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -46,6 +51,8 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        # An upgrade replaces the files under a running agent, which must keep to its own.
+        auto_reload=False,
     )
     environment.filters["ms"] = lambda seconds: f"{max(round(seconds * 1000), 1)}ms"
     environment.globals["field"] = route_entry.field_expression
@@ -97,8 +104,7 @@ def render(base: BaseConfig, layout: Layout) -> dict[str, str]:
         name: "".join([f"{key} {value}\n" for key, value in entries.items()])
         for name, entries in layout.maps.items()
     }
-    error_file = {_ERROR_FILE: files(__package__).joinpath("templates", _ERROR_FILE).read_text()}
-    return maps | _scripts() | error_file | {HELD: "", CONFIG: base.text + _pools(layout)}
+    return maps | _scripts() | _error_file() | {HELD: "", CONFIG: base.text + _pools(layout)}
 
 
 def _pools(layout: Layout) -> str:

@@ -11,6 +11,7 @@ import pytest
 from tests.agent.replicas.bench import SERVER, eventually
 from tests.harness import web
 from tests.harness.processes import alive
+from towpath.agent.replicas.saved import VERSION
 from towpath.system.errors import DaemonError
 from towpath.system.process import ProcessId
 
@@ -111,7 +112,7 @@ async def test_damaged_record_is_refused_while_its_replica_runs(bench, content):
 
 async def test_newer_record_is_refused_and_kept(bench):
     bench.record().parent.mkdir(parents=True)
-    bench.record().write_text('{"version": 2}')
+    bench.record().write_text(f'{{"version": {VERSION + 1}}}')
     with pytest.raises(DaemonError, match="newer Towpath"):
         await bench.reopen()
     assert bench.record().exists()
