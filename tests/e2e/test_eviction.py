@@ -160,6 +160,30 @@ def test_a_second_replica_in_use_yields_to_the_first_of_another_app_on_any_node(
     load.assert_clean()
 
 
+def test_a_higher_priority_evicts_a_busy_model_and_yields_only_once_it_is_idle(cluster):
+    cluster.apply({"high": model(cluster, priority=1, min_uptime=0)})
+    cluster.apply({"low": model(cluster, min_uptime=0)})
+    with Load(cluster.urls, "/low") as low:
+        with in_use(cluster, "high"):
+            cluster.wait(lambda: "higher priority" in cluster.app("low")["message"], "low to wait")
+            assert not cluster.replicas("low")
+        low.more(1)
+    low.assert_clean()
+
+
+def test_room_is_made_on_the_node_where_that_costs_least(cluster):
+    spec = http_app(memory="1GiB", replicas=FROM_ZERO, min_uptime=0)
+    cluster.apply({"new": spec})
+    cluster.apply({"dear": spec | {"priority": 1}})
+    cluster.apply({"cheap": spec})
+    for app in ("dear", "cheap"):  # By recent use alone, `dear` would go.
+        assert cluster.node.get(f"/{app}").status == 200
+    (dear,), (cheap,) = cluster.replicas("dear"), cluster.replicas("cheap")
+    assert cluster.node.get("/new").status == 200
+    assert cluster.replicas("new")[0].node == cheap.node
+    assert [replica.id for replica in cluster.replicas("dear")] == [dear.id]
+
+
 def test_a_rollout_and_a_drain_evict_an_idle_model_and_no_request_fails(cluster):
     def fill_the_other_node():
         assert cluster.node.get("/idle").status == 200
