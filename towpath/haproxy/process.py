@@ -180,7 +180,10 @@ class Master:
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
                 line = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
-                if os.fsencode(self._config) in line and b"-W" in line:
+                runs = os.fsencode(self._config) in line and b"-W" in line
+                # An exiting worker loses its command line before it closes its ports.
+                exits = line == [b""] and self._process and os.getsid(pid) == self._process.pid
+                if runs or exits:
                     process = ProcessId.of(pid)
                     if process and psutil.Process(pid).uids().real == os.getuid():
                         members.append(process)
