@@ -159,6 +159,8 @@ def test_an_admin_runs_a_canary_and_confirms_each_change(cluster, page):
 
     with Load(cluster.urls, "/web", pause_s=0) as load:
         load.more(500)
+    # A report that came after the canary was ready would count these requests in its period.
+    cluster.wait(lambda: cluster.app("web")["requests"] >= len(load.outcomes), "them to be counted")
     cluster.deploy("web", http_app("2", canary="20%"))
     replicas = keyed(page, "Replicas")
     expect(replicas).to_contain_text("1 of 1 replica ready, 1 extra")
