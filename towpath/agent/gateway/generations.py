@@ -21,6 +21,7 @@ import towpath
 from towpath.agent.gateway.workers import Workers
 from towpath.agent.wakeup import Trouble
 from towpath.gateway import files
+from towpath.system.files import short_socket_path
 from towpath.system.http import BACKLOG
 
 log = structlog.get_logger()
@@ -78,16 +79,12 @@ class Generations:
         generation = f"{self._fingerprint}{secrets.token_hex(8)}"
         self._starting, self._started_at = generation, time.monotonic()
         log.info("starting the gateway", workers=self._size)
-        directory = os.open(self._directory, os.O_PATH)
-        try:
-            with socket.socket(socket.AF_UNIX) as listener:
-                # A socket's path may have only 107 bytes, so this one goes through /proc.
-                listener.bind(f"/proc/self/fd/{directory}/{files.socket_name(generation)}")
-                listener.listen(BACKLOG)
-                for number in range(self._size):
-                    self._workers.start(f"{generation}-{number}", listener)
-        finally:
-            os.close(directory)
+        with socket.socket(socket.AF_UNIX) as listener:
+            with short_socket_path(self._directory, files.socket_name(generation)) as path:
+                listener.bind(path)
+            listener.listen(BACKLOG)
+            for number in range(self._size):
+                self._workers.start(f"{generation}-{number}", listener)
         return generation
 
     def _advance(self, generation: str) -> None:
