@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness.cluster import Cluster  # noqa: E402
 from tests.harness.netns import Network  # noqa: E402
 
-pytest_plugins = ["tests.harness.shared"]
+pytest_plugins = ["tests.harness.browser", "tests.harness.shared"]
 
 # Each worker takes whole files, so a long file that began last would leave the others idle.
 LONGEST_FIRST = [

@@ -10,7 +10,6 @@ from tests.harness.browser import (
     MARKUP,
     assert_all_is_text,
     assert_fits_a_phone,
-    chromium,
     confirm,
     keyed,
     press,
@@ -36,18 +35,6 @@ def whole_cluster(tmp_path_factory):
 @pytest.fixture
 def cluster(whole_cluster):
     return emptied(whole_cluster)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(cluster, browser):
-    with watched_page(browser, cluster.controller) as page:
-        yield page
 
 
 def card(page, app):

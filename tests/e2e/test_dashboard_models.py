@@ -15,13 +15,11 @@ from tests.harness.browser import (
     MARKUP,
     assert_all_is_text,
     assert_fits_a_phone,
-    chromium,
     confirm,
     keyed,
     press,
     sign_in,
     two_controllers,
-    watched_page,
 )
 from tests.harness.chats import chat, chat_body, model_app
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
@@ -36,18 +34,6 @@ def gpus(tmp_path_factory):
 def cluster(tmp_path_factory, gpus):
     with two_controllers(tmp_path_factory.mktemp("dashboard"), [{"env": gpus.env}]) as cluster:
         yield cluster
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(cluster, browser):
-    with watched_page(browser, cluster.controller) as page:
-        yield page
 
 
 def say(page, text):

@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.harness.cluster import Cluster
@@ -26,8 +27,8 @@ def two_controllers(directory, nodes):
         yield cluster.start(nodes=nodes, controllers=0)
 
 
-@contextmanager
-def chromium():
+@pytest.fixture(scope="module")
+def browser():
     """A browser that can reach only loopback addresses."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -42,6 +43,12 @@ def chromium():
             yield browser
         finally:
             browser.close()
+
+
+@pytest.fixture
+def page(cluster, browser):
+    with watched_page(browser, cluster.controller) as page:
+        yield page
 
 
 @contextmanager
