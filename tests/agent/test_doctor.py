@@ -1,5 +1,18 @@
-from towpath.agent.doctor import file_limit, haproxy_version, replica_ports
+import pytest
+
+from towpath.agent.daemon import run_agent
+from towpath.agent.doctor import file_limit, haproxy_version, kernel, replica_ports
 from towpath.config.settings import AgentSettings, ClusterSettings
+from towpath.system import syscalls
+from towpath.system.errors import DaemonError
+
+
+async def test_an_agent_does_not_start_on_a_kernel_without_pidfds(monkeypatch, tmp_path):
+    assert kernel().ok
+    monkeypatch.setattr(syscalls, "_PIDFD_OPEN", 9999)  # No kernel has this call.
+    with pytest.raises(DaemonError, match=r"not implemented.*Linux 5\.3"):
+        async with run_agent(AgentSettings(state_dir=tmp_path)):
+            pass
 
 
 def test_the_installed_haproxy_passes_and_a_missing_or_old_one_has_a_remedy(tmp_path):

@@ -69,7 +69,7 @@ def test_doctor_checks_this_machine_when_there_is_no_cluster(towpath):
         port = stranger.getsockname()[1]
         Path("t.yaml").write_text(f"listen: 127.0.0.1:0\ngrpc_port: 0\nhttp_port: {port}\n")
         busy = towpath("doctor", "--config", "t.yaml")
-    assert (busy.code, busy.err) == (1, "Error: 1 of 6 checks failed.\n")
+    assert (busy.code, busy.err) == (1, "Error: 1 of 7 checks failed.\n")
     assert f"FAILED  ports: Cannot listen on 127.0.0.1:{port}" in busy.out
     assert "choose another with --http-port" in busy.out
     assert "ok      haproxy: HAProxy is version" in busy.out

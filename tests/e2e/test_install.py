@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from tests.harness import web
 
 ROOT = Path(__file__).parents[2]
+CONDA_PYTHON = ROOT / ".tools/conda-python/bin/python"
 
 
 def run(*command, cwd):
@@ -55,11 +56,15 @@ def lend(requirements, site, extras=()):
         lend(installed.requires or [], site, needed.extras)
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize(
+    ("source", "interpreter"),
+    [(wheel, sys.executable), (git_url, sys.executable), (wheel, CONDA_PYTHON)],
+    ids=["wheel", "git", "conda"],
+)
 @pytest.mark.extended
-def test_a_clean_install_serves_the_example(cluster, tmp_path, source):
+def test_a_clean_install_serves_the_example(cluster, tmp_path, source, interpreter):
     python, towpath = tmp_path / "venv/bin/python", tmp_path / "venv/bin/towpath"
-    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    run(interpreter, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lend(project["dependencies"], next(tmp_path.glob("venv/lib/*/site-packages")))
     pip = [sys.executable, "-m", "pip", "--python", python]

@@ -13,7 +13,7 @@ import structlog
 from aiohttp import web
 from pydantic import ValidationError
 
-from towpath.agent import listen_address
+from towpath.agent import doctor, listen_address
 from towpath.agent.api import Api
 from towpath.agent.link import state_file
 from towpath.agent.link.membership import Membership
@@ -87,6 +87,8 @@ async def run_agent(settings: AgentSettings) -> AsyncIterator[Agent]:
     assert settings.state_dir is not None
     directory = settings.state_dir.absolute()
     raise_file_limit()
+    if not (kernel := doctor.kernel()).ok:
+        raise DaemonError(f"{kernel.detail} {kernel.remedy}")
     async with AsyncExitStack() as stack:
         stack.enter_context(own_directory(directory, "agent"))
         try:

@@ -1,6 +1,7 @@
 """This node's part of `towpath doctor`."""
 
 import asyncio
+import os
 from pathlib import Path
 
 from towpath.agent.gpus.monitor import GpuMonitor
@@ -11,6 +12,7 @@ from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.config.units import format_size, join_address, ports_in
 from towpath.system import descriptors
 from towpath.system.network import accepts
+from towpath.system.syscalls import pidfd_open
 from towpath.wire.status import Finding
 from towpath.wire.targets import Peer
 
@@ -38,6 +40,16 @@ async def examine(node: Node) -> list[Finding]:
 
 def _finding(check: str, ok: bool, detail: str, remedy: str) -> Finding:
     return Finding(check=check, ok=ok, detail=detail, remedy=None if ok else remedy)
+
+
+def kernel() -> Finding:
+    """Without pidfds, an agent could start replicas but neither watch nor stop them."""
+    remedy = "Use Linux 5.3 or later; in a container, its seccomp profile must allow that call."
+    try:
+        os.close(pidfd_open(os.getpid()))
+    except OSError as error:
+        return _finding("kernel", False, f"pidfd_open failed ({error.strerror}).", remedy)
+    return _finding("kernel", True, f"Linux is version {os.uname().release}.", remedy)
 
 
 def haproxy_version(binary: str) -> Finding:

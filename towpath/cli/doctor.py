@@ -94,6 +94,7 @@ def _of_this_machine(settings: UpSettings) -> list[Finding]:
     detail = "None runs here or is named by TOWPATH_CONTROLLER, so only this machine is checked."
     return [
         Finding(check="cluster", ok=True, detail=detail),
+        checks.kernel(),
         *([checks.haproxy_version(settings.haproxy_binary)] if settings.proxy == "haproxy" else []),
         *(_free_port(setting, ip, port) for setting, (ip, port) in listeners.items() if port),
         checks.file_limit(settings, descriptors.file_limit()),

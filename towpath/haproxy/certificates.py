@@ -9,6 +9,7 @@ from pathlib import Path
 
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.directory import Directory
+from towpath.system.syscalls import memfd_create
 from towpath.wire.proxy import ProxyError
 
 MAX_BYTES = 2**18
@@ -74,7 +75,7 @@ class Certificate:
         return None if self.fault or same else pem
 
     def _check(self, pem: str) -> None:
-        descriptor = os.memfd_create("certificate")
+        descriptor = memfd_create("certificate")
         with os.fdopen(descriptor, "w") as file:
             file.write(pem)
             file.flush()

@@ -12,6 +12,7 @@ from io import BufferedWriter
 from pathlib import Path
 
 from towpath.system.files import write_private
+from towpath.system.syscalls import memfd_create
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -65,7 +66,7 @@ class Directory:
             self._forget(name)
 
     def _link_to_memory(self, name: str, data: bytes) -> None:
-        file, draft = os.fdopen(os.memfd_create(name), "wb"), self.path / f"{name}.link"
+        file, draft = os.fdopen(memfd_create(name), "wb"), self.path / f"{name}.link"
         try:
             file.write(data)
             file.flush()

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
+from towpath.system.syscalls import pidfd_open, pidfd_send_signal
 
 
 @cache
@@ -72,7 +73,7 @@ class ProcessId:
 
     def _open(self) -> int | None:
         try:
-            pidfd = os.pidfd_open(self.pid)
+            pidfd = pidfd_open(self.pid)
         except OSError:
             if self.alive:
                 raise
@@ -86,7 +87,7 @@ class ProcessId:
         if (pidfd := self._open()) is not None:
             try:
                 with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pidfd, number)
+                    pidfd_send_signal(pidfd, number)
             finally:
                 os.close(pidfd)
 
