@@ -137,6 +137,43 @@ def test_an_apps_page_follows_its_logs_and_they_stay_text(cluster, page):
     assert_all_is_text(page)
 
 
+def test_terminal_codes_show_in_neither_a_failures_output_nor_the_logs(cluster, page):
+    written = r"\033[?25l\033[1;31mred\033(B\033[m \033]8;;file:///a\033\\link\033]8;;\007\nend\n"
+    cluster.put("colored", {"command": ["sh", "-c", f"printf '{written}'; exit 1"]})
+    sign_in(page, cluster.token, "apps/colored")
+    expect(page.locator(".output")).to_have_text("red link end")
+    expect(keyed(page, "Logs")).to_contain_text(" red link")
+    assert "\x1b" not in keyed(page, "Logs").inner_text()
+
+
+def test_a_change_whose_answer_is_lost_is_not_told_as_failed_or_cancelled(cluster, page):
+    cluster.deploy("web", http_app(replicas=0))
+    sign_in(page, cluster.token, "apps/web")
+    held, dialog = [], page.get_by_role("dialog")
+    page.route("**/restart", lambda route: held.append(route))
+    press(page, "Restart")
+    with page.expect_request("**/restart"):
+        press(dialog, "Restart")
+    expect(dialog.get_by_role("button")).to_have_text(["Close", "Restart"])
+    press(dialog, "Close")
+    expect(page.locator("dialog")).to_have_count(0)
+    # Playwright runs the route's handler only during a call to the page.
+    cluster.wait(lambda: page.evaluate("true") and held, "the request to be held")
+    assert held[0].fetch().ok
+    held[0].abort()
+    expect(dialog.get_by_role("alert")).to_contain_text("may have been made")
+    assert cluster.app("web")["revision"] == 2
+
+    # Signing out also ends a request, and that is no failure to tell the next user of.
+    with page.expect_request("**/restart"):
+        press(dialog, "Restart")
+    press(dialog, "Close")
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/restart")):
+        press(page, "Sign out")
+    expect(page.locator("main")).to_be_empty()
+    expect(page.locator("dialog")).to_have_count(0)
+
+
 def test_an_admin_runs_a_canary_and_confirms_each_change(cluster, page):
     cluster.deploy("web", http_app())
     sign_in(page, cluster.token, "apps/web")

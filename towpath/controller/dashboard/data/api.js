@@ -1,15 +1,19 @@
 // Requests to the controller that served this page.
 
 const TIMEOUT_MS = 30_000;
+const MOST_QUOTED = 500;
 
 /** The controller does not take this token. */
 export class Refused extends Error {}
+
+/** No whole answer came, so the controller may or may not have acted on the request. */
+export class Unanswered extends Error {}
 
 export class Api {
   #token;
   #signal;
 
-  /** Every request ends when `signal` aborts. */
+  /** Every request ends with an `AbortError` when `signal` aborts. */
   constructor(token, signal) {
     this.#token = token;
     this.#signal = signal;
@@ -21,7 +25,8 @@ export class Api {
   }
 
   async call(method, path, body) {
-    return (await this.open(method, path, body, AbortSignal.timeout(TIMEOUT_MS))).json();
+    const response = await this.open(method, path, body, AbortSignal.timeout(TIMEOUT_MS));
+    return JSON.parse(await response.text().catch(this.#giveUp));
   }
 
   /** A successful response whose body is yet to be read. Errors carry a sentence for the user. */
@@ -32,13 +37,28 @@ export class Api {
       body: JSON.stringify(body),
       cache: "no-store",
       signal: AbortSignal.any([this.#signal, signal]),
-    }).catch(() => {
-      throw new Error("The controller cannot be reached.");
-    });
+    }).catch(this.#giveUp);
     if (response.ok) return response;
-    const problem = await response.json().catch(() => null);
-    const sentence = errorIn(problem) ?? `The request failed with status ${response.status}.`;
+    const sentence = reason(response, await response.text().catch(this.#giveUp));
     throw [401, 403, 429].includes(response.status) ? new Refused(sentence) : new Error(sentence);
+  }
+
+  #giveUp = () => {
+    this.#signal.throwIfAborted();
+    throw new Unanswered("The controller cannot be reached.");
+  };
+}
+
+/** A model server may give its reason in any form, so one that is not known is quoted. */
+function reason({ status, headers }, text) {
+  // A whole page comes from a proxy in front of the controller, and says no more than its status.
+  const isPage = headers.get("Content-Type")?.startsWith("text/html");
+  const quoted = isPage ? "" : text.trim().slice(0, MOST_QUOTED);
+  const fallback = `The request failed with status ${status}${quoted ? `: ${quoted}` : "."}`;
+  try {
+    return errorIn(JSON.parse(text)) || fallback;
+  } catch {
+    return fallback;
   }
 }
 

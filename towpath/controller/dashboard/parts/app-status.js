@@ -3,7 +3,7 @@
 import { inState, readiness, wasRolledBack } from "../data/apps.js";
 import { html } from "../dom.js";
 import { badge, code, fact, muted, remark, table } from "./elements.js";
-import { count, counted, moment, rate, some, sum } from "./format.js";
+import { count, counted, moment, plain, rate, some, sum } from "./format.js";
 import { errorsFact, plot, presentRate } from "./traffic.js";
 
 export const badges = (app) => [wasRolledBack(app) && badge("ROLLED BACK"), badge(app.state)];
@@ -39,7 +39,7 @@ export function remarks(app) {
     "div",
     { class: "remarks" },
     remark(app.message, failing ? "bad" : ""),
-    app.output && html("pre", { class: "output" }, app.output),
+    app.output && html("pre", { class: "output" }, plain(app.output)),
     app.warnings.map((warning) => remark(warning, "warn")),
     app.notes.map((note) => remark(note)),
     comparison(app),

@@ -1,7 +1,10 @@
 // Every change is confirmed in a dialog first.
 
+import { Unanswered } from "../data/api.js";
 import { html, show } from "../dom.js";
 import { button, notice, prose } from "./elements.js";
+
+const DOUBT = "The change may have been made; check before you try again.";
 
 export const field = (label, attributes) => html("label", {}, label, html("input", attributes));
 
@@ -14,27 +17,31 @@ export const field = (label, attributes) => html("label", {}, label, html("input
 export async function confirm({ title, content, verb, dangerous, preview, run }) {
   const dialog = html("dialog", { class: "card", "aria-label": title });
   let [warnings, result, error, ready] = [[], null, "", !preview];
+  let sent = false;
 
   async function submit(event) {
     event.preventDefault();
     const values = Object.fromEntries(new FormData(event.target));
-    [ready, error] = [false, ""];
+    [ready, sent, error] = [false, true, ""];
     draw();
     try {
       result = await run(values);
       if (!result) return dialog.close();
-      // A result may be a secret that cannot be fetched again, so a closed dialog opens for it.
-      if (!dialog.open) open();
     } catch (failure) {
-      [ready, error] = [true, failure.message];
+      if (failure.name === "AbortError") return; // The user has signed out.
+      sent = failure instanceof Unanswered;
+      [ready, error] = [true, sent ? `${failure.message} ${DOUBT}` : failure.message];
     }
+    // Neither a secret nor a failure can be fetched again, so a closed dialog opens for them.
+    if (!dialog.open) open();
     draw();
   }
 
   function draw() {
     const kind = dangerous ? "danger" : "primary";
     const buttons = [
-      button(result ? "Close" : "Cancel", () => dialog.close()),
+      // A change that has been sent cannot be cancelled.
+      button(sent ? "Close" : "Cancel", () => dialog.close()),
       !result && html("button", { class: kind, disabled: !ready }, verb),
     ];
     const form = html(

@@ -31,6 +31,12 @@ export function moment(seconds) {
   return (time.toDateString() === new Date().toDateString() ? TIME : DATE_AND_TIME).format(time);
 }
 
+// These are control sequences, commands to the terminal such as links, and short escapes.
+const TERMINAL_CODE = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*\x07?|[ -/]*[0-~])/g;
+
+/** A replica's output, without the codes that only a terminal would understand. */
+export const plain = (output) => output.replace(TERMINAL_CODE, "");
+
 /** The first few names, and how many others there are. */
 export function some(names, most = 5) {
   const rest = names.length > most ? ` and ${count(names.length - most)} more` : "";

@@ -3,13 +3,12 @@
 import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
 import { muted, notice, section } from "./elements.js";
-import { some } from "./format.js";
+import { plain, some } from "./format.js";
 
 const MOST_LINES = 500;
-const TERMINAL_CODE = /\x1b\[[0-9;]*[A-Za-z]/g;
 
 const row = ({ number, replica, text }) =>
-  html("div", { "data-key": number }, muted(replica), " ", text.replace(TERMINAL_CODE, ""));
+  html("div", { "data-key": number }, muted(replica), " ", plain(text));
 
 /** Follows the logs while `wanted()`. Returns a function that draws them. */
 export function followLogs(context, name, wanted) {
