@@ -23,6 +23,24 @@ from tests.harness.browser import (
 )
 from tests.harness.chats import chat, chat_body, model_app
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
+from tests.harness.shared import emptied
+
+# It answers each chat with status 500, and with the last message as the whole body.
+REFUSING_SERVER = """
+import json, os
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = request["messages"][-1]["content"].encode()
+        self.send_response(500)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+ThreadingHTTPServer((os.environ["HOST"], int(os.environ["PORT"])), Handler).serve_forever()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +49,14 @@ def gpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, gpus):
+def whole_cluster(tmp_path_factory, gpus):
     with two_controllers(tmp_path_factory.mktemp("dashboard"), [{"env": gpus.env}]) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    return emptied(whole_cluster)
 
 
 def say(page, text):
@@ -76,7 +99,69 @@ def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):
     page.get_by_label("Model").select_option("other")
     say(page, "Hi")
     expect(transcript.locator(".notice")).to_contain_text("has no replicas")
-    cluster.delete("another", "slow")
+
+
+def test_the_chat_box_calls_a_failed_model_failed(cluster, page):
+    cluster.put("broken", {"command": "exit 1", "models": ["broken"]})
+    cluster.wait(lambda: cluster.app("broken")["state"] == "FAILED", "the app to fail")
+    sign_in(page, cluster.token, "chat")
+    page.get_by_label("Model").select_option("broken")
+    expect(keyed(page, "Chat").locator(".badge")).to_have_text("failed")
+
+
+def test_the_chat_box_tells_a_servers_reason_in_whatever_form_it_comes(cluster, page):
+    command = [sys.executable, "-I", "-S", "-c", REFUSING_SERVER]
+    cluster.deploy("refusing", {"command": command, "models": ["refusing"]})
+    sign_in(page, cluster.token, "chat")
+    page.get_by_label("Model").select_option("refusing")
+    reasons = {
+        '{"error": {"message": "too long"}}': "too long",
+        '{"detail": "no chat template"}': "no chat template",
+        f"out of memory {MARKUP}": f"status 500: out of memory {MARKUP}",
+    }
+    for number, (body, reason) in enumerate(reasons.items()):
+        say(page, body)
+        expect(page.locator(".transcript .notice").nth(number)).to_contain_text(reason)
+    assert_all_is_text(page)
+
+    page.route("**/v1/chat", lambda r: r.fulfill(status=502, content_type="text/html", body=MARKUP))
+    say(page, "Hi")
+    expect(page.locator(".transcript .notice").last).to_have_text(re.compile(r"status 502\.$"))
+
+
+def test_the_picker_names_the_model_that_gets_the_message(cluster, page):
+    apps = {name: model_app(name, replicas=0) for name in ("a-cold", "c-going")}
+    cluster.apply(apps | {"b-warm": model_app("warm")})
+    sign_in(page, cluster.token, "chat")
+    picker, transcript = page.get_by_label("Model"), page.locator(".transcript")
+    expect(picker.locator("option")).to_have_text(["a-cold", "warm", "c-going"])
+    # Unlike `select_option`, keys mark an option as the user's own choice.
+    for key, model in [("Home", "a-cold"), ("ArrowDown", "warm"), ("ArrowDown", "c-going")]:
+        picker.press(key)
+        expect(transcript).to_contain_text(f"Messages go to {model} ")
+    cluster.delete("c-going")
+    expect(transcript).to_contain_text("Messages go to warm ")
+    expect(picker).to_have_value("warm")
+
+
+def test_a_reply_ends_and_stays_though_its_app_is_deleted(cluster, page):
+    may_finish = cluster.directory / "may-finish-last"
+    steering = json.dumps({"gate": str(may_finish)})
+    cluster.deploy("last", model_app("last", env={"STEERING": steering}, drain_timeout=600))
+    sign_in(page, cluster.token, "chat")
+    page.get_by_label("Model").select_option("last")
+    say(page, "Hi")
+    expect(page.locator(".reply")).to_have_text("Hel")
+    cluster.call("DELETE", "/v1/apps/last")
+    try:
+        expect(keyed(page, "Chat").locator(".badge")).to_have_text("gone")
+    finally:
+        may_finish.touch()
+    expect(page.locator(".reply")).to_have_text("Hello")
+    say(page, "Again")
+    expect(page.locator(".transcript .notice")).to_contain_text("No app has the model 'last'")
+    press(page, "New chat")
+    expect(page.locator(".reply")).to_have_count(0)
 
 
 def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
@@ -137,7 +222,28 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     confirm(page, "Revoke", "Revoke key ci?")
     expect(keyed(page, "Keys", "ci")).to_contain_text("revoked")
     cluster.wait(lambda: chat(cluster.node, "quick", key=secret).status == 401, "the revocation")
-    cluster.delete("quick")
+
+
+def test_the_picker_takes_a_models_name_with_its_spaces(cluster, page):
+    model = "Llama 3  (8B) "
+    cluster.deploy("spaced", model_app("plain", model))
+    sign_in(page, cluster.token, "chat")
+    page.get_by_label("Model").select_option(label="Llama 3 (8B)")
+    say(page, "Hi")
+    expect(page.locator(".reply")).to_have_text("Hello")
+    assert cluster.journal("post")[-1]["model"] == model
+
+
+def test_only_commas_part_the_models_of_a_key(cluster, page):
+    """This makes a key, so it comes after the test of the first one."""
+    sign_in(page, cluster.token, "keys")
+    press(page, "New key")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Name").fill("spaced")
+    dialog.get_by_label("Models").fill("Llama 3 , plain,")
+    press(dialog, "Make key")
+    confirm(page, "Close", "The secret of spaced")
+    assert cluster.call("GET", "/v1/keys")["keys"][-1]["models"] == ["Llama 3", "plain"]
 
 
 def test_a_gpus_bar_shows_what_is_loaded_asleep_foreign_and_free(cluster, gpus, page):
@@ -157,4 +263,3 @@ def test_a_gpus_bar_shows_what_is_loaded_asleep_foreign_and_free(cluster, gpus, 
     assert [round(24 * width / whole) for width in widths] == [12, 2, 3, 7]
     expect(keyed(page, "Waiting for room", "large")).to_contain_text("large-70b")
     assert_fits_a_phone(page)
-    cluster.delete("large", "busy", "napper")

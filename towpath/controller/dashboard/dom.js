@@ -60,5 +60,8 @@ function update(old, wanted) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   for (const name of HANDLERS) if (old[name] !== wanted[name]) old[name] = wanted[name];
+  const chosen = wanted instanceof HTMLSelectElement ? wanted.value : null;
   show(old, [...wanted.childNodes]);
+  // An option that the user has once chosen no longer follows its `selected` attribute.
+  if (chosen !== null && old.value !== chosen) old.value = chosen;
 }

@@ -83,20 +83,26 @@ export function chatPage(context) {
 
   return () => {
     const models = modelsIn(session.status);
-    if (!models.size) {
-      draft = "";
-      return section("Chat", null, remark("No app has `models` yet."));
+    const before = conversations.get(session);
+    // A chat that has begun outlasts its model, so that it never passes to another one unasked.
+    if (!before?.turns.length && !models.has(before?.model)) {
+      if (!models.size) {
+        draft = "";
+        return section("Chat", null, remark("No app has `models` yet."));
+      }
+      begin(firstChoice(models));
     }
-    if (!models.has(conversations.get(session)?.model)) begin(firstChoice(models));
     const conversation = conversations.get(session);
-    const [name, status] = models.get(conversation.model);
-    const app = withOutput(name, status);
-    const option = (model) =>
-      html("option", { "data-key": model, selected: model === conversation.model }, model);
+    const [name, status] = models.get(conversation.model) ?? [];
+    const app = status && withOutput(name, status);
+    const offered = new Set(models.keys()).add(conversation.model);
+    // Without a `value`, an option would have its text with the spaces collapsed.
+    const option = (value) =>
+      html("option", { "data-key": value, value, selected: value === conversation.model }, value);
     const picker = { "aria-label": "Model", oninput: ({ target }) => begin(target.value) };
     const controls = [
-      badge(modelState(app)),
-      html("select", picker, [...models.keys()].map(option)),
+      badge(app ? modelState(app) : "GONE"),
+      html("select", picker, [...offered].map(option)),
       button("New chat", () => begin(conversation.model)),
     ];
     const box = [transcript(conversation, name, app), promptForm(conversation)];
@@ -126,7 +132,7 @@ function transcript({ turns, busy, model }, name, app) {
 }
 
 function progress({ sentAt }, model, name, app) {
-  const waking = modelState(app) !== "LOADED";
+  const waking = app && modelState(app) !== "LOADED";
   const elapsed = duration((Date.now() - sentAt) / 1000);
   return html(
     "div",

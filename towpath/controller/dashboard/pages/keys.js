@@ -63,9 +63,10 @@ function makeKey(api, required, onDone) {
       !required && notice(closing),
     ],
     async run({ name, models, requests, tokens, expires }) {
+      const named = models.split(",").flatMap((model) => model.trim() || []);
       const key = await api.call("POST", "v1/keys", {
         name: name.trim(),
-        models: models.match(/[^,\s]+/g),
+        models: models.trim() ? named : null,
         requests_per_minute: Number(requests) || null,
         tokens_per_day: Number(tokens) || null,
         expires: expires.trim() || null,
