@@ -35,6 +35,7 @@ def output(script):
         "|\nshow x \\ \n  --key k \\\n\n  -v",
         "|\nshow x  # it's the model\n\n  # --old 1\n  --key k  # see --help\n  -v # last",
         "|\nshow x \\\n  # the key\n  --key k \\\n  -v",
+        "|\ncd /\n# It needs --key.\nshow x\n# --old 1\n--key k\n-v",
         "|\ncd /\nA=$((1 << 2)) B=${A#4}\nshow 'x'\n  --key \"k\"\n  -v\ntrue",
         "|\nif true; then\n  show x\n    --key k\n    -v\nfi",
         "|\ncat <<'END' >/dev/null\nit's\nEND\nshow x\n\t--key k\n\t-v",
@@ -67,6 +68,8 @@ def test_quotes_and_here_documents_keep_their_meaning(script):
     ("block", "warning"),
     [
         (">\nshow x\n# the key\n--key secret", "has --key behind a #"),
+        (">\nshow x\n  -v\n# the key\n--key secret", "has --key behind a #"),
+        (">\nshow x\n\n# --old 1\n--key secret\n\n-v", "has --key behind a #"),
         (">\n# start it\nshow x --key secret", "is all a comment"),
         (">\nshow x \\\n--key secret", "has a backslash before a space"),
         ("|\nshow x \\ # the model\n  --key secret", "has a backslash before a space"),

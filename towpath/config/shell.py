@@ -12,6 +12,7 @@ _HERE_DOCUMENT = re.compile(r"""<<(-?)[ \t]*((?:[^\s;&|()<>'"]|'[^']*'|"[^"]*")+
 _CLOSERS = {"$((": "))", "${": "}", "'": "'", '"': '"', "`": "`"}
 _SPECIAL = re.compile(r"""\\.|\$\(\(|\$[({]|<<<|<<|[\n#'"`()}]""", re.DOTALL)
 _FLAG = re.compile(r"(?:^|\s)(--?[A-Za-z][\w-]*)")
+_FLAG_AFTER_A_WORD = re.compile(r"#\s*\S.*?\s(--?[A-Za-z][\w-]*)")
 _ESCAPED_SPACE = re.compile(r"(?:^|\s)\\[ \t]+[-#]")
 _INNER_SCRIPT = re.compile(r"""sh\s+-\w*c\s+(?:'([^']*)'|"([^"]*)")""")
 _ENDS_A_COMMAND = re.compile(r"(?<![;\\]);$|(?<!\\)[&|]$")
@@ -96,6 +97,15 @@ def _line_end(script: str, position: int) -> int:
     return end if (end := script.find("\n", position)) >= 0 else len(script)
 
 
+def code_of_lines(script: str) -> Iterator[tuple[int, str]]:
+    """The offset and the code of each line that has any, without comments and here-documents."""
+    offset = 0
+    for line in _lines(script):
+        if line.code.strip():
+            yield offset, line.code
+        offset += len(line.text) + 1
+
+
 def join_flag_lines(script: str) -> str:
     """Make each line that starts with `-` continue the last line before it that has code.
 
@@ -126,9 +136,16 @@ def lost_flags(command: str | Sequence[str]) -> list[str]:
     problems: list[str] = []
     before = None
     lines = list(_lines(command))
+    swallowed: list[str] = []  # These count unless the comments turn out to head a new command.
     for line in lines:
         problems += _in_line(line, before)
-        before = line if line.code.strip() else before
+        if line.code.strip():
+            problems += swallowed if line.starts_with_flag else []
+            before, swallowed = line, []
+        elif before and not line.code and (flag := _FLAG_AFTER_A_WORD.match(line.comment)):
+            # In a folded block, a comment on a line of its own swallows the lines after it.
+            swallowed.append(_behind_a_comment(flag[1]))
+    problems += swallowed
     if before is None and any(line.comment for line in lines):
         problems.append("is all a comment, as it starts with #; write it after | and not after >")
     return list(dict.fromkeys(problems))
@@ -138,10 +155,7 @@ def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
     """Warnings name a flag and never its value, which may be a secret."""
     # YAML keeps the line feeds around an indented line, so a comment there hides nothing.
     if line.code.strip() and not line.indent and (flag := _FLAG.search(line.comment)):
-        yield (
-            f"has {flag[1]} behind a #, where the shell ignores it; "
-            "remove the comment, or write the command after | and not after >"
-        )
+        yield _behind_a_comment(flag[1])
     if _ESCAPED_SPACE.search(line.code):
         yield (
             "has a backslash before a space, which makes that space part of an argument; "
@@ -163,6 +177,13 @@ def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
             "has an indented line that does not start with -, which the shell runs as a new "
             "command; if it is an argument, end the line before it with a backslash"
         )
+
+
+def _behind_a_comment(flag: str) -> str:
+    return (
+        f"has {flag} behind a #, where the shell ignores it; "
+        "remove the comment, or write the command after | and not after >"
+    )
 
 
 def _is_stray_argument(line: _Line, before: _Line) -> bool:

@@ -25,6 +25,13 @@ async def test_only_the_stop_command_signals_the_replica(bench, command):
     assert not bench.pids()
 
 
+async def test_kill_needs_no_program_of_that_name(bench):
+    """Small container images have only the shell's own `kill`."""
+    await bench.serve(PARENT, stop_command="kill -USR1 $PID", env={"PATH": "/nowhere"})
+    await bench.stop()
+    assert "the worker was spared" in bench.lines()
+
+
 @pytest.mark.parametrize("command", ["true", "sleep 600"])
 async def test_sigkill_follows_a_stop_command_that_does_not_work(bench, command):
     await bench.serve(PARENT, stop_command=command, order={"stop_timeout_s": 0.3})
