@@ -48,7 +48,7 @@ def test_a_failing_command_is_retried_ever_more_slowly_until_it_is_corrected(sha
         ({"command": ["no-such-program"]}, "no-such-program"),
         ({"command": ["/etc/passwd"]}, "/etc/passwd"),
         ({"cwd": "/no/such/directory"}, "/no/such/directory"),
-        ({"command": "true"}, "code 0"),
+        ({"command": "true"}, "code 0; if it went into the background"),
         ({"command": "sleep 600", "start_timeout": "300ms"}, "not ready in 300ms"),
     ],
 )

@@ -35,6 +35,7 @@ Goal = Literal["unknown", "run", "drain", "sleep", "stop"]
 Work = Coroutine[None, None, Failure | None]
 
 PORT_RETRY_S = 1
+FOREGROUND_REMEDY = "if it went into the background, remove its & or daemon setting"
 
 
 class Replica:
@@ -215,6 +216,8 @@ class Replica:
         failure = await _first(self._until(lambda: self._goal in interrupted_by), run.ended(), work)
         if failure is None:
             return
+        if failure.exit_code == 0:
+            failure = failure.model_copy(update={"remedy": FOREGROUND_REMEDY})
         self._monitor = None
         log, cursor = self._output, self._saved.output_from
         exited = not (run.process and run.process.alive)
