@@ -119,6 +119,19 @@ def test_replicas_gather_on_the_one_node_that_works_and_stay_there():
     assert (world.places(), len(world.events("start replica"))) == (["n1", "n1"], starts)
 
 
+def test_a_replica_that_was_ready_and_cannot_start_again_is_tried_on_another_node():
+    """gunicorn listens, and so is ready, before it finds that its code is missing."""
+    world = Nodes(2)
+    world.apply(a=spec())
+    world.settle()
+    node = world.nodes["n1"]
+    node.broken = True
+    for name, process in node.processes.items():
+        node.processes[name] = node.process_type(process.order, world.now)
+    world.run(30)
+    assert world.places() == ["n2"]
+
+
 def test_an_avoided_node_is_used_when_no_other_is_left():
     world = Nodes(2, broken=["n1"])
     world.apply(a=spec())

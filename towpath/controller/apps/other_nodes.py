@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from towpath.controller.apps import preparations, replicas
 from towpath.controller.apps.demands import one_replica
-from towpath.controller.apps.failures import failed_start
+from towpath.controller.apps.failures import failed_start, lasting_failure_in
 from towpath.controller.apps.lifecycle import Life, life_of
 from towpath.controller.apps.node_history import AVOID_FOR_S, can_be_met, excluding, failed_nodes
 from towpath.controller.state.cluster_state import ClusterState, FailedNode
@@ -25,6 +25,7 @@ def try_other_nodes(
     """Return the replicas that stay. The app then demands the others anew."""
     unready = (each for each in active if not each.ready)
     attempts: list[_Attempt] = [each for each in unready if life_of(each) is Life.STARTING]
+    attempts += (each for each in active if _cannot_start_again(state, app, each))
     attempts += preparations.under_way(state, app.name)
     given_up = set()
     for attempt in attempts:
@@ -59,6 +60,13 @@ def why_cannot_start(state: ClusterState, app: AppRecord) -> Failure | None:
     for preparation in preparations.under_way(state, app.name):
         failures.append(preparations.failure_of(state, preparation, FAILED_RUNS))
     return failures[0] if failures and all(failures) else None
+
+
+def _cannot_start_again(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:
+    """Whether a replica that has been ready keeps failing, and no rollback will replace it."""
+    if life_of(replica) is not Life.UNREADY or (app.rolling and replica.revision == app.current):
+        return False
+    return lasting_failure_in(state.report_of(replica)) is not None
 
 
 def _may_leave(
