@@ -14,5 +14,9 @@ def test_a_wake_that_cannot_be_stored_is_refused_with_the_cause(cluster):
     reply = cluster.node.get("/chat")
     assert reply.status == 503
     assert "the controller cannot store changes" in reply.text
+    (note,) = cluster.status()["notes"]
+    assert note.startswith("Cannot write to")
+    cluster.wait(lambda: cluster.watch("STATUS")["value"]["notes"] == [note], "the feed's note")
     prlimit(cluster.controller.pid, RLIMIT_FSIZE, (RLIM_INFINITY, RLIM_INFINITY))
     cluster.wait(lambda: cluster.node.get("/chat").status == 200, "the app to wake")
+    cluster.wait(lambda: not cluster.watch("STATUS")["value"]["notes"], "the note to go")

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any
 
 from towpath.controller.leader import Leader
 from towpath.controller.publish.status_cache import StatusCache
@@ -44,12 +45,16 @@ class SampledFeeds:
     async def _draw(self, key: str) -> None:
         feeds = self._leader.feeds
         if key == STATUS:
-            await self._leader.read_all(
-                lambda state: feeds.replace(key, self.status.document(state))
-            )
+            await self._leader.read_all(lambda state: feeds.replace(key, self._status(state)))
         else:
             app = key.removeprefix(f"{LOAD}/")
             feeds.replace(key, await self._leader.read(lambda state: _load(state, app)))
+
+    def _status(self, state: ClusterState) -> dict[str, Any]:
+        document = self.status.document(state)
+        if trouble := self._leader.trouble:
+            document["notes"].append(trouble)
+        return document
 
 
 def _load(state: ClusterState, app: str) -> dict[str, int]:
