@@ -233,3 +233,21 @@ def test_a_retired_worker_finishes_its_stream_saves_its_totals_and_exits(own_rig
     client.close()
     assert rig.workers["first"].wait(PATIENCE_S) == 0
     assert [row.output_tokens for row in rig.counter().rows] == [3]
+
+
+@pytest.mark.parametrize(
+    ("route", "location", "expected"),
+    [
+        ("/v1", "http://example/v1/embeddings", "http://example/v1/embeddings"),
+        ("/llm/v1", "http://example/v1/embeddings", "http://example/llm/v1/embeddings"),
+        ("/", "/v1/embeddings?a=1", "/embeddings?a=1"),
+        ("/llm", "https://other.example/v1/embeddings", "https://other.example/v1/embeddings"),
+    ],
+)
+def test_a_redirect_within_the_endpoint_follows_its_route(rig, route, location, expected):
+    rig.configure(route=route)
+    client, proxy = sent(rig)
+
+    proxy.answer(b"", 307, f"location: {location}\r\nconnection: close\r\n")
+
+    assert client.reply().headers["location"] == expected

@@ -1,5 +1,6 @@
 """What a worker lets through, and how the request looks to the proxy."""
 
+import http.client
 import json
 import time
 
@@ -78,6 +79,37 @@ def test_apis_that_always_send_usage_are_not_asked_for_it(rig, path):
 )
 def test_nothing_outside_v1_is_reachable(rig, path):
     assert refusal(rig.client().post(PLAIN, path).reply()) == (404, None)
+
+
+def test_a_target_may_be_a_whole_url(rig):
+    assert rig.exchange(PLAIN, path=f"http://example{CHAT}?a=1").line == f"POST {CHAT}?a=1 HTTP/1.1"
+    assert refusal(rig.client().post(PLAIN, "http://example/sleep").reply()) == (404, None)
+
+
+@pytest.mark.parametrize(("method", "headers"), [("FETCH", {}), ("POST", {"x-title": "a\x01b"})])
+def test_a_head_that_only_the_proxy_accepts_is_a_bad_request(rig, method, headers):
+    client = rig.client()
+    assert client.send_head("HEAD", "/v1/models").file.readline() == b"HTTP/1.1 200 OK\r\n"
+    http.client.parse_headers(client.file)
+
+    assert refusal(client.send_head(method, CHAT, headers).reply()) == (400, None)
+    assert client.file.read() == b""
+
+
+@pytest.mark.parametrize(
+    ("method", "path"), [("POST", "/v1/v1/messages"), ("GET", "/v1/v1/models")]
+)
+def test_a_base_url_with_one_v1_too_many_is_told_so(rig, method, path):
+    reply = rig.client().send_head(method, path).reply()
+
+    assert refusal(reply) == (404, None)
+    assert "base URL" in reply.json["error"]["message"]
+
+
+def test_errors_name_the_list_of_models_under_a_moved_route(rig):
+    rig.configure(route="/llm")
+
+    assert "GET /llm/models" in rig.client().post({"model": "other"}).reply().text
 
 
 def test_a_request_that_cannot_name_a_model_is_not_found(rig):

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from towpath.wire.endpoint import API_PREFIX
+
 # These are Anthropic's names. OpenAI's clients go by the status and `code`.
 _TYPES = {
     401: "authentication_error",
@@ -28,11 +30,13 @@ class ApiError(Exception):
             return b"www-authenticate: Bearer\r\n"
         return b"retry-after: %d\r\n" % self.retry_after_s if self.retry_after_s else b""
 
-    def body(self) -> bytes:
+    def body(self, route: str = API_PREFIX) -> bytes:
+        """Messages name paths under /v1, and a client finds those under `route`."""
+        message = str(self).replace(f"GET {API_PREFIX}/", f"GET {route.rstrip('/')}/")
         kind = _TYPES.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
-        error = {"type": kind, "message": str(self), "param": None, "code": self.code}
+        error = {"type": kind, "message": message, "param": None, "code": self.code}
         return msgspec.json.encode({"type": "error", "error": error})
 
 

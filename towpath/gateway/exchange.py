@@ -137,6 +137,9 @@ class Exchange:
         if status == 404 and self._resends < MAX_RESENDS and self._has_other_name(self._outgoing):
             self._withheld = status, RENAMED.encode(), bytearray()
             return
+        if b"location" in fields:
+            host = self._request.fields.get(b"host", b"")
+            headers = replies.with_route(headers, host, self._config.route)
         relayed = replies.relayed_headers(headers) + self._cors
         if status == 101:
             self._meter, self._tunnel = Meter(), True
@@ -210,7 +213,8 @@ class Exchange:
 
     def _refuse(self, error: ApiError) -> None:
         self._end()
-        self._client.reply(error.status, self._cors + _JSON + error.headers(), error.body())
+        headers = self._cors + _JSON + error.headers()
+        self._client.reply(error.status, headers, error.body(self._config.route))
 
     def _end(self) -> None:
         if self._waiting:

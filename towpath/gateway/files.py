@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from towpath.system.process import ProcessId
 from towpath.wire.base import Wire
+from towpath.wire.endpoint import API_PREFIX
 from towpath.wire.gateway import KeyRing, LimitUse, UsageCounter
 
 CONFIG = "config.json"
@@ -58,6 +59,8 @@ class Config(Wire):
     keys: KeyRing
     relay_hash: str | None = None
     """The `key_hash` of `ClusterKeys.relay`."""
+    route: str = API_PREFIX
+    """What clients write in place of `API_PREFIX`."""
     origins: list[str] = []
     max_body_bytes: int
 

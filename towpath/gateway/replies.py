@@ -1,5 +1,6 @@
 """How a replica's reply is relayed: its headers, its length, and what reads its usage."""
 
+import re
 from collections.abc import Callable
 
 from towpath.gateway.metering import JsonMeter, Meter, StreamMeter
@@ -17,6 +18,15 @@ _NOT_RELAYED = HOP_BY_HOP | {
 
 def relayed_headers(headers: Headers) -> bytes:
     return b"".join([b"%s: %s\r\n" % header for header in headers if header[0] not in _NOT_RELAYED])
+
+
+def with_route(headers: Headers, host: bytes, route: str) -> Headers:
+    """A server redirects to its own paths under /v1, and a client finds those under `route`."""
+    own = re.compile(rb"\A((?i:https?://%s))?/v1(?=/)" % re.escape(host))
+    moved = rb"\g<1>" + route.rstrip("/").encode()
+    return [
+        (name, own.sub(moved, value) if name == b"location" else value) for name, value in headers
+    ]
 
 
 def choose_meter(

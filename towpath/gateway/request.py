@@ -18,6 +18,7 @@ HOP_BY_HOP = frozenset(
 _NOT_FORWARDED = HOP_BY_HOP | {b"content-length", b"content-type", b"expect", b"accept-encoding"}
 _NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
 _DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
+_SITE = re.compile(rb"\Ahttps?://[^/?]*", re.IGNORECASE)
 _ANYONE = KeyGrant(name=NO_KEY)
 _ADMIN = KeyGrant(name=RELAY_KEY)
 _RELAY_HEADER = RELAY_HEADER.encode()
@@ -26,7 +27,8 @@ _RELAY_HEADER = RELAY_HEADER.encode()
 class Request:
     def __init__(self, method: bytes, target: bytes, headers: Headers) -> None:
         self.method = method
-        self.path, _, self.query = target.partition(b"?")
+        # A client that takes the node for an HTTP proxy sends a whole URL.
+        self.path, _, self.query = _SITE.sub(b"", target).partition(b"?")
         self.plain_path = unquote_to_bytes(self.path).rstrip(b"/")
         """The path as a server may come to read it."""
         self.headers = headers
@@ -38,6 +40,12 @@ class Request:
         """A server that resolves `..` must not be led to its paths outside /v1."""
         if not self.path.startswith(b"/v1/") or _DOT_SEGMENT.search(self.plain_path):
             raise ApiError(404, "The endpoint has no such path; try GET /v1/models.")
+        if self.path.startswith(b"/v1/v1/"):
+            raise ApiError(
+                404,
+                "The path has one /v1 too many; remove it from the base URL, since some clients, "
+                "such as Anthropic's, add their own.",
+            )
 
     def check_method(self) -> None:
         if self.method != (b"GET" if self.is_websocket else b"POST"):

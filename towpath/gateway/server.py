@@ -11,6 +11,7 @@ from typing import Protocol, cast
 
 import httptools
 
+from towpath.gateway.errors import bad_request
 from towpath.gateway.request import Headers, Request
 
 DISCARD_S = 30.0
@@ -131,8 +132,18 @@ class ClientConnection(asyncio.Protocol):
             self._upgraded = True
         except httptools.HttpParserCallbackError:
             raise  # This is a bug of ours. The event loop logs it and closes the connection.
-        except httptools.HttpParserError:
+        except httptools.HttpParserError as error:
+            if not (self.handler or self._discarding or self.transport.is_closing()):
+                self._refuse_head(error)
             self.close()
+
+    def _refuse_head(self, error: Exception) -> None:
+        """HAProxy accepts more than the parser does, and would turn a bare close into a 502."""
+        body = bad_request(f"The request's head is not valid ({error}); correct it.").body()
+        headers = b"content-type: application/json\r\nconnection: close\r\n"
+        self.transport.write(
+            b"%s%scontent-length: %d\r\n\r\n%s" % (_STATUS_LINES[400], headers, len(body), body)
+        )
 
     def eof_received(self) -> None:
         self.close()

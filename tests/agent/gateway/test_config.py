@@ -23,6 +23,13 @@ def test_prompts_are_hashed_only_where_a_prefix_chooses_among_replicas():
     assert [name for name, model in config.models.items() if model.by_prefix] == ["pair"]
 
 
+def test_the_gateway_learns_its_route():
+    settings, keys = ClusterSettings(gateway_route="/llm"), ClusterKeys(peer="aa", client="bb")
+    assignment = Assignment.model_construct(settings=settings, keys=keys)
+
+    assert gateway_config({}, assignment, "return.sock").route == "/llm"
+
+
 def test_a_new_leader_cannot_lower_todays_tokens_of_a_key_that_still_exists():
     known = {
         "kept": LimitUse(requests={5: 1}, tokens={9: 100}),

@@ -29,7 +29,7 @@ def bodies(draw):
             st.sampled_from([None, {}, {"include_usage": False, "x": 1}])
         )
     style = {"indent": draw(st.sampled_from([None, 1, "\t"])), "ensure_ascii": draw(st.booleans())}
-    return json.dumps(members, **style).encode()
+    return json.dumps(members, **style).encode(draw(st.sampled_from(["utf-8", "utf-8-sig"])))
 
 
 @settings(derandomize=True, deadline=None)
@@ -56,7 +56,7 @@ def test_a_damaged_body_is_refused_or_has_the_model_that_a_server_would_see(data
     body.affinity(b"/v1/chat/completions")
 
     def models(text):
-        pairs = json.loads(text.decode(errors="replace"), object_pairs_hook=list)
+        pairs = json.loads(text.decode("utf-8-sig", errors="replace"), object_pairs_hook=list)
         return [value for name, value in pairs if name == "model"]
 
     assert models(data) == [body.model]

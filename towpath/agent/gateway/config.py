@@ -21,6 +21,7 @@ def gateway_config(
         },
         keys=assignment.key_ring,
         relay_hash=key_hash(assignment.keys.relay.encode()),
+        route=assignment.settings.gateway_route,
         origins=assignment.settings.gateway_origins,
         max_body_bytes=assignment.settings.gateway_max_body,
     )

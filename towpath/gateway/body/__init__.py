@@ -8,15 +8,16 @@ from towpath.gateway.body.json_object import JsonBody
 from towpath.gateway.errors import bad_request
 from towpath.gateway.spool import Buffer
 
-_OBJECT = re.compile(rb"\s*\{")
+# Some Windows tools put a byte order mark before JSON, and servers accept it.
+_OBJECT = re.compile(rb"(\xef\xbb\xbf|)\s*\{")
 
 
 def parse_body(data: Buffer, content_type: bytes) -> Body:
     """Raises `ApiError` unless the body names exactly one model."""
     media_type = content_type.partition(b";")[0].strip().lower()
     # The body decides before its label does: `curl -d` labels JSON as a form.
-    if _OBJECT.match(data):
-        return JsonBody(data)
+    if opening := _OBJECT.match(data):
+        return JsonBody(data, opening.end(1))
     if media_type == b"multipart/form-data":
         return MultipartBody(data, content_type)
     if media_type == b"application/x-www-form-urlencoded":

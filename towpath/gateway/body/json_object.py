@@ -42,7 +42,7 @@ class _MemberDecoder:
         self._decoder = msgspec.json.Decoder(dict[_Name, Raw], dec_hook=self._name)
         self._count = 0
 
-    def decode(self, data: Buffer) -> list[tuple[str, Raw]]:
+    def decode(self, data: bytes | memoryview) -> list[tuple[str, Raw]]:
         self._count = 0
         return [(name.text, value) for name, value in self._decoder.decode(data).items()]
 
@@ -58,7 +58,7 @@ class _MemberDecoder:
 _member_decoder = _MemberDecoder()
 
 
-def _members(data: Buffer) -> list[tuple[str, Raw]]:
+def _members(data: memoryview) -> list[tuple[str, Raw]]:
     try:
         try:
             return _member_decoder.decode(data)
@@ -66,7 +66,7 @@ def _members(data: Buffer) -> list[tuple[str, Raw]]:
             # JSON allows half a surrogate pair, as in a prompt that JavaScript has cut short, but
             # msgspec does not. This copy has other escapes there, and every byte keeps its place.
             return _member_decoder.decode(
-                data[:].replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
+                bytes(data).replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
             )
     except msgspec.DecodeError as error:
         raise bad_request(f"The body is not valid JSON ({error}); correct it.") from None
@@ -74,9 +74,9 @@ def _members(data: Buffer) -> list[tuple[str, Raw]]:
         raise bad_request("The body's JSON is nested too deeply; flatten it.") from None
 
 
-def _spans(data: Buffer, members: list[tuple[str, Raw]]) -> dict[str, tuple[int, int]]:
+def _spans(data: Buffer, begin: int, members: list[tuple[str, Raw]]) -> dict[str, tuple[int, int]]:
     """Where each member's value starts and ends. The body is known to be valid."""
-    spans, end = {}, 0
+    spans, end = {}, begin
     for name, value in members:
         before = _BEFORE_VALUE.match(data, end)
         assert before is not None
@@ -86,10 +86,11 @@ def _spans(data: Buffer, members: list[tuple[str, Raw]]) -> dict[str, tuple[int,
 
 
 class JsonBody(Body):
-    def __init__(self, data: Buffer) -> None:
+    def __init__(self, data: Buffer, begin: int) -> None:
+        """The JSON text starts at `begin`."""
         self._data = data
-        members = _members(data)
-        self._values, self._spans = dict(members), _spans(data, members)
+        members = _members(memoryview(data)[begin:])
+        self._values, self._spans = dict(members), _spans(data, begin, members)
         # Servers written in Go match names without case, so to them `Model` is a second model.
         name = only_model([name for name, _ in members if name.lower() == "model"])
         if name != "model":
