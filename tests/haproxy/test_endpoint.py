@@ -111,6 +111,18 @@ async def test_the_gateway_sees_v1_whatever_its_route(node, gateway, a, moved):
     assert moved == "/" or await node.status("/v1/models") == 404
 
 
+async def test_a_path_without_a_route_gets_the_endpoints_while_there_is_one(node, gateway, a):
+    async def refusal():
+        reply = await node.fetch("/chat/completions", "POST")
+        assert reply.status == 404
+        return await reply.text()
+
+    await node.serve(route("site", [a]))
+    assert "base URL" not in await refusal()
+    await node.serve(chat([a]))
+    assert "base URL must end in /v1." in await refusal()
+
+
 async def test_headers_pass_to_the_gateway_and_back_unchanged(node, gateway, a):
     await node.serve(chat([a], endpoint_only=None, route_prefix="/v1/x"))
     sent = {GROUP_HEADER: "chat/http", "x-forwarded-for": "192.0.2.1", "x-request-id": "r1"}

@@ -139,7 +139,10 @@ class Server:
                 raise GatewayError(503, "This node cannot reach its gateway; see towpath status.")
             return await self._gateway.forward(self.context, request, entry)
         if key is None:
-            raise OwnReply(404, f"No app has this route. {ROUTES_PATH} lists those that exist.")
+            text = f"No app has this route. {ROUTES_PATH} lists those that exist."
+            if table.has_models:
+                text += f" For models, the base URL must end in {table.endpoint_route}."
+            raise OwnReply(404, text)
         entry.app = table.routes[key].group.app_name
         return await Exchange(self.context, request, key, entry).run()
 
