@@ -54,13 +54,16 @@ def test_the_commands_make_keys_that_open_models_and_show_their_usage(cluster):
     assert chat(cluster.node, "é è").status == 200
     before = [(node.status()["proxy"], gateways(node)) for node in nodes]
 
-    made = cluster.cli("key", "create", "ci", "--models", "alpha", "--expires", "30d")
+    models = ["--models", "alpha", "--models", "é è"]
+    made = cluster.cli("key", "create", "ci", *models, "--expires", "30d")
     (secret,) = made.stdout.splitlines()
     assert "first key" in made.stderr and secret not in made.stderr
+    assert f"{cluster.node.url}/v1" in made.stderr
     wait_for_status(cluster, None, 401)
     for node in nodes:
         assert chat(node, "alpha", key=secret).status == 200
         assert chat(node, "alpha", key=secret, stream=True).status == 200
+        assert node.get("/v1/models/%C3%A9%20%C3%A8", headers={"x-api-key": secret}).status == 200
         assert chat(node, "beta", key=secret).json["error"]["code"] == "model_not_found"
         assert chat(node, "alpha", key=secret + "x").json["error"]["code"] == "invalid_api_key"
 

@@ -17,17 +17,21 @@ def key() -> None:
 
 @key.command()
 @click.argument("name")
-@click.option("--models", metavar="A,B", help="The models that it opens; by default all.")
+@click.option(
+    "--models", metavar="A,B", multiple=True, help="The models that it opens; by default all."
+)
 @click.option("--requests-per-minute", type=click.IntRange(1), metavar="N", help="Over all nodes.")
 @click.option("--tokens-per-day", type=click.IntRange(1), metavar="N", help="Input plus output.")
 @click.option("--expires", metavar="DURATION", help="Like 30d; by default never.")
 @connected
-async def create(api: Api, models: str | None, **fields: object) -> None:
+async def create(api: Api, models: tuple[str, ...], **fields: object) -> None:
     """Make a key, and print its secret this once. From the first key on, requests need one."""
-    names = None if models is None else [each.strip() for each in models.split(",")]
+    names = [name.strip() for given in models for name in given.split(",")] or None
     made = await api.create_key({**fields, "models": names})
     say(made.secret)
     note(f"Made key {made.name}; its secret cannot be shown again.")
+    if made.url:
+        note(f"Use it with the base URL {made.url}, or the same path on another node.")
     for warning in made.warnings:
         note(f"Warning: {warning}")
 

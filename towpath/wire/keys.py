@@ -32,6 +32,8 @@ class KeyInfo(KeyGrant):
 class CreatedKey(KeyInfo):
     secret: str
     """Only this answer has it."""
+    url: str | None = None
+    """The endpoint on one node, if any runs a proxy. The key opens it on every other node too."""
     warnings: list[str] = []
 
 

@@ -41,6 +41,17 @@ def test_a_key_is_stored_as_a_hash_and_published_with_its_limits():
     assert (ring(world).required, world.state.cluster.format) == (True, 2)
 
 
+def test_a_new_key_comes_with_the_url_of_a_node_that_serves():
+    assert create(World(0), "ci").url is None
+    world = World(2)
+    node = world.state.nodes["n2"]
+    world.command(lambda state: state.put(state.nodes["n1"].but(draining=True)))
+    for bind in (node.facts.address, "0.0.0.0"):
+        facts = node.facts.model_copy(update={"public_ip": bind})
+        world.command(lambda state, facts=facts: state.put(state.nodes["n2"].but(facts=facts)))
+        assert create(world, f"k{bind}", bind).url == f"http://{node.facts.address}:8000/v1"
+
+
 def test_the_endpoint_stays_closed_when_every_key_is_revoked():
     world = World(1)
     world.apply(chat=spec(models=["m"]), web=spec())

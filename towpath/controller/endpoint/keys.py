@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from towpath.config.units import join_address
 from towpath.controller.apps.endpoint import ways_without_a_key
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
@@ -33,7 +34,18 @@ def create(state: ClusterState, wanted: NewKey, secret: str) -> CreatedKey:
     state.note("create key", f"an operator made {wanted.name}")
     warnings = _warnings(state, wanted)
     require_keys(state)
-    return CreatedKey(**dict(_info(state, record)), secret=secret, warnings=warnings)
+    return CreatedKey(
+        **dict(_info(state, record)), secret=secret, url=_url(state), warnings=warnings
+    )
+
+
+def _url(state: ClusterState) -> str | None:
+    serving = [n for n in state.nodes.values() if n.runs_proxy and not (n.draining or n.lost)]
+    if not serving:
+        return None
+    facts = min(serving, key=lambda node: node.name).facts
+    ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
+    return f"http://{join_address(ip, facts.public_ports['http'])}{state.settings.gateway_route}"
 
 
 def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
