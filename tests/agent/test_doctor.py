@@ -39,6 +39,7 @@ def test_an_haproxy_without_lua_does_not_pass(tmp_path):
 
 def test_the_file_limit_must_cover_the_connections():
     assert file_limit(AgentSettings(), 4096).ok
+    assert "6096" in file_limit(AgentSettings(), 4096, models=True).remedy
     assert "LimitNOFILE" in file_limit(AgentSettings(), 1024).remedy
     assert not file_limit(AgentSettings(max_connections=50_000), 65536).ok
 

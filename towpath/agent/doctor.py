@@ -16,7 +16,7 @@ from towpath.system.syscalls import pidfd_open
 from towpath.wire.status import Finding
 from towpath.wire.targets import Peer
 
-USUAL_CONNECTIONS = 2000
+USUAL_REQUESTS = 1000
 SPARE_FILES = 96
 DEADLINE_S = 2.0
 EPHEMERAL_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
@@ -30,7 +30,7 @@ async def examine(node: Node) -> list[Finding]:
             checks.insert(0, asyncio.to_thread(haproxy_version, node.settings.haproxy_binary))
     findings = [
         *await asyncio.gather(*checks),
-        file_limit(node.settings, descriptors.file_limit()),
+        file_limit(node.settings, descriptors.file_limit(), models=bool(node.gateway.report())),
         replica_ports(node.view.settings, EPHEMERAL_PORTS.read_text()),
         _state(node),
         gpus(node.gpus),
@@ -63,11 +63,11 @@ def haproxy_version(binary: str) -> Finding:
     return _finding("haproxy", True, f"HAProxy is version {version}.", remedy)
 
 
-def file_limit(settings: AgentSettings, limit: int) -> Finding:
-    """A connection needs two descriptors, and a limited app's request needs two connections."""
-    connections = USUAL_CONNECTIONS
-    if settings.max_connections:
-        connections = max(2 * settings.max_connections, connections)
+def file_limit(settings: AgentSettings, limit: int, *, models: bool = False) -> Finding:
+    """A connection needs two descriptors. A limited app's request needs two connections, and a
+    request for a model up to three."""
+    requests = max(settings.max_connections or 0, USUAL_REQUESTS)
+    connections = requests * (3 if models else 2)
     needed = 2 * connections + SPARE_FILES
     return _finding(
         "file limit",
