@@ -1,6 +1,7 @@
-"""A new route fails none of the requests that another app was serving."""
+"""A new route, or a model that moves, fails none of the requests that another app was serving."""
 
 from tests.harness.apps import http_app
+from tests.harness.chats import ChatLoad, chat, model_app
 from tests.harness.load import Load
 
 
@@ -15,3 +16,16 @@ def test_a_nested_route_takes_its_paths_only_once_it_can_serve(cluster):
         cluster.apply({"api": http_app(route="/api"), "renamed": renamed}, prune=True)
         load.more()
     load.assert_clean()
+
+
+def test_requests_for_a_model_that_moves_to_a_new_app_wait_for_it(cluster):
+    node = cluster.start().node
+    cluster.deploy("old", model_app("alpha", version="old"))
+    cluster.wait(lambda: chat(node, "alpha").status == 200, "the endpoint")
+    renamed = model_app("alpha", version="new", prepare="sleep 1")
+    with ChatLoad([node], "alpha") as load:
+        load.more()
+        cluster.apply({"new": renamed}, prune=True)
+        load.more()
+    assert not load.failures
+    assert chat(node, "alpha").json["version"] == "new"

@@ -2,10 +2,12 @@
 
 An app that is given such a route before it can serve is marked `route_pending`. Until it can
 serve, the other app keeps those paths. If no other app has them any more, their requests are held.
+The same holds for a model that moves from one app to another.
 """
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 
 from towpath.config.app import AppSpec, Autoscaling
 from towpath.controller.apps.endpoint import check_endpoint
@@ -74,7 +76,7 @@ class Overlaps:
 
 
 def taking_served_paths(state: ClusterState, specs: Mapping[str, AppSpec]) -> set[str]:
-    """Before `specs` are stored: the apps whose new route has paths that another app serves.
+    """Before `specs` are stored: the apps whose new route or models another app serves.
 
     An app that keeps one of its present routes is left out, as that route must stay published.
     """
@@ -83,7 +85,9 @@ def taking_served_paths(state: ClusterState, specs: Mapping[str, AppSpec]) -> se
         claims, old = spec.claims(name), state.apps.get(name)
         if old and not old.route_pending and not set(old.claims).isdisjoint(claims):
             continue
-        if any(can_serve(state, other) for other in overlaps.of(name, claims)):
+        had_models = {owner for model in spec.models for owner in state.models.get(model, ())}
+        others = chain(overlaps.of(name, claims), (state.apps[n] for n in had_models - {name}))
+        if any(can_serve(state, other) for other in others):
             taking.add(name)
     return taking
 

@@ -129,7 +129,7 @@ class AppRecord(Record):
     homes: list[str] = []
     home_term: int = 0
     route_pending: bool = False
-    """Its route has paths that another app served, and it has not been able to serve since."""
+    """It has paths or models that another app served, and has not been able to serve since."""
     lookups: dict[str, Lookup] | None = None
     """By host name, for an app whose targets have any."""
 
