@@ -50,7 +50,7 @@ def test_colours_are_dropped_and_a_long_line_is_cut():
 
 async def test_an_error_above_the_shown_output_is_found(bench):
     script = "import atexit; atexit.register(print, 'bye\\n' * 30); import no_such_module"
-    bench.run([sys.executable, "-S", "-c", script])
+    bench.run([sys.executable, "-c", script])
     failure = (await bench.until(phase="backoff")).failure
     assert failure.error_line == "ModuleNotFoundError: No module named 'no_such_module'"
     assert "Error" not in failure.output

@@ -75,7 +75,7 @@ def test_a_damaged_body_is_refused_or_has_the_model_that_a_server_would_see(data
         (b'{"model":1}', "must be"),
         (b'{"model":"%s"}' % (b"x" * 5000), "must be"),
         (b'{"model":"a"} {"model":"b"}', "not valid JSON"),
-        (b'{"model":"a","b":' + b"[" * 100_000, "nested too deeply"),
+        (b'{"model":"a","b":' + b"[" * 1_000_000, "nested too deeply"),
         (b'{"model":"a"' + b',"b":0' * 1000 + b"}", "more than 1000 fields"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
