@@ -36,7 +36,7 @@ def test_what_the_api_prints_it_also_takes():
         (b"[]", None, "must be a mapping"),
         (b"", None, "not valid JSON at line 1, column 1"),
         (b"\xff", None, "not UTF-8"),
-        (b"[" * 5000 + b"]" * 5000, None, "nested over 16 levels"),
+        (b"[" * 1_000_000, None, "nested over 16 levels"),
     ],
     ids=range(12),
 )

@@ -35,7 +35,7 @@ def test_the_last_check_and_its_remedy_are_shown_while_a_replica_starts(shared):
 
 
 def test_a_crash_is_headed_by_its_error_and_is_an_event(shared):
-    script = "print('loading the model'); import no_such_module"
+    script = "print('loading', 'the model'); import no_such_module"  # A traceback may quote this.
     shared.put("crash", http_app(command=[sys.executable, "-c", script], replicas=2))
     shared.wait(lambda: shared.app("crash")["state"] == "FAILED")
     assert shared.app("crash")["message"].endswith(
