@@ -69,7 +69,8 @@ class Agent:
     async def drain_and_stop_node(self) -> None:
         log.info("draining the node before it stops")
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._node.drain(), self._node.settings.node_stop_timeout)
+            async with asyncio.timeout(self._node.settings.node_stop_timeout):
+                await self._node.drain()
         await self._node.stop()
         log.info("node stopped")
 

@@ -139,7 +139,8 @@ class Master:
             self.detach()
             self._process.send(signal.SIGUSR1)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._process.exited(), STOP_TIMEOUT_S)
+                async with asyncio.timeout(STOP_TIMEOUT_S):
+                    await self._process.exited()
         await self.kill()
 
     async def kill(self) -> None:
@@ -164,7 +165,8 @@ class Master:
     async def _exit_of(process: ProcessId) -> None:
         process.send(signal.SIGKILL)
         try:
-            await asyncio.wait_for(process.exited(), START_TIMEOUT_S)
+            async with asyncio.timeout(START_TIMEOUT_S):
+                await process.exited()
         except TimeoutError:
             raise Unreachable(
                 f"HAProxy's process {process.pid} outlives SIGKILL; check this machine's disks."

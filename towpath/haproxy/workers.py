@@ -189,7 +189,8 @@ class Workers:
                 if process.frozen:
                     process.send(signal.SIGCONT)
                 try:
-                    await asyncio.wait_for(process.exited(), 1)
+                    async with asyncio.timeout(1):
+                        await process.exited()
                 except TimeoutError:
                     return await read(worker)
             self._old.pop(worker.pid, None)

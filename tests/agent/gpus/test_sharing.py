@@ -1,9 +1,12 @@
 """Real processes that share a fake device: measuring, turns, and the wait for free memory."""
 
+import asyncio
+
 import pytest
 
 from tests.agent.replicas.bench import eventually
 from tests.harness.gpus import GIB, SLEEP
+from towpath.agent.gpus import accounting
 from towpath.agent.replicas import gpu_access
 from towpath.config.settings import AgentSettings
 
@@ -107,6 +110,51 @@ async def test_a_sleeper_that_keeps_too_much_is_stopped_when_that_is_needed(
     await serve(bench, "b", gpus.app(20 * GIB))
     assert bench.report("a").phase == "stopped"
     assert "kept GPU memory while asleep" in bench.report("a").failure.cause
+
+
+@pytest.mark.parametrize(("kept_gib", "phase"), [(10, "stopped"), (2, "sleeping")])
+async def test_a_whole_gpu_is_cleared_of_a_sleeper_only_if_it_keeps_more_than_a_tenth(
+    bench, gpus, monkeypatch, kept_gib, phase
+):
+    monkeypatch.setattr(gpu_access, "EVICT_SLEEPERS_AFTER_S", 0.1)
+    await serve(bench, "a", gpus.app(20 * GIB, sleep=SLEEP, env={"ASLEEP_SIZE": kept_gib * GIB}))
+    bench.sleep("a")
+    await bench.until("a", phase="sleeping")
+    run(bench, "b", gpus.app(21 * GIB, gpu_memory=0, gpus=1))
+    await eventually(lambda: bench.report("b").phase == "healthy" or bench.report("b").failures)
+    assert (bench.report("a").phase, bench.report("b").failures) == (phase, 0)
+
+
+async def test_an_unmeasured_sleeper_is_not_blamed_for_memory_that_comes_back_late(
+    bench, gpus, monkeypatch
+):
+    monkeypatch.setattr(gpu_access, "EVICT_SLEEPERS_AFTER_S", 0)
+    monkeypatch.setattr(accounting, "RELEASE_S", 3600)
+    gpus.set(names_processes=False, release_s=3600)
+    await serve(bench, "a", gpus.app(20 * GIB, sleep=SLEEP))
+    bench.sleep("a")
+    await bench.until("a", phase="sleeping")
+    await serve(bench, "b", gpus.app(20 * GIB))
+    await bench.gpus.refresh()
+    await bench.stop("b")
+    run(bench, "c", gpus.app(20 * GIB))
+    await bench.until("c", waiting_for="20GiB on GPU 0, where 4GiB is free")
+    gpus.set(release_s=0)
+    await bench.until("c", phase="healthy")
+    assert bench.report("a").phase == "sleeping"
+
+
+async def test_a_query_can_be_cancelled_just_as_the_driver_answers(bench, gpus):
+    """A replica that waits for memory would otherwise miss the order to stop."""
+    for steps in range(8):
+        query = asyncio.create_task(bench.gpus.refresh())
+        await asyncio.sleep(0)
+        bench.gpus._query.result()
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        cancelled = query.cancel()
+        await asyncio.wait([query])
+        assert query.cancelled() == cancelled
 
 
 async def test_a_sleepers_own_remainder_counts_toward_its_wake(bench, gpus):

@@ -112,7 +112,8 @@ class Workers:
             worker.process.send(signal.SIGTERM)
         for worker in workers:
             with suppress(TimeoutError):
-                await asyncio.wait_for(worker.process.exited(), STOP_TIMEOUT_S)
+                async with asyncio.timeout(STOP_TIMEOUT_S):
+                    await worker.process.exited()
             worker.process.send(signal.SIGKILL)
 
     def detach(self) -> None:

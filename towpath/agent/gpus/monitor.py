@@ -106,7 +106,9 @@ class GpuMonitor:
             self._query.set_running_or_notify_cancel()
             threading.Thread(target=self._read_into, args=[self._query], daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._query), DEADLINE_S)
+            # On Python 3.11, `wait_for` would lose a cancellation that comes with the answer.
+            async with asyncio.timeout(DEADLINE_S):
+                return await asyncio.wrap_future(self._query)
         except TimeoutError:
             raise DriverError(f"no answer in {DEADLINE_S:g}s") from None
 

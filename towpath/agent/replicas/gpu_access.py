@@ -19,6 +19,8 @@ from towpath.wire.report import Failure
 
 QUICK_POLL_S, SLOW_POLL_S = 0.02, 0.5
 EVICT_SLEEPERS_AFTER_S = 2.0
+USUAL_USE = 0.9
+"""The part of its share of a device that a replica without `gpu_memory` is expected to take."""
 
 
 class GpuAccess:
@@ -41,7 +43,9 @@ class GpuAccess:
             self._gpus.occupants.pop(self._id, None)
             return
         asleep = saved.sleep_state == "asleep"
-        declared = run.sleep.gpu_memory if asleep and run.sleep else run.gpu_memory or None
+        # Until its wake begins, its full size would hide what other programs have taken.
+        small = asleep or (saved.sleep_state == "waking" and self.waiting_for)
+        declared = run.sleep.gpu_memory if small and run.sleep else run.gpu_memory or None
         self._gpus.occupants[self._id] = Occupant(
             saved.order.gpus, declared, asleep, self._find_pids, self._evicted.set
         )
@@ -86,8 +90,8 @@ class GpuAccess:
                         remedy="`towpath status` shows what uses that device",
                     )
                 self._wait_for(description)
-                if short_for_s >= EVICT_SLEEPERS_AFTER_S and self._saved.order.run.gpu_memory:
-                    self._evict_a_sleeper(device)
+                if short_for_s >= EVICT_SLEEPERS_AFTER_S and (suspect := self._suspect(device)):
+                    suspect.evict()
                 await asyncio.sleep(QUICK_POLL_S if short_for_s < RELEASE_S else SLOW_POLL_S)
                 short_for_s += time.monotonic() - began_s
 
@@ -115,25 +119,33 @@ class GpuAccess:
                 return device, f"GPU {device} to free the memory of its last replica"
             kept = run.sleep.gpu_memory if run.sleep and self._saved.process else 0
             free = account.free + account.use.replicas.get(self._id, kept)
-            if free + STEP < run.gpu_memory:
-                sizes = format_size(run.gpu_memory), format_size(free // STEP * STEP)
+            needed: int = run.gpu_memory
+            if not needed and self._suspect(device):
+                size = self._gpus.devices[device].memory or 0
+                needed = int(USUAL_USE * run.gpu_share * size) // STEP * STEP
+            if free + STEP < needed:
+                sizes = format_size(needed), format_size(free // STEP * STEP)
                 return device, f"{sizes[0]} on GPU {device}, where {sizes[1]} is free"
         return None
 
-    def _evict_a_sleeper(self, device: str) -> None:
-        """Stop a sleeper that keeps more than it declared, or whose use cannot be measured.
+    def _suspect(self, device: str) -> Occupant | None:
+        """A sleeper that keeps more than it declared, or whose use cannot be measured.
 
-        The controller counts only declared sizes, so it would never stop that one.
+        The controller counts only declared sizes, so it would never stop that one. The need of
+        a replica without `gpu_memory` is a guess, so it suspects only those that are measured.
         """
-        measured = self._gpus.accounts[device].use.replicas
+        if (account := self._gpus.accounts[device]).releasing:
+            return None  # The missing memory is probably that of a replica which has just left.
+        measured, sized = account.use.replicas, self._saved.order.run.gpu_memory > 0
         suspects = {
             name: each
             for name, each in self._gpus.occupants.items()
             if each.asleep and device in each.devices
-            if name not in measured or measured[name] > (each.declared or 0)
+            if (measured[name] > (each.declared or 0) if name in measured else sized)
         }
-        if suspects:
-            suspects[max(suspects, key=lambda name: measured.get(name, 0))].evict()
+        if not suspects:
+            return None
+        return suspects[max(suspects, key=lambda name: measured.get(name, 0))]
 
     def _wait_for(self, description: str | None) -> None:
         if description != self.waiting_for:

@@ -59,7 +59,8 @@ def _start_stop_command(run: Run, spec: RunSpec, tree: ProcessTree, log: Replica
 
 async def _succeeds(stopper: Run, timeout_s: float, log: ReplicaLog) -> bool:
     try:
-        ending = await asyncio.wait_for(stopper.ended(), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            ending = await stopper.ended()
     except TimeoutError:
         log.note("The stop_command did not finish within stop_timeout.")
         return False
