@@ -28,12 +28,16 @@ def protect_all_that_is_in_use(demand, offer, keeps_more, now):
     return victims.Protection(Outlook.WHEN_IDLE if offer.in_use(now) else Outlook.NOW)
 
 
+def ignore_min(app, goal):
+    return sum(goal.wanted.values()) if isinstance(app.spec.replicas, int) else 0
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "play", "rule"),
     [
         (scheduling, "room_is_vacated", lambda *_: True, "play_calmly", "never overbooked"),
-        (demands, "floor_of", lambda *_: 0, "play", "never below min"),
+        (demands, "floor_of", ignore_min, "play", "never below min"),
         (victims, "app_protection", protect_all_that_is_in_use, "play_calmly", "starves|served"),
     ],
 )

@@ -115,6 +115,13 @@ def test_a_sleeper_that_can_never_be_woken_is_stopped(world, change):
     assert name not in world.nodes["n1"].processes and name not in world.state.replicas
 
 
+def test_scaling_to_a_fixed_count_wakes_a_sleeper(world):
+    [name] = world.app("a").replicas
+    world.command(commands.scale, "a", 1)
+    world.settle()
+    assert list(world.targets("a")) == [name]
+
+
 def test_a_sleeper_whose_request_has_gone_sleeps_on(world):
     world.ask("b", length_s=40)
     world.send("a")

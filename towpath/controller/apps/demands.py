@@ -36,6 +36,18 @@ def floor_of(app: AppRecord, goal: Goal) -> int:
     return least and least + sum(goal.wanted.values()) - goal.count
 
 
+def awaits_trial(state: ClusterState, app: AppRecord) -> bool:
+    """Whether the app wants room to find out if its current revision starts."""
+    return app.untried and not (app.in_canary and state.app_views[app.name].tried == app.current)
+
+
+def is_last_stable(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:
+    """Whether this is the only replica of the stable revision, while the app has a canary."""
+    if not app.in_canary or replica.revision != app.stable:
+        return False
+    return sum(r.active and r.revision == app.stable for r in state.replicas_of(app.name)) == 1
+
+
 def one_replica(
     state: ClusterState, app: AppRecord, revision: int, staying: Sequence[Member]
 ) -> Demand:
@@ -95,13 +107,15 @@ def _urgency(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan, index:
     # If no replica serves, only waiting requests count. Any other was refused, and is over.
     serves = any(member.ready for member in [*plan.keep, *plan.outgoing])
     if not (view.in_use(state.now) if serves else view.awaited(state.now)):
-        return Urgency.TRIAL if app.untried else Urgency.OPTIONAL
+        return Urgency.TRIAL if awaits_trial(state, app) else Urgency.OPTIONAL
     if has == 0 or replacing:
         return Urgency.NEEDED
     # The count lags behind a falling load, and nothing is evicted for a load that has passed.
     if view.autoscaler and has < view.autoscaler.need:
         return Urgency.EXTRA
-    return Urgency.TRIAL if app.untried else Urgency.OPTIONAL
+    if app.in_canary and not awaits_trial(state, app) and has < 2:
+        return Urgency.EXTRA  # However low the load, each of the two revisions needs a replica.
+    return Urgency.TRIAL if awaits_trial(state, app) else Urgency.OPTIONAL
 
 
 def _with_sleepers(state: ClusterState, demand: Demand) -> Demand:
@@ -182,4 +196,5 @@ def _occupant(
         asleep_gpu_memory=None if outgoing or condition == "failed" else replica.asleep_gpu_memory,
         safe_until=max(ready_at + app.spec.min_uptime, view.woken_until),
         outgoing=outgoing,
+        last_stable=is_last_stable(state, app, replica),
     )

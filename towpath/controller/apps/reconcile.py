@@ -94,10 +94,11 @@ def _forget_once_gone(state: ClusterState, name: str) -> None:
 def goal_of(state: ClusterState, app: AppRecord) -> Goal:
     count = 0 if state.cluster.shutdown in ("replicas", "done") else app.count
     wanted = {app.current: count}
-    if app.in_canary and app.spec.canary and app.stable and count:
-        wanted[app.current] = math.ceil(count * app.spec.canary / 100)
+    if app.in_canary and app.spec.canary and app.stable:
+        canaries = wanted[app.current] = math.ceil(count * app.spec.canary / 100)
         if app.run(app.stable).targets is None:
-            wanted[app.stable] = max(count - wanted[app.current], 1)
+            # The stable revision comes first, so that it gets the room if only one replica fits.
+            wanted = {app.stable: count and max(count - canaries, 1), **wanted}
     surge = rollout.share_of(app.spec.max_surge, count, round_up=True)
     unavailable = rollout.share_of(app.spec.max_unavailable, count, round_up=False)
     return Goal(count, wanted, surge, unavailable if surge else max(unavailable, 1), app.stable)
@@ -153,6 +154,8 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     tried = app.spec.targets is not None or any(
         member.proven and member.revision == app.current for member in plan.keep
     )
+    if tried:
+        view.tried = app.current
     done = complete and not app.in_canary
     if tried and app.stable != app.current and (done or app.stable is None):
         make_stable(state, app)

@@ -4,6 +4,7 @@ import math
 
 from towpath.config.app import Autoscaling
 from towpath.controller.apps.autoscale import Autoscaler, autoscale
+from towpath.controller.apps.demands import awaits_trial
 from towpath.controller.apps.revisions import lasting_failure
 from towpath.controller.nodes.confirm import unheard_proxy
 from towpath.controller.scheduler.outputs import Outlook
@@ -54,7 +55,7 @@ def _has_yet_to_serve(state: ClusterState, app: AppRecord, active: list[ReplicaR
 def _waits_for_nobody(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) -> bool:
     """Whether the app still lacks room for its first replica, but no request waits any more."""
     view = state.app_views[app.name]
-    if app.untried or any(replica.stage == "wanted" for replica in active):
+    if awaits_trial(state, app) or any(replica.stage == "wanted" for replica in active):
         return False
     if state.now < view.woken_until:
         state.agenda.add_at(view.woken_until, "app", app.name)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from towpath.controller.apps import preparations, replicas
-from towpath.controller.apps.demands import one_replica
+from towpath.controller.apps.demands import is_last_stable, one_replica
 from towpath.controller.apps.inventory import (
     ClusterInventory,
     room_is_vacated,
@@ -97,6 +97,10 @@ def _scale_down(
     """Lower a victim's count, so that only new requests make its app ask for the room back."""
     active = sum(each.active for each in state.replicas_of(app.name))
     count = min(app.count, active) - 1
+    if is_last_stable(state, app, victim):
+        count = 0  # The canary leaves too, or it would get every request.
+    elif app.in_canary and victim.revision == app.current and active > 1:
+        count = max(count, min(app.count, 1))  # A count of 1 has a canary and a stable replica.
     # A revision that is not marked as failed would be tried again, and take the room back.
     if failure := why_hopeless(state, victim):
         if app.stable is None:

@@ -13,8 +13,8 @@ def follow_sleepers(state: ClusterState, app: AppRecord) -> None:
     if all(replica.stage == "wanted" for replica in all_replicas):
         return
     config = app.spec.replicas
-    allowed = config.max if isinstance(config, Autoscaling) else 0
-    allowed -= sum(replica.active for replica in all_replicas)
+    most = config.max if isinstance(config, Autoscaling) else app.count
+    allowed = most + bool(most and app.in_canary) - sum(each.active for each in all_replicas)
     for replica in all_replicas:
         if replica.stage == "queued" and replica.asleep:
             reason = _why_not_asleep(state, replica)

@@ -65,6 +65,8 @@ class Occupant(NamedTuple):
     """The end of its `min_uptime`."""
     outgoing: bool = False
     """Its own app is replacing it."""
+    last_stable: bool = False
+    """Without it, its app's canary would get every request."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,9 @@ def plan(inventory: Inventory, demands: Iterable[Demand]) -> dict[str, Decision]
         for _ in range(demand.count):
             found = search.place_one()
             if isinstance(found, Unmet):
-                decision.unmet = decision.unmet or found
+                # An app is hopeless only if all its demands are. A canary gives it two.
+                if not decision.unmet or found.outlook < decision.unmet.outlook == Outlook.NEVER:
+                    decision.unmet = found
                 break
             decision.placements.append(found)
     return decisions

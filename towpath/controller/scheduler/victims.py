@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
     crowding: int
     """The newcomer's own replicas on the same node."""
     last: bool
-    """Its app would be left without a replica."""
+    """Its app would be left without a replica, or with only a canary."""
     used_at: float
     smallness: tuple[float, int, int]
     """Among apps that are otherwise equal the largest goes first, so that the fewest go."""
@@ -116,12 +116,13 @@ class Policy:
                 protection = _STARTING
             else:
                 protection = self._while_in_use(offer, occupant, in_use)
+            is_last = occupant.last_stable or awake - (condition != "asleep") < 1
             yield Candidate(
                 protection.outlook,
                 offer.priority,
                 in_use and condition != "failed",
                 self._own.get(occupant.node, 0),
-                awake - (condition != "asleep") < 1 and condition != "failed",
+                is_last and condition != "failed",
                 offer.used_at,
                 offer.smallness,
                 offer.app,

@@ -123,6 +123,8 @@ class AppView:
     """When a report last showed a request."""
     owed: int = 0
     """Of the requests that waited for its first replica, those that have yet to reach it."""
+    tried: int | None = None
+    """The last revision that has had a proven replica while it was the current one."""
     home_term: int = 0
     """The highest `home_term` that any node has reported."""
     may_be_uneven: bool = True
