@@ -1,5 +1,7 @@
 """A real controller and agent on a fake GPU: status, doctor, and sleep across restarts."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pynvml
 import pytest
 
@@ -99,3 +101,24 @@ def test_a_request_stays_held_through_a_failed_or_slow_sleep_and_wake(cluster, f
     assert f"did not fall asleep{cause}" in reasons
     assert f"did not wake{cause}" in reasons
     assert not gpus.journal("out of memory", "request while asleep")
+
+
+@pytest.mark.parametrize("fields", [{}, {"sleep": SLEEP}], ids=["start", "wake"])
+def test_a_model_moves_on_if_another_program_takes_the_memory_that_it_waits_for(cluster, fields):
+    gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB, "1": 24 * GIB})
+    node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+    spec = gpus.app(20 * GIB, **ON_DEMAND, **fields)
+    cluster.put("a", spec | {"replicas": {"min": 0, "max": 1, "idle_after": "1s"}})
+    cluster.wait(lambda: cluster.app("a")["state"] == "IDLE", "a to fall idle")
+    cluster.deploy("a", spec)
+    # This start has the turn on GPU 0, which keeps a waiting there until the memory has gone.
+    cluster.put("slow", gpus.app(GIB, env={"START_S": 3600}))
+    cluster.wait(lambda: gpus.journal("start")[1:], "slow to start")
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(node.get, "/a")
+        cluster.wait(lambda: "its turn on GPU 0" in cluster.app("a")["message"], "a to wait")
+        gpus.foreign("0", 10 * GIB)
+        cluster.delete("slow")
+        assert held.result().status == 200
+    assert [each["gpus"] for each in cluster.app("a")["replicas"].values()] == [["1"]]
+    assert not gpus.journal("out of memory")

@@ -1,5 +1,7 @@
 """Which devices replicas share while there is room for all."""
 
+import pytest
+
 from tests.controller.model_world import GIB, ModelWorld, gpus, model
 from tests.controller.world import spec
 from towpath.wire.gpus import Gpu
@@ -37,6 +39,26 @@ def test_memory_that_other_programs_use_is_left_alone_until_they_free_it():
     assert "needs 20480MiB, 16384MiB free; other programs use some" in world.app("a").message
     world.nodes["n1"].foreign = {}
     world.settle(5)
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+@pytest.mark.parametrize("nodes", [[gpus(24, 24)], [gpus(24), gpus(24)]], ids=["device", "node"])
+def test_an_app_without_a_size_avoids_what_another_program_fills_if_it_can(nodes, share):
+    world = ModelWorld(*nodes)
+    world.nodes["n1"].foreign = {"0": 20 * GIB}
+    world.run(1)
+    world.deploy(a=spec(gpus=share))
+    assert places(world, "a") != [("n1", "0")]
+    world.deploy(b=spec(gpus=1))
+    assert places(world, "b") == [("n1", "0")]
+
+
+def test_a_desktop_on_each_device_does_not_keep_fractions_from_being_packed():
+    world = ModelWorld(gpus(24, 24))
+    world.nodes["n1"].foreign = {"0": GIB, "1": GIB}
+    world.run(1)
+    world.deploy(a=spec(gpus=0.5), b=spec(gpus=0.5))
+    assert places(world, "a") == places(world, "b")
 
 
 def test_a_reservation_is_planned_anew_if_another_program_takes_its_room():

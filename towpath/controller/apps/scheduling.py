@@ -10,6 +10,7 @@ from towpath.controller.apps.inventory import (
     room_will_be_vacated,
 )
 from towpath.controller.apps.lifecycle import Life, become
+from towpath.controller.apps.node_history import can_be_met
 from towpath.controller.apps.revisions import roll_back, why_hopeless
 from towpath.controller.apps.rollout import Member
 from towpath.controller.nodes.confirm import unheard_proxy
@@ -117,9 +118,11 @@ def advance_queued(state: ClusterState, app: AppRecord, kept: Sequence[Member]) 
     state.scheduling.queued.discard(app.name)
     wait = None
     for member in kept:
-        if member.ready or (replica := state.replicas[member.id]).stage != "queued":
+        if member.ready:
             continue
-        if room_is_vacated(state, replica):
+        if (replica := state.replicas[member.id]).stage != "queued":
+            _move_if_displaced(state, app, replica)
+        elif room_is_vacated(state, replica):
             replicas.start(state, app, replica, "the room that was reserved for it is free")
             state.agenda.add("app", app.name)
         elif not room_will_be_vacated(state, replica):
@@ -130,6 +133,24 @@ def advance_queued(state: ClusterState, app: AppRecord, kept: Sequence[Member]) 
             state.scheduling.queued.add(app.name)
             wait = wait or Wait(f"waiting for room: {_who_leaves(state, replica)}")
     return wait
+
+
+def _move_if_displaced(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None:
+    """Give up a start or wake that waits for memory which another program has taken since.
+
+    With no other room in sight it waits on, as the driver may only be late in freeing the memory.
+    """
+    report = state.report_of(replica)
+    if not (replica.active and report and report.waiting_for):
+        return
+    if room_will_be_vacated(state, replica):
+        return
+    if can_be_met(state, one_replica(state, app, replica.revision, [])):
+        replicas.retire(
+            state, replica, app.spec.drain_timeout, "its room has gone to something else"
+        )
+    else:
+        state.scheduling.queued.add(app.name)
 
 
 def _has_room_elsewhere(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:

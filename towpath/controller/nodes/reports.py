@@ -59,6 +59,7 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
     if _foreign_use(last) != _foreign_use(report):
         state.scheduling.rooms.pop(name, None)
         state.capacity_changed()
+        state.review(each for each in state.replicas_on(name) if each.active and not each.ready)
     if last is None or last.replicas != report.replicas:
         _take_replicas(state, name, last.replicas if last else None, report.replicas)
     if last is None or last.preparations != report.preparations:

@@ -10,9 +10,10 @@ from towpath.controller.scheduler.outputs import Outlook, Placement, Unmet
 
 _NAMED_NODES = 3
 
-_Rank = tuple[int, bool, tuple[int, float], int, str]
-"""A node's replicas of this app, whether it is not preferred, how loosely the replica would pack,
-its replicas of all apps, and its name. The lowest wins."""
+_Rank = tuple[int, bool, bool, tuple[int, float], int, str]
+"""A node's replicas of this app, whether other programs crowd its devices, whether it is not
+preferred, how loosely the replica would pack, its replicas of all apps, and its name. The lowest
+wins."""
 
 
 class Spread:
@@ -72,11 +73,12 @@ class FreeRoom:
 
     def _rank(self, node: str) -> _Rank:
         demand = self._demand
-        fit = self._fit(node) if demand.footprint.shares_devices else None
+        fit = self._fit(node) if demand.footprint.devices else None
         return (
             self._spread.on_node.get(node, 0),
+            bool(fit and fit.crowded),
             node not in demand.nodes.preferred,
-            fit.looseness if fit else (0, 0),
+            fit.looseness if fit and demand.footprint.shares_devices else (0, 0),
             self._ledger.replica_count(node),
             node,
         )

@@ -15,6 +15,7 @@ _REMEMBERED_FOOTPRINTS = 32
 class Fit(NamedTuple):
     gpus: list[str]
     looseness: tuple[int, float]
+    crowded: bool = False
 
 
 _Fits = tuple[Fit | None, Fit | None]
@@ -60,7 +61,11 @@ class Ledger:
             return None, None
         now = soon if room.now is room.soon else room.now.fit(footprint, usable)
         fits = [
-            None if gpus is None else Fit(gpus, room.soon.looseness(footprint, gpus))
+            None
+            if gpus is None
+            else Fit(
+                gpus, room.soon.looseness(footprint, gpus), room.soon.is_crowded(footprint, gpus)
+            )
             for gpus in (now, soon)
         ]
         return fits[0], fits[1]

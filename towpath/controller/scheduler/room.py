@@ -9,6 +9,8 @@ SLEEPERS_SHARE = 0.1
 By default vLLM takes the other nine tenths."""
 _UNSIZED_REMAINDER = 0.01
 """The part of a device of unknown size that a sleeping replica's `gpu_memory` counts as."""
+_MINOR_FOREIGN = 0.1
+"""Other programs may use this part of a device, as a desktop does, without being in the way."""
 _ROUNDING = 1e-9
 
 
@@ -57,6 +59,12 @@ class Device(NamedTuple):
             left_to_sleepers = SLEEPERS_SHARE
         return awake + footprint.gpu_share + max(asleep - left_to_sleepers, 0)
 
+    def is_crowded_for(self, footprint: Footprint) -> bool:
+        """Whether other programs use some of the share that a replica without a size would get."""
+        if self.foreign <= _MINOR_FOREIGN or footprint.gpu_memory:
+            return False
+        return self.taken_with(footprint) + self.foreign > 1 + _ROUNDING
+
     def plus(self, footprint: Footprint, sign: int) -> "Device":
         size, unified, foreign, awake, asleep, left_to_sleepers = self
         part = footprint.gpu_share
@@ -97,7 +105,8 @@ class Room:
     def fit(self, footprint: Footprint, among: Collection[str] | None = None) -> list[str] | None:
         """The devices for a new replica, or None if it does not fit.
 
-        The fullest devices are chosen, so that the others stay free for larger replicas.
+        The fullest devices are chosen, so that the others stay free for larger replicas. Those
+        that other programs crowd come last.
         """
         if footprint.cpus and footprint.cpus > self.cpus + _ROUNDING:
             return None
@@ -106,9 +115,14 @@ class Room:
             taken = self._fitting_devices(footprint, among)
             if len(taken) < footprint.devices:
                 return None
-            gpus = sorted(taken, key=lambda gpu: -taken[gpu])[: footprint.devices]
+            gpus = sorted(
+                taken, key=lambda gpu: (self.devices[gpu].is_crowded_for(footprint), -taken[gpu])
+            )[: footprint.devices]
         memory = self._memory_for(footprint, gpus)
         return None if memory and memory > self.memory else gpus
+
+    def is_crowded(self, footprint: Footprint, gpus: Iterable[str]) -> bool:
+        return any(self.devices[gpu].is_crowded_for(footprint) for gpu in gpus)
 
     def looseness(self, footprint: Footprint, gpus: Collection[str]) -> tuple[int, float]:
         """How badly a replica packs on these devices: the free ones that it opens, and the part
