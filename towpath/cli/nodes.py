@@ -77,7 +77,8 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
     # A local `up` keeps its ports until it exits, and a script may start the next one at once.
     with suppress(TowpathError, TimeoutError):
         if (local := read_pointer()) and local.url == api.url:
-            await asyncio.wait_for(local.owner.exited(), UP_EXIT_S)
+            async with asyncio.timeout(UP_EXIT_S):
+                await local.owner.exited()
 
 
 @click.command()

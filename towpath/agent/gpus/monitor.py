@@ -106,7 +106,6 @@ class GpuMonitor:
             self._query.set_running_or_notify_cancel()
             threading.Thread(target=self._read_into, args=[self._query], daemon=True).start()
         try:
-            # On Python 3.11, `wait_for` would lose a cancellation that comes with the answer.
             async with asyncio.timeout(DEADLINE_S):
                 return await asyncio.wrap_future(self._query)
         except TimeoutError:
