@@ -47,6 +47,16 @@ def test_an_idle_model_makes_room_at_once_and_both_are_told_why(needs):
     )
 
 
+@pytest.mark.parametrize("replicas", [1, {"min": 1, "max": 2}])
+def test_a_model_that_is_always_on_also_has_its_requests_held_while_room_is_made(replicas):
+    world = world_with(gpus(24), idle=model())
+    world.use("idle")
+    world.apply(always=model(replicas=replicas, models=["m"]))
+    world.tick()
+    assert world.ask("always").replica
+    assert world.evicted() == ["idle"]
+
+
 def test_the_least_recently_used_goes_on_whichever_node_it_is():
     world = world_with(gpus(24), gpus(24), gpus(24), **{name: model() for name in "abcd"})
     world.use("a", "b", "c", "a", "d")

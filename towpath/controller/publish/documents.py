@@ -231,7 +231,8 @@ def _without_target(
     """How long a request waits for a target, and what its 503 says if none comes."""
     spec, wait = app.spec, state.app_views[app.name].wait
     wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
-    hold_s = spec.start_timeout + WAKE_S if wakes or app.route_pending else None
+    runs_models = bool(spec.models) and spec.targets is None
+    hold_s = spec.start_timeout + WAKE_S if wakes or runs_models or app.route_pending else None
     if spec.port:  # A rollout may have to stop the only replica before it starts the next.
         stop_s = spec.drain_timeout + spec.stop_timeout
         hold_s = min(stop_s + spec.start_timeout + WAKE_S, MAX_DURATION_S)
