@@ -48,8 +48,7 @@ class Agent:
     @property
     def http_url(self) -> str:
         facts = self._node.facts
-        ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
-        return f"http://{join_address(ip, facts.public_ports['http'])}"
+        return f"http://{join_address(facts.reachable_ip, facts.public_ports['http'])}"
 
     async def wait(self) -> None:
         """Raises what ended the agent: `DaemonError` if the controller will not let it join."""

@@ -120,9 +120,7 @@ def _state(node: Node) -> Finding:
 
 async def _ports(node: Node) -> Finding:
     facts = node.facts
-    # A wildcard listener is reached at any of the node's addresses.
-    public_ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
-    listeners = [(public_ip, port) for port in facts.public_ports.values()]
+    listeners = [(facts.reachable_ip, port) for port in facts.public_ports.values()]
     listeners.append((facts.address, facts.peer_port))
     accepted = await asyncio.gather(*(accepts(*at, DEADLINE_S) for at in listeners))
     closed = [join_address(*at) for at, ok in zip(listeners, accepted, strict=True) if not ok]

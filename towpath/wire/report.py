@@ -39,6 +39,11 @@ class NodeFacts(Wire):
     spec_version: int = 1
     """The latest version of specs that the agent can read."""
 
+    @property
+    def reachable_ip(self) -> str:
+        """Where clients find the public ports. A wildcard listener is at the node's address."""
+        return self.address if self.public_ip in ("0.0.0.0", "::") else self.public_ip
+
 
 class Failure(Wire):
     """How a replica's last run ended."""

@@ -44,8 +44,8 @@ def _url(state: ClusterState) -> str | None:
     if not serving:
         return None
     facts = min(serving, key=lambda node: node.name).facts
-    ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
-    return f"http://{join_address(ip, facts.public_ports['http'])}{state.settings.gateway_route}"
+    address = join_address(facts.reachable_ip, facts.public_ports["http"])
+    return f"http://{address}{state.settings.gateway_route}"
 
 
 def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:

@@ -42,9 +42,8 @@ def public_endpoint(node: NodeRecord, listener: str) -> Document | None:
     facts = node.facts
     if node.proxy is not ProxyState.HEALTHY or listener not in facts.public_ports:
         return None
-    ip = facts.address if facts.public_ip in ("0.0.0.0", "::") else facts.public_ip
     port = facts.public_ports[listener]
-    return Endpoint(ip=ip, port=port, node=node.name, zone=facts.zone).document()
+    return Endpoint(ip=facts.reachable_ip, port=port, node=node.name, zone=facts.zone).document()
 
 
 def assignment(state: ClusterState, node: NodeRecord) -> Document:
