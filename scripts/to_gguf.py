@@ -1,7 +1,7 @@
 """Download a model from Hugging Face and convert it to GGUF, the format of llama-server.
 
 llama.cpp's own converter needs PyTorch, which is larger than these models. This one needs only
-NumPy, and knows two families: SmolLM2 for chat, and BERT for embeddings.
+NumPy, and knows three families: SmolLM2 for chat, GPT-2 for the tests, and BERT for embeddings.
 """
 
 import argparse
@@ -14,7 +14,13 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "bert": gguf.MODEL_ARCH.BERT}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+    "bert": gguf.MODEL_ARCH.BERT,
+}
+# GPT-2 was not trained to chat. With this template, it continues the text of the last message.
+PLAIN_CHAT = "{% for message in messages %}{{ '\\n' + message.content }}{% endfor %}"
 
 
 def convert(source: Path, target: Path) -> None:
@@ -23,6 +29,14 @@ def convert(source: Path, target: Path) -> None:
     family = config["model_type"]
     if family not in ARCHITECTURES:
         raise SystemExit(f"This is a {family} model; convert it with llama.cpp's own script.")
+    if family == "gpt2":
+        config |= {
+            "max_position_embeddings": config["n_positions"],
+            "hidden_size": config["n_embd"],
+            "intermediate_size": 4 * config["n_embd"],
+            "num_hidden_layers": config["n_layer"],
+            "num_attention_heads": config["n_head"],
+        }
 
     writer = gguf.GGUFWriter(target, family)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
@@ -40,6 +54,8 @@ def convert(source: Path, target: Path) -> None:
     )
     if family == "llama":
         describe_smollm(writer, config, tokens, source)
+    elif family == "gpt2":
+        describe_gpt2(writer, config, tokens, source)
     else:
         describe_bert(writer, config, tokens, special)
 
@@ -47,7 +63,11 @@ def convert(source: Path, target: Path) -> None:
     for name, tensor in read_tensors(source / "model.safetensors"):
         if name.startswith(("pooler.", "embeddings.position_ids")):
             continue  # llama.cpp pools and numbers the tokens itself.
-        if name.endswith("q_proj.weight"):
+        if name.endswith(".attn.bias"):
+            continue  # This is GPT-2's causal mask, which llama.cpp also makes itself.
+        if name.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):
+            tensor = np.ascontiguousarray(tensor.T)  # GPT-2 stores its matrices transposed.
+        elif name.endswith("q_proj.weight"):
             tensor = interleave_heads(tensor, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             tensor = interleave_heads(tensor, config["num_key_value_heads"])
@@ -71,6 +91,16 @@ def describe_smollm(writer: gguf.GGUFWriter, config: dict, tokens: list[str], so
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_add_bos_token(False)
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
+
+
+def describe_gpt2(writer: gguf.GGUFWriter, config: dict, tokens: list[str], source: Path) -> None:
+    writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(PLAIN_CHAT)
     gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
 
 

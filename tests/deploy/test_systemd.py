@@ -131,9 +131,9 @@ def test_a_replica_has_what_model_servers_need_and_no_more(machine):
 def test_llama_server_is_found_on_the_path_and_streams_through_the_endpoint(machine):
     command = ["llama-server", *llama_command()[1:]]
     command[command.index(str(CHAT_MODEL))] = f"/opt/tools/models/{CHAT_MODEL.name}"
-    api(machine, "PUT", "/v1/apps/chat", chat_app(command=command, models=["smol"]))
+    api(machine, "PUT", "/v1/apps/chat", chat_app(command=command, models=["small"]))
     wait_for(lambda: api(machine, "GET", "/v1/status")["apps"]["chat"]["settled"], "the model")
-    reply = web.request("POST", URL + CHAT, json=chat_body("smol", stream=True, max_tokens=2))
+    reply = web.request("POST", URL + CHAT, json=chat_body("small", stream=True, max_tokens=2))
     assert reply.text.endswith("data: [DONE]\n\n"), reply
     wait_for(lambda: api(machine, "GET", "/v1/usage")["usage"][0]["output_tokens"], "its usage")
 

@@ -1,15 +1,17 @@
 """App specs that run the real llama-server, which scripts/install-llama installs.
 
-One replica of the chat model takes 0.4 GB of memory, and a core while it answers. Keep prompts
-short and `max_tokens` small.
+The chat model follows no instructions: it continues the text of the last message. One replica
+takes 0.3 GB of memory, and a core while it answers. Keep prompts short and `max_tokens` small.
 """
 
 from pathlib import Path
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 LLAMA_SERVER = TOOLS / "bin/llama-server"
-CHAT_MODEL = TOOLS / "models/SmolLM2-135M-Instruct.gguf"
+CHAT_MODEL = TOOLS / "models/distilgpt2.gguf"
 EMBEDDING_MODEL = TOOLS / "models/all-MiniLM-L6-v2.gguf"
+# The chat model goes on from this prompt with this answer, by a wide margin at each token.
+PROMPT, ANSWER = "January, February, March,", " April, May,"
 
 
 def llama_command(model=CHAT_MODEL, *flags, parallel=2, context=1024) -> list[str]:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from anthropic import Anthropic
 from openai import OpenAI
 
+from tests.harness.llama import ANSWER, PROMPT
 from tests.harness.waiting import PATIENCE_S
 
-CHAT = "HuggingFaceTB/SmolLM2:135m"
+CHAT = "distilbert/DistilGPT2:82m"
 EMBEDDINGS = "minilm"
 SYSTEM = "Be brief."
-QUESTION = "What is the capital of France?"
-MESSAGES = [{"role": "user", "content": QUESTION}]
+MESSAGES = [{"role": "user", "content": PROMPT}]
 CHAT_REQUEST = {
     "model": CHAT,
     "messages": [{"role": "system", "content": SYSTEM}, *MESSAGES],
@@ -23,14 +23,14 @@ CHAT_REQUEST = {
 }
 COMPLETION_REQUEST = {
     "model": CHAT,
-    "prompt": "Berlin is the capital of Germany. The capital of France is",
-    "max_tokens": 2,
+    "prompt": PROMPT,
+    "max_tokens": 4,
     "temperature": 0,
 }
 RESPONSE_REQUEST = {
     "model": CHAT,
     "instructions": SYSTEM,
-    "input": QUESTION,
+    "input": PROMPT,
     "max_output_tokens": 10,
     "temperature": 0,
 }
@@ -66,54 +66,54 @@ class Clients:
 
 def chat(clients):
     reply = clients.openai.chat.completions.create(**CHAT_REQUEST)
-    assert "Paris" in reply.choices[0].message.content
+    assert ANSWER in reply.choices[0].message.content
     return _completion_tokens(reply.usage)
 
 
 def chat_stream(clients):
     *chunks, last = clients.openai.chat.completions.create(**CHAT_REQUEST, **WITH_USAGE)
-    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert ANSWER in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     return _completion_tokens(last.usage)
 
 
 def completion(clients):
     reply = clients.openai.completions.create(**COMPLETION_REQUEST)
-    assert "Paris" in reply.choices[0].text
+    assert ANSWER in reply.choices[0].text
     return _completion_tokens(reply.usage)
 
 
 def completion_stream(clients):
     chunks = list(clients.openai.completions.create(**COMPLETION_REQUEST, **WITH_USAGE))
-    assert "Paris" in "".join(choice.text for chunk in chunks for choice in chunk.choices)
+    assert ANSWER in "".join(choice.text for chunk in chunks for choice in chunk.choices)
     return _completion_tokens(chunks[-1].usage)
 
 
 def response(clients):
     reply = clients.openai.responses.create(**RESPONSE_REQUEST)
-    assert "Paris" in reply.output_text
+    assert ANSWER in reply.output_text
     return _response_tokens(reply.usage)
 
 
 def response_stream(clients):
     *events, last = clients.openai.responses.create(**RESPONSE_REQUEST, stream=True)
-    assert "Paris" in "".join(e.delta for e in events if e.type == "response.output_text.delta")
+    assert ANSWER in "".join(e.delta for e in events if e.type == "response.output_text.delta")
     return _response_tokens(last.response.usage)
 
 
 def message(clients):
     reply = clients.anthropic.messages.create(**MESSAGE_REQUEST)
-    assert "Paris" in reply.content[0].text
+    assert ANSWER in reply.content[0].text
     return _message_tokens(reply.usage)
 
 
 def message_stream(clients):
     with clients.anthropic.messages.stream(**MESSAGE_REQUEST) as stream:
-        assert "Paris" in "".join(stream.text_stream)
+        assert ANSWER in "".join(stream.text_stream)
         return _message_tokens(stream.get_final_message().usage)
 
 
 def embedding(clients):
-    reply = clients.openai.embeddings.create(model=EMBEDDINGS, input=[SYSTEM, QUESTION])
+    reply = clients.openai.embeddings.create(model=EMBEDDINGS, input=[SYSTEM, PROMPT])
     assert [len(each.embedding) for each in reply.data] == [384, 384]
     return Tokens(reply.usage.prompt_tokens, 0, 0)
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.serving import deploy_asleep, later, results
-from tests.harness.llama import CHAT_MODEL, chat_app, embedding_app, llama_command
+from tests.harness.llama import ANSWER, CHAT_MODEL, chat_app, embedding_app, llama_command
 from tests.real import official_clients as calls
 from tests.real.official_clients import CHAT, CHAT_REQUEST, EMBEDDINGS, MESSAGE_REQUEST, Clients
 
@@ -191,7 +191,7 @@ def test_listing_wakes_nothing_and_calls_of_both_clients_wake_a_model(cluster, c
         assert state() == "unloaded"
         assert not cluster.app("sleeper")["replicas"]
         answers = results([later(ask) for ask in (ask_openai, ask_anthropic) * 2])
-        assert all("Paris" in answer for answer in answers)
+        assert all(ANSWER in answer for answer in answers)
         cluster.wait(lambda: state() == "loaded", "the list to show it")
     finally:
         cluster.delete("sleeper")

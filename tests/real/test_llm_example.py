@@ -12,18 +12,18 @@ from openai import OpenAI
 
 from tests.harness.calls import Calls
 from tests.harness.examples import EXAMPLES, up
-from tests.harness.llama import CHAT_MODEL, EMBEDDING_MODEL, LLAMA_SERVER
+from tests.harness.llama import ANSWER, CHAT_MODEL, EMBEDDING_MODEL, LLAMA_SERVER, PROMPT
 from tests.harness.waiting import PATIENCE_S
 
 
 @pytest.fixture
 def example(cluster, tmp_path):
-    """A copy in which the small chat model stands in for the large one, to save 700 MB."""
+    """A copy in which the tests' chat model stands in for both of its own, to save 1 GB."""
     models = tmp_path / ".tools/models"
     models.mkdir(parents=True)
-    for model in (CHAT_MODEL, EMBEDDING_MODEL):
-        (models / model.name).symlink_to(model)
-    (models / "SmolLM2-360M-Instruct.gguf").symlink_to(CHAT_MODEL)
+    (models / EMBEDDING_MODEL.name).symlink_to(EMBEDDING_MODEL)
+    for size in ("135M", "360M"):
+        (models / f"SmolLM2-{size}-Instruct.gguf").symlink_to(CHAT_MODEL)
     cluster.env["PATH"] = f"{LLAMA_SERVER.parent}{os.pathsep}{cluster.env['PATH']}"
     return shutil.copytree(EXAMPLES / "llm", tmp_path / "examples/llm")
 
@@ -39,10 +39,10 @@ def test_it_serves_three_models_and_streams_to_six_clients_through_a_rollout(clu
             "smollm2-360m",
             "minilm",
         }
-        chat = [sys.executable, example / "chat.py", "What is the capital of France?"]
+        chat = [sys.executable, example / "chat.py", PROMPT]
         chat += ["--model", "smollm2-360m", "--url", str(client.base_url)]
         answer = subprocess.check_output(chat, text=True, timeout=3 * PATIENCE_S)
-        assert answer == "The capital of France is Paris.\n"
+        assert answer.startswith(ANSWER)
         vectors = client.embeddings.create(model="minilm", input=["a dog", "a puppy", "tax law"])
         dog, puppy, law = (each.embedding for each in vectors.data)
         assert math.dist(dog, puppy) < 1 < math.dist(dog, law)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.e2e.serving import later, results
-from tests.harness.llama import CHAT_MODEL, chat_app, llama_command
+from tests.harness.llama import CHAT_MODEL, PROMPT, chat_app, llama_command
 from tests.harness.load import Background
 from tests.real.official_clients import Clients
 
@@ -38,9 +38,9 @@ class ServerCount(Background):
 
 def ask(clients, model):
     """One streamed completion, which must be whole and come from that model's own server."""
-    request = {"model": model, "prompt": "One, two,", "max_tokens": 1, "temperature": 0}
+    request = {"model": model, "prompt": PROMPT, "max_tokens": 1, "temperature": 0}
     chunks = list(clients.openai.completions.create(**request, stream=True))
-    assert "".join(chunk.choices[0].text for chunk in chunks) == " three"
+    assert "".join(chunk.choices[0].text for chunk in chunks) == " April"
     assert (chunks[-1].choices[0].finish_reason, chunks[-1].model) == ("length", model)
 
 
