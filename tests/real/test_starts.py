@@ -41,7 +41,9 @@ def test_llama_server_without_its_model_says_so_in_one_line(shared):
     command = [word.replace(".gguf", "-gone.gguf") for word in llama_command()]
     shared.put("chat", chat_app(command=command))
     shared.wait(lambda: shared.app("chat")["state"] == "FAILED")
-    assert shared.app("chat")["message"].endswith("-gone.gguf' (No such file or directory)")
+    # The server sometimes exits before it has written its log. A later restart then tells.
+    cause = "-gone.gguf' (No such file or directory)"
+    shared.wait(lambda: shared.app("chat")["message"].endswith(cause))
 
 
 def test_gunicorn_stops_its_own_workers(shared):
