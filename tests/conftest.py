@@ -29,6 +29,7 @@ PROXY_TESTS = (
     "tests/e2e/test_limits.py",
     "tests/real/test_llama_server.py",
 )
+TIMEOUT = pytest.StashKey()
 
 
 @pytest.fixture
@@ -53,6 +54,19 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)  # A child does not inherit a handler.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer(item, settings):
+    item.stash[TIMEOUT] = settings
+    return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_exception_interact(node):
+    """pytest-timeout stops its timer at a failure, which would let the teardown hang for good."""
+    if TIMEOUT in node.stash and not node.config.getoption("usepdb"):
+        node.config.hook.pytest_timeout_set_timer(item=node, settings=node.stash[TIMEOUT])
 
 
 def pytest_addoption(parser):
