@@ -28,7 +28,7 @@ async def node(new_node):
 async def new_replica():
     replicas = []
 
-    async def make(id_, ip="127.0.0.1", **fields):
+    async def make(id_, ip=None, **fields):
         replicas.append(await Replica(id_, **fields).start(ip))
         return replicas[-1]
 

@@ -59,7 +59,9 @@ class Replica:
         self.peers = set()
         self.running = self.peak = 0
 
-    async def start(self, ip="127.0.0.1"):
+    async def start(self, ip=None):
+        # On a shared address, another test's server could take the port of a killed replica.
+        ip = ip or private_ip()
         self.runner = web.ServerRunner(
             web.Server(self.handle, access_log=None), shutdown_timeout=0.1
         )

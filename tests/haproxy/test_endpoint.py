@@ -213,6 +213,22 @@ async def test_a_large_held_request_does_not_block_another_apps(node, gateway, a
     assert (await (await large).json())["size"] == 500_000
 
 
+@only_haproxy
+async def test_requests_whose_replicas_have_died_do_not_block_each_other(node, gateway, a, b):
+    patient = node.options.settings.model_copy(update={"retries": 10})
+    await node.serve(chat([a]), route("other", [b], models=["m"]), settings=patient)
+    for replica in (a, b):
+        await replica.kill()
+    large = asyncio.create_task(gateway.send(data=b"x" * 500_000))
+    await node.waiting("chat/http", 1)
+    others = asyncio.gather(*(gateway.send(headers={GROUP_HEADER: "other/http"}) for _ in range(8)))
+    await node.waiting("other/http", 8)
+    await b.revive()
+    assert ({reply.status for reply in await others}, large.done()) == ({200}, False)
+    await a.revive()
+    assert (await (await large).json())["size"] == 500_000
+
+
 async def test_a_request_in_the_gateway_keeps_a_draining_proxy_busy(node, gateway, a):
     await node.serve(chat([a]), draining=True)
 

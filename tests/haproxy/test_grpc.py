@@ -6,7 +6,7 @@ import grpc
 import pytest
 import trustme
 
-from tests.haproxy.rig import KEYS, route, until
+from tests.haproxy.rig import KEYS, private_ip, route, until
 from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
 
 Code = grpc.StatusCode
@@ -25,7 +25,8 @@ class Service:
         }
         handler = grpc.method_handlers_generic_handler("test.Echo", methods)
         self.server = grpc.aio.server(handlers=[handler], options=LARGE)
-        self.target = Target(ip="127.0.0.1", port=self.server.add_insecure_port("127.0.0.1:0"))
+        ip = private_ip()
+        self.target = Target(ip=ip, port=self.server.add_insecure_port(f"{ip}:0"))
         self.address = self.target.address
         await self.server.start()
         return self
@@ -170,6 +171,19 @@ async def test_changes_and_a_reload_fail_no_call_and_cut_no_stream(node, service
     assert await chat.read() == b"last"
     await chat.done_writing()
     await node.sampled(lambda sample: not sample.known)
+
+
+async def test_calls_that_are_sent_together_wait_for_a_dead_replicas_successor(
+    new_node, services, connect
+):
+    a, b = services
+    node = new_node({"retries": 10})
+    await node.serve(app([a]))
+    await a.server.stop(None)
+    calls = [say(connect(node.grpc)) for _ in range(12)]
+    await node.waiting("app/grpc", 12)
+    await node.serve(app([b]))
+    assert await asyncio.gather(*calls) == [b"b"] * 12
 
 
 async def test_more_targets_than_slots_reload_once_and_are_adopted(node, services, connect):

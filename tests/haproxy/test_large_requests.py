@@ -1,6 +1,8 @@
 """Large requests: those that wait in a larger `buffer_size`, and those that a replica refuses."""
 
 import asyncio
+import select
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,11 @@ from towpath.haproxy.program import find_program
 from towpath.wire.targets import Target
 
 SIZE = 900_000
+
+
+def finishes_reading():
+    """HAProxy 2.6 closes on a client that still sends, which may then miss the reply."""
+    return int(find_program(BINARY).version.split(".")[0]) >= 3
 
 
 @pytest.fixture
@@ -66,9 +73,7 @@ async def test_curl_sees_the_413_of_a_replica_that_closes_during_the_upload(new_
             writer.write(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
         writer.close()
 
-    # HAProxy 2.6 closes on a client that still sends. Only one that waits for a 100 is safe there.
-    drains = int(find_program(BINARY).version.split(".")[0]) >= 3
-    expect = "Expect:" if drains else "Expect: 100-continue"
+    expect = "Expect:" if finishes_reading() else "Expect: 100-continue"
     (tmp_path / "upload").write_bytes(bytes(20_000_000))
     node = new_node()
     async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
@@ -80,3 +85,31 @@ async def test_curl_sees_the_413_of_a_replica_that_closes_during_the_upload(new_
             stdout=asyncio.subprocess.PIPE,
         )
         assert (await curl.communicate())[0].split() == [b"413"] * 20
+
+
+@pytest.mark.parametrize(("cause", "status"), [("hold ends", b"503"), ("replica dies", b"502")])
+async def test_a_client_that_reads_only_after_its_upload_never_hangs(new_node, cause, status):
+    async def die_without_reading(reader, writer):
+        if await reader.readline():
+            await until(stalled.is_set)
+        writer.transport.abort()
+
+    def upload():
+        body = memoryview(bytes(64_000_000))
+        head = f"POST /app HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+        with node.raw(head) as client:
+            try:
+                while body and select.select([], [client], [], 0.3)[1]:
+                    body = body[client.send(body) :]
+                stalled.set()
+                client.sendall(body)
+                return client.recv(1024).split()[1]
+            except ConnectionError:
+                return "closed"
+
+    node, stalled = new_node(), threading.Event()
+    async with await asyncio.start_server(die_without_reading, "127.0.0.1", 0) as server:
+        target = Target(ip="127.0.0.1", port=server.sockets[0].getsockname()[1])
+        replicas = [SimpleNamespace(id="a", target=target)] if cause == "replica dies" else []
+        await node.serve(route("app", replicas, hold_s=1))
+        assert await asyncio.to_thread(upload) == (status if finishes_reading() else "closed")

@@ -15,6 +15,11 @@ POOLING = {
     "grpc": "pool-max-conn -1 pool-purge-delay 500ms",
 }
 
+# This option gives each request its own connection, which a local hop over HTTP/2 needs. A request
+# that joins a connection whose PROXY header is still unsent stalls it for good, and a held request
+# with a large body blocks the others. global.cfg.j2 sets the keyword, which `pool_naming` explains.
+OWN_CONNECTION = '"$POOL_KEYWORD" uuid'
+
 _WORD = re.compile(r'[\w.:/|,~@+=%*"\[\]-]{1,8000}', re.ASCII)
 _NAME = re.compile(r"[\w.:-]{1,200}", re.ASCII)
 

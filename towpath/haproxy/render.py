@@ -12,7 +12,7 @@ import jinja2
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address
 from towpath.haproxy import route_entry
-from towpath.haproxy.commands import POOLING, health_checks, pool_naming
+from towpath.haproxy.commands import OWN_CONNECTION, POOLING, health_checks, pool_naming
 from towpath.haproxy.connection_limits import connection_limits
 from towpath.haproxy.layout import (
     GATEWAY,
@@ -87,6 +87,7 @@ class BaseConfig:
             trusted=" ".join(str(net) for net in settings.trusted_proxies if "%" not in str(net)),
             pooling=POOLING,
             pool_naming=pool_naming,
+            own_connection=OWN_CONNECTION,
             headers=targets,
             endpoint=endpoint,
             gateway=GATEWAY,
@@ -135,5 +136,7 @@ def _pools(layout: Layout) -> str:
 def _ways_back(pool: Pool) -> list[str]:
     """The servers that requeueing.lua describes. gRPC calls do not queue, so need no handover."""
     way = f"unix@requeue.sock maxconn {UNLIMITED} send-proxy-v2 proxy-v2-options unique-id"
-    lines = [f"    server {REQUEUE} {way} backup"]
-    return [*lines, f"    server {HANDOVER} {way} weight 0"] if pool.protocol == "http" else lines
+    requeue = f"    server {REQUEUE} {way} backup"
+    if pool.protocol == "grpc":
+        return [f"{requeue} {OWN_CONNECTION}"]
+    return [requeue, f"    server {HANDOVER} {way} weight 0"]
