@@ -1,5 +1,6 @@
 """Fixtures for tests on real processes. tests/harness/cluster.py shows how they are used."""
 
+import gc
 import signal
 
 import pytest
@@ -82,6 +83,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.root)
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = sorted((item for item in items if not is_left_out(item)), key=place_in_run)
+
+
+def pytest_collection_finish():
+    # Walking all that was imported takes seconds on a busy machine, and stalls a test's servers.
+    gc.collect()
+    gc.freeze()
 
 
 def is_left_out(item):

@@ -2,9 +2,10 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from towpath.haproxy.commands import Command
 from towpath.haproxy.replies import unexpected
@@ -16,9 +17,21 @@ MASTER_SOCKET = "master.sock"
 WAKE_SOCKET = "wake.sock"
 SILENCE_S = 3.0
 
+T = TypeVar("T")
+
 
 class Unreachable(ProxyError):
     """HAProxy did not answer, as opposed to refusing a command."""
+
+
+async def _unless_silent(step: Callable[[], Awaitable[T]]) -> T:
+    """Waits in two halves. If this process stalls, as on a busy machine, the first half times out
+    even though HAProxy has answered, and the second finds that answer."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(SILENCE_S / 2):
+            return await step()
+    async with asyncio.timeout(SILENCE_S / 2):
+        return await step()
 
 
 class Admin:
@@ -56,20 +69,18 @@ class Admin:
         return [await self.ask_master(f"@!{pid} {line}") for line in lines]
 
     async def _exchange(self, name: str, text: str, *, half_close: bool = False) -> str:
-        loop, chunks = asyncio.get_running_loop(), []
+        chunks = []
         try:
-            async with asyncio.timeout(SILENCE_S) as deadline:
-                with short_socket_path(self._directory, name) as path:
-                    reader, writer = await asyncio.open_unix_connection(path)
-                try:
-                    writer.write(text.encode())
-                    if half_close:
-                        writer.write_eof()
-                    while chunk := await reader.read(2**18):
-                        chunks.append(chunk)
-                        deadline.reschedule(loop.time() + SILENCE_S)
-                finally:
-                    writer.transport.abort()
+            with short_socket_path(self._directory, name) as path:
+                reader, writer = await _unless_silent(lambda: asyncio.open_unix_connection(path))
+            try:
+                writer.write(text.encode())
+                if half_close:
+                    writer.write_eof()
+                while chunk := await _unless_silent(lambda: reader.read(2**18)):
+                    chunks.append(chunk)
+            finally:
+                writer.transport.abort()
         except OSError as error:
             cause = error.strerror or f"no answer in {SILENCE_S:g} s"
             raise Unreachable(
