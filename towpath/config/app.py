@@ -217,6 +217,9 @@ class AppSpec(RunSpec):
         [], max_length=64, description="Host names that the route is limited to."
     )
     models: ModelNames = added_in(2, [], description="Names by which clients ask for it at /v1.")
+    needs_key: bool = added_in(
+        2, True, description="With models: whether its own route, hosts and gRPC ask for a key."
+    )
     strip_prefix: bool = Field(True, description="Remove the route from the path.")
     replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
     node_labels: Labels = Field({}, description="Labels that a node must have.")
