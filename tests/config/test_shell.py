@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from towpath.config.app_file import read_app_file
+from towpath.config.errors import ConfigError
 from towpath.config.shell import join_flag_lines, lost_flags
 
 SHOW = "show() { printf '[%s]' \"$@\"; }\n"
@@ -36,6 +37,8 @@ def output(script):
         "|\nshow x  # it's the model\n\n  # --old 1\n  --key k  # see --help\n  -v # last",
         "|\nshow x \\\n  # the key\n  --key k \\\n  -v",
         "|\ncd /\n# It needs --key.\nshow x\n# --old 1\n--key k\n-v",
+        "|\nshow x\n# Give it --key k\n--key k\n-v\n# Never give it --old",
+        ">\n# It needs\n# a key.\n\nshow x\n  # the key\n  --key k\n\n-v # last",
         "|\ncd /\nA=$((1 << 2)) B=${A#4}\nshow 'x'\n  --key \"k\"\n  -v\ntrue",
         "|\nif true; then\n  show x\n    --key k\n    -v\nfi",
         "|\ncat <<'END' >/dev/null\nit's\nEND\nshow x\n\t--key k\n\t-v",
@@ -67,10 +70,7 @@ def test_quotes_and_here_documents_keep_their_meaning(script):
 @pytest.mark.parametrize(
     ("block", "warning"),
     [
-        (">\nshow x\n# the key\n--key secret", "has --key behind a #"),
-        (">\nshow x\n  -v\n# the key\n--key secret", "has --key behind a #"),
-        (">\nshow x\n\n# --old 1\n--key secret\n\n-v", "has --key behind a #"),
-        (">\n# start it\nshow x --key secret", "is all a comment"),
+        ("|\nshow x # --key secret", "has --key behind a #"),
         (">\nshow x \\\n--key secret", "has a backslash before a space"),
         ("|\nshow x \\ # the model\n  --key secret", "has a backslash before a space"),
         ("|\nshow x\xa0--key secret", "has a no-break space before a flag"),
@@ -85,6 +85,27 @@ def test_flags_that_would_still_be_lost_are_a_warning(tmp_path, block, warning):
     (said,) = lost_flags(command_in(tmp_path, block))
     assert warning in said
     assert "secret" not in said
+
+
+@pytest.mark.parametrize(
+    ("block", "lost"),
+    [
+        (">\nshow x\n# the key\n--key secret", "--key"),
+        (">-\nshow x  # the model\n--key=secret", "--key"),
+        (">\nshow x\n  -v\n# the\n# key\n--key secret", "--key"),
+        (">\nshow x\n\n# --old 1\n--key secret\n\n-v", "--key"),
+        (">\n# start it\nshow x --key secret", "show"),
+        (">\nshow --model # which one\nx", "x"),
+        (">\nbash -c 'show x # the model\n--key secret'", "--key"),
+        ('"show x # the model\n--key secret"', "--key"),
+        ("\n- sh\n- -c\n- >\n  show x # the model\n  --key secret", "--key"),
+    ],
+)
+def test_code_that_yaml_folds_into_a_comment_is_refused(tmp_path, block, lost):
+    with pytest.raises(ConfigError) as refusal:
+        command_in(tmp_path, block)
+    assert f"apps.yaml:3: apps.a.command: has {lost} behind a #" in str(refusal.value)
+    assert "secret" not in str(refusal.value)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

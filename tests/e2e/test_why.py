@@ -83,26 +83,33 @@ def test_a_health_blip_after_a_start_timeout_holds_requests(shared, tmp_path):
     assert shared.app("blip")["message"].endswith("fails its health check: HTTP 500")
 
 
-def test_flags_on_their_own_lines_reach_the_server_and_lost_ones_are_a_warning(shared, tmp_path):
+def test_flags_on_their_own_lines_reach_the_server_and_lost_ones_are_refused(shared, tmp_path):
     (tmp_path / "index.html").write_text("served from --directory")
     path = tmp_path / "apps.yaml"
-    path.write_text(f"""
+    files = f"""
 apps:
   files:
     command: |
       {sys.executable} -m http.server $PORT
         --bind $HOST
+        # Without --directory, it serves its own.
         --directory {tmp_path}
+"""
+    folded = """
   folded:
     replicas: 0
     command: >
       server
       # the key
       --api-key k
-""")
-    warning = "folded: command has --api-key behind a #"
-    assert f"apps.yaml:10: {warning}" in shared.cli("check", path).stderr
-    assert warning in shared.cli("apply", path, "--wait").stderr
+"""
+    path.write_text(files + folded)
+    refusal = "apps.yaml:12: apps.folded.command: has --api-key behind a #"
+    for command in ("check", "apply"):
+        refused = shared.cli(command, path, check=False)
+        assert refused.returncode == 1 and refusal in refused.stderr
+    path.write_text(files)
+    assert "Warning" not in shared.cli("apply", path, "--wait").stderr
     assert shared.node.get("/files/").text == "served from --directory"
 
 

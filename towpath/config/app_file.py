@@ -6,6 +6,7 @@ from typing import Any
 from towpath.config.app import AppFile, AppSpec
 from towpath.config.document import Document, read_document
 from towpath.config.errors import ConfigError
+from towpath.config.shell import folded_into_a_comment
 from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
@@ -28,7 +29,9 @@ def read_app_file(path: Path) -> tuple[AppFile, Document]:
     """Return the apps, and the document that can find the line of a later error about them."""
     document = read_document(path, AppFile)
     try:
-        app_file = validate(AppFile, _meaningful(document.tree))
+        tree = _meaningful(document.tree)
+        app_file = validate(AppFile, tree)
+        _check_comments(tree)
         _check_routes(app_file, document)
         _check_models(app_file, document)
     except ConfigError as error:
@@ -68,6 +71,17 @@ def _without_blanks(name: str, app: object) -> object:
     if name in AppSpec.model_fields:
         raise ConfigError("is a field of an app; indent it under an app's name", ("apps", name))
     return app
+
+
+def _check_comments(tree: Any) -> None:
+    for name, app in tree["apps"].items():
+        for field in ("command", "prepare", "stop_command"):
+            if lost := folded_into_a_comment(app.get(field) or ""):
+                raise ConfigError(
+                    f"has {lost} behind a #, where the shell ignores it, because YAML joins these "
+                    "lines into one; write the command after |, or remove the comment",
+                    ("apps", name, field),
+                )
 
 
 def _check_routes(app_file: AppFile, document: Document) -> None:

@@ -1,4 +1,4 @@
-"""Gives unquoted scalars their JSON types, in the few fields that take arbitrary JSON."""
+"""Text that remembers how it was written, for the few fields in which that matters."""
 
 import json
 import re
@@ -13,6 +13,12 @@ _WORDS = {
 
 class Unquoted(str):
     """Text that stood in YAML or JSON without quotes, such as `1` as opposed to `"1"`."""
+
+
+class Folded(str):
+    """Text whose lines YAML has joined with spaces, as it does after `>` and between quotes."""
+
+    typed_lines: list[str]
 
 
 def with_json_types(tree: object) -> object:

@@ -1,18 +1,22 @@
 """Shell commands that are written over several lines, with flags on lines of their own.
 
 To a shell, each such line is a new command, so the server would start without those flags.
-`join_flag_lines` mends that, and `lost_flags` finds the cases that cannot be mended safely.
+`join_flag_lines` mends that. `folded_into_a_comment` finds a mistake for which an app file is
+refused, and `lost_flags` warns of text that is probably a mistake, but may be meant.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+
+from towpath.config.scalars import Folded
 
 _HERE_DOCUMENT = re.compile(r"""<<(-?)[ \t]*((?:[^\s;&|()<>'"]|'[^']*'|"[^"]*")+)""")
 _CLOSERS = {"$((": "))", "${": "}", "'": "'", '"': '"', "`": "`"}
 _SPECIAL = re.compile(r"""\\.|\$\(\(|\$[({]|<<<|<<|[\n#'"`()}]""", re.DOTALL)
 _FLAG = re.compile(r"(?:^|\s)(--?[A-Za-z][\w-]*)")
-_FLAG_AFTER_A_WORD = re.compile(r"#\s*\S.*?\s(--?[A-Za-z][\w-]*)")
+_FIRST_WORD = re.compile(r"[^#][\w-]*")
 _ESCAPED_SPACE = re.compile(r"(?:^|\s)\\[ \t]+[-#]")
 _INNER_SCRIPT = re.compile(r"""sh\s+-\w*c\s+(?:'([^']*)'|"([^"]*)")""")
 _ENDS_A_COMMAND = re.compile(r"(?<![;\\]);$|(?<!\\)[&|]$")
@@ -127,35 +131,49 @@ def join_flag_lines(script: str) -> str:
     return "\n".join(line.text for line in kept)
 
 
+def folded_into_a_comment(command: str | Sequence[str]) -> str | None:
+    """How a line begins that was typed as code, but that YAML has joined to a comment before it."""
+    for script in [command] if isinstance(command, str) else _inner_scripts(command):
+        if not isinstance(script, Folded):
+            continue
+        parts = [script, *_inner_scripts(script)]
+        comments = "\n".join(line.comment for part in parts for line in _lines(part))
+        for before, line in pairwise(typed.strip() for typed in script.typed_lines):
+            if "#" in before and (word := _FIRST_WORD.match(line)):
+                joined = f"{before[before.rindex('#') :]} {word[0]}"
+                if joined in comments:
+                    return word[0]
+    return None
+
+
 def lost_flags(command: str | Sequence[str]) -> list[str]:
     """A warning, with its remedy, for each way in which flags would not reach their program."""
-    if not isinstance(command, str):
-        words = zip(command, command[1:], command[2:], strict=False)
-        scripts = (text for a, b, text in words if a.endswith("sh") and re.fullmatch(r"-\w*c", b))
-        return list(dict.fromkeys(problem for text in scripts for problem in _inner(text)))
-    problems: list[str] = []
+    problems = [problem for script in _inner_scripts(command) for problem in _in_inner(script)]
     before = None
-    lines = list(_lines(command))
-    swallowed: list[str] = []  # These count unless the comments turn out to head a new command.
-    for line in lines:
+    for line in _lines(command) if isinstance(command, str) else ():
         problems += _in_line(line, before)
         if line.code.strip():
-            problems += swallowed if line.starts_with_flag else []
-            before, swallowed = line, []
-        elif before and not line.code and (flag := _FLAG_AFTER_A_WORD.match(line.comment)):
-            # In a folded block, a comment on a line of its own swallows the lines after it.
-            swallowed.append(_behind_a_comment(flag[1]))
-    problems += swallowed
-    if before is None and any(line.comment for line in lines):
-        problems.append("is all a comment, as it starts with #; write it after | and not after >")
+            before = line
     return list(dict.fromkeys(problems))
+
+
+def _inner_scripts(command: str | Sequence[str]) -> list[str]:
+    """The scripts that a command gives to `sh -c`."""
+    if isinstance(command, str):
+        found = (each for line in _lines(command) for each in _INNER_SCRIPT.finditer(line.code))
+        return [each[1] or each[2] or "" for each in found]
+    words = zip(command, command[1:], command[2:], strict=False)
+    return [text for a, b, text in words if a.endswith("sh") and re.fullmatch(r"-\w*c", b)]
 
 
 def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
     """Warnings name a flag and never its value, which may be a secret."""
-    # YAML keeps the line feeds around an indented line, so a comment there hides nothing.
+    # This is a real comment, unless some other program has folded the lines for the API.
     if line.code.strip() and not line.indent and (flag := _FLAG.search(line.comment)):
-        yield _behind_a_comment(flag[1])
+        yield (
+            f"has {flag[1]} behind a #, where the shell ignores it; "
+            "if that is meant, put the comment on a line of its own"
+        )
     if _ESCAPED_SPACE.search(line.code):
         yield (
             "has a backslash before a space, which makes that space part of an argument; "
@@ -163,8 +181,6 @@ def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
         )
     if "\xa0-" in line.code:
         yield "has a no-break space before a flag, as text from a web page may; retype that space"
-    for found in _INNER_SCRIPT.finditer(line.code):
-        yield from _inner(found[1] or found[2] or "")
     if before is None or not line.code.strip():
         return
     if line.starts_with_flag and not before.takes_flags:
@@ -179,13 +195,6 @@ def _in_line(line: _Line, before: _Line | None) -> Iterator[str]:
         )
 
 
-def _behind_a_comment(flag: str) -> str:
-    return (
-        f"has {flag} behind a #, where the shell ignores it; "
-        "remove the comment, or write the command after | and not after >"
-    )
-
-
 def _is_stray_argument(line: _Line, before: _Line) -> bool:
     if line.starts_with_flag or not line.indent or line.indent < before.indent:
         return False
@@ -194,7 +203,7 @@ def _is_stray_argument(line: _Line, before: _Line) -> bool:
     return before.starts_with_flag or line.indent > before.indent
 
 
-def _inner(script: str) -> Iterator[str]:
+def _in_inner(script: str) -> Iterator[str]:
     """Check the script of an inner `sh -c`, whose lines are not joined."""
     for line in _lines(script):
         if line.starts_with_flag:

@@ -13,7 +13,7 @@ from ruamel.yaml.reader import ReaderError
 
 from towpath.config.errors import ConfigError, Location
 from towpath.config.limits import MAX_BYTES, check_depth, check_entries, check_values
-from towpath.config.scalars import Unquoted
+from towpath.config.scalars import Folded, Unquoted
 from towpath.config.shapes import kinds_at
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -116,8 +116,7 @@ class YamlReader:
         value: object
         if isinstance(event, events.ScalarEvent):
             self._count(1, len(event.value))
-            text = event.value if event.style or event.tag else Unquoted(event.value)
-            value = None if self._is_null(event, location) else text
+            value = None if self._is_null(event, location) else self._scalar(event)
         else:
             self._count(1, 0)
             check_depth(location)
@@ -128,6 +127,14 @@ class YamlReader:
                 value, self._values - values, self._characters - characters
             )
         return value
+
+    def _scalar(self, event: Any) -> str:
+        start, end = event.start_mark, event.end_mark
+        if start.line < end.line and event.style != "|":
+            folded = Folded(event.value)
+            folded.typed_lines = self._text[start.index : end.index].splitlines()
+            return folded
+        return str(event.value) if event.style or event.tag else Unquoted(event.value)
 
     def _is_null(self, event: Any, location: Location) -> bool:
         if event.style or event.tag or event.value not in _NULLS:
