@@ -12,6 +12,7 @@ from towpath.cli.output import local_time, note, say, say_json, say_table
 from towpath.client.api import Api
 from towpath.client.errors import TowpathError
 from towpath.client.local import read_pointer
+from towpath.config.text import to_text
 from towpath.wire.status import Role
 
 
@@ -42,12 +43,14 @@ def _local_token() -> str:
 def _made_token(state_dir: Path) -> str:
     path = state_dir / "admin.token"
     try:
-        return path.read_text(errors="replace").strip()
+        return to_text(path.read_bytes()).strip()
     except OSError as error:
         raise click.ClickException(
             f"Cannot read {path} ({error.strerror}); run this as the controller's user with its "
             "--state-dir, or use the TOWPATH_TOKEN that it was started with."
         ) from error
+    except UnicodeDecodeError:
+        raise click.ClickException(f"{path} is not UTF-8; save it in that encoding.") from None
 
 
 @token.command()

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from towpath.config.errors import ConfigError, Location
 from towpath.config.json_tree import line_in_json, parse_json
 from towpath.config.limits import MAX_BYTES
+from towpath.config.text import to_text
 
 STDIN = Path("-")
 
@@ -50,7 +51,7 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 def _read_text(path: Path, name: str) -> str:
     try:
-        return read_limited(path, MAX_BYTES).decode("utf-8-sig")
+        return to_text(read_limited(path, MAX_BYTES))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError("is not UTF-8; save it as UTF-8", source=f"{name}:{line}") from None

@@ -5,6 +5,7 @@ import json
 
 from pydantic import ValidationError
 
+from towpath.config.text import to_text
 from towpath.controller.endpoint.restore import with_later_keys_and_usage
 from towpath.controller.endpoint.usage import store_reported
 from towpath.controller.refusals import Conflict, Invalid
@@ -49,7 +50,7 @@ def back_up(state: ClusterState) -> Backup:
 
 def read_backup(data: bytes) -> list[Record]:
     try:
-        text = data.decode("utf-8-sig")
+        text = to_text(data)
         if (found := _Header.model_validate_json(text).towpath_backup) > FORMAT:
             raise UnreadableRecords(
                 f"it has format {found} and this release reads up to {FORMAT}; upgrade Towpath"

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from pathlib import Path
 
+from towpath.config.text import to_text
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import TokenRecord
@@ -24,7 +25,7 @@ def saved_admin_token(directory: Path) -> str:
     try:
         if not path.exists():
             write_private(path, f"{secrets.token_hex(24)}\n".encode())
-        token = path.read_text("utf-8-sig").strip()
+        token = to_text(path.read_bytes()).strip()
     except (OSError, UnicodeDecodeError) as error:
         raise DaemonError(f"Cannot use {path} ({error}); fix it or set TOWPATH_TOKEN.") from error
     if not token:

@@ -15,6 +15,7 @@ from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import REPLICA_VARIABLES, RunSpec
 from towpath.config.requests import is_header_value
 from towpath.config.settings import AgentSettings, ControllerSettings
+from towpath.config.text import to_text
 from towpath.system import systemd
 from towpath.wire.assignment import ReplicaOrder
 
@@ -139,7 +140,7 @@ def _text_of(path: Path) -> str:
             data = file.read(MAX_ENV_FILE_BYTES + 1)
         if len(data) > MAX_ENV_FILE_BYTES:
             raise _unusable(f"{path} is larger than 1 MiB; keep only variables in it")
-        return data.decode("utf-8-sig")
+        return to_text(data)
     except OSError as error:
         raise _unusable(
             f"Cannot read {path} ({error.strerror}); put it on this node, "
