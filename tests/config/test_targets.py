@@ -4,12 +4,10 @@ from pydantic import ValidationError
 from towpath.config.app import AppSpec
 
 
-def test_targets_are_addresses_or_names_and_only_names_need_a_newer_agent():
+def test_targets_are_addresses_or_names():
     given = ["Web_1:80", "web_1:80", "db.example.com.:5432", "[0::1]:80", "3scale:80"]
     spec = AppSpec(targets=given)
     assert spec.targets == ["web_1:80", "db.example.com.:5432", "[::1]:80", "3scale:80"]
-    assert spec.later_features() == {"targets: host names": 2}
-    assert AppSpec(targets=["10.0.0.1:80", "[::1]:80"]).later_features() == {}
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from towpath.config.releases import SPEC_VERSION
 from towpath.wire.report import (
+    PROTOCOL,
     AppTraffic,
     Counts,
     FailedCheck,
@@ -87,7 +87,7 @@ class FakeNode:
     def numbered(cls, number, **facts):
         address = f"10.0.{number // 250}.{number % 250}"
         fixed = {"public_ports": {"http": 8000}, "agent_port": 7401, "peer_port": 7402}
-        facts.setdefault("spec_version", SPEC_VERSION)
+        facts.setdefault("protocol", PROTOCOL)
         name = f"n{number}"
         return cls(
             name, NodeFacts(agent_id=name, address=address, public_ip=address, **fixed, **facts)
@@ -150,6 +150,7 @@ class FakeNode:
             cluster=None,
             session=str(self.boots),
             sequence=self.sequence,
+            acknowledged=self.sequence - 1,
             facts=self.facts,
             applied=self.applied,
             saved=self.saved[1],

@@ -15,7 +15,8 @@ from towpath.controller.nodes import membership
 from towpath.controller.publish.status_cache import StatusCache
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import NodeRecord, ReplicaRecord, parse_records
+from towpath.controller.state.formats import parse_records
+from towpath.controller.state.records import NodeRecord, ReplicaRecord
 from towpath.controller.state.snapshot import snapshot
 from towpath.longpoll.publisher import Publisher
 

@@ -18,7 +18,7 @@ from towpath.controller.metrics import Metrics
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Conflict, TryAgain
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import parse_records
+from towpath.controller.state.formats import parse_records
 from towpath.controller.state.snapshot import snapshot
 
 PATIENCE_S = 30

@@ -12,7 +12,8 @@ from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ClusterRecord, parse_records
+from towpath.controller.state.formats import FORMAT, parse_records
+from towpath.controller.state.records import ClusterRecord
 from towpath.longpoll.publisher import Publisher
 from towpath.wire.assignment import ClusterKeys
 
@@ -42,7 +43,9 @@ class World:
         self.now = 0.0
         self.settings = ClusterSettings(**settings)
         self.nodes = {}
-        cluster = ClusterRecord(id="c", term=0, keys=ClusterKeys(peer="00", client="00"))
+        cluster = ClusterRecord(
+            format=FORMAT, id="c", term=0, keys=ClusterKeys(peer="00", client="00")
+        )
         self.store = {cluster.path: cluster.text()}
         self.state = self.feeds = None
         self.start_controller()
@@ -113,9 +116,9 @@ class World:
         )
 
     def refuses_routes_to(self, node):
-        """As the API does, by the stored record, for an agent that polls with its name."""
+        """As the API does, by the stored record."""
         stored = json.loads(self.store.get(f"node/{node.name}", "{}"))
-        return stored.get("lost") and node.facts.spec_version > 1
+        return stored.get("lost")
 
     def receive_assignment(self, node):
         node.assignment = self.feeds.value(f"ASSIGNMENT/{node.name}") or node.assignment

@@ -22,7 +22,6 @@ from towpath.agent.node import Node
 from towpath.agent.proxy.frozen import killing_if_frozen
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.resources import discover
-from towpath.config.releases import SPEC_VERSION
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
 from towpath.system.descriptors import raise_file_limit
@@ -32,7 +31,7 @@ from towpath.system.http import client_tls
 from towpath.system.listener import Listener
 from towpath.system.network import try_bind
 from towpath.wire.proxy import Proxy, ProxyError, ProxySetup
-from towpath.wire.report import NodeFacts
+from towpath.wire.report import PROTOCOL, NodeFacts
 
 log = structlog.get_logger()
 
@@ -234,5 +233,5 @@ def _facts(setup: ProxySetup, agent_id: str, agent_port: int) -> NodeFacts:
         head=settings.head,
         cpus=resources.cpus,
         memory=resources.memory,
-        spec_version=SPEC_VERSION,
+        protocol=PROTOCOL,
     )

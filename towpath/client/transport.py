@@ -11,11 +11,9 @@ from pydantic import ValidationError
 from towpath.client.access import Access
 from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
 from towpath.client.http import FAILED, cause
-from towpath.config.releases import SPEC_VERSION
 from towpath.system.http import NOT_SENT, send_once
 from towpath.wire.status import Problem
 
-USER_AGENT = f"towpath/{SPEC_VERSION}"
 CONNECT_TIMEOUT_S = 3.0
 PROBE_TIMEOUT_S = 3.0
 REQUEST_TIMEOUT_S = 30.0
@@ -44,8 +42,7 @@ class Transport:
         self._urls = access.urls
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=access.tls(), limit=0),
-            # With aiohttp's own User-Agent, the controller would answer as to the first release.
-            headers={"Authorization": f"Bearer {access.token}", "User-Agent": USER_AGENT},
+            headers={"Authorization": f"Bearer {access.token}"},
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 

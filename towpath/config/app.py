@@ -14,12 +14,11 @@ from pydantic import (
 )
 
 from towpath.config.endpoint import ModelName, ModelNames
-from towpath.config.releases import added_fields_in_use, added_in
 from towpath.config.requests import Headers, Requests
 from towpath.config.shell import lost_flags
 from towpath.config.sleep import Sleep
 from towpath.config.strict import Strict
-from towpath.config.targets import TargetAddress, names_in
+from towpath.config.targets import TargetAddress
 from towpath.config.units import (
     CountOrPercent,
     Duration,
@@ -158,32 +157,32 @@ class RunSpec(Strict):
     health: HealthCheck | None = Field(
         None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
     )
-    port: Annotated[int, Field(ge=1, le=65535)] | None = added_in(
-        2, None, description="The port of a server that cannot be told one; one replica per node."
+    port: Annotated[int, Field(ge=1, le=65535)] | None = Field(
+        None, description="The port of a server that cannot be told one; one replica per node."
     )
-    prepare: Command | None = added_in(
-        2, None, description="Run once on a node, before a revision's first replica there."
+    prepare: Command | None = Field(
+        None, description="Run once on a node, before a revision's first replica there."
     )
-    probe_headers: Headers = added_in(
-        2, {}, description="Headers of the agent's requests to a replica; $NAME is expanded."
+    probe_headers: Headers = Field(
+        {}, description="Headers of the agent's requests to a replica; $NAME is expanded."
     )
-    warmup: Requests = added_in(2, [], description="Requests that must succeed before traffic.")
-    stop_command: Command | None = added_in(
-        2, None, description="Run in place of SIGTERM, with the command's pid in $PID."
+    warmup: Requests = Field([], description="Requests that must succeed before traffic.")
+    stop_command: Command | None = Field(
+        None, description="Run in place of SIGTERM, with the command's pid in $PID."
     )
     gpus: Annotated[float, AfterValidator(_whole_or_fraction)] = Field(
         0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
     )
-    gpu_memory: Size = added_in(
-        2, ByteSize(0), description="Memory on each of its GPUs, which it then shares with others."
+    gpu_memory: Size = Field(
+        ByteSize(0), description="Memory on each of its GPUs, which it then shares with others."
     )
-    sleep: Sleep | None = added_in(
-        2, None, description="Requests that put a replica to sleep in place of a stop, and wake it."
+    sleep: Sleep | None = Field(
+        None, description="Requests that put a replica to sleep in place of a stop, and wake it."
     )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
     memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
-    served_model: ModelName | None = added_in(
-        2, None, description="What the server calls its model; by default `model` is left as sent."
+    served_model: ModelName | None = Field(
+        None, description="What the server calls its model; by default `model` is left as sent."
     )
 
     @property
@@ -201,11 +200,6 @@ class RunSpec(Strict):
         """The fraction of each of its GPUs that a replica takes. It is 0 with `gpu_memory`."""
         return 0 if self.gpu_memory else min(self.gpus, 1)
 
-    def later_features(self) -> dict[str, int]:
-        """What this spec uses that the first release lacks, with the spec version of each."""
-        named = {"targets: host names": 2} if names_in(self.targets) else {}
-        return added_fields_in_use(self) | named
-
 
 class AppSpec(RunSpec):
     """An app. Fields beyond those of `RunSpec` change without restarting anything."""
@@ -216,22 +210,22 @@ class AppSpec(RunSpec):
     hosts: Annotated[list[HostName], AfterValidator(_distinct)] = Field(
         [], max_length=64, description="Host names that the route is limited to."
     )
-    models: ModelNames = added_in(2, [], description="Names by which clients ask for it at /v1.")
-    needs_key: bool = added_in(
-        2, True, description="With models: whether its own route, hosts and gRPC ask for a key."
+    models: ModelNames = Field([], description="Names by which clients ask for it at /v1.")
+    needs_key: bool = Field(
+        True, description="With models: whether its own route, hosts and gRPC ask for a key."
     )
     strip_prefix: bool = Field(True, description="Remove the route from the path.")
     replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
     node_labels: Labels = Field({}, description="Labels that a node must have.")
-    priority: int = added_in(2, 0, ge=-1000, le=1000, description="Higher evicts lower.")
-    min_uptime: Duration = added_in(
-        2, 30, description="How long a new or woken replica in use is safe from eviction."
+    priority: int = Field(0, ge=-1000, le=1000, description="Higher evicts lower.")
+    min_uptime: Duration = Field(
+        30, description="How long a new or woken replica in use is safe from eviction."
     )
-    nodes: Annotated[list[Name], Field(max_length=MAX_REPLICAS), AfterValidator(_distinct)] = (
-        added_in(2, [], description="The only nodes that it may run on, by name.")
+    nodes: Annotated[list[Name], Field(max_length=MAX_REPLICAS), AfterValidator(_distinct)] = Field(
+        [], description="The only nodes that it may run on, by name."
     )
     info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
-    metrics: InfoPath | None = added_in(2, None, description="Path of its Prometheus metrics.")
+    metrics: InfoPath | None = Field(None, description="Path of its Prometheus metrics.")
     balance: Balance = Field(
         "least_requests", description="How a replica is chosen; with models, prefix by default."
     )
@@ -247,17 +241,17 @@ class AppSpec(RunSpec):
     max_queued_requests: int | None = Field(
         None, ge=0, le=MAX_REQUESTS, description="Requests that may wait for a replica."
     )
-    request_timeout: PositiveDuration | None = added_in(
-        2, None, description="Longest silence of a replica in a request; else the cluster's."
+    request_timeout: PositiveDuration | None = Field(
+        None, description="Longest silence of a replica in a request; else the cluster's."
     )
-    reuse_connections: bool = added_in(
-        2, False, description="Reuse connections to replicas for every method, not only safe ones."
+    reuse_connections: bool = Field(
+        False, description="Reuse connections to replicas for every method, not only safe ones."
     )
     max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
     max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
     canary: Percent | None = Field(None, description="Pause a new revision at this share.")
-    max_error_rate: Percent | None = added_in(
-        2, None, description="Share of 5xx replies above which a new revision is rolled back."
+    max_error_rate: Percent | None = Field(
+        None, description="Share of 5xx replies above which a new revision is rolled back."
     )
     min_healthy: Duration = Field(5, description="Healthy time before a new replica counts.")
     start_timeout: PositiveDuration = Field(600, description="Time to pass the first check.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -10,12 +11,11 @@ from towpath.controller.endpoint.restore import with_later_keys_and_usage
 from towpath.controller.endpoint.usage import store_reported
 from towpath.controller.refusals import Conflict, Invalid
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import (
-    ClusterRecord,
-    Record,
-    UnreadableRecords,
-    parse_records,
-)
+from towpath.controller.state.formats import FORMAT as RECORDS_FORMAT
+from towpath.controller.state.formats import UnreadableRecords, parse_records
+from towpath.controller.state.records import ClusterRecord, Record
+from towpath.controller.store import StoredTexts, WriteRefused
+from towpath.system.files import write_private
 from towpath.wire.base import Wire
 
 FORMAT = 1
@@ -40,12 +40,33 @@ def _checksum(records: dict[str, str]) -> str:
     return digest.hexdigest()
 
 
+def _texts(state: ClusterState) -> StoredTexts:
+    return {record.path: record.text() for record in state.records()}
+
+
+def _backup_of(records: StoredTexts, now: float) -> Backup:
+    return Backup(towpath_backup=FORMAT, created_at=now, sha256=_checksum(records), records=records)
+
+
 def back_up(state: ClusterState) -> Backup:
     store_reported(state)
-    records = {record.path: record.text() for record in state.records()}
-    return Backup(
-        towpath_backup=FORMAT, created_at=state.wall, sha256=_checksum(records), records=records
-    )
+    return _backup_of(_texts(state), state.wall)
+
+
+def migrate(state: ClusterState, stored: StoredTexts, backup_file: Path) -> StoredTexts:
+    """Return every record in the newest format, once the `stored` ones are safe in a backup.
+
+    The release that wrote them can restore that backup, which is the only way back to it.
+    """
+    try:
+        write_private(backup_file, _backup_of(stored, state.wall).model_dump_json().encode())
+    except OSError as error:
+        raise WriteRefused(
+            f"Cannot write {backup_file} ({error.strerror}), so the store is not migrated yet; "
+            "free space on its disk, or repair it."
+        ) from error
+    state.put(state.cluster.but(format=RECORDS_FORMAT))
+    return _texts(state)
 
 
 def read_backup(data: bytes) -> list[Record]:
@@ -74,7 +95,7 @@ def restored(state: ClusterState, records: list[Record], *, force: bool) -> list
             f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",
         )
     return [
-        record.but(term=max(record.term, state.cluster.term), restored=True)
+        record.but(term=max(record.term, state.cluster.term), format=RECORDS_FORMAT, restored=True)
         if isinstance(record, ClusterRecord)
         else record
         for record in with_later_keys_and_usage(state, records)

@@ -9,7 +9,7 @@ import aiohttp
 import structlog
 
 from towpath.config.settings import ControllerSettings
-from towpath.controller import tokens
+from towpath.controller import backup, tokens
 from towpath.controller.checks import Checks
 from towpath.controller.garbage import Collector
 from towpath.controller.leader import RETRY_S, Leader
@@ -19,7 +19,8 @@ from towpath.controller.refusals import Refusal
 from towpath.controller.resolver import follow_addresses
 from towpath.controller.sampled import SampledFeeds
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ClusterRecord, UnreadableRecords, parse_records
+from towpath.controller.state.formats import FORMAT, UnreadableRecords, parse_records
+from towpath.controller.state.records import ClusterRecord
 from towpath.controller.store import LeadershipLost, Store, StoredTexts, StoreError, WriteRefused
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
@@ -27,6 +28,8 @@ from towpath.wire.assignment import ClusterKeys, Logging
 from towpath.wire.gateway import DAY_S
 
 log = structlog.get_logger(__name__)
+
+BACKUP_BEFORE_UPGRADE = "before-upgrade.backup"
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Controller:
         )
         if not texts:
             keys = ClusterKeys(peer=secrets.token_hex(24), client=secrets.token_hex(24))
-            state.put(ClusterRecord(id=secrets.token_hex(6), term=0, keys=keys))
+            state.put(ClusterRecord(format=FORMAT, id=secrets.token_hex(6), term=0, keys=keys))
         state.put(state.cluster.but(term=max(state.cluster.term + 1, int(state.wall * 1000))))
         state.note("lead", f"the controller at {self.url} leads now")
         if (own := tokens.find(state, self.token)) is None or own.role != "admin":
@@ -88,9 +91,15 @@ class Controller:
         shut_down_at = state.cluster.shut_down_at
         if state.cluster.shutdown == "done" and shut_down_at < self._started_at:
             resume(state)
+        writes = state.writes()
         while True:
             try:
-                await self.store.commit(state.writes())
+                if state.cluster.format < FORMAT:
+                    assert self.settings.state_dir
+                    path = self.settings.state_dir / BACKUP_BEFORE_UPGRADE
+                    writes |= await asyncio.to_thread(backup.migrate, state, texts, path)
+                    log.info("migrating the store", format=FORMAT, backup=str(path))
+                await self.store.commit(writes)
             except WriteRefused as error:
                 if self.trouble is None:
                     log.error("nothing can be stored", cause=str(error))

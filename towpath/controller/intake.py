@@ -4,7 +4,7 @@ from functools import partial
 
 from towpath.controller.endpoint import keys, usage
 from towpath.controller.leader import Leader
-from towpath.controller.nodes import membership, reports
+from towpath.controller.nodes import membership, protocol, reports
 from towpath.controller.publish.status import drain_is_over
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.report import Receipt, Report
@@ -13,6 +13,7 @@ from towpath.wire.targets import TARGET_GROUPS
 
 
 async def receive(leader: Leader, name: str, report: Report) -> Receipt:
+    protocol.check_agent(name, report.facts)
     state = leader.state
     if reports.needs_admission(state, name, report):
         await leader.command(partial(_admit, leader, name, report))

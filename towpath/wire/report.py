@@ -11,6 +11,10 @@ from towpath.wire.gateway import GatewayReport, LimitUse
 from towpath.wire.gpus import Gpu, GpuUse
 from towpath.wire.targets import ReplicaInfo
 
+PROTOCOL = 3
+"""The version of what controllers and agents say to each other. A release raises it when an agent
+must do something new; `controller/nodes/protocol.py` deals with the agents that cannot."""
+
 Phase = Literal[
     "starting", "healthy", "unhealthy", "backoff", "port_taken", "sleeping", "stopping", "stopped"
 ]
@@ -36,8 +40,8 @@ class NodeFacts(Wire):
     """By the ids in `gpus`, for the devices of which anything is known."""
     cpus: float = 0
     memory: int = 0
-    spec_version: int = 1
-    """The latest version of specs that the agent can read."""
+    protocol: int = Field(1, alias="spec_version")
+    """The agent's `PROTOCOL`. The member has the name under which released daemons know it."""
 
     @property
     def reachable_ip(self) -> str:
@@ -86,7 +90,7 @@ class ReplicaReport(Wire):
     failures: int = 0
     """Runs in a row that ended badly. A minute of health clears it."""
     failure: Failure | None = None
-    """How the last of those runs ended. Older agents keep it after `failures` is cleared."""
+    """How the last of those runs ended."""
     failed_check: FailedCheck | None = None
     misconfigured: bool = False
     """It is starting, and its check keeps failing in a way that waiting is unlikely to mend."""
@@ -146,8 +150,8 @@ class Report(Wire):
     session: str
     sequence: int
     """Rises within a session, which is one run of the agent."""
-    acknowledged: int | None = None
-    """The `sequence` of the last report whose receipt arrived, or 0. Older agents send None."""
+    acknowledged: int = 0
+    """The `sequence` of the last report whose receipt arrived, or 0."""
     facts: NodeFacts
     applied: str | None = None
     """The cursor of TARGET_GROUPS that the proxy really has."""

@@ -98,7 +98,7 @@ class TargetGroup(Wire):
     """The app has no route of its own, and `route_prefix` is that of the endpoint."""
     balance: Literal["least_requests", "local_first", "model"] = "least_requests"
     by_prefix: bool | None = None
-    """The app has `balance: prefix`, a value that clients of the first release would reject."""
+    """The app has `balance: prefix`, a value of `balance` that agents of protocol 2 reject."""
     busy_at: int | None = None
     """Requests at which a preferred target spills over. Set unless balance is least_requests."""
     max_ongoing_requests: int | None = None

@@ -9,7 +9,7 @@ from towpath.agent.proxy.routes import Routing
 from towpath.system.errors import DaemonError
 
 STATE = SavedState(
-    format=1,
+    format=FORMAT,
     identity=Identity(agent_id="id", node="n1", address="10.0.0.1", agent_port=1, peer_port=2),
     cluster="ours",
     term=3,

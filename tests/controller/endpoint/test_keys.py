@@ -7,7 +7,7 @@ from towpath.agent.link.revocations import with_memory
 from towpath.controller import backup
 from towpath.controller.endpoint import keys
 from towpath.controller.refusals import Conflict, NotFound
-from towpath.controller.state.records import parse_records
+from towpath.controller.state.formats import parse_records
 from towpath.wire.gateway import KeyRing, key_hash
 from towpath.wire.keys import NewKey
 
@@ -32,13 +32,13 @@ def restore(world, saved):
 
 def test_a_key_is_stored_as_a_hash_and_published_with_its_limits():
     world = World(1)
-    assert (ring(world), world.state.cluster.format) == (KeyRing(), 1)
+    assert ring(world) == KeyRing()
     made = create(world, "ci", models=["m"], requests_per_minute=5, expires="30d")
     assert made.expires_at == world.now + 30 * 86400
     assert made.secret not in str(world.store) + str(world.feeds.value("EVENTS"))
     grant = ring(world).grants[key_hash(made.secret.encode())]
     assert (grant.name, grant.models, grant.requests_per_minute) == ("ci", ["m"], 5)
-    assert (ring(world).required, world.state.cluster.format) == (True, 2)
+    assert ring(world).required
 
 
 def test_a_new_key_comes_with_the_url_of_a_node_that_serves():

@@ -9,8 +9,8 @@ from tests.controller.world import World
 from towpath.agent.gateway.delivery import Delivery
 from towpath.controller import backup, step
 from towpath.controller.endpoint import usage
+from towpath.controller.state.formats import parse_records
 from towpath.controller.state.gateway_reports import FirstTokenTotals, SharedLimits
-from towpath.controller.state.records import parse_records
 from towpath.controller.state.snapshot import snapshot
 from towpath.wire.gateway import (
     DAY_S,

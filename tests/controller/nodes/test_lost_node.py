@@ -1,16 +1,14 @@
 """A lost node does not stop the cluster, and what it runs counts when it returns."""
 
-import pytest
-
 from tests.controller.world import World, spec
 from towpath.controller.apps import commands
 
 
-def with_a_lost_node(**facts):
+def with_a_lost_node():
     world = World(0, http_port_range="30000-30001", port_quarantine=1)
     world.add_node(labels={"runs": "yes"})
     world.add_node()
-    lost = world.add_node(**facts)
+    lost = world.add_node()
     world.apply(first=placed())
     world.settle()
     lost.power_off()
@@ -32,9 +30,8 @@ def assert_no_port_leads_to_another_app(world, lost):
     assert all(listening.get(address, app) == app for address, app in lost.may_send_to())
 
 
-@pytest.mark.parametrize("spec_version", [1, 2])
-def test_an_app_rolls_out_again_and_again_on_its_own_ports(spec_version):
-    world, _ = with_a_lost_node(spec_version=spec_version)
+def test_an_app_rolls_out_again_and_again_on_its_own_ports():
+    world, _ = with_a_lost_node()
     for version in range(2, 8):
         world.apply(first=placed(version))
         world.settle(60)

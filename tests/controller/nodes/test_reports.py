@@ -39,9 +39,8 @@ def test_each_request_counts_once_whichever_reports_and_receipts_are_lost():
         assert view.total == view.revisions[1] == Counts(requests=served, errors=served)
 
 
-def test_counts_of_an_older_agent_and_of_a_restarted_one_are_all_new():
+def test_counts_of_a_restarted_agent_are_all_new():
     world, node = serving_world()
-    send(world, node, 3, None)
-    send(world, node, 4, None)
+    send(world, node, 7, node.sequence)
     send(world, node, 5, 0, session="restarted")
     assert world.state.app_views["chat"].total.requests == 12

@@ -19,7 +19,7 @@ from towpath.wire.report import NodeFacts
 from towpath.wire.targets import Peer
 
 FORMAT = 2
-"""The newest format that this release reads. It added models and the later fields of a spec."""
+"""The format that this release writes. It reads all earlier ones too."""
 GATHER_S = 0.05
 RETRY_S = 1.0
 
@@ -94,17 +94,6 @@ def load(path: Path) -> SavedState | None:
         raise damaged(path) from error
 
 
-def _needed_format(view: View) -> int:
-    """The oldest format that can store the view, so that an older agent reads what it can obey."""
-    # An agent of the first release would serve an app with models to anyone, without a key.
-    if any("models" in group for group in view.groups_document.values()):
-        return 2
-    if (assignment := view.assignment) is None:
-        return 1
-    later_fields = any(order.run.later_features() for order in assignment.run.values())
-    return 2 if later_fields or assignment.prepare or assignment.sleep else 1
-
-
 class StateFile:
     """Saves the view in the background, so that a slow or full disk never delays traffic."""
 
@@ -151,7 +140,7 @@ class StateFile:
     def _snapshot(self) -> SavedState:
         view = self._view
         return SavedState(
-            format=_needed_format(view),
+            format=FORMAT,
             identity=self._identity,
             cluster=view.membership.cluster,
             term=view.membership.term,

@@ -15,12 +15,7 @@ from towpath.wire.report import Failure, Phase
 from towpath.wire.targets import ReplicaInfo
 
 VERSION = 2
-"""The newest version that this release reads. It added the later fields of a spec, and sleep."""
-
-
-def needed_version(order: ReplicaOrder) -> int:
-    """The oldest version that can store this replica, so that an older agent adopts what it can."""
-    return 2 if order.run.later_features() else 1
+"""The version that this release writes. It reads all earlier ones too."""
 
 
 class _Versioned(BaseModel):

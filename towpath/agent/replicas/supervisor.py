@@ -17,7 +17,7 @@ from towpath.agent.replicas.probes import Probes
 from towpath.agent.replicas.process_list import ProcessLister
 from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.agent.replicas.replica import Replica
-from towpath.agent.replicas.saved import SavedReplica, load, needed_version
+from towpath.agent.replicas.saved import VERSION, SavedReplica, load
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogPage, LogQuery, ReplicaReport
@@ -156,7 +156,7 @@ class Replicas:
     def _create(self, replica_id: str) -> None:
         path, order = self._saved_directory / f"{replica_id}.json", self._run[replica_id]
         tree = ProcessTree.named_after(path)
-        saved = SavedReplica(version=needed_version(order), tree=tree, order=order)
+        saved = SavedReplica(version=VERSION, tree=tree, order=order)
         replica = Replica(path, saved, self._context)
         replica.set_goal("run")
         self._ended.pop(replica_id, None)

@@ -8,7 +8,6 @@ from aiohttp import web
 
 from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
 from towpath.config.targets import names_in
-from towpath.controller.api import first_release
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
@@ -154,8 +153,6 @@ async def revisions(call: Call) -> Revisions:
     """The revisions that are kept."""
     app = await call.leader.read(lambda state: commands.find(state, call.name))
     kept = [each.model_copy(update={"run": _visible(call, each.run)}) for each in app.revisions]
-    if first_release.sent(call.request):
-        kept = [each.model_copy(update={"run": first_release.revision(each.run)}) for each in kept]
     return Revisions(current=app.current, stable=app.stable, revisions=kept)
 
 

@@ -10,7 +10,6 @@ from aiohttp import web
 from yarl import URL
 
 from towpath.config.units import join_address
-from towpath.controller.api import first_release
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
@@ -35,11 +34,9 @@ _COMPRESS_BYTES = 16 * 1024
 async def get_status(call: Call) -> Status | web.Response:
     """The state of every app and node, or of only those named."""
     apps, nodes = (call.request.query.getall(name, []) for name in ("app", "node"))
-    admin, for_first_release = call.role == "admin", first_release.sent(call.request)
+    admin = call.role == "admin"
 
     def as_sent(found: Status) -> Status:
-        if for_first_release:
-            found = first_release.status(found)
         if trouble := call.leader.trouble:
             return found.model_copy(update={"notes": [*found.notes, trouble]})
         return found

@@ -20,7 +20,6 @@ _PASSED_ON = (
     "Content-Length",
     "Content-Encoding",
     "Accept-Encoding",
-    "User-Agent",
 )
 _PASSED_BACK = ("Content-Type", "Content-Encoding", "Retry-After", "WWW-Authenticate")
 _TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
@@ -60,7 +59,7 @@ async def _exchange(
         allow_redirects=False,
         middlewares=[] if request.method == "GET" else [send_once],
         auto_decompress=False,
-        skip_auto_headers=["Accept-Encoding", "User-Agent"],
+        skip_auto_headers=["Accept-Encoding"],
     ) as response:
         if streams:
             return await stream_reply(response, request)

@@ -7,7 +7,6 @@ from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
 from towpath.controller.apps import replicas, routes
 from towpath.controller.apps.endpoint import endpoint_warnings
 from towpath.controller.apps.features import unsupported
-from towpath.controller.apps.releases import check_agents_can_read
 from towpath.controller.apps.revisions import at_revision, with_new_revision
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Conflict, Invalid, NotFound
@@ -70,7 +69,6 @@ def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
 
 def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str) -> Change:
     if (app := app.but(failed=None)) != old:
-        check_agents_can_read(state, app)
         state.put_checked(app)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))

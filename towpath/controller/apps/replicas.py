@@ -69,8 +69,6 @@ def stop(state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, re
 
 
 def keep_queued(state: ClusterState, replica: ReplicaRecord, reason: str) -> None:
-    # Every replica is queued within a step, but only one that stays so is stored with that stage.
-    state.raise_format(2)
     state.note("reserve room", reason, replica=replica)
 
 

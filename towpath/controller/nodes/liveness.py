@@ -66,9 +66,7 @@ def _suspects_itself(state: ClusterState) -> bool:
 
 def _lose(state: ClusterState, name: str) -> None:
     node = state.nodes[name]
-    # An agent of the first release polls without its name, so routes cannot be kept from it.
-    cut_off_at = state.last_event if node.facts.spec_version > 1 else None
-    state.put(node.but(lost=True, routes_until_event=cut_off_at))
+    state.put(node.but(lost=True, routes_until_event=state.last_event))
     state.note("lose node", f"it has been silent for {state.silence(name):.0f}s", node=name)
     state.forget_traffic(name)
     state.review(state.replicas_on(name))

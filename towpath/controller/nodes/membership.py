@@ -3,7 +3,6 @@
 import ipaddress
 
 from towpath.controller.apps import replicas
-from towpath.controller.apps.releases import check_agent_can_join
 from towpath.controller.nodes.proxies import reconcile_proxy
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
@@ -48,7 +47,6 @@ def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
 
 def admit(state: ClusterState, name: str, facts: NodeFacts) -> None:
     """Register a node that is new, has returned, or has changed."""
-    check_agent_can_join(state, name, facts)
     old = state.nodes.get(name)
     if old is None or old.facts != facts:
         _check_newcomer(state, name, facts)

@@ -109,9 +109,7 @@ def _as_stored(state: ClusterState, replica: ReplicaRecord, report: ReplicaRepor
 
 def _repeats_counts(report: Report, last: Report) -> bool:
     """Whether the agent missed the receipt for `last`, and so sends those counts again."""
-    if report.session != last.session or report.acknowledged is None:
-        return False
-    return report.acknowledged < last.sequence
+    return report.session == last.session and report.acknowledged < last.sequence
 
 
 def _take_traffic(

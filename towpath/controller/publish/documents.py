@@ -3,7 +3,6 @@
 from typing import Any
 
 from towpath.config.app import AppSpec, Autoscaling, Protocol
-from towpath.config.shell import join_flag_lines
 from towpath.config.units import MAX_DURATION_S
 from towpath.controller.apps import preparations, static_targets
 from towpath.controller.apps.routes import serving_meanwhile
@@ -75,14 +74,10 @@ def _is_to_sleep(replica: ReplicaRecord) -> bool:
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
     app = state.apps[replica.app]
-    run = app.run(replica.revision)
-    if isinstance(run.command, str) and state.nodes[replica.node].facts.spec_version == 1:
-        # An agent of the first release would run the server without the flags on later lines.
-        run = run.model_copy(update={"command": join_flag_lines(run.command)})
     return ReplicaOrder(
         app=app.name,
         revision=replica.revision,
-        run=run,
+        run=app.run(replica.revision),
         ports=replica.ports,
         gpus=replica.gpus,
         info=app.spec.info if "http" in replica.ports else None,

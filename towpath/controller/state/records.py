@@ -1,10 +1,7 @@
 """What the controller stores. Each record is one JSON text under `TABLE/key`."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
-
-from pydantic import ValidationError
 
 from towpath.config.app import AppSpec, Autoscaling, Protocol, RunSpec
 from towpath.config.units import join_address
@@ -15,29 +12,11 @@ from towpath.wire.report import Failure, NodeFacts
 from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
-FORMAT = 2
-"""The newest format that this release reads.
-
-A store keeps format 1 until some record needs a later one, so that until then a controller of the
-first release can still take over. The format never goes down again.
-"""
-
 Period = Literal["hour", "day", "earlier"]
-
-
-class UnreadableRecords(Exception):
-    """Records are damaged, or come from a later release."""
 
 
 class Record(Wire):
     TABLE: ClassVar[str]
-    ADDED_IN: ClassVar[int] = 1
-    """The format that added this kind of record."""
-
-    @property
-    def needed_format(self) -> int:
-        """The oldest format whose readers understand this record."""
-        return self.ADDED_IN
 
     @property
     def key(self) -> str:
@@ -75,10 +54,6 @@ class ClusterRecord(Record):
     @property
     def key(self) -> str:
         return "self"
-
-    @property
-    def needed_format(self) -> int:
-        return 2 if self.keys_required else 1
 
 
 class TokenRecord(Record):
@@ -136,10 +111,6 @@ class AppRecord(Record):
     @property
     def key(self) -> str:
         return self.name
-
-    @property
-    def needed_format(self) -> int:
-        return 2 if self.spec.later_features() else 1
 
     def run(self, revision: int) -> RunSpec:
         return next(kept.run for kept in self.revisions if kept.number == revision)
@@ -248,7 +219,6 @@ class PreparationRecord(Record):
     """A node that runs the `prepare` of one revision, or has run it."""
 
     TABLE = "preparation"
-    ADDED_IN = 2
 
     id: str
     app: str
@@ -327,7 +297,6 @@ class KeyRecord(Record):
     """A key to the one endpoint. A revoked one is kept, so that a restore cannot revive it."""
 
     TABLE = "key"
-    ADDED_IN = 2
 
     digest: str
     grant: KeyGrant
@@ -348,7 +317,6 @@ class UsageRecord(Record):
     """What one key used of one model in one period."""
 
     TABLE = "usage"
-    ADDED_IN = 2
 
     period: Period
     start: int
@@ -364,7 +332,6 @@ class CounterRecord(Record):
     """How much of one row of a gateway's totals has been added to the `UsageRecord`s."""
 
     TABLE = "counter"
-    ADDED_IN = 2
 
     node: str
     counter: str
@@ -374,48 +341,3 @@ class CounterRecord(Record):
     @property
     def key(self) -> str:
         return f"{self.counter}/{_row_id(self.row)}"
-
-
-_KINDS: dict[str, type[Record]] = {
-    kind.TABLE: kind
-    for kind in (
-        ClusterRecord,
-        TokenRecord,
-        AppRecord,
-        ReplicaRecord,
-        PreparationRecord,
-        NodeRecord,
-        ReleasedPort,
-        EventRecord,
-        KeyRecord,
-        UsageRecord,
-        CounterRecord,
-    )
-}
-
-
-class _Versioned(Wire):
-    format: int
-
-
-def parse_records(texts: Mapping[str, str]) -> list[Record]:
-    """Parse every record. Raise if any is unreadable, so that a partial state is never used."""
-    path = f"{ClusterRecord.TABLE}/self"
-    records: list[Record] = []
-    try:
-        if texts and (found := _Versioned.model_validate_json(texts[path]).format) > FORMAT:
-            raise UnreadableRecords(
-                f"it has format {found} and this release reads up to {FORMAT}; upgrade Towpath"
-            )
-        for path, text in texts.items():
-            records.append(_KINDS[path.partition("/")[0]].model_validate_json(text))
-        nodes = {record.name for record in records if isinstance(record, NodeRecord)}
-        for record in records:
-            if isinstance(record, ReplicaRecord) and record.node not in nodes:
-                path = f"{NodeRecord.TABLE}/{record.node}"
-                raise KeyError(path)
-    except (KeyError, ValidationError) as error:
-        raise UnreadableRecords(
-            f"its record {path!r} is damaged or missing; restore from a good backup"
-        ) from error
-    return records

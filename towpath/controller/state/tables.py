@@ -136,12 +136,6 @@ class Tables:
         old = self._tables[record.TABLE].get(record.key)
         if old != record:
             self._edit(old, record)
-            self.raise_format(record.needed_format)
-
-    def raise_format(self, needed: int) -> None:
-        """Make controllers that read only an older format refuse the store."""
-        if needed > self.cluster.format:
-            self.put(self.cluster.but(format=needed))
 
     def drop(self, record: Record) -> None:
         self._edit(self._tables[record.TABLE][record.key], None)
