@@ -6,7 +6,7 @@ import sys
 from towpath.cli import main
 from towpath.cli.loading import loading
 with loading():
-    import towpath.cli.daemons, towpath.controller.daemon, towpath.agent.daemon
+    import towpath.cli.commands.daemons, towpath.controller.daemon, towpath.agent.daemon
 print(*sys.modules)
 import rich
 """

@@ -6,8 +6,8 @@ import unicodedata
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from towpath.cli.commands.status import show_status
 from towpath.cli.output import harmless, say_json, say_table
-from towpath.cli.status import show_status
 from towpath.wire.status import Status
 
 
@@ -33,7 +33,7 @@ def test_json_stays_exact_and_printable(capsys):
 
 def test_a_table_has_one_line_per_row_and_no_empty_column(capsys):
     rows = [{"A": "one\ntwo", "B": None, "C": 0}, {"A": "x", "B": "", "C": None}]
-    say_table(["A", "B", "C"], rows)
+    say_table(rows)
     assert capsys.readouterr().out.splitlines() == [
         "A            C",
         "one     two  0",

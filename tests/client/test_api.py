@@ -9,9 +9,16 @@ import pytest
 import trustme
 from aiohttp import web
 
-from towpath.client import ApiError, ReplyLost, TowpathError, Unreachable, transport
-from towpath.client.api import Api
+from towpath.client import ApiError, ReplyLost, TowpathError, Unreachable
+from towpath.client import api as api_module
+from towpath.client.api import Api, path_of
 from towpath.config.app import AppFile, AppSpec
+from towpath.wire.api import Apps, Done
+from towpath.wire.status import Change
+
+
+async def apps(api):
+    return (await api.get(Apps, "/v1/apps")).apps
 
 
 async def works(request):
@@ -46,34 +53,31 @@ def writes(server):
 async def test_a_write_passes_dead_frozen_and_leaderless_controllers(serve, closed_url):
     servers = [await serve(answer) for answer in (frozen, leaderless, works)]
     async with Api([closed_url, *(server.base for server in servers)], "t") as api:
-        assert (await api.restart("chat")).action == "created"
+        assert (await api.change(Change, "POST", "/v1/apps/chat/restart")).action == "created"
         assert api.url == servers[-1].base
     assert [writes(server) for server in servers] == [[], [], ["POST"]]
 
 
-@pytest.mark.parametrize(
-    "write",
-    [lambda a: a.restart("x"), lambda a: a.delete_app("x"), lambda a: a.put_app("x", {})],
-)
-async def test_a_write_whose_reply_is_lost_is_not_repeated(serve, write):
+@pytest.mark.parametrize("method", ["POST", "DELETE", "PUT"])
+async def test_a_write_whose_reply_is_lost_is_not_repeated(serve, method):
     first, second = await serve(hangs_up), await serve(works)
     async with Api([first.base, second.base], "t") as api:
         with pytest.raises(ReplyLost, match="may have made the change"):
-            await write(api)
+            await api.change(Change, method, "/v1/apps/x")
     assert (len(writes(first)), writes(second)) == (1, [])
 
 
 async def test_a_read_whose_reply_is_lost_goes_to_the_next_controller(serve):
     servers = [await serve(hangs_up), await serve(works)]
     async with Api([server.base for server in servers], "t") as api:
-        assert await api.apps() == {}
+        assert await apps(api) == {}
 
 
 async def test_a_read_outlives_a_kept_connection_that_has_died(serve):
     answers = [works, hangs_up, works]
     only = await serve(lambda request: answers.pop(0)(request))
     async with Api(only.base, "t") as api:
-        assert [await api.apps(), await api.apps()] == [{}, {}]
+        assert [await apps(api), await apps(api)] == [{}, {}]
 
 
 async def test_a_read_waits_out_a_recovery_but_not_forever(serve, monkeypatch):
@@ -81,15 +85,15 @@ async def test_a_read_waits_out_a_recovery_but_not_forever(serve, monkeypatch):
     recovering = await serve(lambda request: answers.pop(0)(request))
     async with Api(recovering.base, "t") as api:
         assert (await api.client_key()).key == "k"
-    monkeypatch.setattr(transport, "RETRY_READS_FOR_S", 0.1)
+    monkeypatch.setattr(api_module, "RETRY_READS_FOR_S", 0.1)
     async with Api((await serve(leaderless)).base, "t") as api:
         with pytest.raises(ApiError, match="no leader"):
-            await api.apps()
+            await apps(api)
 
 
 async def test_an_unreachable_controller_is_named_with_the_cause(closed_url):
     async with Api(closed_url, "t") as api:
-        for call in (api.status, api.shutdown):
+        for call in (api.status, lambda: api.change(Done, "POST", "/v1/shutdown")):
             with pytest.raises(Unreachable, match=rf"{closed_url} \(connection refused\); check"):
                 await call()
 
@@ -123,7 +127,7 @@ async def test_a_name_cannot_lead_to_another_route(serve, name):
     server = await serve(works)
     async with Api(server.base, "t") as api:
         with pytest.raises(ApiError, match="is not allowed"):
-            await api.delete_app(name)
+            await api.change(Change, "DELETE", path_of("app", name))
     assert not server.seen
 
 

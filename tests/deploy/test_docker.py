@@ -16,7 +16,7 @@ from tests.harness.apps import HERE
 from tests.harness.chats import CHAT, chat_body
 from tests.harness.load import Balancer, Load
 from tests.harness.waiting import wait_for
-from towpath.cli.up import GRACE_S
+from towpath.cli.commands.up import GRACE_S
 from towpath.config.app import AppSpec
 from towpath.config.settings import AgentSettings
 from towpath.config.units import parse_duration

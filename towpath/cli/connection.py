@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from towpath.client.api import Api
-from towpath.client.errors import TowpathError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -38,9 +37,6 @@ def connected(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        try:
-            asyncio.run(call(**arguments))
-        except TowpathError as error:
-            raise click.ClickException(str(error)) from error
+        asyncio.run(call(**arguments))
 
     return access_options(run)

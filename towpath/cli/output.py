@@ -4,9 +4,12 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import click
+
+Row = Mapping[str, object]
+"""The cells of one line of a table, by heading."""
 
 # Control characters other than tab and line feed, characters that reorder or break a line, and
 # unpaired surrogates.
@@ -42,21 +45,23 @@ def say_json(document: object, *, indent: int | None = 2) -> None:
     click.echo(json.dumps(document, indent=indent).replace("\x7f", "\\u007f"))
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+def say_table(rows: Sequence[Row], if_empty: str = "") -> None:
     """One line per row, whatever the terminal's width. Empty columns are left out."""
+    if not rows:
+        return say(if_empty)
     cells = [
         {name: harmless(str(value)).replace("\n", " ") for name, value in row.items()}
         for row in ({k: v for k, v in row.items() if v not in (None, "")} for row in rows)
     ]
     widths = {
         name: max(len(name), *lengths)
-        for name in headings
+        for name in rows[0]
         if (lengths := [len(row[name]) for row in cells if name in row])
     }
     lines = [click.style("  ".join(n.ljust(w) for n, w in widths.items()).rstrip(), bold=True)]
     for row in cells:
         lines.append("  ".join(_cell(row.get(n, "-"), w) for n, w in widths.items()).rstrip())
-    click.echo("\n".join(lines))
+    return click.echo("\n".join(lines))
 
 
 def _cell(text: str, width: int) -> str:

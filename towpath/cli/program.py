@@ -12,7 +12,7 @@ import click
 from towpath.cli.loading import loading
 from towpath.cli.output import note
 from towpath.config.errors import ConfigError, nearest
-from towpath.system.errors import DaemonError
+from towpath.system.errors import ExplainedError
 
 # The commands, by their heading in --help and by module. A module is imported only when needed.
 _SECTIONS = {
@@ -55,7 +55,7 @@ class _Commands(click.Group):
 
 def _command(name: str) -> click.Command:
     with loading():
-        module = importlib.import_module(f"towpath.cli.{_MODULES[name]}")
+        module = importlib.import_module(f"towpath.cli.commands.{_MODULES[name]}")
     command: click.Command = getattr(module, name)
     return command
 
@@ -80,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "towpath"
         _fail(f"{error.format_message()} See `{command} --help`.", error.exit_code)
-    except (click.ClickException, ConfigError, DaemonError) as error:
+    except (click.ClickException, ConfigError, ExplainedError) as error:
         _fail(str(error), 1)
     except click.Abort:
         sys.exit(128 + signal.SIGINT)

@@ -1,53 +1,42 @@
-"""Private. The controller's API, one method per route, for the CLI and the public client."""
+"""Calls the controller's API, for the CLI and the public client."""
 
+import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
+import aiohttp
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from towpath.client.access import find_access
-from towpath.client.errors import ApiError, TowpathError
-from towpath.client.transport import Call, Transport
-from towpath.config.app import AppFile, AppSpec, check_name
+from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
+from towpath.client.http import FAILED, cause
+from towpath.config.app import AppFile, check_name
 from towpath.longpoll.client import Endpoints, Subscription
-from towpath.wire.assignment import Logging
-from towpath.wire.base import Wire
-from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, ModelStatus, Usage
-from towpath.wire.report import LogPage, LogQuery
-from towpath.wire.status import (
-    Change,
-    Changes,
-    ClientKey,
-    Finding,
-    Revisions,
-    Role,
-    Status,
-    TokenInfo,
-)
+from towpath.system.http import NOT_SENT, send_once
+from towpath.wire.status import Changes, ClientKey, Problem, Status
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
+CONNECT_TIMEOUT_S = 3.0
+PROBE_TIMEOUT_S = 3.0
+REQUEST_TIMEOUT_S = 30.0
+RETRY_READS_FOR_S = 10.0
+"""How long a read is retried while the answer is 503. It is longer than a leader election."""
 MOST_NAMES = 50
 """More apps than this may not fit in a URL, so the whole status is read and narrowed here."""
+CLIENT_KEY = "/v1/client-key"
+"""Any token may ask for this, and only a leader answers, so it also finds a working controller."""
 
 
-class Restored(Wire):
-    cluster: str
-    apps: int
-
-
-class _Apps(Wire):
-    apps: dict[str, AppSpec]
-
-
-class _Tokens(Wire):
-    tokens: list[TokenInfo]
-
-
-class _Findings(Wire):
-    findings: list[Finding]
+def path_of(kind: Literal["app", "node", "key", "token"], name: str) -> str:
+    """Like `/v1/apps/web`. The name is checked, since `..` or `a/restart` would lead elsewhere."""
+    try:
+        return f"/v1/{kind}s/{check_name(name)}"
+    except ValueError as error:
+        raise ApiError(f"The {kind} name {error}.", 422) from None
 
 
 class Api:
@@ -59,41 +48,41 @@ class Api:
         token: str | None = None,
         ca_file: str | Path | None = None,
     ) -> None:
-        self.access = find_access(controller, token, ca_file)
-        self._opened: Transport | None = None
+        self._access = find_access(controller, token, ca_file)
+        self._opened: aiohttp.ClientSession | None = None
+        self.url = self._access.urls[0]
+        """The controller that answered last."""
 
     async def __aenter__(self) -> Self:
-        self._opened = Transport(self.access)
+        self._opened = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=self._access.tls(), limit=0),
+            headers={"Authorization": f"Bearer {self._access.token}"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        transport, self._opened = self._transport, None
-        await transport.session.close()
+        session, self._opened = self._session, None
+        await session.close()
 
     @property
-    def _transport(self) -> Transport:
+    def _session(self) -> aiohttp.ClientSession:
         if self._opened is None:
             raise TowpathError("The client is not open; use it inside `async with`.")
         return self._opened
 
     @property
-    def url(self) -> str:
-        """The controller that answered last."""
-        return self._transport.url
+    def _urls(self) -> list[str]:
+        return sorted(self._access.urls, key=lambda url: url != self.url)
 
     def subscribe(
-        self,
-        key: str,
-        *,
-        wait_s: float = 30,
-        accept: Callable[[str, int], str | None] | None = None,
+        self, key: str, accept: Callable[[str, int], str | None] | None = None
     ) -> Subscription:
         """Follow a feed. It retries even a refused token, so check that with a call first."""
-        endpoints = Endpoints(sorted(self.access.urls, key=lambda url: url != self.url))
-        return Subscription(self._transport.session, endpoints, key, wait_s=wait_s, accept=accept)
+        return Subscription(self._session, Endpoints(self._urls), key, accept=accept)
 
-    async def healthz(self) -> None:
-        await self._transport.send(Call("GET", "/healthz"))
+    async def client_key(self) -> ClientKey:
+        return await self.get(ClientKey, CLIENT_KEY)
 
     async def status(self, apps: Sequence[str] = (), node: str | None = None) -> Status:
         """The cluster's status, narrowed to these apps and this node if any are given."""
@@ -105,129 +94,97 @@ class Api:
                     "nodes": {name: each for name, each in whole.nodes.items() if name == node},
                 }
             )
-        query = [("app", app) for app in apps] + ([("node", node)] if node else [])
-        return await self._call(Status, Call("GET", "/v1/status", query))
+        return await self.get(Status, "/v1/status", app=list(apps), node=node)
 
-    async def apps(self) -> dict[str, AppSpec]:
-        return (await self._call(_Apps, Call("GET", "/v1/apps"))).apps
+    async def apply(self, file: AppFile | Mapping[str, Any], **flags: bool) -> Changes:
+        return await self.change(Changes, "POST", "/v1/apply", file, **flags)
 
-    async def get_app(self, name: str) -> AppSpec:
-        return await self._call(AppSpec, Call("GET", _app(name)))
+    async def get(self, reply: type[Reply], path: str, **query: str | list[str] | None) -> Reply:
+        given = {name: value for name, value in query.items() if value is not None}
+        return self.parse(reply, await self.read("GET", path, params=given))
 
-    async def put_app(
-        self, name: str, spec: AppSpec | Mapping[str, Any], *, dry_run: bool = False
-    ) -> Change:
-        return await self._call(Change, _write("PUT", _app(name), spec, dry_run=dry_run))
+    async def read(self, method: str, path: str, body: object = None, **options: Any) -> bytes:
+        """Send a request that changes nothing, and so may be repeated."""
+        await self._find_controller()
+        return await self._ask_any(method, path, body, **options)
 
-    async def delete_app(self, name: str) -> Change:
-        return await self._call(Change, _write("DELETE", _app(name)))
-
-    async def apply(
-        self, file: AppFile | Mapping[str, Any], *, dry_run: bool = False, prune: bool = False
-    ) -> Changes:
-        call = _write("POST", "/v1/apply", file, dry_run=dry_run, prune=prune)
-        return await self._call(Changes, call)
-
-    async def scale(self, name: str, replicas: int) -> Change:
-        call = _write("POST", f"{_app(name)}/scale", {"replicas": replicas})
-        return await self._call(Change, call)
-
-    async def restart(self, name: str) -> Change:
-        return await self._call(Change, _write("POST", f"{_app(name)}/restart"))
-
-    async def rollback(self, name: str, revision: int | None = None) -> Change:
-        body = None if revision is None else {"revision": revision}
-        return await self._call(Change, _write("POST", f"{_app(name)}/rollback", body))
-
-    async def promote(self, name: str) -> Change:
-        return await self._call(Change, _write("POST", f"{_app(name)}/promote"))
-
-    async def wake(self, name: str) -> None:
-        await self._transport.send(_write("POST", f"{_app(name)}/wake"))
-
-    async def revisions(self, name: str) -> Revisions:
-        return await self._call(Revisions, Call("GET", f"{_app(name)}/revisions"))
-
-    async def logs(self, name: str, query: LogQuery) -> LogPage:
-        return await self._call(LogPage, Call("POST", f"{_app(name)}/logs", body=_encode(query)))
-
-    async def drain(self, node: str, *, force: bool = False) -> None:
-        await self._transport.send(_write("POST", f"{_node(node)}/drain", force=force))
-
-    async def undrain(self, node: str) -> None:
-        await self._transport.send(_write("POST", f"{_node(node)}/undrain"))
-
-    async def reload(self, node: str) -> None:
-        await self._transport.send(_write("POST", f"{_node(node)}/reload"))
-
-    async def forget(self, node: str) -> None:
-        await self._transport.send(_write("DELETE", _node(node)))
-
-    async def shutdown(self) -> None:
-        await self._transport.send(_write("POST", "/v1/shutdown"))
-
-    async def resume(self) -> None:
-        await self._transport.send(_write("POST", "/v1/resume"))
-
-    async def tokens(self) -> list[TokenInfo]:
-        return (await self._call(_Tokens, Call("GET", "/v1/tokens"))).tokens
-
-    async def create_token(self, role: Role) -> TokenInfo:
-        return await self._call(TokenInfo, _write("POST", "/v1/tokens", {"role": role}))
-
-    async def revoke_token(self, token_id: str) -> None:
-        await self._transport.send(
-            _write("DELETE", f"/v1/tokens/{checked_name(token_id, 'token id')}")
-        )
-
-    async def keys(self) -> list[KeyInfo]:
-        return (await self._call(Keys, Call("GET", "/v1/keys"))).keys
-
-    async def create_key(self, fields: Mapping[str, object]) -> CreatedKey:
-        return await self._call(CreatedKey, _write("POST", "/v1/keys", fields))
-
-    async def revoke_key(self, name: str) -> None:
-        await self._transport.send(_write("DELETE", f"/v1/keys/{checked_name(name, 'key name')}"))
-
-    async def usage(self, since: str | None = None) -> Usage:
-        query = [] if since is None else [("since", since)]
-        return await self._call(Usage, Call("GET", "/v1/usage", query))
-
-    async def models(self) -> list[ModelStatus]:
-        return (await self._call(Models, Call("GET", "/v1/models"))).models
-
-    async def client_key(self) -> ClientKey:
-        return await self._call(ClientKey, Call("GET", "/v1/client-key"))
-
-    async def logging(self) -> Logging:
-        return await self._call(Logging, Call("GET", "/v1/logging"))
-
-    async def set_logging(self, logging: Logging) -> None:
-        await self._transport.send(_write("PUT", "/v1/logging", logging))
-
-    async def backup(self) -> bytes:
-        return await self._transport.send(Call("GET", "/v1/backup"))
-
-    async def restore(self, backup: bytes, *, force: bool = False) -> Restored:
-        return await self._call(Restored, _write("POST", "/v1/restore", backup, force=force))
-
-    async def doctor(self) -> list[Finding]:
-        return (await self._call(_Findings, Call("GET", "/v1/doctor"))).findings
-
-    async def _call(self, reply: type[Reply], call: Call) -> Reply:
-        body = await self._transport.send(call)
+    async def change(
+        self, reply: type[Reply], method: str, path: str, body: object = None, **flags: bool
+    ) -> Reply:
+        """Send a request that must not be repeated."""
+        await self._find_controller()
+        url, query = self.url, {name: "1" for name, chosen in flags.items() if chosen}
         try:
-            return reply.model_validate_json(body)
+            data = await self._ask(url, method, path, body, params=query, middlewares=[send_once])
+        except NOT_SENT as error:
+            raise _unreachable({url: error}) from error
+        except FAILED as error:
+            raise ReplyLost(
+                f"The controller at {url} did not reply ({cause(error)}), and may have made "
+                "the change; look at `towpath status` before you repeat it."
+            ) from error
+        return self.parse(reply, data)
+
+    def parse(self, reply: type[Reply], data: bytes) -> Reply:
+        try:
+            return reply.model_validate_json(data)
         except ValidationError as error:
             raise TowpathError(
-                f"The answer of {self.url} to {call.path} is not understood; "
+                f"The answer of {self.url} is not understood; "
                 "check that it is a Towpath controller of this release."
             ) from error
 
+    async def _find_controller(self) -> None:
+        """Pass over frozen controllers with a quick request, before one that may take long."""
+        if len(self._urls) > 1:
+            await self._ask_any("GET", CLIENT_KEY, None, timeout_s=PROBE_TIMEOUT_S)
 
-def _write(method: str, path: str, body: object = None, **flags: bool) -> Call:
-    query = [(name, "1") for name, chosen in flags.items() if chosen]
-    return Call(method, path, query, _encode(body), writes=True)
+    async def _ask_any(self, method: str, path: str, body: object, **options: Any) -> bytes:
+        deadline, pause_s = time.monotonic() + RETRY_READS_FOR_S, 0.05
+        while True:
+            failures: dict[str, Exception] = {}
+            refusal: ApiError | None = None
+            for url in self._urls:
+                try:
+                    data = await self._ask(url, method, path, body, **options)
+                except FAILED as error:
+                    failures[url] = error
+                except ApiError as error:
+                    if error.status not in (502, 503, 504):
+                        raise
+                    refusal = error
+                else:
+                    self.url = url
+                    return data
+            if refusal is None:
+                raise _unreachable(failures)
+            if time.monotonic() > deadline:
+                raise refusal
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, 0.5)
+
+    async def _ask(
+        self,
+        url: str,
+        method: str,
+        path: str,
+        body: object,
+        timeout_s: float = REQUEST_TIMEOUT_S,
+        **options: Any,
+    ) -> bytes:
+        async with self._session.request(
+            method,
+            url + path,
+            data=_encode(body),
+            headers=None if body is None else {"Content-Type": "application/json"},
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=timeout_s, connect=CONNECT_TIMEOUT_S),
+            **options,
+        ) as response:
+            data = await response.read()
+        if response.status >= 300:
+            raise _refusal(url, response.status, data)
+        return data
 
 
 def _encode(body: object) -> bytes | None:
@@ -238,17 +195,28 @@ def _encode(body: object) -> bytes | None:
     return to_json(body)
 
 
-def _app(name: str) -> str:
-    return f"/v1/apps/{checked_name(name, 'app name')}"
-
-
-def _node(name: str) -> str:
-    return f"/v1/nodes/{checked_name(name, 'node name')}"
-
-
-def checked_name(name: str, kind: str) -> str:
-    """Validate a name for a URL, in which `..` or `a/restart` would lead to another route."""
+def _refusal(url: str, status: int, body: bytes) -> ApiError:
     try:
-        return check_name(name)
-    except ValueError as error:
-        raise ApiError(f"The {kind} {error}.", 422) from None
+        problem = Problem.model_validate_json(body)
+    except ValidationError:
+        return ApiError(
+            f"{url} answered {status}, and not as a Towpath controller does; "
+            "check TOWPATH_CONTROLLER.",
+            status,
+        )
+    if status == 401:
+        return ApiError(f"The controller at {url} refused the token; check TOWPATH_TOKEN.", status)
+    return ApiError(problem.error, status, problem.field)
+
+
+def _unreachable(failures: Mapping[str, Exception]) -> TowpathError:
+    where = " or ".join(f"{url} ({cause(error)})" for url, error in failures.items())
+    untrusted = any(
+        isinstance(error, aiohttp.ClientConnectorCertificateError) for error in failures.values()
+    )
+    remedy = (
+        "set TOWPATH_CA_FILE to the CA that signed it, and use a name that it covers"
+        if untrusted
+        else "check that it runs, and that TOWPATH_CONTROLLER names it"
+    )
+    return Unreachable(f"Cannot reach the controller at {where}; {remedy}.")

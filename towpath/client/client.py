@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from towpath.client.api import Api, checked_name
+from towpath.client.api import Api, path_of
 from towpath.client.app import App
 from towpath.client.connection import Connection
 from towpath.client.errors import TowpathError
@@ -43,7 +43,8 @@ class Client:
         """An app that serves both protocols is taken as HTTP, unless `protocol` says otherwise."""
         if self._connection is None:
             raise TowpathError("The client is not open; use it inside `async with`.")
-        return App(self._connection, checked_name(name, "app name"), protocol)
+        path_of("app", name)  # This refuses a name that no app can have.
+        return App(self._connection, name, protocol)
 
     async def apply(
         self, app_file: Mapping[str, Any], *, dry_run: bool = False, prune: bool = False

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from towpath.client.api import Api
+from towpath.client.api import Api, path_of
 from towpath.client.app_cache import AppCache
 from towpath.client.errors import ApiError, TowpathError
 from towpath.client.http import node_session
 from towpath.client.selection import Selection
 from towpath.client.tasks import Tasks
 from towpath.longpoll.client import Subscription
+from towpath.wire.api import Done
 from towpath.wire.status import ClientKey
 from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer, TargetGroup
 
@@ -71,12 +72,12 @@ class Connection:
 
     async def _wake(self, app: str) -> None:
         with suppress(TowpathError):
-            await self.api.wake(app)
+            await self.api.change(Done, "POST", f"{path_of('app', app)}/wake")
         await asyncio.sleep(1)
         self._waking.discard(app)
 
     def _subscribe(self, key: str, take: Callable[[Document], None]) -> None:
-        subscription = self.api.subscribe(key, accept=self._accept)
+        subscription = self.api.subscribe(key, self._accept)
         self._subscriptions.append(subscription)
         self.tasks.start_cancellable(self._follow(key, subscription, take))
 

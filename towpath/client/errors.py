@@ -1,7 +1,9 @@
 """What the client raises. Each message is one sentence, with cause and remedy."""
 
+from towpath.system.errors import ExplainedError
 
-class TowpathError(Exception):
+
+class TowpathError(ExplainedError):
     """The base of every error of the client."""
 
 

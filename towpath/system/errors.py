@@ -1,5 +1,9 @@
-"""The error that ends a daemon."""
+"""Errors that a command shows to its user as they are."""
 
 
-class DaemonError(Exception):
-    """A daemon cannot start or go on. The message is one sentence, with cause and remedy."""
+class ExplainedError(Exception):
+    """The message is one sentence, with cause and remedy."""
+
+
+class DaemonError(ExplainedError):
+    """A daemon cannot start or go on."""

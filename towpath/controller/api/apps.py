@@ -9,7 +9,7 @@ from aiohttp import web
 from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
 from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
-from towpath.controller.api.bodies import Apps, Done, Rollback, Scale
+from towpath.controller.api.bodies import Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.apps import commands
 from towpath.controller.apps.static_targets import store_lookups, unresolved
@@ -18,6 +18,7 @@ from towpath.controller.nodes import reports
 from towpath.controller.refusals import Forbidden, Invalid, Refusal
 from towpath.controller.resolver import look_up
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.wire.api import Apps, Done
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Revisions
 

@@ -4,19 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from towpath.config.app import MAX_REPLICAS, AppSpec
+from towpath.config.app import MAX_REPLICAS
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.config.strict import Strict
 from towpath.wire.base import Wire
-from towpath.wire.status import Finding, Role, TokenInfo
-
-
-class Done(Wire):
-    pass
-
-
-class Apps(Wire):
-    apps: dict[str, AppSpec]
+from towpath.wire.status import Role
 
 
 class Scale(Strict):
@@ -31,22 +23,9 @@ class NewToken(Strict):
     role: Role
 
 
-class Tokens(Wire):
-    tokens: list[TokenInfo]
-
-
 class NewLogging(Strict):
     level: LogLevel | None = None
     format: LogFormat | None = None
-
-
-class Restored(Wire):
-    cluster: str
-    apps: int
-
-
-class Findings(Wire):
-    findings: list[Finding]
 
 
 class ScrapeTargets(Wire):

@@ -7,10 +7,11 @@ from functools import partial
 from aiohttp import web
 
 from towpath.controller import backup, tokens
-from towpath.controller.api.bodies import Done, NewLogging, NewToken, Restored, Tokens
+from towpath.controller.api.bodies import NewLogging, NewToken
 from towpath.controller.api.routing import Call, Routes, read
 from towpath.controller.nodes import shutdown
 from towpath.controller.state.records import AppRecord, ClusterRecord
+from towpath.wire.api import Done, Restored, Tokens
 from towpath.wire.assignment import Logging
 from towpath.wire.status import ClientKey, TokenInfo
 

@@ -11,7 +11,7 @@ from yarl import URL
 
 from towpath.config.units import join_address
 from towpath.controller.api.agents import ask_agents
-from towpath.controller.api.bodies import Findings, PollReply, ScrapeTargets
+from towpath.controller.api.bodies import PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
@@ -19,6 +19,7 @@ from towpath.controller.shared_state import NOT_LEADING
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.longpoll.publisher import PublisherClosed
 from towpath.wire import targets
+from towpath.wire.api import Findings
 from towpath.wire.status import Finding, Status
 
 route = Routes()

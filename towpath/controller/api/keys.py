@@ -5,12 +5,12 @@ import secrets
 from aiohttp import web
 
 from towpath.config.units import parse_long_duration
-from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.endpoint import keys, usage
 from towpath.controller.endpoint.usage_history import usage_history
 from towpath.controller.publish.models import models
 from towpath.controller.refusals import Invalid
+from towpath.wire.api import Done
 from towpath.wire.gateway import DAY_S
 from towpath.wire.history import UsageHistory
 from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, Usage

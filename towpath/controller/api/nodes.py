@@ -4,10 +4,10 @@ from pydantic import ValidationError
 
 from towpath.config.app import check_name
 from towpath.controller import intake
-from towpath.controller.api.bodies import Done
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, parsed, read
 from towpath.controller.nodes import membership
 from towpath.controller.refusals import Invalid
+from towpath.wire.api import Done
 from towpath.wire.report import Receipt, Report
 
 route = Routes()

@@ -6,14 +6,14 @@ from typing import get_args
 
 import click
 
+from towpath.cli.commands.daemons import default_state_dir
 from towpath.cli.connection import connected, json_option
-from towpath.cli.daemons import default_state_dir
 from towpath.cli.output import local_time, note, say, say_json, say_table
-from towpath.client.api import Api
-from towpath.client.errors import TowpathError
+from towpath.client.api import Api, path_of
 from towpath.client.local import read_pointer
 from towpath.config.text import to_text
-from towpath.wire.status import Role
+from towpath.wire.api import Done, Tokens
+from towpath.wire.status import Role, TokenInfo
 
 
 @click.group(invoke_without_command=True)
@@ -33,10 +33,7 @@ def token(context: click.Context, state_dir: Path | None) -> None:
 def _local_token() -> str:
     if given := os.environ.get("TOWPATH_TOKEN", "").strip():
         return given
-    try:
-        pointer = read_pointer()
-    except TowpathError as error:
-        raise click.ClickException(str(error)) from error
+    pointer = read_pointer()
     return pointer.token if pointer else _made_token(default_state_dir("controller"))
 
 
@@ -58,7 +55,7 @@ def _made_token(state_dir: Path) -> str:
 @connected
 async def create(api: Api, role: Role) -> None:
     """Make a token, and print it this once."""
-    made = await api.create_token(role)
+    made = await api.change(TokenInfo, "POST", "/v1/tokens", {"role": role})
     say(made.token or "")
     note(f"Made {role} token {made.id}; it cannot be shown again.")
 
@@ -68,12 +65,16 @@ async def create(api: Api, role: Role) -> None:
 @connected
 async def list_tokens(api: Api, as_json: bool) -> None:
     """List the tokens, without their secrets."""
-    tokens = await api.tokens()
+    found = await api.get(Tokens, "/v1/tokens")
     if as_json:
-        say_json({"tokens": [each.document() for each in tokens]})
+        say_json(found.document())
     else:
-        rows = [{"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)} for t in tokens]
-        say_table(["ID", "ROLE", "CREATED"], rows)
+        say_table(
+            [
+                {"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)}
+                for t in found.tokens
+            ]
+        )
 
 
 @token.command()
@@ -81,5 +82,5 @@ async def list_tokens(api: Api, as_json: bool) -> None:
 @connected
 async def revoke(api: Api, token_id: str) -> None:
     """Refuse the token with this ID from now on."""
-    await api.revoke_token(token_id)
+    await api.change(Done, "DELETE", path_of("token", token_id))
     say(f"{token_id}: revoked")

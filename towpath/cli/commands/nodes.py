@@ -8,9 +8,10 @@ import click
 from towpath.cli.connection import connected
 from towpath.cli.output import say
 from towpath.cli.waiting import timeout_option, wait_for_node, wait_for_shutdown, wait_options
-from towpath.client.api import Api
+from towpath.client.api import Api, path_of
 from towpath.client.errors import TowpathError
 from towpath.client.local import read_pointer
+from towpath.wire.api import Done
 
 UP_EXIT_S = 30.0
 
@@ -22,7 +23,7 @@ UP_EXIT_S = 30.0
 @connected
 async def drain(api: Api, node: str, force: bool, wait: bool, timeout_s: float | None) -> None:
     """Move the replicas of NODE elsewhere, then stop its proxy."""
-    await api.drain(node, force=force)
+    await api.change(Done, "POST", f"{path_of('node', node)}/drain", force=force)
     say(f"{node}: draining")
     if wait or timeout_s is not None:
         await wait_for_node(api, node, "DRAINED", timeout_s)
@@ -35,7 +36,7 @@ async def drain(api: Api, node: str, force: bool, wait: bool, timeout_s: float |
 @connected
 async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
     """Put NODE back in service."""
-    await api.undrain(node)
+    await api.change(Done, "POST", f"{path_of('node', node)}/undrain")
     if (await api.status()).state != "RUNNING":
         raise click.ClickException(
             f"{node} is not drained, but the cluster is shut down; run `towpath resume`."
@@ -50,7 +51,7 @@ async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> N
 @connected
 async def reload(api: Api, node: str) -> None:
     """Reload the proxy of NODE. No request is lost."""
-    await api.reload(node)
+    await api.change(Done, "POST", f"{path_of('node', node)}/reload")
     say(f"{node}: reloading its proxy")
 
 
@@ -59,7 +60,7 @@ async def reload(api: Api, node: str) -> None:
 @connected
 async def forget(api: Api, node: str) -> None:
     """Remove NODE, whose agent has stopped, from the cluster."""
-    await api.forget(node)
+    await api.change(Done, "DELETE", path_of("node", node))
     say(f"{node}: forgotten")
 
 
@@ -71,7 +72,7 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
 
     Apps are kept. Controllers and agents keep running, but `towpath up` exits.
     """
-    await api.shutdown()
+    await api.change(Done, "POST", "/v1/shutdown")
     await wait_for_shutdown(api, timeout_s)
     say("Every proxy and replica has stopped; the apps are kept.")
     # A local `up` keeps its ports until it exits, and a script may start the next one at once.
@@ -85,5 +86,5 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
 @connected
 async def resume(api: Api) -> None:
     """Start the proxies and replicas again after a shutdown."""
-    await api.resume()
+    await api.change(Done, "POST", "/v1/resume")
     say("The cluster is resuming.")

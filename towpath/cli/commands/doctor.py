@@ -17,6 +17,7 @@ from towpath.config.units import join_address, split_address
 from towpath.config.up import UpSettings
 from towpath.system import descriptors
 from towpath.system.network import try_bind
+from towpath.wire.api import Findings
 from towpath.wire.status import Finding
 
 
@@ -41,7 +42,7 @@ def doctor(
     if not findings:
         findings = _of_this_machine(settings_from(UpSettings, {"config": config}))
     if as_json:
-        say_json({"findings": [finding.document() for finding in findings]})
+        say_json(Findings(findings=findings).document())
     else:
         for finding in findings:
             _show(finding)
@@ -65,7 +66,7 @@ async def _of_cluster(
         if not named and read_pointer() is None:
             return []
         async with Api(controller, token, ca_file) as api:
-            findings = await api.doctor()
+            findings = (await api.get(Findings, "/v1/doctor")).findings
             detail = f"The controller at {api.url} answers, and takes the token."
             return [Finding(check="controller", ok=True, detail=detail), *findings]
     except TowpathError as error:

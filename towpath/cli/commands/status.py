@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import click
 
+from towpath.cli.commands.gpus import gpu_rows
 from towpath.cli.connection import connected, json_option
-from towpath.cli.gpus import gpu_rows
-from towpath.cli.output import counted, local_time, say, say_json, say_table
+from towpath.cli.output import Row, counted, local_time, say, say_json, say_table
 from towpath.cli.progress import ready, with_output
 from towpath.client.api import Api
 from towpath.wire.status import AppStatus, Status
-
-Row = dict[str, object]
 
 
 @click.command()
@@ -76,12 +74,9 @@ def _failed_apps(state: Status) -> str:
 
 
 def _section(rows: list[Row], remarks: Iterable[tuple[str, str]] = (), if_empty: str = "") -> None:
-    if rows:
+    if rows or if_empty:
         say()
-        say_table(list(rows[0]), rows)
-    elif if_empty:
-        say()
-        say(if_empty)
+        say_table(rows, if_empty)
     for name, remark in remarks:
         if remark:
             say(f"  {name}: {remark}")

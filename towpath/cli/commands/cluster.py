@@ -5,13 +5,14 @@ from typing import get_args
 
 import click
 
+from towpath.cli.commands.files import FILE
 from towpath.cli.connection import connected
-from towpath.cli.files import FILE
 from towpath.cli.output import counted, note, say
 from towpath.client.api import Api
 from towpath.config.document import read_limited
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.system.files import write_private
+from towpath.wire.api import Restored
 from towpath.wire.assignment import Logging
 
 MAX_BACKUP_BYTES = 256 * 2**20
@@ -28,10 +29,10 @@ async def logging(
     api: Api, level: LogLevel | None, log_format: LogFormat | None, reset: bool
 ) -> None:
     """Show or change how every daemon logs, while they run."""
-    current = Logging() if reset else await api.logging()
+    current = Logging() if reset else await api.get(Logging, "/v1/logging")
     if reset or level or log_format:
         current = Logging(level=level or current.level, format=log_format or current.format)
-        await api.set_logging(current)
+        await api.change(Logging, "PUT", "/v1/logging", current)
     for name, value in current:
         say(f"{name}: {value or 'as each daemon was started'}")
 
@@ -41,7 +42,7 @@ async def logging(
 @connected
 async def backup(api: Api, file: Path) -> None:
     """Save the cluster's state in FILE, which only you can read."""
-    data = await api.backup()
+    data = await api.read("GET", "/v1/backup")
     if str(file) == "-":
         return click.echo(data, nl=False)
     try:
@@ -62,5 +63,6 @@ async def backup(api: Api, file: Path) -> None:
 @connected
 async def restore(api: Api, file: Path, force: bool) -> None:
     """Replace the cluster's state with a backup."""
-    restored = await api.restore(read_limited(file, MAX_BACKUP_BYTES), force=force)
+    data = read_limited(file, MAX_BACKUP_BYTES)
+    restored = await api.change(Restored, "POST", "/v1/restore", data, force=force)
     say(f"Restored cluster {restored.cluster}, with {counted(restored.apps, 'app')}.")

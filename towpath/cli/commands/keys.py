@@ -6,8 +6,9 @@ import click
 
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json, say_table
-from towpath.client.api import Api
-from towpath.wire.keys import KeyInfo
+from towpath.client.api import Api, path_of
+from towpath.wire.api import Done
+from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, Usage
 
 
 @click.group()
@@ -27,7 +28,7 @@ def key() -> None:
 async def create(api: Api, models: tuple[str, ...], **fields: object) -> None:
     """Make a key, and print its secret this once. From the first key on, requests need one."""
     names = [name.strip() for given in models for name in given.split(",")] or None
-    made = await api.create_key({**fields, "models": names})
+    made = await api.change(CreatedKey, "POST", "/v1/keys", {**fields, "models": names})
     say(made.secret)
     note(f"Made key {made.name}; its secret cannot be shown again.")
     if made.url:
@@ -41,11 +42,11 @@ async def create(api: Api, models: tuple[str, ...], **fields: object) -> None:
 @connected
 async def list_keys(api: Api, as_json: bool) -> None:
     """List the keys, without their secrets."""
-    keys = await api.keys()
+    keys = (await api.get(Keys, "/v1/keys")).keys
     if as_json:
         say_json([each.model_dump(mode="json") for each in keys])
     else:
-        _say_rows([_key_row(each) for each in keys], "No keys, so the endpoint is open to all.")
+        say_table([_key_row(each) for each in keys], "No keys, so the endpoint is open to all.")
 
 
 def _key_row(info: KeyInfo) -> dict[str, object]:
@@ -65,7 +66,7 @@ def _key_row(info: KeyInfo) -> dict[str, object]:
 @connected
 async def revoke(api: Api, name: str) -> None:
     """Refuse the key with this NAME from now on."""
-    await api.revoke_key(name)
+    await api.change(Done, "DELETE", path_of("key", name))
     say(f"{name}: revoked")
 
 
@@ -75,11 +76,11 @@ async def revoke(api: Api, name: str) -> None:
 @connected
 async def usage(api: Api, since: str | None, as_json: bool) -> None:
     """Show requests and tokens by key and model."""
-    found = await api.usage(since)
+    found = await api.get(Usage, "/v1/usage", since=since)
     if as_json:
         say_json([row.document() for row in found.usage])
         return
-    rows: list[dict[str, object]] = [
+    rows = [
         {
             "KEY": row.key or "(none)",
             "MODEL": row.model,
@@ -91,7 +92,7 @@ async def usage(api: Api, since: str | None, as_json: bool) -> None:
         }
         for row in found.usage
     ]
-    _say_rows(rows, "No requests for models.")
+    say_table(rows, "No requests for models.")
     if rows and found.since:
         note(f"Counted from {local_time(found.since)}.")
 
@@ -101,11 +102,11 @@ async def usage(api: Api, since: str | None, as_json: bool) -> None:
 @connected
 async def models(api: Api, as_json: bool) -> None:
     """Show each model, its app, and where it is loaded, asleep or waiting."""
-    found = await api.models()
+    found = (await api.get(Models, "/v1/models")).models
     if as_json:
         say_json([each.document() for each in found])
         return
-    rows: list[dict[str, object]] = [
+    rows = [
         {
             "MODEL": each.model,
             "APP": each.app,
@@ -116,7 +117,7 @@ async def models(api: Api, as_json: bool) -> None:
         }
         for each in found
     ]
-    _say_rows(rows, "No app has models; list some under `models` in the app file.")
+    say_table(rows, "No app has models; list some under `models` in the app file.")
     for app, message in {each.app: each.message for each in found if each.message}.items():
         say(f"  {app}: {message}")
 
@@ -124,10 +125,3 @@ async def models(api: Api, as_json: bool) -> None:
 def _places(nodes: list[str]) -> str:
     """Like `n1,n2(3)`, for one replica on n1 and three on n2."""
     return ",".join(node if n == 1 else f"{node}({n})" for node, n in Counter(nodes).items())
-
-
-def _say_rows(rows: list[dict[str, object]], if_empty: str) -> None:
-    if rows:
-        say_table(list(rows[0]), rows)
-    else:
-        say(if_empty)

@@ -8,7 +8,7 @@ import click
 
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json
-from towpath.client.api import Api
+from towpath.client.api import Api, path_of
 from towpath.client.errors import ApiError, Unreachable
 from towpath.longpoll.client import Subscription, Update
 from towpath.wire.report import LogPage, LogQuery
@@ -103,7 +103,8 @@ def _event_line(event: Event) -> str:
 @connected
 async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
     """Show the output of APP's replicas, crashed ones too."""
-    page = await api.logs(app, LogQuery(tail=tail))
+    path = f"{path_of('app', app)}/logs"
+    page = api.parse(LogPage, await api.read("POST", path, LogQuery(tail=tail)))
     silent: list[str] = []
     while True:
         for line in page.lines:
@@ -112,23 +113,19 @@ async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
             note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
         if not follow:
             return
-        silent, page = page.unreachable, await _next_page(api, app, page.cursor)
+        silent, page = page.unreachable, await _next_page(api, path, page.cursor)
 
 
-async def _next_page(api: Api, app: str, cursor: dict[str, str]) -> LogPage:
+async def _next_page(api: Api, path: str, cursor: dict[str, str]) -> LogPage:
     # A replica that the cursor does not name is new, and is wanted from its first line.
     query, told = LogQuery(tail=10_000, cursor=cursor), False
     while True:
         await asyncio.sleep(LOG_PAUSE_S)
         try:
-            page = await api.logs(app, query)
+            return api.parse(LogPage, await api.read("POST", path, query))
         except (ApiError, Unreachable) as error:
             if isinstance(error, ApiError) and error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
             if not told:
                 note(f"{error} Trying again.")
             told = True
-        else:
-            # Keep the cursors of an unreachable node's replicas, or their lines would repeat.
-            kept = cursor if page.unreachable else {}
-            return page.model_copy(update={"cursor": kept | page.cursor})

@@ -1,22 +1,24 @@
 """The commands that change apps."""
 
+import functools
 import shlex
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
+from towpath.cli.commands.files import FILE
 from towpath.cli.connection import connected, json_option
-from towpath.cli.files import FILE
-from towpath.cli.output import counted, local_time, note, say, say_json, say_table
+from towpath.cli.output import Row, counted, local_time, note, say, say_json, say_table
 from towpath.cli.waiting import wait_for_apps, wait_options
-from towpath.client.api import Api
+from towpath.client.api import Api, path_of
 from towpath.client.errors import ApiError
 from towpath.config.app import AppFile, RunSpec
 from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.errors import ConfigError
-from towpath.wire.status import Change, Changes
+from towpath.wire.status import Change, Changes, Revisions
 
 
 def describe(change: Change, *, dry_run: bool = False) -> str:
@@ -74,12 +76,7 @@ async def _conclude(
 @click.option("--prune", is_flag=True, help="Delete the apps that FILE does not name.")
 @connected
 async def apply(
-    api: Api,
-    file: Path,
-    dry_run: bool,
-    prune: bool,
-    wait: bool,
-    timeout_s: float | None,
+    api: Api, file: Path, dry_run: bool, prune: bool, wait: bool, timeout_s: float | None
 ) -> None:
     """Create or change the apps in FILE, all or none."""
     changes = (await send_file(api, *read_app_file(file), dry_run=dry_run, prune=prune)).apps
@@ -91,53 +88,50 @@ async def apply(
         await _conclude(api, changes, wait, timeout_s)
 
 
-@click.command()
-@click.argument("app")
+def _changes_an_app(send: Callable[..., Awaitable[Change]]) -> click.Command:
+    """Make a command of a function that is given the path of APP, and sends a change to it."""
+
+    @click.command()
+    @click.argument("app")
+    @wait_options
+    @connected
+    @functools.wraps(send)
+    async def command(api: Api, app: str, wait: bool, timeout_s: float | None, **rest: Any) -> None:
+        await _conclude(api, {app: await send(api, path_of("app", app), **rest)}, wait, timeout_s)
+
+    return command
+
+
+@_changes_an_app
 @click.argument("count", metavar="N", type=int)
-@wait_options
-@connected
-async def scale(api: Api, app: str, count: int, wait: bool, timeout_s: float | None) -> None:
+async def scale(api: Api, path: str, count: int) -> Change:
     """Run N replicas of APP."""
-    await _conclude(api, {app: await api.scale(app, count)}, wait, timeout_s)
+    return await api.change(Change, "POST", f"{path}/scale", {"replicas": count})
 
 
-@click.command()
-@click.argument("app")
-@wait_options
-@connected
-async def restart(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+@_changes_an_app
+async def restart(api: Api, path: str) -> Change:
     """Replace every replica of APP, as a rollout does."""
-    await _conclude(api, {app: await api.restart(app)}, wait, timeout_s)
+    return await api.change(Change, "POST", f"{path}/restart")
 
 
-@click.command()
-@click.argument("app")
+@_changes_an_app
 @click.option("--to", "revision", type=int, metavar="REVISION", help="One that `revisions` lists.")
-@wait_options
-@connected
-async def rollback(
-    api: Api, app: str, revision: int | None, wait: bool, timeout_s: float | None
-) -> None:
+async def rollback(api: Api, path: str, revision: int | None) -> Change:
     """Return APP to its previous revision, or end its canary."""
-    await _conclude(api, {app: await api.rollback(app, revision)}, wait, timeout_s)
+    return await api.change(Change, "POST", f"{path}/rollback", {"revision": revision})
 
 
-@click.command()
-@click.argument("app")
-@wait_options
-@connected
-async def promote(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+@_changes_an_app
+async def promote(api: Api, path: str) -> Change:
     """Give the canary of APP all requests."""
-    await _conclude(api, {app: await api.promote(app)}, wait, timeout_s)
+    return await api.change(Change, "POST", f"{path}/promote")
 
 
-@click.command()
-@click.argument("app")
-@wait_options
-@connected
-async def delete(api: Api, app: str, wait: bool, timeout_s: float | None) -> None:
+@_changes_an_app
+async def delete(api: Api, path: str) -> Change:
     """Remove APP. Its replicas finish their requests first."""
-    await _conclude(api, {app: await api.delete_app(app)}, wait, timeout_s)
+    return await api.change(Change, "DELETE", path)
 
 
 @click.command()
@@ -146,10 +140,11 @@ async def delete(api: Api, app: str, wait: bool, timeout_s: float | None) -> Non
 @connected
 async def revisions(api: Api, app: str, as_json: bool) -> None:
     """List the revisions of APP that are kept."""
-    kept = await api.revisions(app)
+    kept = await api.get(Revisions, f"{path_of('app', app)}/revisions")
     if as_json:
         return say_json(kept.model_dump(mode="json"))
-    rows, before = [], None
+    rows: list[Row] = []
+    before = None
     for revision in sorted(kept.revisions, key=lambda revision: revision.number):
         roles = {"current": kept.current, "stable": kept.stable}
         marks = [role for role, number in roles.items() if number == revision.number]
@@ -164,7 +159,7 @@ async def revisions(api: Api, app: str, as_json: bool) -> None:
             }
         )
         before = revision.run
-    return say_table(["REVISION", "CREATED", "STATE", "CHANGED", "RUNS"], rows)
+    return say_table(rows)
 
 
 def _runs(run: RunSpec) -> str:

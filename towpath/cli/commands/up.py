@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from towpath.cli.apps import send_file, show_changes
-from towpath.cli.daemons import with_state_dir
-from towpath.cli.files import FILE
+from towpath.cli.commands.apps import send_file, show_changes
+from towpath.cli.commands.daemons import with_state_dir
+from towpath.cli.commands.files import FILE
 from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
@@ -28,6 +28,7 @@ from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.up import UpSettings
 from towpath.system import systemd
+from towpath.wire.api import Apps, Done
 from towpath.wire.status import Change
 from towpath.wire.targets import EVENTS
 
@@ -56,10 +57,7 @@ def up(file: Path | None, prune: bool, **options: Any) -> None:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
         numbers.append(signal.SIGHUP)
-    try:
-        run_service(settings, lambda signals: _run(settings, apps, prune, signals), numbers)
-    except TowpathError as error:
-        raise click.ClickException(str(error)) from error
+    run_service(settings, lambda signals: _run(settings, apps, prune, signals), numbers)
 
 
 def _state_name(file: Path | None) -> str:
@@ -95,7 +93,7 @@ async def _run(
         api = await stack.enter_async_context(Api(url, token, settings.ca_file))
         # The file is applied before the agent starts, or it would run the last run's specs.
         await api.client_key()  # A read is retried until there is a leader; a write is not.
-        await api.resume()
+        await api.change(Done, "POST", "/v1/resume")
         changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
         agent = await stack.enter_async_context(run_agent(settings.for_agent(url, token)))
         stack.callback(remove_pointer)
@@ -123,7 +121,7 @@ async def _introduce(
     api: Api, changes: Mapping[str, Change], proxy_url: str, gateway_route: str
 ) -> None:
     show_changes({name: c for name, c in changes.items() if c.action != "unchanged" or c.warnings})
-    apps = await api.apps()
+    apps = (await api.get(Apps, "/v1/apps")).apps
     if changes and (others := sorted(apps.keys() - changes.keys())):
         say(f"Kept from an earlier run, unless you add --prune: {', '.join(others)}")
     say(f"Dashboard: {api.url}/ (`towpath token` prints the token for it)")
@@ -151,7 +149,7 @@ async def _serve(api: Api, node: str, changes: Mapping[str, Change], signals: Si
 
 
 async def _shut_down(api: Api) -> None:
-    await api.shutdown()
+    await api.change(Done, "POST", "/v1/shutdown")
     await _shutdown_ends(api)
 
 
