@@ -4,6 +4,9 @@ import msgspec
 
 from towpath.wire.endpoint import API_PREFIX
 
+MAX_RETRY_WAIT_S = 60
+"""The longest wait that a client is left to sit out by itself. A limit per minute needs as much."""
+
 # These are Anthropic's names. OpenAI's clients go by the status and `code`.
 _TYPES = {
     401: "authentication_error",
@@ -28,7 +31,11 @@ class ApiError(Exception):
     def headers(self) -> bytes:
         if self.status == 401:
             return b"www-authenticate: Bearer\r\n"
-        return b"retry-after: %d\r\n" % self.retry_after_s if self.retry_after_s else b""
+        headers = b"retry-after: %d\r\n" % self.retry_after_s if self.retry_after_s else b""
+        if self.retry_after_s > MAX_RETRY_WAIT_S:
+            # Anthropic's client would sleep for all that time, even past its own timeout.
+            headers += b"x-should-retry: false\r\n"
+        return headers
 
     def body(self, route: str = API_PREFIX) -> bytes:
         """Messages name paths under /v1, and a client finds those under `route`."""

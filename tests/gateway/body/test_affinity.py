@@ -54,3 +54,17 @@ def test_responses_and_long_prompts_keep_their_key_as_they_grow():
 @pytest.mark.parametrize("members", [{"input": "Hi"}, {"messages": [1]}, {"messages": []}])
 def test_a_body_without_a_conversation_has_no_key(members):
     assert key("embeddings", **members) is None
+
+
+def test_the_line_that_claude_code_changes_in_each_request_is_not_part_of_the_key():
+    def keys(nonce, agent="You are an agent."):
+        line = f"x-anthropic-billing-header: cc_version=2.1; cch={nonce};"
+        blocks = [{"type": "text", "text": line}, {"type": "text", "text": agent}]
+        joined = {"role": "system", "content": f"{line}\n{agent}"}
+        return {
+            key("messages", system=blocks, messages=[user("Hi")]),
+            key(messages=[joined, user("Hi")]),
+        }
+
+    assert keys("a1") == keys("b22")
+    assert keys("a1").isdisjoint(keys("a1", "You are another."))

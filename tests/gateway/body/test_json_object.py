@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.gateway.body.fuzzing import damaged, edited
 from towpath.gateway.body import parse_body
 from towpath.gateway.errors import ApiError
+from towpath.gateway.spool import PIECE_BYTES
 
 names = st.sampled_from(["model", "stream", "messages", 'a"\\', "", "{,:"]) | st.text(max_size=3)
 scalars = st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just('"model":"x"')
@@ -72,6 +73,8 @@ def test_a_damaged_body_is_refused_or_has_the_model_that_a_server_would_see(data
         (rb'{"model":"a","mod\u0065l":"b"}', "more than once"),
         (b'{"model":"a","MODEL":"b"}', "more than once"),
         (b'{"Model":"a"}', "spell it"),
+        (b'{"session":{"model":"a","model":"b"}}', "more than once"),
+        (b'{"session":"s1"}', "names no"),
         (b'{"model":1}', "must be"),
         (b'{"model":"%s"}' % (b"x" * 5000), "must be"),
         (b'{"model":"a"} {"model":"b"}', "not valid JSON"),
@@ -89,6 +92,20 @@ def test_half_a_surrogate_pair_in_a_prompt_is_valid_json():
     data = rb'{"prompt":"cut \ud83d","model":"a"}'
 
     assert edited(data, parse_body(data, b"").rename("b")) == data.replace(b'"a"', b'"b"')
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_half_a_surrogate_pair_is_found_where_two_pieces_of_the_body_meet(shift):
+    start = b'{"model":"a","prompt":"'.ljust(PIECE_BYTES - shift)
+
+    assert parse_body(start + rb'\uD83D"}', b"").model == "a"
+
+
+def test_a_realtime_session_names_its_model_one_level_down():
+    data = b'{"ttl": 1, "session": {"audio": {"model": "x"}, "model": "a"}}'
+
+    assert edited(data, parse_body(data, b"").rename("b")) == data.replace(b'"a"', b'"b"')
+    assert parse_body(b'{"session": {"model": "a"}, "model": "b"}', b"").model == "b"
 
 
 def test_json_that_is_labelled_as_a_form_is_read_as_json():

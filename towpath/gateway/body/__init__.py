@@ -1,9 +1,9 @@
-"""Finds `model` in a request's body, and says how to edit the body. Nothing here does I/O."""
+"""Finds `model` in a request's body, and says how to edit the body."""
 
 import re
 
 from towpath.gateway.body.base import Body
-from towpath.gateway.body.forms import MultipartBody, UrlEncodedBody
+from towpath.gateway.body.forms import UrlEncodedBody, parse_multipart
 from towpath.gateway.body.json_object import JsonBody
 from towpath.gateway.errors import bad_request
 from towpath.gateway.spool import Buffer
@@ -15,11 +15,11 @@ _OBJECT = re.compile(rb"(\xef\xbb\xbf|)\s*\{")
 def parse_body(data: Buffer, content_type: bytes) -> Body:
     """Raises `ApiError` unless the body names exactly one model."""
     media_type = content_type.partition(b";")[0].strip().lower()
-    # The body decides before its label does: `curl -d` labels JSON as a form.
+    # JSON is recognised whatever its Content-Type, because `curl -d` labels it as a form.
     if opening := _OBJECT.match(data):
         return JsonBody(data, opening.end(1))
     if media_type == b"multipart/form-data":
-        return MultipartBody(data, content_type)
+        return parse_multipart(data, content_type)
     if media_type == b"application/x-www-form-urlencoded":
         return UrlEncodedBody(data)
     raise bad_request(

@@ -5,6 +5,7 @@ same key, while conversations that share only a system prompt get different keys
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
@@ -17,6 +18,9 @@ PROMPT_BYTES = 1024
 """A bare prompt has no turns to go by, so this much of it counts as its opening."""
 
 _ABSENT = Raw()
+_USER = Raw(b'"user"')
+# Claude Code begins its system prompt with a line that has a new random value in each request.
+_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:[^"\\]*')
 T = TypeVar("T")
 
 
@@ -35,7 +39,7 @@ class _Start(Struct, Generic[T], array_like=True):
 
 
 class _Message(Struct):
-    role: str | None = None
+    role: Raw = _ABSENT
     content: Raw = _ABSENT
 
 
@@ -60,6 +64,8 @@ def affinity_key(members: Mapping[str, Raw], path: bytes) -> bytes | None:
         return None
     digest = hashlib.sha1(usedforsecurity=False)
     for text in texts:
+        if line := _BILLING_LINE.match(text):
+            text = text[line.end() :]
         digest.update(b"%d:" % len(text))
         digest.update(text[:SAMPLE_BYTES])
         digest.update(text[SAMPLE_BYTES:][-SAMPLE_BYTES:])
@@ -77,7 +83,7 @@ def _opening(members: Mapping[str, Raw], path: bytes) -> list[memoryview]:
         return [*texts, memoryview(turns)]
     for message in _messages_decoder.decode(turns).items():
         texts += _texts(message.content)
-        if message.role == "user":
+        if message.role == _USER:
             break
     return texts
 

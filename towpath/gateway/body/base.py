@@ -11,6 +11,8 @@ MAX_FIELDS = 1000
 MAX_MODEL_BYTES = 2048
 """The longest model name as it is sent. It leaves room for 256 bytes that are all escaped."""
 
+Span = tuple[int, int]
+"""Where a value starts and ends in the body."""
 T = TypeVar("T")
 
 
@@ -31,7 +33,7 @@ class Body(ABC):
 
 
 def only_model(found: list[T]) -> T:
-    """With two, the server might take another one than the key was checked for."""
+    """Of two models, the server might use the one for which the key was not checked."""
     if not found:
         raise bad_request("The request names no `model`; add one that GET /v1/models lists.")
     if len(found) > 1:

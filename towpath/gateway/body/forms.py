@@ -8,10 +8,12 @@ from towpath.gateway.body.base import (
     MAX_FIELDS,
     MAX_MODEL_BYTES,
     Body,
+    Span,
     invalid_model,
     only_model,
     too_many_fields,
 )
+from towpath.gateway.body.json_object import JsonBody
 from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.spool import Buffer, Edit
 
@@ -22,20 +24,30 @@ _DISPOSITION = re.compile(rb"\r\ncontent-disposition\s*:((?:[^\r]|\r\n[ \t])*)",
 _AFTER_DELIMITER = re.compile(rb"--|[ \t]{0,80}\r\n")
 
 
+def parse_multipart(data: Buffer, content_type: bytes) -> Body:
+    boundaries = _parameters(content_type, b"boundary")
+    if len(boundaries) != 1 or not boundaries[0]:
+        raise _broken("its Content-Type does not name one boundary")
+    parts = list(_parts(data, b"--" + boundaries[0]))
+    models = [span for names, span in parts if b"model" in names]
+    sessions = [span for names, span in parts if b"session" in names and data[span[0]] == ord("{")]
+    if sessions and not models:  # A Realtime call has the model in a part that is JSON.
+        return JsonBody(data, *only_model(sessions))
+    return MultipartBody(data, *only_model(models))
+
+
 class MultipartBody(Body):
-    def __init__(self, data: Buffer, content_type: bytes) -> None:
-        boundaries = _parameters(content_type, b"boundary")
-        if len(boundaries) != 1 or not boundaries[0]:
-            raise _broken("its Content-Type does not name one boundary")
-        self._start, self._end = only_model(list(_model_parts(data, b"--" + boundaries[0])))
-        self.model = _text(_bounded(data, self._start, self._end))
+    def __init__(self, data: Buffer, start: int, end: int) -> None:
+        """The content of the part named `model` is `data[start:end]`."""
+        self._start, self._end = start, end
+        self.model = _text(_bounded(data, start, end))
 
     def rename(self, model: str) -> Edit:
         return Edit(self._start, self._end, model.encode())
 
 
 class UrlEncodedBody(Body):
-    """It reads a query string too."""
+    """A form of `name=value` pairs. A query string has the same syntax."""
 
     def __init__(self, data: Buffer) -> None:
         self._start, self._end = only_model(list(_model_values(data)))
@@ -46,8 +58,8 @@ class UrlEncodedBody(Body):
         return Edit(self._start, self._end, quote(model, safe="").encode())
 
 
-def _model_parts(data: Buffer, delimiter: bytes) -> Iterator[tuple[int, int]]:
-    """Where the content of each part named `model` starts and ends."""
+def _parts(data: Buffer, delimiter: bytes) -> Iterator[tuple[list[bytes], Span]]:
+    """The names that each part's headers give it, and the place of its content."""
     position = data.find(delimiter, 0)
     if position < 0:
         raise _broken("its boundary never appears")
@@ -64,13 +76,13 @@ def _model_parts(data: Buffer, delimiter: bytes) -> Iterator[tuple[int, int]]:
         if blank < 0 or end < blank + 2:
             raise _broken("a part is cut short, or its headers are too long")
         dispositions = _DISPOSITION.findall(data[headers:blank])
-        if any(b"model" in _parameters(value, b"name") for value in dispositions):
-            yield min(blank + 4, end), end
+        names = [name for value in dispositions for name in _parameters(value, b"name")]
+        yield names, (min(blank + 4, end), end)
         position = end + 2 + len(delimiter)
     raise too_many_fields()
 
 
-def _model_values(data: Buffer) -> Iterator[tuple[int, int]]:
+def _model_values(data: Buffer) -> Iterator[Span]:
     """Where the value of each field named `model` starts and ends."""
     start = 0
     for _ in range(MAX_FIELDS):
