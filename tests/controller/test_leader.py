@@ -184,3 +184,10 @@ def test_a_snapshot_and_its_state_do_not_change_each_other(world):
     world.run(2)
     assert shown(world.state) != before
     assert shown(copy) == before
+
+
+async def test_asking_for_a_revision_that_is_not_kept_is_an_error_and_not_a_hang(world):
+    """A future cannot take a thread's StopIteration, so whoever awaits it would wait for ever."""
+    async with leading(world) as (leader, _, _):
+        with pytest.raises(KeyError, match="no revision 9"):
+            await leader.read_all(lambda state: state.apps["old"].run(9))

@@ -89,6 +89,7 @@ def decide(state: ClusterState) -> list[tuple[Topic, Exception]]:
     faults = []
     visits: Counter[Topic] = Counter()
     state.agenda.advance(state.now)
+    state.note_incidents()
     while topics := state.agenda.take():
         state.scheduling.open_nodes.clear()
         for kind, name in topics:
@@ -150,6 +151,7 @@ def publish(state: ClusterState, feeds: Feeds, *, everything: bool = False) -> l
     if everything:
         edits += [(None, record) for record in state.records()]
     state.journal.clear()
+    state.forget_stored_incidents()
     state.unstorable_since = None
     apps, nodes, listed = _touched(state, edits)
     # Groups go first: an agent should hear that a target has left no later than anything else.

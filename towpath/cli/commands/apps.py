@@ -123,9 +123,10 @@ async def rollback(api: Api, path: str, revision: int | None) -> Change:
 
 
 @_changes_an_app
-async def promote(api: Api, path: str) -> Change:
+@click.option("--revision", type=int, metavar="N", help="Refuse unless revision N is the canary.")
+async def promote(api: Api, path: str, revision: int | None) -> Change:
     """Give the canary of APP all requests."""
-    return await api.change(Change, "POST", f"{path}/promote")
+    return await api.change(Change, "POST", f"{path}/promote", {"revision": revision})
 
 
 @_changes_an_app

@@ -9,7 +9,7 @@ from aiohttp import web
 from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
 from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
-from towpath.controller.api.bodies import Rollback, Scale
+from towpath.controller.api.bodies import Promote, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
 from towpath.controller.apps import commands
 from towpath.controller.apps.static_targets import store_lookups, unresolved
@@ -143,10 +143,11 @@ async def rollback(call: Call) -> Change:
     return changes[app.name]
 
 
-@route("POST /v1/apps/{name}/promote", "admin", Change, dry_run="boolean")
+@route("POST /v1/apps/{name}/promote", "admin", Change, Promote, dry_run="boolean")
 async def promote(call: Call) -> Change:
     """Give a canary all requests."""
-    return await _change(call, lambda state: commands.promote(state, call.name))
+    number = (await call.body(Promote)).revision
+    return await _change(call, lambda state: commands.promote(state, call.name, number))
 
 
 @route("GET /v1/apps/{name}/revisions", "reader", Revisions)

@@ -19,6 +19,10 @@ class Rollback(Strict):
     revision: int | None = Field(None, description="By default the last one that served.")
 
 
+class Promote(Strict):
+    revision: int | None = Field(None, description="Refuse unless this revision is the canary.")
+
+
 class NewToken(Strict):
     role: Role
 

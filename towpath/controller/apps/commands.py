@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Mapping
 
 from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
-from towpath.controller.apps import replicas, routes
+from towpath.controller.apps import preparations, replicas, routes
 from towpath.controller.apps.endpoint import endpoint_warnings
 from towpath.controller.apps.features import unsupported
-from towpath.controller.apps.revisions import at_revision, with_new_revision
+from towpath.controller.apps.revisions import at_revision, whole_spec, with_new_revision
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Conflict, Invalid, NotFound
-from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.cluster_state import AppView, ClusterState
 from towpath.controller.state.records import AppRecord
 from towpath.wire.status import Change
 
@@ -52,16 +52,20 @@ def apply(
 def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
     old = state.apps.get(name)
     if old is None:
+        state.app_views[name] = AppView()  # An app of this name may have been deleted just now.
         app = AppRecord(name=name, spec=spec, revisions=[], current=0)
         return _store(state, None, with_new_revision(state, app, spec.run), "it was applied")
     app = old.but(spec=spec)
     if isinstance(spec.replicas, Autoscaling):
         app = app.but(scaled=old.count)  # Autoscaling starts from the app's present count.
     if dict(spec.run) != dict(old.spec.run):
+        app = app.but(set_aside=None)
         if old.stable and dict(spec.run) == dict(old.run(old.stable)):
             app = at_revision(app, old.stable)
         else:
             app = with_new_revision(state, app, spec.run).but(promoted=False)
+        if spec.targets is not None and (earlier := whole_spec(old)).targets is None:
+            app = app.but(set_aside=earlier)
     elif old.rolling and not old.in_canary:
         app = app.but(promoted=True)  # Adding `canary` does not turn a running rollout into one.
     return _store(state, old, app, "it was applied")
@@ -88,7 +92,7 @@ def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str)
             revision=app.current,
             fields=fields,
             restarts=sum(replica.revision != app.current for replica in wanted),
-            canary=app.in_canary,
+            canary=app.in_canary and app.restarted_at_event == old.restarted_at_event,
             warnings=warnings,
         )
     if fields:
@@ -101,6 +105,7 @@ def delete(state: ClusterState, name: str) -> Change:
     app = find(state, name)
     state.drop(app)
     state.note("delete app", "an operator asked", app=name)
+    preparations.cancel_all(state, name, "its app was deleted")
     for replica in state.replicas_of(name):
         if replica.active or replica.resting:
             replicas.stop(state, replica, app.spec.drain_timeout, "its app was deleted")
@@ -128,6 +133,10 @@ def scale(state: ClusterState, name: str, count: int) -> Change:
 def restart(state: ClusterState, name: str) -> Change:
     app = _with_command(state, name, "restart")
     restarted = with_new_revision(state, app, app.spec.run).but(promoted=not app.in_canary)
+    if app.in_canary:
+        # The new revision replaces only the canary, so the stable replicas are marked as well.
+        restarted = restarted.but(restarted_at_event=state.last_event + 1)
+        preparations.cancel_all(state, name, "its app was restarted")
     return _store(state, app, restarted, "it was restarted")
 
 
@@ -150,8 +159,14 @@ def rollback(state: ClusterState, name: str, number: int | None = None) -> Chang
     return change
 
 
-def promote(state: ClusterState, name: str) -> Change:
+def promote(state: ClusterState, name: str, number: int | None = None) -> Change:
     app = find(state, name)
     if not app.in_canary:
         raise Conflict(f"{name} has no canary to promote; apply a change with `canary` set.")
+    if number not in (None, app.current):
+        raise Conflict(
+            f"The canary of {name} is revision {app.current}, not {number}; "
+            f"`towpath revisions {name}` shows what changed.",
+            "revision",
+        )
     return _store(state, app, app.but(promoted=True), "it was promoted")

@@ -27,10 +27,13 @@ def remember_nodes(
 
 
 def failed_nodes(state: ClusterState, app: str, revision: int) -> dict[str, FailedNode]:
+    """The nodes to avoid. A revision on trial forgets none of them: if its starts were slow to
+    fail, it would go round the nodes for ever, and be neither rolled back nor reported."""
+    on_trial = revision != state.apps[app].stable
     return {
         node: failed
         for (number, node), failed in state.app_views[app].failed_nodes.items()
-        if number == revision and state.now < failed.at + AVOID_FOR_S
+        if number == revision and (on_trial or state.now < failed.at + AVOID_FOR_S)
     }
 
 

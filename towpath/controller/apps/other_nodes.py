@@ -6,7 +6,7 @@ from towpath.controller.apps import preparations, replicas
 from towpath.controller.apps.demands import one_replica
 from towpath.controller.apps.failures import failed_start, lasting_failure_in
 from towpath.controller.apps.lifecycle import Life, life_of
-from towpath.controller.apps.node_history import AVOID_FOR_S, can_be_met, excluding, failed_nodes
+from towpath.controller.apps.node_history import can_be_met, excluding, failed_nodes
 from towpath.controller.state.cluster_state import ClusterState, FailedNode
 from towpath.controller.state.records import AppRecord, PreparationRecord, ReplicaRecord
 from towpath.wire.report import Failure
@@ -84,11 +84,7 @@ def _may_leave(
 
 def _give_up(state: ClusterState, app: AppRecord, attempt: _Attempt, failure: Failure) -> None:
     view = state.app_views[app.name]
-    view.failed_nodes = {
-        key: failed
-        for key, failed in view.failed_nodes.items()
-        if state.now < failed.at + AVOID_FOR_S
-    }
+    view.retrying = True
     view.failed_nodes[attempt.revision, attempt.node] = FailedNode(
         state.now, state.last_event, failure.cause
     )

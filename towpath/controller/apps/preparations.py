@@ -58,6 +58,11 @@ def cancel(state: ClusterState, preparation: PreparationRecord, reason: str) -> 
         state.note("stop preparing", reason, app=preparation.app, node=preparation.node)
 
 
+def cancel_all(state: ClusterState, app: str, reason: str) -> None:
+    for preparation in state.preparations_of(app):
+        cancel(state, preparation, reason)
+
+
 def follow(state: ClusterState, name: str) -> None:
     """Take in what the nodes report, and drop the preparations that are of no more use."""
     for preparation in state.preparations_of(name):
@@ -80,9 +85,7 @@ def cancel_failing(state: ClusterState, app: AppRecord) -> None:
 
 
 def _why_useless(state: ClusterState, preparation: PreparationRecord) -> str | None:
-    app, node = state.apps.get(preparation.app), state.nodes.get(preparation.node)
-    if app is None:
-        return "its app was deleted"
+    app, node = state.apps[preparation.app], state.nodes.get(preparation.node)
     if node is None or node.facts.agent_id != preparation.agent_id:
         return "its node was forgotten or replaced"
     if preparation.done:

@@ -33,7 +33,6 @@ from towpath.controller.state.records import AppRecord, ReplicaRecord
 
 def reconcile_app(state: ClusterState, name: str) -> None:
     app = state.apps.get(name)
-    _note_incidents(state, name)
     preparations.follow(state, name)
     for replica in state.replicas_of(name):
         if replica.stage in ("draining", "stopping"):
@@ -61,13 +60,6 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     state.groups_to_republish.add(name)
     # This comes last, because after an exception these replicas must be looked at again.
     state.app_views[name].changed_replicas.clear()
-
-
-def _note_incidents(state: ClusterState, name: str) -> None:
-    view = state.app_views.get(name)
-    while view and view.incidents:
-        replica, action, reason = view.incidents.popleft()
-        state.note(action, reason, replica=replica)
 
 
 def _forget_once_gone(state: ClusterState, name: str) -> None:
@@ -124,6 +116,7 @@ def _member(
         misplaced=replica.moving
         or node.draining
         or not choice.allows(node.name, node.facts.labels),
+        outdated=replica.since_event < app.restarted_at_event,
         lost=node.lost,
     )
 
@@ -160,6 +153,7 @@ def _converge(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) 
     if tried and app.stable != app.current and (done or app.stable is None):
         make_stable(state, app)
     if complete:
+        view.retrying = False
         preparations.cancel_failing(state, app)
     elif preparing:
         return preparing

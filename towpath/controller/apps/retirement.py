@@ -13,7 +13,7 @@ from towpath.controller.state.records import AppRecord
 def retire_surplus(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -> None:
     for member in plan.retire:
         replica, reason = state.replicas[member.id], _why_leaving(state, app, goal, member)
-        suits = member.revision in goal.wanted and not member.lost
+        suits = member.revision in goal.wanted and not (member.lost or member.outdated)
         may_recover = suits and member.misplaced and not member.ready and replica.stage == "wanted"
         if may_recover and plan.start:
             continue  # It only has to move, so it stays until its replacement has a place.
@@ -35,6 +35,8 @@ def _why_leaving(state: ClusterState, app: AppRecord, goal: Goal, member: Member
         return "the cluster is shutting down"
     if member.revision not in goal.wanted:
         return f"revision {app.current} replaces revision {member.revision}"
+    if member.outdated:
+        return "its app was restarted"
     if state.nodes[member.node].draining:
         return "its node is draining"
     if state.replicas[member.id].moving:

@@ -1,6 +1,6 @@
 """An app's revisions: which is current, which is stable, and when one has failed."""
 
-from towpath.config.app import RunSpec
+from towpath.config.app import AppSpec, RunSpec
 from towpath.controller.apps import preparations
 from towpath.controller.apps.failures import lasting_failure_in
 from towpath.controller.apps.probation import too_many_errors, track_rollout
@@ -22,8 +22,22 @@ def with_new_revision(state: ClusterState, app: AppRecord, run: RunSpec) -> AppR
 
 def at_revision(app: AppRecord, number: int) -> AppRecord:
     """Make this revision current. An idle app starts one replica, to show now whether it works."""
-    scaled = app.scaled if number == app.stable else max(app.scaled, 1)
-    return app.but(current=number, spec=app.spec.running(app.run(number)), scaled=scaled)
+    whole = whole_spec(app)
+    spec = whole.running(app.run(number))
+    loses_settings = dict(spec.running(whole.run)) != dict(whole)
+    app = app.but(current=number, spec=spec, set_aside=whole if loses_settings else None)
+    if number == app.stable:
+        return app.but(restarted_at_event=0)  # A restart ends with the canary that it made.
+    return app.but(scaled=max(app.scaled, 1))
+
+
+def whole_spec(app: AppRecord) -> AppSpec:
+    """The app's spec, with the settings that its current revision has ruled out put back."""
+    if app.set_aside is None:
+        return app.spec
+    left = app.set_aside.running(app.spec.run)
+    lost = {field: value for field, value in app.set_aside if value != getattr(left, field)}
+    return app.spec.model_copy(update=lost)
 
 
 def make_stable(state: ClusterState, app: AppRecord) -> None:

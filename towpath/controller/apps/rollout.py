@@ -20,6 +20,8 @@ class Member:
     running: int = 0
     misplaced: bool = False
     """It must be replaced on another node."""
+    outdated: bool = False
+    """Its app has been restarted, so it is replaced like a replica of an old revision."""
     lost: bool = False
 
 
@@ -73,8 +75,9 @@ def plan(goal: Goal, members: Sequence[Member], lingering: int = 0) -> Plan:
     """`lingering` replicas are on their way out, and still count toward the surge."""
     keep: list[Member] = []
     short: list[int] = []
+    suitable = [m for m in members if not (m.misplaced or m.outdated or m.lost)]
     for revision, count in goal.wanted.items():
-        fit = [m for m in members if m.revision == revision and not (m.misplaced or m.lost)]
+        fit = [member for member in suitable if member.revision == revision]
         keep += _best_first(fit)[:count] if len(fit) > count else fit
         short += [revision] * (count - len(fit))
     kept = {member.id for member in keep}

@@ -37,6 +37,8 @@ def _why_unwanted(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -
         return "the cluster is shutting down"
     if replica.revision != app.current and not (app.in_canary and replica.revision == app.stable):
         return f"revision {app.current} replaces revision {replica.revision}"
+    if replica.since_event < app.restarted_at_event:
+        return "its app was restarted"
     if node.lost:
         return "its node is lost"
     if node.draining:

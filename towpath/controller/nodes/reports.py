@@ -96,7 +96,7 @@ def _take_replicas(
             state.review([replica])
             if report and old is not None:  # A new leader would repeat old events.
                 found = incidents(old.get(replica.id), report)
-                state.app_views[replica.app].incidents.extend((replica, *each) for each in found)
+                state.incidents.extend((replica, *each) for each in found)
     if not new.keys() <= state.replicas.keys():
         state.agenda.add("node", node)
 

@@ -12,7 +12,7 @@ from towpath.controller.apps.features import unsupported
 from towpath.controller.apps.lifecycle import Life, life_of
 from towpath.controller.apps.node_history import failed_nodes
 from towpath.controller.apps.probation import error_warnings
-from towpath.controller.apps.revisions import lasting_failure
+from towpath.controller.apps.revisions import lasting_failure, why_hopeless
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.apps.static_targets import endpoints, lookup_notes, unresolved
 from towpath.controller.publish.documents import route_prefix
@@ -156,7 +156,7 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     if unresolved(app):
         return "DEGRADED"
     wait = state.app_views[app.name].wait
-    failing = any(not replica.ready and lasting_failure(state, replica) for replica in wanted)
+    failing = any(why_hopeless(state, replica) for replica in wanted)
     failing |= preparations.worst_failure(state, app) is not None
     ready = sum(replica.ready for replica in wanted)
     if state.cluster.shutdown in ("replicas", "done"):
@@ -172,7 +172,8 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     if not wanted and app.count and state.scheduling.lacks_room(app.name):
         return "DEPLOYING" if preparations.under_way(state, app.name) else "PENDING"
     broken = any(life_of(replica) is Life.UNREADY for replica in wanted)
-    lacking = ready < app.count and (failing or broken or wait.blocked)
+    retrying = state.app_views[app.name].retrying
+    lacking = ready < app.count and (failing or broken or retrying or wait.blocked)
     return "DEGRADED" if lacking and not app.rolling else "DEPLOYING"
 
 
@@ -233,7 +234,7 @@ def app_status(
     elif app.in_canary and not wait:
         message = (
             f"revision {app.current} gets {app.spec.canary:g}% of requests "
-            "until `towpath promote` or `towpath rollback`"
+            f"until `towpath promote {name} --revision {app.current}` or `towpath rollback {name}`"
         )
     revisions, compared = _revisions(state, app, replicas), compared_counts(state, app)
     return AppStatus(

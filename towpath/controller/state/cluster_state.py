@@ -4,7 +4,7 @@ No time is stored. A new leader starts every timer afresh, which only ever makes
 """
 
 import hashlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -111,10 +111,8 @@ class AppView:
     rollout: RolloutCounts | None = None
     failed_nodes: dict[tuple[int, str], FailedNode] = field(default_factory=dict)
     """By revision and node."""
-    incidents: deque[tuple[ReplicaRecord, str, str]] = field(
-        default_factory=lambda: deque(maxlen=100)
-    )
-    """Failures and restarts from reports that are not yet events, each with action and reason."""
+    retrying: bool = False
+    """A start was given up on one node, and the app has lacked replicas ever since."""
     autoscaler: Autoscaler | None = None
     woken: bool = False
     woken_until: float = float("-inf")
@@ -198,6 +196,11 @@ class ClusterState(Tables):
         """Apps whose groups may differ though no record does."""
         self.unstorable_since: float | None = None
         """Since when the store has refused every step."""
+        self.incidents: list[tuple[ReplicaRecord, str, str]] = []
+        """Failures and restarts from reports, each with an event's action and reason. A report
+        tells of one only once, so it stays here until its event has been stored."""
+        self.incidents_in_step = 0
+        """How many of them the present step stores. More may come while it waits for the store."""
         self.gateways = GatewayReports()
         self.traffic = TrafficHistory()
         self.listening_since = now
@@ -313,6 +316,16 @@ class ClusterState(Tables):
                 replica=replica.id if replica else None,
             )
         )
+
+    def note_incidents(self) -> None:
+        del self.incidents[:-MAX_EVENTS]
+        for replica, action, reason in self.incidents:
+            self.note(action, reason, replica=replica)
+        self.incidents_in_step = len(self.incidents)
+
+    def forget_stored_incidents(self) -> None:
+        del self.incidents[: self.incidents_in_step]
+        self.incidents_in_step = 0
 
     def trim_events(self) -> None:
         if len(self.events) > MAX_EVENTS:

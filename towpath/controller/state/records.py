@@ -94,6 +94,11 @@ class AppRecord(Record):
     """The revision to fall back to."""
     promoted: bool = False
     """The current revision does not pause as a canary."""
+    restarted_at_event: int = 0
+    """Replicas that were placed before this event are replaced, whatever their revision."""
+    set_aside: AppSpec | None = None
+    """An earlier spec with settings that the current revision rules out, as `targets` do a count.
+    They return with a revision that allows them."""
     failed: FailedRevision | None = None
     scaled: int = 1
     """The autoscaler's count."""
@@ -113,7 +118,10 @@ class AppRecord(Record):
         return self.name
 
     def run(self, revision: int) -> RunSpec:
-        return next(kept.run for kept in self.revisions if kept.number == revision)
+        for kept in self.revisions:
+            if kept.number == revision:
+                return kept.run
+        raise KeyError(f"App {self.name} has no revision {revision}.")
 
     @property
     def rolling(self) -> bool:

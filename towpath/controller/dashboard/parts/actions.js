@@ -48,12 +48,15 @@ const restart = (api, name) =>
       text(`The same spec is rolled out as revision ${change.revision}.${replacing(change)}`),
   });
 
-const promote = (api, name) =>
+/** `revision` is the canary that the page showed. Another may have replaced it since. */
+const promote = (api, name, revision) =>
   changeApp(api, name, "promote", {
     title: `Promote the canary of ${name}?`,
     verb: "Promote",
+    tried: { revision },
     describe: (change) =>
       text(`Revision ${change.revision} gets all requests.${replacing(change)}`),
+    body: () => ({ revision }),
   });
 
 /** Without a revision, the controller picks the last one that served. */
@@ -76,7 +79,7 @@ export function appButtons({ api, isAdmin }, name, app) {
       button("Restart", () => restart(api, name)),
     ],
     app.revision > 1 && button("Roll back", () => rollBack(api, name)),
-    hasCanary && button("Promote", () => promote(api, name), { class: "primary" }),
+    hasCanary && button("Promote", () => promote(api, name, app.revision), { class: "primary" }),
   ];
 }
 
