@@ -134,7 +134,7 @@ class ModelNode(FakeNode):
             used["memory"] += run["memory"]
             used["cpus"] += 0 if asleep else run["cpus"]
             for gpu in process.order["gpus"]:
-                # vLLM takes nine tenths of a device that it has to itself.
+                # The server keeps to TOWPATH_GPU_SHARE, which leaves a tenth to sleepers.
                 share = min(run["gpus"], 0.9 if "sleep" in run else 1)
                 awake = run.get("gpu_memory") or share * self.facts.gpu_devices[gpu].memory
                 used[gpu] += run["sleep"]["gpu_memory"] if asleep else awake

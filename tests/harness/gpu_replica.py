@@ -23,7 +23,8 @@ from urllib.parse import parse_qs, urlsplit
 
 ENV = os.environ
 DIRECTORY = Path(ENV["FAKE_GPUS"])
-DEVICES = [device for device in ENV["CUDA_VISIBLE_DEVICES"].split(",") if device]
+VISIBLE = ENV["CUDA_VISIBLE_DEVICES"]
+DEVICES = [device.removeprefix("GPU-fake-") for device in VISIBLE.split(",") if device]
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
 asleep = False
 real_memory = ctypes.c_uint64()
@@ -142,7 +143,7 @@ def stop(*_):
     sys.exit()
 
 
-journal("start")
+journal("start", visible=VISIBLE, share=ENV.get("TOWPATH_GPU_SHARE"), arguments=sys.argv[1:])
 allocate(size_now())
 signal.signal(signal.SIGTERM, stop)
 time.sleep(float(ENV.get("START_S", 0)))

@@ -23,7 +23,7 @@ class FakeGpus:
         directory.mkdir(parents=True, exist_ok=True)
         self.directory = directory
         self.env = {"FAKE_GPUS": str(directory), "PYTHONPATH": str(HERE / "fake_nvml")}
-        self._state = {"error": None, "release_s": 0, "names_processes": True}
+        self._state = {"error": None, "release_s": 0, "names_processes": True, "device_errors": {}}
         self.set(devices=[_device(name, size) for name, size in sizes.items()])
 
     def set(self, **changes) -> None:
@@ -31,6 +31,7 @@ class FakeGpus:
 
         `error` is an NVML error code, or "hang". `release_s` is how long memory stays in use after
         its process was stopped. `names_processes=False` hides each process's use, as WSL does.
+        `device_errors` has, by index, the error code with which a device refuses its handle.
         """
         self._state |= changes
         self._write("state.json", self._state)

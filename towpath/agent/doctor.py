@@ -94,6 +94,8 @@ def replica_ports(settings: ClusterSettings, ephemeral: str) -> Finding:
 def gpus(monitor: GpuMonitor) -> Finding:
     if monitor.error:
         remedy = "Repair the driver, or offer devices without it, like --gpus 0=24GiB."
+        if monitor.lost:
+            remedy = "Reset that device or reboot, or name only the others with --gpus."
         return _finding("gpus", False, f"{monitor.error[0].upper()}{monitor.error[1:]}.", remedy)
     if monitor.missing:
         detail = f"The driver has no GPU {', '.join(monitor.missing)}, which --gpus names."

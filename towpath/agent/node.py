@@ -197,6 +197,7 @@ class Node:
             home_terms=self.view.routing.homes.terms,
             gpu_use=self.gpus.use,
             gpu_error=self.gpus.error,
+            gpu_lost=self.gpus.lost,
             stopping=self._stopping,
             error=self.state_file.trouble.sentence or self.feeds.trouble,
         )

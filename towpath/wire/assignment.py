@@ -23,6 +23,8 @@ class ReplicaOrder(Wire):
     metrics: str | None = None
     hosts: list[str] = []
     """The app's host names, one of which probes send as their Host header."""
+    stripped_prefix: str = ""
+    """The route, if proxies remove it from a path. Probes do the same when they are redirected."""
     start_timeout_s: float = 600
     unhealthy_after_s: float = 30
     stop_timeout_s: float = 30

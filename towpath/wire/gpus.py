@@ -4,6 +4,9 @@ from towpath.wire.base import Wire
 
 STEP = 64 * 2**20
 """Measured sizes jitter, so a difference below this one is ignored."""
+SLEEPERS_SHARE = 0.1
+"""The part of a device that is not booked for a replica with whole GPUs and `sleep`, so that other
+replicas can sleep there. The replica is told the rest in TOWPATH_GPU_SHARE."""
 
 
 class Gpu(Wire):

@@ -171,7 +171,9 @@ class Report(Wire):
     gpu_use: dict[str, GpuUse] = {}
     """By device id, for the devices that can be measured."""
     gpu_error: str | None = None
-    """Why the GPU driver cannot be queried, in its own words."""
+    """Why the GPU driver or one of its devices cannot be queried, in the driver's own words."""
+    gpu_lost: bool = False
+    """A device has failed, and is missing from `facts.gpus`. Its replicas must be replaced."""
     stopping: bool = False
     """The node is about to stop, as for a reboot, and asks to be drained until it returns."""
     error: str | None = None

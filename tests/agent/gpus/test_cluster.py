@@ -41,6 +41,39 @@ def test_a_late_driver_is_found_and_status_shows_declared_against_measured(clust
     ) in lines
 
 
+def test_a_lost_gpu_loses_its_replica_and_gets_no_other_also_after_a_restart(cluster):
+    gpus = FakeGpus(cluster.directory / "gpus", dict.fromkeys("012", 24 * GIB))
+    node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+
+    def devices_of(app):
+        return [each["gpus"] for each in cluster.app(app)["replicas"].values()]
+
+    cluster.deploy("a", gpus.app(20 * GIB))
+    assert devices_of("a") == [["0"]]
+    gpus.set(device_errors={"0": pynvml.NVML_ERROR_GPU_IS_LOST})
+    cluster.wait(lambda: devices_of("a") == [["1"]], "a to leave the lost GPU")
+    assert "cannot reach GPU 0 (GPU is lost)" in node.status()["message"]
+
+    node.restart(kill=True)
+    node.wait_ready()
+    cluster.deploy("b", gpus.app(20 * GIB))
+    assert [node.get(f"/{app}").status for app in "ab"] == [200, 200]
+    visible = [entry["visible"] for entry in gpus.journal("start")]
+    assert visible == ["0", "GPU-fake-1", "GPU-fake-2"]
+
+
+def test_a_replica_on_two_gpus_gets_no_mig_instances(cluster):
+    sizes = {"0": {"MIG-a": 10 * GIB, "MIG-b": 10 * GIB}, "1": 24 * GIB, "2": 24 * GIB}
+    gpus = FakeGpus(cluster.directory / "gpus", sizes)
+    cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")
+    pair = gpus.app(GIB, gpu_memory=0, gpus=2)
+    cluster.deploy("a", pair)
+    cluster.put("b", pair)
+    cluster.wait(lambda: "cannot span MIG instances" in cluster.app("b")["message"], "b to wait")
+    cluster.deploy("c", gpus.app(GIB, gpu_memory=0, gpus=1))
+    assert [entry["visible"] for entry in gpus.journal("start")] == ["1,2", "MIG-a"]
+
+
 def test_sleepers_swap_through_restarts_of_both_daemons_and_none_returns_after_a_reboot(cluster):
     gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
     node = cluster.start(nodes=0).add_node(env=gpus.env, gpu_vendor="nvidia")

@@ -97,6 +97,44 @@ async def test_a_failing_driver_is_shown_and_asked_again(install_gpus):
     assert "GPU is lost" in found.error
 
 
+@pytest.mark.parametrize(
+    ("named", "visible", "ids"),
+    [
+        (None, None, ["0", "MIG-a", "MIG-b"]),
+        (None, "GPU-fake-1,0", ["0"]),
+        (["1=8GiB", "MIG-a"], None, ["MIG-a"]),
+        (["GPU-fake-1", "0"], None, ["0"]),
+    ],
+)
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN])
+async def test_a_lost_device_alone_is_not_offered(
+    install_gpus, monkeypatch, named, visible, ids, code
+):
+    gpus = install_gpus(THREE)
+    gpus.set(device_errors={"1": code})
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    found = await discover(gpus=named)
+    assert (list(found.devices), list(found.use), found.lost) == (ids, ids, True)
+    assert "cannot reach GPU 1" in doctor.gpus(found).detail
+    assert (await discover(gpus=["0"])).error is None
+
+    gpus.set(device_errors={})
+    await found.refresh()
+    assert (len(found.devices), found.lost, found.error) == (len(ids) + 1, False, None)
+
+
+@pytest.mark.parametrize(
+    ("code", "ids"), [(pynvml.NVML_ERROR_GPU_IS_LOST, []), (pynvml.NVML_ERROR_UNKNOWN, ["0"])]
+)
+async def test_the_only_device_is_lost_only_if_the_driver_says_so(install_gpus, code, ids):
+    gpus = install_gpus({"0": 24 * GIB})
+    found = await discover()
+    gpus.set(device_errors={"0": code})
+    await found.refresh()
+    assert (list(found.devices), found.lost, doctor.gpus(found).ok) == (ids, not ids, False)
+
+
 async def test_a_driver_that_hangs_is_a_failure(install_gpus, monkeypatch):
     gpus = install_gpus({"0": 24 * GIB})
     gpus.set(error="hang")
@@ -115,6 +153,12 @@ async def test_a_driver_that_hangs_is_a_failure(install_gpus, monkeypatch):
         (None, {}, None),
         ("echo No devices were found", {}, None),
         ("echo NVIDIA-SMI has failed; exit 9", {}, "(NVIDIA-SMI has failed)"),
+        (
+            "echo 'Unable to determine the device handle for GPU0000:65:00.0: Unknown Error';"
+            "echo '1, GPU-b, L4, 1024, 1'; exit 15",
+            {"1": Gpu(name="L4", memory=GIB)},
+            "GPU 0000:65:00.0 (Unknown Error)",
+        ),
         (
             r"printf '0, GPU-a, L4, 1024, 1\n1, GPU-b, GB10, [N/A], [N/A]\n'",
             {"0": Gpu(name="L4", memory=GIB), "1": Gpu(name="GB10")},

@@ -112,17 +112,55 @@ async def test_a_sleeper_that_keeps_too_much_is_stopped_when_that_is_needed(
     assert "kept GPU memory while asleep" in bench.report("a").failure.cause
 
 
-@pytest.mark.parametrize(("kept_gib", "phase"), [(10, "stopped"), (2, "sleeping")])
-async def test_a_whole_gpu_is_cleared_of_a_sleeper_only_if_it_keeps_more_than_a_tenth(
-    bench, gpus, monkeypatch, kept_gib, phase
+@pytest.mark.parametrize(
+    ("kept_gib", "sleep", "phase"),
+    [(10, SLEEP, "stopped"), (2, SLEEP, "sleeping"), (2, None, "stopped")],
+)
+async def test_a_whole_gpu_is_cleared_of_a_sleeper_only_if_it_is_in_the_booked_share(
+    bench, gpus, monkeypatch, kept_gib, sleep, phase
 ):
     monkeypatch.setattr(gpu_access, "EVICT_SLEEPERS_AFTER_S", 0.1)
     await serve(bench, "a", gpus.app(20 * GIB, sleep=SLEEP, env={"ASLEEP_SIZE": kept_gib * GIB}))
     bench.sleep("a")
     await bench.until("a", phase="sleeping")
-    run(bench, "b", gpus.app(21 * GIB, gpu_memory=0, gpus=1))
+    run(bench, "b", gpus.app((21 if sleep else 24) * GIB, gpu_memory=0, gpus=1, sleep=sleep))
     await eventually(lambda: bench.report("b").phase == "healthy" or bench.report("b").failures)
     assert (bench.report("a").phase, bench.report("b").failures) == (phase, 0)
+
+
+async def test_a_server_that_took_the_whole_device_is_not_woken_beside_a_sleeper(bench, gpus):
+    fields = {"gpu_memory": 0, "gpus": 1, "sleep": SLEEP | {"gpu_memory": GIB}}
+    for name, free_gib in (("a", 24), ("b", 23)):
+        await serve(bench, name, gpus.app(free_gib * GIB, env={"ASLEEP_SIZE": GIB}, **fields))
+        bench.sleep(name)
+        await bench.until(name, phase="sleeping")
+    await bench.reopen()
+    # Like an uncapped vLLM, the next run takes what it finds free.
+    bench.orders["a"].run.env["SIZE"] = str(23 * GIB)
+    bench.wake("a")
+    report = await bench.until("a", phase="healthy", restarts=1)
+    assert "the 24GiB that it had taken of GPU 0 are not free" in report.failure.cause
+    assert (story(gpus, "wake"), bench.report("b").phase) == ([], "sleeping")
+
+
+@pytest.mark.parametrize(
+    ("offered", "fields", "share"),
+    [
+        ("0", {"gpu_memory": 8 * GIB}, "0.3333"),
+        ("0", {"gpus": 0.29}, "0.29"),
+        ("0", {"gpus": 1}, "0.95"),
+        ("0", {"gpus": 1, "sleep": SLEEP}, "0.9"),
+        ("0=12GiB", {"gpus": 0.5}, "0.25"),
+        ("0=12GiB", {"gpu_memory": 6 * GIB}, "0.25"),
+    ],
+)
+async def test_a_replica_is_told_its_share_of_the_whole_device(bench, gpus, offered, fields, share):
+    bench.agent_settings = AgentSettings(gpu_vendor="nvidia", gpus=[offered])
+    await bench.reopen()
+    spec = gpus.app(GIB, gpu_memory=0) | fields
+    await serve(bench, "a", spec | {"command": [*spec["command"], "$TOWPATH_GPU_SHARE"]})
+    (start,) = gpus.journal("start")
+    assert (start["share"], start["arguments"]) == (share, [share])
 
 
 async def test_an_unmeasured_sleeper_is_not_blamed_for_memory_that_comes_back_late(

@@ -121,6 +121,16 @@ def test_shell_line_keeps_its_meaning(line):
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
 
 
+@pytest.mark.parametrize(
+    "word", ["$(build)/sh", "`build`/sh", '"$(build)/sh"', "$(build)/s$(echo h)"]
+)
+def test_a_substitution_in_the_programs_name_runs_once(word, tmp_path):
+    line = f"build() {{ echo built >> log; echo /bin; }}\n{word} -c 'echo $$'"
+    child = subprocess.Popen(arguments(line, {}), stdout=subprocess.PIPE, cwd=tmp_path)
+    assert int(child.communicate()[0]) == child.pid
+    assert (tmp_path / "log").read_text() == "built\n"
+
+
 ENV_FILE = """# keys
 export A=plain
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +66,35 @@ async def test_probes_send_the_host_name_that_the_server_accepts(bench):
     change_order(bench, hosts=["renamed.example"])  # Only the next revision will know this name.
     await more_checks(bench)
     assert bench.phases() == ["starting", "healthy"]
+
+
+def redirecting(*flags):
+    where = ["--app-dir", str(Path(__file__).parent), "--host", "$HOST", "--port", "$PORT"]
+    return [sys.executable, "-B", "-m", "uvicorn", "redirecting_app:app", *where, *flags]
+
+
+@pytest.mark.parametrize(
+    ("flags", "order"),
+    [([], {}), (["--root-path", "/api"], {"hosts": ["a.example"], "stripped_prefix": "/api"})],
+)
+async def test_the_answer_behind_a_redirect_decides_a_check(bench, tmp_path, flags, order):
+    (tmp_path / "broken").touch()
+    spec = {"health": "/health", "warmup": "POST /health", "cwd": str(tmp_path)}
+    bench.run(redirecting(*flags), order=order, **spec)
+    await eventually(lambda: getattr(bench.report().failed_check, "reason", "") == "HTTP 500")
+    assert bench.phases() == ["starting"]
+    (tmp_path / "broken").unlink()
+    await bench.until(phase="healthy")
+    (tmp_path / "broken").touch()
+    assert (await bench.until(phase="unhealthy")).failed_check.reason == "HTTP 500"
+
+
+async def test_endless_redirects_fail_a_check_and_another_site_is_not_asked(bench):
+    bench.run(redirecting("--no-proxy-headers"), name="loops", health="/health/")
+    await bench.serve(redirecting(), health="/login")
+    check = await eventually(lambda: (c := bench.report("loops").failed_check) and c.remedy and c)
+    assert (check.reason, bench.phases("loops")) == ("more than 5 redirects", ["starting"])
+    assert "X-Forwarded-Proto" in check.remedy
 
 
 async def test_grpc_checks_take_headers_and_a_host_name(bench):

@@ -67,6 +67,8 @@ def nvmlDeviceGetCount():
 
 
 def nvmlDeviceGetHandleByIndex(index):
+    if error := _state()["device_errors"].get(str(index)):
+        raise _real.NVMLError(error)
     return _state()["devices"][index]
 
 

@@ -22,6 +22,8 @@ class Reading:
     """Use by pid. In a container these may be the pids of the host, or be missing."""
     parent: str | None = None
     """For a MIG instance, the index of the device that it is part of."""
+    fault: str | None = None
+    """The driver's error, if it counts this device but cannot reach it. Only `id` is then known."""
 
 
 def find(readings: list[Reading], name: str) -> Reading | None:
@@ -40,7 +42,8 @@ def visible_ids(readings: list[Reading], visible: str | None) -> list[str]:
     for name in map(str.strip, visible.split(",")):
         if instances := [reading.id for reading in readings if reading.parent == name]:
             chosen += instances
-        elif find(readings, name) or name.startswith("MIG-"):  # nvidia-smi lists no instances.
+        # nvidia-smi lists no MIG instances, and a lost device tells no UUID.
+        elif find(readings, name) or name.startswith("MIG-") or any(r.fault for r in readings):
             chosen.append(name)
         else:
             break  # CUDA also ignores everything after an invalid entry.

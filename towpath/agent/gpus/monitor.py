@@ -52,7 +52,10 @@ class GpuMonitor:
         """By replica id. Each replica keeps its own entry current."""
         self.turns = Turns()
         self.error: str | None = None
-        """Why the last query failed."""
+        """Why the last query failed, or which devices are lost."""
+        self.lost = False
+        """Some device is no longer offered, because the driver cannot reach it."""
+        self._readings: list[Reading] = []
         self._named, self._report_due = named, report_due
         self._driver = Nvidia()
         self._query: Future[list[Reading]] | None = None
@@ -63,6 +66,17 @@ class GpuMonitor:
     @property
     def use(self) -> dict[str, GpuUse]:
         return {gpu: account.use for gpu, account in self.accounts.items()}
+
+    def cuda_ids(self, gpus: list[str]) -> list[str]:
+        """CUDA may leave a lost device out of its numbering, so only UUIDs are safe beside one."""
+        if not any(reading.fault for reading in self._readings):
+            return gpus
+        return [found.uuid if (found := find(self._readings, gpu)) else gpu for gpu in gpus]
+
+    def sizes_of(self, gpu: str) -> tuple[int | None, int | None]:
+        """The memory that is offered and that of the whole device, which --gpus can make differ."""
+        offered, reading = self.devices.get(gpu, Gpu()).memory, find(self._readings, gpu)
+        return offered, (reading.total if reading else None) or offered
 
     async def run(self) -> None:
         trouble = Trouble("GPU driver failed", "GPU driver works again")
@@ -86,7 +100,7 @@ class GpuMonitor:
                 self.accounts = {}
                 self.error = f"the GPU driver cannot be queried ({error})"
             else:
-                self.error = None
+                self.error, self._readings = None, readings
                 await self._find_owners(readings)
                 # A replica that started or left during the query may be in its figures.
                 self._take(readings, self.occupants | occupants)
@@ -132,8 +146,14 @@ class GpuMonitor:
         if sizes is None:
             sizes = dict.fromkeys(visible_ids(readings, os.environ.get("CUDA_VISIBLE_DEVICES")))
         found = {gpu: find(readings, gpu) for gpu in sizes}
-        self.devices = {gpu: describe(found[gpu], size) for gpu, size in sizes.items()}
-        self.missing = [gpu for gpu in sizes if readings and not found[gpu] and "MIG-" not in gpu]
+        faults = ", ".join(f"GPU {each.id} ({each.fault})" for each in readings if each.fault)
+        if faults:  # A lost device tells no UUID, so a name that matches nothing may be its name.
+            found = {gpu: each for gpu, each in found.items() if each and not each.fault}
+        self.lost = len(found) < len(sizes)
+        if self.lost:
+            self.error = f"the driver cannot reach {faults}, so no replica is placed there"
+        self.devices = {gpu: describe(reading, sizes[gpu]) for gpu, reading in found.items()}
+        self.missing = [gpu for gpu in found if readings and not found[gpu] and "MIG-" not in gpu]
         accounts = {}
         for gpu, reading in found.items():
             if reading is None or reading.total is None or reading.used is None:

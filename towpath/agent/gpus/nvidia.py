@@ -1,5 +1,6 @@
 """Asks NVIDIA's driver about its devices. Every call blocks, and may hang with a broken driver."""
 
+import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from towpath.agent.gpus.devices import Reading
 CONTROL_DEVICE = Path("/dev/nvidiactl")
 NVIDIA_SMI_TIMEOUT_S = 20
 MIB = 2**20
+_NO_HANDLE = re.compile(r"Unable to determine the device handle for GPU ?(\S+): (.*)")
 
 
 class DriverError(Exception):
@@ -31,7 +33,7 @@ class Nvidia:
             if not self._initialized:
                 pynvml.nvmlInit()
                 self._initialized = True
-            return [r for index in range(pynvml.nvmlDeviceGetCount()) for r in _device(index)]
+            return _all_devices()
         except pynvml.NVMLError_LibraryNotFound:
             return _ask_nvidia_smi()
         except pynvml.NVMLError as error:
@@ -40,6 +42,24 @@ class Nvidia:
                 with suppress(pynvml.NVMLError):
                     pynvml.nvmlShutdown()
             raise DriverError(str(error)) from error
+
+
+def _all_devices() -> list[Reading]:
+    """NVML still counts a device that has fallen off the bus, and fails every call about it."""
+    readings: list[Reading] = []
+    errors = []
+    for index in range(count := pynvml.nvmlDeviceGetCount()):
+        try:
+            readings += list(_device(index))
+        except pynvml.NVMLError as error:
+            readings.append(Reading(str(index), "", fault=str(error)))
+            errors.append(error)
+    # If no device answers and none is called lost, it is the driver that has failed. Running
+    # replicas may not be affected, as when a container loses its access to the device files.
+    lost = any(error.value == pynvml.NVML_ERROR_GPU_IS_LOST for error in errors)
+    if errors and len(errors) == count and not lost:
+        raise errors[0]
+    return readings
 
 
 def _device(index: int) -> Iterator[Reading]:
@@ -111,13 +131,14 @@ def _ask_nvidia_smi() -> list[Reading]:
         return []
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DriverError(str(error)) from error
-    if result.returncode:
-        said = " ".join(result.stdout.split())[:300].removesuffix(".")
-        raise DriverError(said or f"nvidia-smi exited with code {result.returncode}")
     readings = []
     for line in result.stdout.splitlines():
         index, uuid, name, *sizes = [*map(str.strip, line.split(",")), "", "", "", ""][:5]
         total, used = (int(size) * MIB if size.isdigit() else None for size in sizes)
         if index.isdigit():
             readings.append(Reading(index, uuid, name or None, total, used))
-    return readings
+    lost = [Reading(gpu, "", fault=fault) for gpu, fault in _NO_HANDLE.findall(result.stdout)]
+    if result.returncode and not (lost and readings):
+        said = " ".join(result.stdout.split())[:300].removesuffix(".")
+        raise DriverError(said or f"nvidia-smi exited with code {result.returncode}")
+    return readings + lost

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 
+from yarl import URL
+
 from towpath.agent.replicas.probes import KEY_REMEDY, ProbeFailed, Probes, Reply
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.config.app import GRPC_HEALTH
 from towpath.config.requests import Request
+from towpath.config.units import join_address
 
 MAX_HEALTH_BYTES = 256 * 1024
 MAX_HOST_NAMES = 4
+MAX_REDIRECTS = 5
 _REFUSED_HOST = (400, 403, 404, 421)
 """What servers answer to a Host header that they do not serve."""
 
@@ -65,16 +69,42 @@ class ReplicaClient:
         A server may accept only the app's host names, as Django does. It may also know only some
         of them, when `hosts` has changed since it started, or serve this path only at its address.
         """
-        port, refused = self._saved.order.ports["http"], []
+        refused = []
         for host in self._host_names():
-            reply = await self._probes.http(
-                port, request, self._headers_for(host), timeout_s, limit
-            )
+            reply = await self._follow(request, self._headers_for(host), timeout_s, limit)
             if reply.status not in _REFUSED_HOST:
                 self._accepted_host = [host]
                 return reply
             refused.append(reply)
         return refused[0]
+
+    async def _follow(
+        self, request: Request, headers: dict[str, str], timeout_s: float, limit: int | None
+    ) -> Reply:
+        """Follow redirects within the app, and send each request as a proxy would pass it on.
+
+        A redirect to HTTPS comes from middleware, and says nothing of the app behind it. The
+        replica itself speaks plain HTTP, and learns the client's scheme from a header.
+        """
+        order, address = self._saved.order, self._probes.address
+        port = order.ports["http"]
+        origin = f"http://{headers.get('host') or join_address(address, port)}"
+        for _ in range(MAX_REDIRECTS + 1):
+            reply = await self._probes.http(port, request, headers, timeout_s, limit)
+            if (url := _redirect(origin, request, reply, order.hosts)) is None:
+                return reply
+            origin, path = str(url.origin()), url.raw_path_qs
+            if f"{url.raw_path}/".startswith(f"{order.stripped_prefix}/"):
+                path = "/" + path.removeprefix(order.stripped_prefix).removeprefix("/")
+            request = request.model_copy(update={"request": f"{request.method} {path}"})
+            host = origin.partition("://")[2]
+            forwarded = {"for": address, "proto": url.scheme, "host": host}
+            headers = headers | {f"x-forwarded-{name}": value for name, value in forwarded.items()}
+            headers["host"] = host
+        raise ProbeFailed(
+            f"more than {MAX_REDIRECTS} redirects",
+            "make the server believe X-Forwarded-Proto, or name a path that does not redirect",
+        )
 
     def _host_names(self) -> list[str | None]:
         if "host" in self._headers:
@@ -84,6 +114,20 @@ class ReplicaClient:
 
     def _headers_for(self, host: str | None) -> dict[str, str]:
         return self._headers | ({"host": host} if host else {})
+
+
+def _redirect(origin: str, request: Request, reply: Reply, hosts: list[str]) -> URL | None:
+    """Where a client would repeat the request, if that is on the same host or one of `hosts`."""
+    repeated = (301, 302, 303, 307, 308) if request.method == "GET" else (307, 308)
+    if reply.status not in repeated or reply.location is None:
+        return None
+    try:
+        asked = URL(origin + request.path)
+        url = asked.join(URL(reply.location))
+    except ValueError:
+        raise ProbeFailed("a redirect to an invalid URL") from None
+    own = url.scheme in ("http", "https") and url.raw_host in (asked.raw_host, *hosts)
+    return url if own else None
 
 
 def refusal(status: int, field: str) -> ProbeFailed:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from towpath.config.app import REPLICA_VARIABLES
 from towpath.config.shell import code_of_lines, join_flag_lines
 
-_NAMES = "|".join((*REPLICA_VARIABLES, "PID"))  # Only `stop_command` is given PID.
+# Only `stop_command` is given PID.
+_NAMES = "|".join((*REPLICA_VARIABLES, "TOWPATH_GPU_SHARE", "PID"))
 _REFERENCE = re.compile(rf"\$(?:({_NAMES})\b|\{{({_NAMES})\}})")
 
 # These patterns cover only as much of the shell's grammar as a plain sequence of commands needs.
@@ -49,6 +50,8 @@ def _with_exec(script: str) -> str:
     # `exec` cannot run a function or a built-in command such as `kill`. Only the shell knows which
     # names those are: for them, `command -v` prints a name without a slash.
     prefix = f"$(case $(command -v {program['word']}) in (''|*/*) echo exec;; esac) "
+    if re.search(r"\$\(|`", program["word"]):
+        prefix = "exec "  # Asking the shell would run the substitution a second time.
     start = offset + program.start("word")
     return script[:start] + prefix + script[start:]
 

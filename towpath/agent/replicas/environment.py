@@ -10,6 +10,7 @@ from string import Template
 
 from dotenv.parser import parse_stream
 
+from towpath.agent.gpus.booking import told_share
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.errors import CannotStart
 from towpath.config.app import REPLICA_VARIABLES, RunSpec
@@ -73,7 +74,9 @@ def environment(
     if "grpc" in order.ports:
         variables["GRPC_PORT"] = str(order.ports["grpc"])
     if order.gpus:
-        variables |= _gpu_variables(order.gpus, context.gpus.vendor)
+        variables |= _gpu_variables(context.gpus.cuda_ids(order.gpus), context.gpus.vendor)
+        sizes = [context.gpus.sizes_of(gpu) for gpu in order.gpus]
+        variables["TOWPATH_GPU_SHARE"] = f"{told_share(order.run, sizes):g}"
         # CUDA would number the fastest device first; nvidia-smi goes by the bus.
         variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return variables

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from towpath.agent.gpus.accounting import RELEASE_S
+from towpath.agent.gpus.booking import booked_memory
 from towpath.agent.gpus.monitor import Occupant
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.saved import SavedReplica
@@ -19,8 +20,6 @@ from towpath.wire.report import Failure
 
 QUICK_POLL_S, SLOW_POLL_S = 0.02, 0.5
 EVICT_SLEEPERS_AFTER_S = 2.0
-USUAL_USE = 0.9
-"""The part of its share of a device that a replica without `gpu_memory` is expected to take."""
 
 
 class GpuAccess:
@@ -117,22 +116,46 @@ class GpuAccess:
                 continue
             if not run.gpu_memory and account.releasing:
                 return device, f"GPU {device} to free the memory of its last replica"
-            kept = run.sleep.gpu_memory if run.sleep and self._saved.process else 0
-            free = account.free + account.use.replicas.get(self._id, kept)
-            needed: int = run.gpu_memory
-            if not needed and self._suspect(device):
-                size = self._gpus.devices[device].memory or 0
-                needed = int(USUAL_USE * run.gpu_share * size) // STEP * STEP
+            free, needed = self._available(device), 0
+            # Only a replica with `gpu_memory` waits for memory that other programs use.
+            if run.gpu_memory or self._suspect(device):
+                needed = booked_memory(run, self._gpus.devices[device].memory or 0)
             if free + STEP < needed:
                 sizes = format_size(needed), format_size(free // STEP * STEP)
                 return device, f"{sizes[0]} on GPU {device}, where {sizes[1]} is free"
         return None
 
+    def _available(self, device: str) -> int:
+        """The free memory of a device, with what this replica itself has there."""
+        account, sleep = self._gpus.accounts[device], self._saved.order.run.sleep
+        kept = sleep.gpu_memory if sleep and self._saved.process else 0
+        return account.free + account.use.replicas.get(self._id, kept)
+
+    def measured_use(self) -> dict[str, int]:
+        """By device, for those on which the driver names this replica's processes."""
+        uses = self._gpus.use.items()
+        return {gpu: use.replicas[self._id] for gpu, use in uses if self._id in use.replicas}
+
+    def why_not_wake(self) -> Failure | None:
+        """A server takes back all that it had before its sleep, which may be more than is booked.
+
+        A wake that runs out of memory can leave a broken server that passes its check. A new start
+        measures the device again.
+        """
+        for device, size in self._saved.awake_gpu_use.items():
+            if device in self._gpus.accounts and self._available(device) + STEP < size:
+                return Failure(
+                    cause=f"cannot wake, as the {format_size(size)} that it had taken "
+                    f"of GPU {device} are not free",
+                    remedy="limit the server to $TOWPATH_GPU_SHARE",
+                )
+        return None
+
     def _suspect(self, device: str) -> Occupant | None:
         """A sleeper that keeps more than it declared, or whose use cannot be measured.
 
-        The controller counts only declared sizes, so it would never stop that one. The need of
-        a replica without `gpu_memory` is a guess, so it suspects only those that are measured.
+        The controller counts only declared sizes, so it would never stop that one. A replica
+        without `gpu_memory` may need less than its share, so it suspects only measured ones.
         """
         if (account := self._gpus.accounts[device]).releasing:
             return None  # The missing memory is probably that of a replica which has just left.

@@ -33,11 +33,12 @@ class Reply:
     status: int
     content_type: str
     body: bytes
+    location: str | None
 
 
 class Probes:
     def __init__(self, address: str) -> None:
-        self._address = address
+        self.address = address
         self._session: aiohttp.ClientSession | None = None
 
     async def close(self) -> None:
@@ -47,19 +48,19 @@ class Probes:
     def is_bound(self, port: int) -> bool:
         """Whether some socket has this port. The kernel answers, so the server notices nothing."""
         try:
-            try_bind(self._address, port)
+            try_bind(self.address, port)
         except OSError as error:
             return error.errno == errno.EADDRINUSE
         return False
 
     @waits_for_descriptors
     async def connect(self, port: int, timeout_s: float) -> None:
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
         with socket.socket(family) as probe:
             probe.setblocking(False)
             try:
                 async with asyncio.timeout(timeout_s):
-                    await asyncio.get_running_loop().sock_connect(probe, (self._address, port))
+                    await asyncio.get_running_loop().sock_connect(probe, (self.address, port))
             except OSError as error:
                 raise _no_connection(error, port) from None
 
@@ -82,7 +83,7 @@ class Probes:
             auto_decompress=False,
             max_field_size=MAX_HEADER_BYTES,
         )
-        url = URL(f"http://{join_address(self._address, port)}{request.path}", encoded=True)
+        url = URL(f"http://{join_address(self.address, port)}{request.path}", encoded=True)
         try:
             async with (
                 asyncio.timeout(timeout_s),
@@ -96,7 +97,10 @@ class Probes:
                         body += chunk[: limit + 1 - len(body)]
                         if len(body) > limit:
                             break
-                return Reply(response.status, response.headers.get("Content-Type", ""), bytes(body))
+                header = response.headers.get
+                return Reply(
+                    response.status, header("Content-Type", ""), bytes(body), header("Location")
+                )
         except TimeoutError:
             raise ProbeFailed(f"no answer in {format_duration(timeout_s)}") from None
         except aiohttp.ClientConnectorError as error:
@@ -119,7 +123,7 @@ class Probes:
         metadata = dict(headers)
         if authority := metadata.pop("host", None):
             options.append(("grpc.default_authority", authority))
-        async with grpc.aio.insecure_channel(join_address(self._address, port), options) as channel:
+        async with grpc.aio.insecure_channel(join_address(self.address, port), options) as channel:
             check: grpc.aio.UnaryUnaryMultiCallable[HealthCheckRequest, HealthCheckResponse | None]
             check = channel.unary_unary(
                 "/grpc.health.v1.Health/Check",

@@ -32,6 +32,8 @@ class SavedReplica(_Versioned):
     phase: Phase = "starting"
     sleep_state: Literal["awake", "falling asleep", "asleep", "waking"] = "awake"
     """The state of the last run. It outlasts the run, so that a dead sleeper is known as one."""
+    awake_gpu_use: dict[str, int] = {}
+    """By device, the memory that the driver showed for it just before its last sleep."""
     marker: str | None = None
     process: ProcessId | None = None
     started_s: float = 0

@@ -27,7 +27,8 @@ class SleepHooks:
         if sleep is None or saved.phase != "healthy":
             return Failure(cause=f"was {saved.phase} when it was to sleep")
         await self._gpus.take_turn()
-        saved.sleep_state = "falling asleep"
+        await self._gpus.measure()
+        saved.sleep_state, saved.awake_gpu_use = "falling asleep", self._gpus.measured_use()
         self._changed()
         try:
             async with asyncio.timeout(sleep.timeout):
@@ -48,7 +49,7 @@ class SleepHooks:
         assert sleep is not None
         saved.sleep_state, saved.phase = "waking", "starting"
         self._changed()
-        if failure := await self._gpus.wait_for_room():
+        if failure := await self._gpus.wait_for_room() or self._gpus.why_not_wake():
             return failure
         saved.started_s = time.monotonic()
         try:

@@ -50,6 +50,11 @@ def _present_footprint(replica: ReplicaRecord) -> Footprint | None:
     return None if replica.stage == "queued" else awake_footprint(replica)
 
 
+def has_lost_its_gpu(state: ClusterState, replica: ReplicaRecord) -> bool:
+    facts, report = state.nodes[replica.node].facts, state.node_views[replica.node].report
+    return bool(report and report.gpu_lost) and not set(replica.gpus) <= set(facts.gpus)
+
+
 def _empty_room(state: ClusterState, node: str) -> Room:
     facts, report = state.nodes[node].facts, state.node_views[node].report
     devices = {}

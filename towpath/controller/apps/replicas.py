@@ -1,7 +1,7 @@
 """Moves one replica through its life (`lifecycle.py`), by command and by what its node reports."""
 
 from towpath.controller.apps.failures import why_not_ready
-from towpath.controller.apps.inventory import needs_of
+from towpath.controller.apps.inventory import has_lost_its_gpu, needs_of
 from towpath.controller.apps.lifecycle import Life, become, life_of
 from towpath.controller.nodes.confirm import answers, has_proxy, who_uses
 from towpath.controller.nodes.ports import release_ports
@@ -116,7 +116,9 @@ def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None
     if view.report is None:
         return
     report = state.report_of(replica)
-    if report and report.phase == "port_taken":
+    if has_lost_its_gpu(state, replica):
+        retire(state, replica, app.spec.drain_timeout, "its GPU is lost")
+    elif report and report.phase == "port_taken":
         port = report.taken_port
         reason = f"another program uses port {port}"
         retire(state, replica.but(taken_port=port), app.spec.drain_timeout, reason)

@@ -2,7 +2,7 @@
 
 from towpath.config.app import Autoscaling
 from towpath.controller.apps import replicas
-from towpath.controller.apps.inventory import node_choice
+from towpath.controller.apps.inventory import has_lost_its_gpu, node_choice
 from towpath.controller.apps.lifecycle import Life, become
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
@@ -41,6 +41,8 @@ def _why_unwanted(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -
         return "its app was restarted"
     if node.lost:
         return "its node is lost"
+    if has_lost_its_gpu(state, replica):
+        return "its GPU is lost"
     if node.draining:
         return "its node is draining"
     if node.facts.address != replica.ip or not node_choice(app).allows(

@@ -74,6 +74,7 @@ def _is_to_sleep(replica: ReplicaRecord) -> bool:
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
     app = state.apps[replica.app]
+    prefix = app.spec.route_prefix(app.name).rstrip("/")
     return ReplicaOrder(
         app=app.name,
         revision=replica.revision,
@@ -83,6 +84,7 @@ def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
         info=app.spec.info if "http" in replica.ports else None,
         metrics=app.spec.metrics if "http" in replica.ports else None,
         hosts=app.spec.hosts,
+        stripped_prefix=prefix if app.spec.strip_prefix and not app.spec.endpoint_only else "",
         start_timeout_s=app.spec.start_timeout,
         unhealthy_after_s=app.spec.unhealthy_after,
         stop_timeout_s=app.spec.stop_timeout,

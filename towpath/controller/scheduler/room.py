@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-SLEEPERS_SHARE = 0.1
-"""The part of a device that a replica with whole GPUs and `sleep` leaves to sleeping replicas.
-By default vLLM takes the other nine tenths."""
+from towpath.wire.gpus import SLEEPERS_SHARE
+
 _UNSIZED_REMAINDER = 0.01
 """The part of a device of unknown size that a sleeping replica's `gpu_memory` counts as."""
 _MINOR_FOREIGN = 0.1
@@ -135,6 +134,11 @@ class Room:
         """Why a replica does not fit, in words that follow the node's name."""
         fitting = self._fitting_devices(footprint, None)
         if len(fitting) < footprint.devices:
+            if footprint.devices > 1 and any(map(_is_mig, self.devices)):
+                return (
+                    f"is short of whole GPUs (needs {footprint.devices}, {len(fitting)} free; "
+                    "a replica cannot span MIG instances)"
+                )
             if footprint.gpu_memory and self.devices:
                 return self._gpu_memory_shortage(footprint)
             needs = footprint.devices * (footprint.gpu_share or 1)
@@ -163,11 +167,17 @@ class Room:
             for gpu, device in self.devices.items()
             if (taken := device.taken_with(footprint)) <= 1 + _ROUNDING
             and (among is None or gpu in among)
+            # NCCL cannot join MIG instances, so a replica on several devices needs whole ones.
+            and not (footprint.devices > 1 and _is_mig(gpu))
         }
 
     def _memory_for(self, footprint: Footprint, gpus: Iterable[str]) -> int:
         unified = sum(self.devices[gpu].unified for gpu in gpus)
         return footprint.memory + unified * footprint.gpu_memory
+
+
+def _is_mig(gpu: str) -> bool:
+    return gpu.startswith("MIG-")
 
 
 def _mib(size: float) -> str:
