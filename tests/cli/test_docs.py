@@ -9,11 +9,12 @@ import pytest
 
 from towpath.cli.options import default_of
 from towpath.cli.program import towpath as program
-from towpath.config.app import AppSpec, Autoscaling, RunSpec
+from towpath.config.app import AppInput, AutoscalingInput
 from towpath.config.app_file import read_app_file
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.sources import load_settings
 from towpath.config.up import UpSettings
+from towpath.spec.run import RunSpec
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -49,7 +50,7 @@ def test_every_field_of_an_app_is_documented_with_its_true_default(tmp_path):
         for name in list(documented)
         if "." in name
     }
-    for model, rows in ((AppSpec, documented), (Autoscaling, scaling)):
+    for model, rows in ((AppInput, documented), (AutoscalingInput, scaling)):
         assert rows.keys() == model.model_fields.keys()
         blank = {name for name, default in rows.items() if not default}
         fields = model.model_fields.items()
@@ -64,8 +65,8 @@ def test_every_field_of_an_app_is_documented_with_its_true_default(tmp_path):
         f"  b: {{command: x, replicas: {{max: 9, {written(scaling)}}}}}\n"
     )
     apps = read_app_file(path)[0].apps
-    assert dict(apps["a"]) == dict(AppSpec(command="x"))
-    assert dict(apps["b"].replicas) == dict(Autoscaling(max=9))
+    assert dict(apps["a"]) == dict(AppInput(command="x"))
+    assert dict(apps["b"].replicas) == dict(AutoscalingInput(max=9))
 
 
 def test_the_fields_said_to_make_a_revision_are_those_that_do():

@@ -12,7 +12,7 @@ from aiohttp import web
 from towpath.client import ApiError, ReplyLost, TowpathError, Unreachable
 from towpath.client import api as api_module
 from towpath.client.api import Api, path_of
-from towpath.config.app import AppFile, AppSpec
+from towpath.config.app import AppFile, AppInput
 from towpath.wire.api import Apps, Done
 from towpath.wire.status import Change
 
@@ -132,7 +132,7 @@ async def test_a_name_cannot_lead_to_another_route(serve, name):
 
 
 async def test_a_parsed_file_is_sent_so_that_it_parses_the_same(serve):
-    spec = AppSpec(
+    spec = AppInput(
         command="x", memory="1GiB", canary="10%", min_healthy="1.5s", replicas={"min": 0, "max": 2}
     )
     server = await serve(works)

@@ -238,7 +238,7 @@ def test_white_space_that_only_looks_right_is_named(refusal):
 
 def test_one_route_may_serve_different_hosts(read):
     apps = read("apps:\n  a: {command: x, hosts: [a.com]}\n  b: {command: x, hosts: [b.com]}\n")
-    assert [spec.claims(name) for name, spec in apps.items()] == [["a.com/"], ["b.com/"]]
+    assert [app.to_spec().claims(name) for name, app in apps.items()] == [["a.com/"], ["b.com/"]]
 
 
 def test_an_error_does_not_repeat_a_secret_or_a_huge_value(refusal):

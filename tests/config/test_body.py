@@ -2,14 +2,14 @@
 
 import pytest
 
-from towpath.config.app import AppFile, AppSpec
+from towpath.config.app import AppFile, AppInput
 from towpath.config.body import parse_body
 from towpath.config.errors import ConfigError
 
 
 def test_numbers_are_text_in_env_and_numbers_elsewhere():
     spec = parse_body(
-        AppSpec,
+        AppInput,
         b'\xef\xbb\xbf{"command": ["sleep", 1.0], "replicas": 2, "strip_prefix": false,'
         b' "env": {"A": 1.10, "B": true, "C": 1e3, "D": -0}}',
     )
@@ -18,8 +18,8 @@ def test_numbers_are_text_in_env_and_numbers_elsewhere():
 
 
 def test_what_the_api_prints_it_also_takes():
-    spec = AppSpec(command="x", replicas={"max": 3}, canary="2.5%", memory="1.5GiB", gpus=0.5)
-    assert parse_body(AppSpec, spec.model_dump_json().encode()) == spec
+    spec = AppInput(command="x", replicas={"max": 3}, canary="2.5%", memory="1.5GiB", gpus=0.5)
+    assert parse_body(AppInput, spec.model_dump_json().encode()) == spec
 
 
 @pytest.mark.parametrize(

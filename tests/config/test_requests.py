@@ -2,7 +2,7 @@
 
 import pytest
 
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 from towpath.config.app_file import read_app_file
 from towpath.config.body import parse_body
 from towpath.config.errors import ConfigError
@@ -17,16 +17,16 @@ def read(tmp_path, fields, top=""):
 
 @pytest.mark.parametrize("text", ["GET /a", "{request: GET  /a}", "[GET /a]"])
 def test_one_request_has_several_spellings(tmp_path, text):
-    (request,) = read(tmp_path, f"warmup: {text}").warmup
+    (request,) = read(tmp_path, f"warmup: {text}").to_spec().warmup
     assert (request.method, request.path, request.body) == ("GET", "/a", None)
 
 
 def test_a_body_keeps_its_json_types_all_the_way_to_the_agent(tmp_path):
     anchor = 'x-body: &body {n: 1, t: 0.5, on: true, stop: null, text: "1", no: no, list: [007, ~]}'
     spec = read(tmp_path, "warmup: {request: POST /a, json: *body}", anchor)
-    spec = parse_body(AppSpec, spec.model_dump_json(exclude_unset=True).encode())
+    spec = parse_body(AppInput, spec.model_dump_json(exclude_unset=True).encode())
     sent = patch.apply({}, patch.diff({}, spec.model_dump(mode="json", exclude_none=True)))
-    body = AppSpec.model_validate(sent).warmup[0].body
+    body = AppInput.model_validate(sent).warmup[0].body
     wanted = {"n": 1, "t": 0.5, "on": True, "stop": None, "text": "1", "no": "no"}
     assert repr(body) == repr(wanted | {"list": ["007", None]})
 

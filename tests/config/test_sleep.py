@@ -3,7 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 
 HOOKS = {"request": "POST /sleep?level=1", "wake": "POST /wake_up"}
 
@@ -13,7 +13,7 @@ HOOKS = {"request": "POST /sleep?level=1", "wake": "POST /wake_up"}
     [({}, 0), ({"gpus": 0.5}, 1), ({"gpu_memory": "1GiB"}, 1), ({"gpus": 2, "gpu_memory": 9}, 2)],
 )
 def test_gpu_memory_alone_asks_for_one_device(fields, count):
-    assert AppSpec(command="x", **fields).gpu_count == count
+    assert AppInput(command="x", **fields).to_spec().gpu_count == count
 
 
 @pytest.mark.parametrize(
@@ -29,11 +29,11 @@ def test_gpu_memory_alone_asks_for_one_device(fields, count):
 )
 def test_fields_that_contradict_each_other_are_refused(fields, message):
     with pytest.raises(ValidationError, match=message):
-        AppSpec.model_validate({"command": "x", **fields})
+        AppInput.model_validate({"command": "x", **fields})
 
 
 def test_a_spec_with_sleep_is_read_back_as_it_was_stored():
     wake = ["POST /wake_up", {"request": "POST /rpc", "json": {"method": "reload_weights"}}]
-    spec = AppSpec.model_validate({"command": "x", "gpus": 1, "sleep": HOOKS | {"wake": wake}})
-    assert AppSpec.model_validate_json(spec.model_dump_json(exclude_none=True)) == spec
+    spec = AppInput.model_validate({"command": "x", "gpus": 1, "sleep": HOOKS | {"wake": wake}})
+    assert AppInput.model_validate_json(spec.model_dump_json(exclude_none=True)) == spec
     assert spec.sleep.wake[1].body == {"method": "reload_weights"}

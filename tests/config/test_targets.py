@@ -1,12 +1,12 @@
 import pytest
 from pydantic import ValidationError
 
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 
 
 def test_targets_are_addresses_or_names():
     given = ["Web_1:80", "web_1:80", "db.example.com.:5432", "[0::1]:80", "3scale:80"]
-    spec = AppSpec(targets=given)
+    spec = AppInput(targets=given)
     assert spec.targets == ["web_1:80", "db.example.com.:5432", "[::1]:80", "3scale:80"]
 
 
@@ -25,4 +25,4 @@ def test_targets_are_addresses_or_names():
 )
 def test_anything_else_is_refused(target):
     with pytest.raises(ValidationError, match=r"write|name the port"):
-        AppSpec(targets=[target])
+        AppInput(targets=[target])

@@ -3,7 +3,7 @@
 import json
 
 from tests.controller.fake_nodes import FakeNode
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 from towpath.config.settings import ClusterSettings
 from towpath.controller import step
 from towpath.controller.apps import commands
@@ -15,9 +15,12 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.formats import FORMAT, parse_records
 from towpath.controller.state.records import ClusterRecord
 from towpath.longpoll.publisher import Publisher
+from towpath.spec.run import RunSpec
 from towpath.wire.assignment import ClusterKeys
 
 TICK_S = 0.5
+DEFAULTS = RunSpec().model_dump(mode="json", exclude_none=True)
+"""What an agent fills in, as an order leaves them out."""
 
 
 class Broken(AssertionError):
@@ -31,7 +34,7 @@ def require(holds, rule, detail):
 
 def spec(version=1, *, env=None, **fields):
     env = {"VERSION": str(version), **(env or {})}
-    return AppSpec.model_validate({"command": "serve", "env": env, **fields})
+    return AppInput.model_validate({"command": "serve", "env": env, **fields}).to_spec()
 
 
 class World:
@@ -121,7 +124,9 @@ class World:
         return stored.get("lost")
 
     def receive_assignment(self, node):
-        node.assignment = self.feeds.value(f"ASSIGNMENT/{node.name}") or node.assignment
+        if sent := self.feeds.value(f"ASSIGNMENT/{node.name}"):
+            run = {key: each | {"run": DEFAULTS | each["run"]} for key, each in sent["run"].items()}
+            node.assignment = sent | {"run": run}
 
     def exchange(self, node):
         self.receive_groups(node)

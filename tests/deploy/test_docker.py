@@ -17,7 +17,7 @@ from tests.harness.chats import CHAT, chat_body
 from tests.harness.load import Balancer, Load
 from tests.harness.waiting import wait_for
 from towpath.cli.commands.up import GRACE_S
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 from towpath.config.settings import AgentSettings
 from towpath.config.units import parse_duration
 
@@ -118,7 +118,7 @@ def test_only_one_node_gets_the_gpus():
 
 
 def test_a_container_has_time_for_the_slowest_stop_that_the_defaults_allow():
-    replicas_s = AppSpec(command="x").stop_timeout
+    replicas_s = AppInput(command="x").stop_timeout
     assert int(re.search(r"--stop-timeout (\d+)", ONE_CONTAINER)[1]) > GRACE_S + replicas_s
     services = services_of(*ONE_CONTROLLER, env=ENV)
     for name in NODES:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.deploy.files import ROOT
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.sources import load_settings
 
@@ -44,7 +44,7 @@ def test_the_agents_unit_leaves_replicas_running_and_their_gpus_in_reach():
 
 def test_a_poweroff_waits_for_the_slowest_stop_that_the_defaults_allow():
     allowed_s = int(re.search(r"(?m)^TimeoutStopSec=(\d+)$", (UNITS / AGENT).read_text())[1])
-    assert allowed_s > AgentSettings().node_stop_timeout + AppSpec(command="x").stop_timeout
+    assert allowed_s > AgentSettings().node_stop_timeout + AppInput(command="x").stop_timeout
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.harness.cluster import Cluster
 from tests.harness.etcd import Etcd
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.upgrade.released import HERE, Release, upgrade
-from towpath.config.app import AppSpec
+from towpath.spec.app import AppSpec
 
 LATER_FIELDS = {
     "port": 8080,

@@ -12,7 +12,8 @@ from towpath.cli.output import note
 from towpath.cli.progress import Tracker, Verdict, app_verdicts, node_verdict, shutdown_verdict
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, Unreachable
-from towpath.config.units import format_duration, parse_duration
+from towpath.config.units import parse_duration
+from towpath.spec.units import format_duration
 from towpath.wire.status import Change, Status
 
 FIRST_PAUSE_S = 0.02

@@ -11,7 +11,7 @@ from towpath.client.errors import NoReplica
 from towpath.client.policy import Policy
 from towpath.client.selection import Selection
 from towpath.client.trace import trace_in
-from towpath.config.app import Protocol
+from towpath.spec.run import Protocol
 
 
 class App:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from towpath.client.policy import Replica, describe
-from towpath.config.app import Protocol
+from towpath.spec.run import Protocol
 from towpath.wire.targets import Peer, TargetGroup
 
 AVOID_AFTER_FAILURE_S = 5.0

@@ -14,8 +14,8 @@ from towpath.client.lease import Lease
 from towpath.client.policy import Policy, Replica, less_loaded_of_two, prefer_model
 from towpath.client.selection import Selection
 from towpath.client.ticket import Ticket
-from towpath.config.app import Protocol
 from towpath.config.units import join_address
+from towpath.spec.run import Protocol
 from towpath.wire.report import Reservation
 from towpath.wire.targets import Peer, TargetGroup, group_key, standing_pin
 

@@ -14,8 +14,9 @@ from towpath.client.errors import ReplyLost, SelectionError, Unreachable
 from towpath.client.http import FAILED, cause
 from towpath.client.policy import Replica
 from towpath.client.trace import current_trace
-from towpath.config.app import Name, Protocol
+from towpath.config.app import Name
 from towpath.config.units import IpAndPort
+from towpath.spec.run import Protocol
 from towpath.system.http import NOT_SENT
 from towpath.wire.base import Wire
 from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER, group_key

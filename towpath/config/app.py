@@ -1,40 +1,27 @@
-"""One app, as the app file and `PUT /v1/apps/{name}` describe it."""
+"""The rules for one app, as the app file and `PUT /v1/apps/{name}` describe it.
+
+Each field here has a namesake in `spec/`, which says what it means to the rest of Towpath.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    ByteSize,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import AfterValidator, ByteSize, Discriminator, Field, Tag, model_validator
 
 from towpath.config.endpoint import ModelName, ModelNames
-from towpath.config.requests import Headers, Requests
+from towpath.config.requests import Headers, Requests, SleepInput
 from towpath.config.shell import lost_flags
-from towpath.config.sleep import Sleep
 from towpath.config.strict import Strict
 from towpath.config.targets import TargetAddress
-from towpath.config.units import (
-    CountOrPercent,
-    Duration,
-    Percent,
-    PositiveDuration,
-    Size,
-)
+from towpath.config.units import CountOrPercent, Duration, Percent, PositiveDuration, Size
+from towpath.spec.app import NEED_COMMAND, AppSpec, Balance
+from towpath.spec.run import GRPC_HEALTH, REPLICA_VARIABLES, Protocol
 
 MAX_APPS = 10_000
 MAX_REPLICAS = 1_000
 MAX_REQUESTS = 100_000
-
-Protocol = Literal["http", "grpc"]
-Balance = Literal["least_requests", "local_first", "model", "prefix"]
-GRPC_HEALTH = "grpc"
-REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
+COMMANDS = ("command", "prepare", "stop_command")
 
 
 def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
@@ -62,6 +49,12 @@ _check_variable = _matching(
     r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", "use letters, digits and '_', and start with no digit"
 )
 _PATH = r"/[!-~]{0,1000}"
+_NEED_HTTP = {
+    "metrics": "a metrics path needs HTTP",
+    "models": "models are served by HTTP",
+    "warmup": "warmup requests need HTTP",
+    "sleep": "sleep requests need HTTP",
+}
 
 
 def _route(text: str) -> str:
@@ -116,7 +109,7 @@ Command = Annotated[
 ]
 
 
-class Autoscaling(Strict):
+class AutoscalingInput(Strict):
     min: int = Field(1, ge=0, le=MAX_REPLICAS, description="Fewest replicas; 0 scales to zero.")
     max: int = Field(ge=1, le=MAX_REPLICAS, description="Most replicas.")
     target_ongoing_requests: float = Field(
@@ -134,14 +127,17 @@ class Autoscaling(Strict):
 
 Replicas = Annotated[
     Annotated[int, Field(ge=0, le=MAX_REPLICAS), Tag("<count>")]
-    | Annotated[Autoscaling, Tag("<range>")],
-    Discriminator(lambda value: "<range>" if isinstance(value, dict | Autoscaling) else "<count>"),
+    | Annotated[AutoscalingInput, Tag("<range>")],
+    Discriminator(
+        lambda value: "<range>" if isinstance(value, dict | AutoscalingInput) else "<count>"
+    ),
 ]
 
 
-class RunSpec(Strict):
-    """What a replica runs. A change to any of these fields makes a new revision."""
+class AppInput(Strict):
+    """An app."""
 
+    # A change to any of these fields makes a new revision.
     command: Command | None = Field(None, description="A shell line, or a list of arguments.")
     targets: Annotated[list[TargetAddress], AfterValidator(_distinct)] | None = Field(
         None, max_length=MAX_REPLICAS, description="HOST:PORT of servers that someone else runs."
@@ -176,7 +172,7 @@ class RunSpec(Strict):
     gpu_memory: Size = Field(
         ByteSize(0), description="Memory on each of its GPUs, which it then shares with others."
     )
-    sleep: Sleep | None = Field(
+    sleep: SleepInput | None = Field(
         None, description="Requests that put a replica to sleep in place of a stop, and wake it."
     )
     cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
@@ -185,25 +181,7 @@ class RunSpec(Strict):
         None, description="What the server calls its model; by default `model` is left as sent."
     )
 
-    @property
-    def gpu_count(self) -> int:
-        """How many GPUs each replica runs on."""
-        return max(int(self.gpus), 1) if self.gpus or self.gpu_memory else 0
-
-    def command_warnings(self) -> list[tuple[str, str]]:
-        """The ways in which its commands would lose flags, each with the name of its field."""
-        commands = {name: getattr(self, name) for name in _COMMANDS}
-        return [(name, text) for name, each in commands.items() for text in lost_flags(each or "")]
-
-    @property
-    def gpu_share(self) -> float:
-        """The fraction of each of its GPUs that a replica takes. It is 0 with `gpu_memory`."""
-        return 0 if self.gpu_memory else min(self.gpus, 1)
-
-
-class AppSpec(RunSpec):
-    """An app. Fields beyond those of `RunSpec` change without restarting anything."""
-
+    # These change without restarting anything.
     route: RoutePrefix | None = Field(
         None, description="Path prefix. By default /NAME, or / when hosts are given."
     )
@@ -287,12 +265,9 @@ class AppSpec(RunSpec):
             )
         if "http" not in self.protocols and (self.info or (self.health or "").startswith("/")):
             raise ValueError("health and info paths need HTTP; add http to protocols")
-        if "http" not in self.protocols and self.metrics:
-            raise ValueError("a metrics path needs HTTP; add http to protocols")
-        if "http" not in self.protocols and self.models:
-            raise ValueError("models are served by HTTP; add http to protocols")
-        if "http" not in self.protocols and self.warmup:
-            raise ValueError("warmup requests need HTTP; add http to protocols")
+        for field, problem in _NEED_HTTP.items():
+            if "http" not in self.protocols and getattr(self, field):
+                raise ValueError(f"{problem}; add http to protocols")
         if "grpc" not in self.protocols and (self.health or "").startswith(GRPC_HEALTH):
             raise ValueError("health: grpc needs gRPC; add grpc to protocols")
         return self
@@ -300,7 +275,7 @@ class AppSpec(RunSpec):
     def _check_command(self) -> None:
         if _is_blank(self.command):
             raise ValueError("give a command to run, or the targets of servers that already run")
-        for field in _COMMANDS:
+        for field in COMMANDS:
             if getattr(self, field) is not None and _is_blank(getattr(self, field)):
                 raise ValueError(f"{field} is empty; give a command, or remove the field")
 
@@ -309,64 +284,35 @@ class AppSpec(RunSpec):
             raise ValueError("gpu_memory cannot go with a fraction in gpus; remove one of them")
         if self.sleep is None:
             return
-        if "http" not in self.protocols:
-            raise ValueError("sleep requests need HTTP; add http to protocols")
-        if self.sleep.gpu_memory and not self.gpu_count:
+        if self.sleep.gpu_memory and not (self.gpus or self.gpu_memory):
             raise ValueError("sleep.gpu_memory needs a GPU; give the app gpu_memory or gpus")
         if 0 < self.gpu_memory < self.sleep.gpu_memory:
             raise ValueError("sleep.gpu_memory is more than the app's gpu_memory; lower it")
 
     def _check_static(self) -> None:
-        for field in _NEED_COMMAND:
-            if getattr(self, field) != AppSpec.model_fields[field].default:
+        for field, default in NEED_COMMAND.items():
+            if getattr(self, field) != default:
                 raise ValueError(
                     f"{field} cannot go with targets, which someone else runs; remove one of them"
                 )
 
-    @property
-    def run(self) -> RunSpec:
-        return RunSpec.model_construct(**{f: getattr(self, f) for f in RunSpec.model_fields})
+    def to_spec(self) -> AppSpec:
+        return AppSpec.model_validate(self.model_dump(), extra="forbid")
 
-    def running(self, run: RunSpec) -> "AppSpec":
-        """This app with another revision's fields. Settings that conflict with them are reset."""
-        fields = dict(run)
-        if run.targets is not None:
-            fields |= {field: AppSpec.model_fields[field].default for field in _NEED_COMMAND}
-        if "http" not in run.protocols:
-            fields |= {"info": None, "metrics": None, "models": []}
-            if self.balance == "prefix":
-                fields["balance"] = "least_requests"
-        return self.model_copy(update=fields)
 
-    @property
-    def endpoint_only(self) -> bool:
-        """Whether the app has no route of its own, and is reached only by its models."""
-        return bool(self.models) and not (self.route or self.hosts)
-
-    def route_prefix(self, name: str) -> str:
-        return self.route or ("/" if self.hosts else f"/{name}")
-
-    def claims(self, name: str) -> list[str]:
-        """The host and route pairs that no other app may have, like `example.com/chat`."""
-        if "http" not in self.protocols or self.endpoint_only:
-            return []
-        return [host + self.route_prefix(name) for host in self.hosts or [""]]
+def command_warnings(app: AppInput | AppSpec) -> list[tuple[str, str]]:
+    """The ways in which an app's commands would lose flags, each with the name of its field."""
+    return [(name, text) for name in COMMANDS for text in lost_flags(getattr(app, name) or "")]
 
 
 def _is_blank(command: str | list[str] | None) -> bool:
     return not command or not (command[0] if isinstance(command, list) else command.strip())
 
 
-_COMMANDS = ("command", "prepare", "stop_command")
-_NEED_COMMAND = (
-    *("port", "prepare", "probe_headers", "warmup", "stop_command", "nodes"),
-    *("command", "cwd", "env", "env_file", "health", "gpus", "cpus", "memory"),
-    *("gpu_memory", "sleep", "priority", "min_uptime"),
-    *("replicas", "node_labels", "info", "metrics", "canary", "max_error_rate"),
-)
-
-
 class AppFile(Strict):
     """A Towpath app file."""
 
-    apps: dict[Name, AppSpec] = Field(max_length=MAX_APPS, description="Apps by name.")
+    apps: dict[Name, AppInput] = Field(max_length=MAX_APPS, description="Apps by name.")
+
+    def to_specs(self) -> dict[str, AppSpec]:
+        return {name: app.to_spec() for name, app in self.apps.items()}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from towpath.config.app import AppFile, AppSpec
+from towpath.config.app import COMMANDS, AppFile, AppInput
 from towpath.config.document import Document, read_document
 from towpath.config.errors import ConfigError
 from towpath.config.shell import folded_into_a_comment
@@ -13,6 +13,10 @@ _IGNORED = ("x-", "$schema")
 """Top-level keys with these prefixes are ignored. They are for YAML anchors and for editors."""
 _MAY_BE_BLANK = ("env", "hosts", "models", "nodes", "node_labels", "probe_headers", "warmup")
 """These fields may be blank, which is what remains when a user comments out their last entry."""
+_TAKEN = {
+    "route": "{} is already the route of {}, on line {}; change one of them",
+    "models": "{!r} is already a model of {}, on line {}; rename one of them",
+}
 _FROM_LLAMA_SWAP = {
     "cmd": "command",
     "cmdStop": "stop_command",
@@ -32,8 +36,7 @@ def read_app_file(path: Path) -> tuple[AppFile, Document]:
         tree = _meaningful(document.tree)
         app_file = validate(AppFile, tree)
         _check_comments(tree)
-        _check_routes(app_file, document)
-        _check_models(app_file, document)
+        _check_owners(app_file, document)
     except ConfigError as error:
         raise document.locate(error) from None
     return app_file, document
@@ -68,14 +71,14 @@ def _without_blanks(name: str, app: object) -> object:
             if ours := _FROM_LLAMA_SWAP.get(field):
                 raise ConfigError(f"unknown field; write `{ours}` instead", ("apps", name, field))
         return {k: value for k, value in app.items() if value is not None or k not in _MAY_BE_BLANK}
-    if name in AppSpec.model_fields:
+    if name in AppInput.model_fields:
         raise ConfigError("is a field of an app; indent it under an app's name", ("apps", name))
     return app
 
 
 def _check_comments(tree: Any) -> None:
     for name, app in tree["apps"].items():
-        for field in ("command", "prepare", "stop_command"):
+        for field in COMMANDS:
             if lost := folded_into_a_comment(app.get(field) or ""):
                 raise ConfigError(
                     f"has {lost} behind a #, where the shell ignores it, because YAML joins these "
@@ -84,40 +87,29 @@ def _check_comments(tree: Any) -> None:
                 )
 
 
-def _check_routes(app_file: AppFile, document: Document) -> None:
-    owners: dict[str, str] = {}
-    for name, spec in app_file.apps.items():
-        for claim in spec.claims(name):
-            if (owner := owners.setdefault(claim, name)) != name:
-                line = document.line_of(("apps", owner, "route"))
-                raise ConfigError(
-                    f"{claim} is already the route of {owner}, on line {line}; change one of them",
-                    ("apps", name, "route"),
-                )
-
-
-def _check_models(app_file: AppFile, document: Document) -> None:
-    owners: dict[str, str] = {}
-    for name, spec in app_file.apps.items():
-        for model in spec.models:
-            if (owner := owners.setdefault(model, name)) != name:
-                line = document.line_of(("apps", owner, "models"))
-                raise ConfigError(
-                    f"{model!r} is already a model of {owner}, on line {line}; rename one of them",
-                    ("apps", name, "models"),
-                )
+def _check_owners(app_file: AppFile, document: Document) -> None:
+    """No two apps may have the same route or the same model."""
+    owners: dict[tuple[str, str], str] = {}
+    for name, spec in app_file.to_specs().items():
+        for field, values in (("route", spec.claims(name)), ("models", spec.models)):
+            for value in values:
+                if (owner := owners.setdefault((field, value), name)) != name:
+                    line = document.line_of(("apps", owner, field))
+                    raise ConfigError(
+                        _TAKEN[field].format(value, owner, line), ("apps", name, field)
+                    )
 
 
 def app_file_schema() -> dict[str, Any]:
     """What editors can check. `read_app_file` checks more, such as fields that exclude others."""
     schema = AppFile.model_json_schema()
-    fields = schema["$defs"]["AppSpec"]["properties"]
+    fields = schema["$defs"]["AppInput"]["properties"]
     # An editor sees numbers and booleans where the reader sees text.
     scalar = {"type": ["string", "number", "boolean", "null"]}
     for name in ("env", "node_labels", "probe_headers"):
         fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
     fields["hosts"]["type"] = fields["models"]["type"] = fields["nodes"]["type"] = ["array", "null"]
-    for name in ("command", "prepare", "stop_command"):
+    for name in COMMANDS:
         description = fields[name]["description"]
         fields[name] = {
             "type": ["string", "array", "null"],

@@ -1,4 +1,4 @@
-"""HTTP requests that an app's spec has the agent send to its replicas, as for `warmup`."""
+"""The rules for the HTTP requests that an app has the agent send: `warmup` and `sleep`."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     JsonValue,
@@ -17,6 +18,7 @@ from pydantic import (
 
 from towpath.config.scalars import with_json_types
 from towpath.config.strict import Strict
+from towpath.config.units import PositiveDuration, Size
 
 MAX_REQUESTS_IN_A_LIST = 16
 MAX_BODY_BYTES = 64 * 1024
@@ -27,7 +29,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]{1,100}")
 _SET_BY_THE_AGENT = ("connection", "content-length", "transfer-encoding")
 
 
-class Request(Strict):
+class RequestInput(Strict):
     """A method and a path, with an optional JSON body."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -61,14 +63,6 @@ class Request(Strict):
             raise ValueError(f"is larger than {MAX_BODY_BYTES // 1024} KiB; send less")
         return body
 
-    @property
-    def method(self) -> str:
-        return self.request.partition(" ")[0]
-
-    @property
-    def path(self) -> str:
-        return self.request.partition(" ")[2]
-
 
 def _header_name(name: str) -> str:
     if not _HEADER_NAME.fullmatch(name):
@@ -94,11 +88,11 @@ def _header_value(value: str) -> str:
 # One request is kept as a list of one. A merge patch replaces a list whole, and so keeps the
 # nulls of a JSON body, which it would drop from a mapping.
 Requests = Annotated[
-    list[Request],
+    list[RequestInput],
     Field(max_length=MAX_REQUESTS_IN_A_LIST),
     BeforeValidator(
         lambda value: value if isinstance(value, list) else [value],
-        json_schema_input_type=str | Request | list[str | Request],
+        json_schema_input_type=str | RequestInput | list[str | RequestInput],
     ),
 ]
 Headers = Annotated[
@@ -108,3 +102,10 @@ Headers = Annotated[
     ],
     Field(max_length=MAX_HEADERS),
 ]
+
+
+class SleepInput(Strict):
+    request: Requests = Field(min_length=1, description="What puts a replica to sleep.")
+    wake: Requests = Field(min_length=1, description="What wakes it.")
+    gpu_memory: Size = Field(ByteSize(0), description="What it keeps on each GPU while asleep.")
+    timeout: PositiveDuration = Field(60, description="Time to fall asleep, and time to wake.")

@@ -4,46 +4,22 @@ import ipaddress
 import re
 from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ByteSize,
-    Field,
-    PlainSerializer,
-    WithJsonSchema,
-)
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, WithJsonSchema
+
+from towpath.spec.units import NUMBER, Percentage, Seconds, format_duration, to_seconds
 
 MAX_DURATION_S = 21 * 86400  # HAProxy's timers end at 24.8 days.
 
-_UNITS_S = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
-_NUMBER = r"\d+(?:\.\d+)?"
-_AMOUNT = re.compile(rf"({_NUMBER}) ?(ms|s|m|h|d) ?")
-
 
 def parse_duration(value: object, most_s: float = MAX_DURATION_S) -> float:
-    """Seconds, from a bare number or from text such as `1m30s`."""
-    text = str(value).strip()
-    if re.fullmatch(_NUMBER, text):
-        seconds = float(text)
-    elif re.fullmatch(f"(?:{_AMOUNT.pattern})+", text):
-        seconds = sum(float(number) * _UNITS_S[unit] for number, unit in _AMOUNT.findall(text))
-    else:
-        raise ValueError(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
-    if seconds > most_s:
-        raise ValueError(f"{text} is too long; the most is {format_duration(most_s)}")
-    return round(seconds, 3)
+    if (seconds := to_seconds(value)) > most_s:
+        raise ValueError(f"{str(value).strip()} is too long; the most is {format_duration(most_s)}")
+    return seconds
 
 
 def parse_long_duration(value: object) -> float:
     """Parse a duration that may exceed `MAX_DURATION_S`, such as the lifetime of a key."""
     return _positive(parse_duration(value, 36_500 * 86400))
-
-
-def format_duration(seconds: float) -> str:
-    for unit, size in _UNITS_S.items():
-        if size >= 1 and seconds >= size and seconds % size == 0:
-            return f"{seconds / size:.0f}{unit}"
-    return f"{seconds * 1000:.0f}ms" if seconds else "0s"
 
 
 def format_size(size: int) -> str:
@@ -57,8 +33,8 @@ def _positive(seconds: float) -> float:
 
 
 def _percent(value: object) -> float:
-    match = re.fullmatch(rf"({_NUMBER}) ?%", str(value).strip())
-    if not match or not 0.01 <= float(match[1]) < 100:
+    match = re.fullmatch(rf"({NUMBER}) ?%", str(value).strip())
+    if not match or not 0.01 <= round(float(match[1]), 4) < 100:
         raise ValueError(f"{value!r} is not a share; write one from 0.01% to below 100%, like 10%")
     return float(match[1])
 
@@ -124,27 +100,18 @@ def _ip_and_port(address: str) -> str:
     return join_address(_ip(host), port)
 
 
-Duration = Annotated[
-    float,
-    BeforeValidator(parse_duration),
-    PlainSerializer(format_duration, when_used="json"),
-    WithJsonSchema({"type": ["string", "number"], "examples": ["30s", "5m"]}),
-]
+Duration = Annotated[Seconds, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
 LongDuration = Annotated[
     float,
     BeforeValidator(parse_long_duration),
     WithJsonSchema({"type": ["string", "number"], "examples": ["12h", "30d"]}),
 ]
-Percent = Annotated[
-    float,
-    BeforeValidator(_percent),
-    PlainSerializer(lambda share: f"{share:g}%"),
-    WithJsonSchema({"type": "string", "pattern": "%$"}),
-]
+Percent = Annotated[Percentage, BeforeValidator(_percent)]
 CountOrPercent = Annotated[int | str, BeforeValidator(_count_or_percent)]
 Size = Annotated[
     ByteSize,
+    Field(le=10**18 - 1),  # So that a size, once written in bytes, can be read again.
     BeforeValidator(_size),
     WithJsonSchema({"type": ["string", "integer"], "examples": ["2GiB"]}),
 ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from towpath.config.app import Protocol
+from towpath.spec.run import Protocol
 
 Role = Literal["main", "canary", "home"]
 """What a group uses a backend for: its targets, its canary's targets, or its home proxy."""

@@ -1,6 +1,6 @@
 """Small replies of the controller's API that the commands read."""
 
-from towpath.config.app import AppSpec
+from towpath.spec.app import AppSpec
 from towpath.wire.base import Wire
 from towpath.wire.status import Finding, TokenInfo
 

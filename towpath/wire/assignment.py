@@ -1,21 +1,27 @@
 """What the controller tells one node."""
 
 import hmac
-from typing import Literal
+from typing import Annotated, Literal
 
-from towpath.config.app import Protocol, RunSpec
+from pydantic import PlainSerializer
+
 from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
+from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyRing
 from towpath.wire.targets import TargetGroup
 
 ProxyMode = Literal["serve", "drain", "off"]
+_SparseRun = Annotated[
+    RunSpec, PlainSerializer(lambda run: run.model_dump(mode="json", exclude_defaults=True))
+]
+"""Defaults are left out, so an agent hears of a newer field only when an app uses it."""
 
 
 class ReplicaOrder(Wire):
     app: str
     revision: int
-    run: RunSpec
+    run: _SparseRun
     ports: dict[Protocol, int]
     gpus: list[str] = []
     # These may change while the replica runs.
@@ -35,7 +41,7 @@ class PreparationOrder(Wire):
 
     app: str
     revision: int
-    run: RunSpec
+    run: _SparseRun
 
 
 class ClusterKeys(Wire):

@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from towpath.spec.base import Tolerant
 
 
-class Wire(BaseModel):
-    """Unknown fields are ignored, so that daemons of different releases can work together."""
-
-    model_config = ConfigDict(
-        frozen=True, defer_build=True, validate_by_name=True, serialize_by_alias=True
-    )
-
+class Wire(Tolerant):
     def document(self) -> dict[str, Any]:
         """As JSON data. It has no null member, which a merge patch could not carry."""
         return self.model_dump(mode="json", exclude_none=True)

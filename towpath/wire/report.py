@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from towpath.config.app import Labels, Name, Protocol
+from towpath.config.app import Labels, Name
 from towpath.config.units import IpAddress
+from towpath.spec.run import Protocol
 from towpath.wire.base import Wire
 from towpath.wire.gateway import GatewayReport, LimitUse
 from towpath.wire.gpus import Gpu, GpuUse

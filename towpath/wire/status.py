@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Literal
 
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.base import Wire
 from towpath.wire.gpus import GpuStatus
 from towpath.wire.report import Counts

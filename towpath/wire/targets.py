@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from towpath.config.app import Protocol
 from towpath.config.units import join_address
+from towpath.spec.run import Protocol
 from towpath.wire.base import Wire
 
 TARGET_GROUPS = "TARGET_GROUPS"  # {group key: TargetGroup}; TARGET_GROUPS/{app} for one app

@@ -14,7 +14,7 @@ from tests.harness.waiting import PATIENCE_S
 from towpath.agent.gpus.monitor import GpuMonitor
 from towpath.agent.replicas import Replicas
 from towpath.agent.wakeup import Wakeup
-from towpath.config.app import RunSpec
+from towpath.config.app import AppInput
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogQuery
@@ -63,7 +63,7 @@ class Bench:
         self.replicas.assign(run, set(self.stopping), self.settings, set(self.sleeping), **options)
 
     def run(self, command=SERVER, *, name="r1", order=None, **fields):
-        run = RunSpec(command=command, **fields)
+        run = AppInput(command=command, **fields).to_spec().run
         ports = {protocol: next(self._ports) for protocol in run.protocols}
         given = {"app": "chat", "revision": 1, "run": run, "ports": ports, **(order or {})}
         self.orders[name] = ReplicaOrder(**given)

@@ -9,7 +9,7 @@ from tests.agent.replicas.bench import SERVER
 from towpath.agent.replicas.command import arguments
 from towpath.agent.replicas.environment import read_env_file
 from towpath.agent.replicas.errors import CannotStart
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 
 
 async def test_replica_inherits_all_but_the_agents_secrets(bench, monkeypatch, tmp_path):

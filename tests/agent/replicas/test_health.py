@@ -1,7 +1,7 @@
 """Reasons for a restart, and delays, on a fake clock."""
 
 from towpath.agent.replicas.health import Health, restart_delay_s
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.assignment import ReplicaOrder
 
 ORDER = ReplicaOrder(app="a", revision=1, run=RunSpec(command="x"), ports={"http": 1})

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.agent.replicas.bench import eventually
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.assignment import PreparationOrder
 
 WAIT = "echo started >> starts; until [ -e go ]; do sleep 0.02; done"

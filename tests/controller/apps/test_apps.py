@@ -4,12 +4,12 @@ import pytest
 from pydantic import ValidationError
 
 from tests.controller.world import World, spec
-from towpath.config.app import AppSpec
 from towpath.controller import step
 from towpath.controller.apps import commands, replicas
 from towpath.controller.nodes import membership, reports
 from towpath.controller.refusals import Conflict, Refusal
 from towpath.controller.state.cluster_state import MAX_EVENTS
+from towpath.spec.app import AppSpec
 from towpath.wire.targets import ReplicaInfo
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps.autoscale import autoscale
+from towpath.spec.app import Autoscaling
 
 CONFIG = Autoscaling(min=0, max=20, target_ongoing_requests=2, scale_down_after=60, idle_after=300)
 START_S = 180

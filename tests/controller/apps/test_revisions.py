@@ -7,10 +7,10 @@ import pytest
 from tests.controller.apps.test_starting_elsewhere import Nodes
 from tests.controller.fake_nodes import FakeNode, Process
 from tests.controller.world import World, spec
-from towpath.config.app import AppSpec
 from towpath.controller import step
 from towpath.controller.apps import commands
 from towpath.controller.refusals import Conflict
+from towpath.spec.app import AppSpec
 from towpath.wire.report import Failure
 
 STATIC = AppSpec(targets=["10.9.9.9:80"])

@@ -2,7 +2,7 @@
 
 import math
 
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.gpus import SLEEPERS_SHARE, STEP
 
 MAX_TOLD_SHARE = 0.95

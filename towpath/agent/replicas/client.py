@@ -6,9 +6,8 @@ from yarl import URL
 
 from towpath.agent.replicas.probes import KEY_REMEDY, ProbeFailed, Probes, Reply
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.config.app import GRPC_HEALTH
-from towpath.config.requests import Request
 from towpath.config.units import join_address
+from towpath.spec.run import GRPC_HEALTH, Request
 
 MAX_HEALTH_BYTES = 256 * 1024
 MAX_HOST_NAMES = 4

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from towpath.config.app import REPLICA_VARIABLES
 from towpath.config.shell import code_of_lines, join_flag_lines
+from towpath.spec.run import REPLICA_VARIABLES
 
 # Only `stop_command` is given PID.
 _NAMES = "|".join((*REPLICA_VARIABLES, "TOWPATH_GPU_SHARE", "PID"))

@@ -13,10 +13,10 @@ from dotenv.parser import parse_stream
 from towpath.agent.gpus.booking import told_share
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.errors import CannotStart
-from towpath.config.app import REPLICA_VARIABLES, RunSpec
 from towpath.config.requests import is_header_value
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.text import to_text
+from towpath.spec.run import REPLICA_VARIABLES, RunSpec
 from towpath.system import systemd
 from towpath.wire.assignment import ReplicaOrder
 

@@ -14,7 +14,8 @@ from towpath.agent.gpus.booking import booked_memory
 from towpath.agent.gpus.monitor import Occupant
 from towpath.agent.replicas.context import NodeContext
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.config.units import format_duration, format_size
+from towpath.config.units import format_size
+from towpath.spec.units import format_duration
 from towpath.wire.gpus import STEP
 from towpath.wire.report import Failure
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from towpath.config.units import format_duration
+from towpath.spec.units import format_duration
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure
 

@@ -17,7 +17,7 @@ from towpath.agent.replicas.listeners import (
 from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.config.units import format_duration
+from towpath.spec.units import format_duration
 from towpath.wire.report import FailedCheck, Failure
 
 EXPLAIN_INTERVAL_S = 1.0

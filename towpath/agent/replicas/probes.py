@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import aiohttp
 from yarl import URL
 
-from towpath.config.requests import Request
-from towpath.config.units import format_duration, join_address
+from towpath.config.units import join_address
+from towpath.spec.run import Request
+from towpath.spec.units import format_duration
 from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 from towpath.system.http import MAX_HEADER_BYTES
 from towpath.system.network import try_bind

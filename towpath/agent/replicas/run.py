@@ -10,7 +10,7 @@ from towpath.agent.replicas.command import arguments
 from towpath.agent.replicas.environment import working_directory
 from towpath.agent.replicas.errors import CannotStart
 from towpath.agent.replicas.process_tree import ProcessTree
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
 from towpath.wire.report import Failure

@@ -11,8 +11,8 @@ from towpath.agent.replicas.gpu_access import GpuAccess
 from towpath.agent.replicas.monitor import Monitor
 from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.saved import SavedReplica
-from towpath.config.requests import Request
-from towpath.config.units import format_duration
+from towpath.spec.run import Request
+from towpath.spec.units import format_duration
 from towpath.wire.report import Failure
 
 

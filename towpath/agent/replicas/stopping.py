@@ -11,7 +11,7 @@ from towpath.agent.replicas.process_list import ProcessLister
 from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.agent.replicas.replica_log import ReplicaLog
 from towpath.agent.replicas.run import Run
-from towpath.config.app import RunSpec
+from towpath.spec.run import RunSpec
 
 LEFTOVER_GRACE_S = 1
 """The time between SIGTERM and SIGKILL for what is left after the command itself has exited."""

@@ -14,10 +14,11 @@ from towpath.cli.output import Row, counted, local_time, note, say, say_json, sa
 from towpath.cli.waiting import wait_for_apps, wait_options
 from towpath.client.api import Api, path_of
 from towpath.client.errors import ApiError
-from towpath.config.app import AppFile, RunSpec
+from towpath.config.app import AppFile
 from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.errors import ConfigError
+from towpath.spec.run import RunSpec
 from towpath.wire.status import Change, Changes, Revisions
 
 

@@ -6,6 +6,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from towpath.cli.output import counted, note, say_json
+from towpath.config.app import command_warnings
 from towpath.config.app_file import app_file_schema, read_app_file
 
 FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
@@ -20,7 +21,7 @@ def check(file: Path, defaults: bool) -> None:
     app_file, document = read_app_file(file)
     say_json(app_file.model_dump(mode="json", exclude_unset=not defaults))
     for name, spec in app_file.apps.items():
-        for field, warning in spec.command_warnings():
+        for field, warning in command_warnings(spec):
             note(f"Warning: {document.place(('apps', name, field))}: {name}: {field} {warning}")
     note(f"{document.name} is valid, with {counted(len(app_file.apps), 'app')}.")
 

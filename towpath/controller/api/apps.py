@@ -1,12 +1,13 @@
 """Routes about apps."""
 
+import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
-from towpath.config.app import AppFile, AppSpec, RunSpec, check_name
+from towpath.config.app import AppFile, AppInput, check_name
 from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Promote, Rollback, Scale
@@ -18,6 +19,8 @@ from towpath.controller.nodes import reports
 from towpath.controller.refusals import Forbidden, Invalid, Refusal
 from towpath.controller.resolver import look_up
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.spec.app import AppSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.api import Apps, Done
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Change, Changes, Revisions
@@ -82,7 +85,8 @@ async def list_apps(call: Call) -> web.Response:
 @route("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
 async def apply(call: Call) -> Changes:
     """Apply an app file, all or nothing."""
-    specs, prune = (await call.body(AppFile)).apps, call.flag("prune")
+    file, prune = await call.body(AppFile), call.flag("prune")
+    specs = await asyncio.to_thread(file.to_specs)
     changes = await _change_runs(
         call, specs.values(), partial(commands.apply, specs=specs, prune=prune)
     )
@@ -96,14 +100,14 @@ async def get_app(call: Call) -> AppSpec:
     return _visible(call, app.spec)
 
 
-@route("PUT /v1/apps/{name}", "admin", Change, AppSpec, dry_run="boolean")
+@route("PUT /v1/apps/{name}", "admin", Change, AppInput, dry_run="boolean")
 async def put_app(call: Call) -> Change:
     """Create or change one app."""
     try:
         name = check_name(call.name)
     except ValueError as error:
         raise Invalid(f"The app's name {error}.", "name") from None
-    spec = await call.body(AppSpec)
+    spec = (await call.body(AppInput)).to_spec()
     try:
         return (await _change_runs(call, [spec], partial(commands.apply, specs={name: spec})))[name]
     except Refusal as refusal:

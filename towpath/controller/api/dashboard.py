@@ -6,7 +6,7 @@ import aiohttp
 from aiohttp import web
 from pydantic import Field
 
-from towpath.config.app import AppSpec
+from towpath.config.app import AppInput
 from towpath.config.strict import Strict
 from towpath.config.units import join_address
 from towpath.controller.api.routing import Call, Routes, Stream, json_response
@@ -63,7 +63,7 @@ async def endpoint(call: Call) -> Endpoint:
 @route("GET /v1/defaults", "reader", dict[str, Any])
 async def defaults(call: Call) -> web.Response:
     """The default of each field of a spec, written as the API writes specs."""
-    return json_response(AppSpec.model_construct())
+    return json_response(AppInput.model_construct())
 
 
 @route("GET /v1/traffic", "reader", Traffic, app="string")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from towpath.config.app import Autoscaling
+from towpath.spec.app import Autoscaling
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 
-from towpath.config.app import MAX_APPS, AppSpec, Autoscaling
+from towpath.config.app import MAX_APPS, command_warnings
 from towpath.controller.apps import preparations, replicas, routes
 from towpath.controller.apps.endpoint import endpoint_warnings
 from towpath.controller.apps.features import unsupported
@@ -12,6 +12,7 @@ from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Conflict, Invalid, NotFound
 from towpath.controller.state.cluster_state import AppView, ClusterState
 from towpath.controller.state.records import AppRecord
+from towpath.spec.app import AppSpec, Autoscaling
 from towpath.wire.status import Change
 
 _MOST_COMPARED = 300
@@ -42,7 +43,7 @@ def apply(
     for name in specs:
         routes.check_route_is_free(state, app := state.apps[name])
         warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
-        warnings += [f"{field} {text}" for field, text in app.spec.command_warnings()]
+        warnings += [f"{field} {text}" for field, text in command_warnings(app.spec)]
         changes[name] = changes[name].model_copy(update={"warnings": warnings})
     routes.defer_routes(state, taking)
     resume(state)
@@ -73,7 +74,7 @@ def _put(state: ClusterState, name: str, spec: AppSpec) -> Change:
 
 def _store(state: ClusterState, old: AppRecord | None, app: AppRecord, why: str) -> Change:
     if (app := app.but(failed=None)) != old:
-        state.put_checked(app)
+        state.put(app)
     state.agenda.add("app", app.name)
     state.review(state.replicas_of(app.name))
     state.departures.pop(f"app/{app.name}", None)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps.inventory import (
     asleep_footprint,
     awake_footprint,
@@ -27,6 +26,7 @@ from towpath.controller.scheduler.inputs import (
 from towpath.controller.scheduler.outputs import Unmet
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.spec.app import Autoscaling
 
 
 def floor_of(app: AppRecord, goal: Goal) -> int:

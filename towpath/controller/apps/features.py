@@ -1,7 +1,7 @@
 """What an app asks for that some node's proxy cannot do."""
 
-from towpath.config.app import AppSpec
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.spec.app import AppSpec
 
 
 def unsupported(state: ClusterState, spec: AppSpec) -> list[str]:

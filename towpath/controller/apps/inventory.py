@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from towpath.config.app import Protocol, RunSpec
 from towpath.controller.nodes import ports
 from towpath.controller.nodes.confirm import unheard_proxy
 from towpath.controller.scheduler.inputs import NodeChoice, NodeRoom, Offer
 from towpath.controller.scheduler.room import Device, Footprint, Room
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.gpus import Gpu
 
 

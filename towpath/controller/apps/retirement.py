@@ -1,6 +1,5 @@
 """Retires the replicas that an app no longer needs, or that must leave a draining node."""
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps import replicas
 from towpath.controller.apps.demands import floor_of
 from towpath.controller.apps.revisions import lasting_failure
@@ -8,6 +7,7 @@ from towpath.controller.apps.rollout import Goal, Member, Plan
 from towpath.controller.scheduler.outputs import Outlook, Unmet
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
+from towpath.spec.app import Autoscaling
 
 
 def retire_surplus(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -> None:

@@ -1,11 +1,12 @@
 """An app's revisions: which is current, which is stable, and when one has failed."""
 
-from towpath.config.app import AppSpec, RunSpec
 from towpath.controller.apps import preparations
 from towpath.controller.apps.failures import lasting_failure_in
 from towpath.controller.apps.probation import too_many_errors, track_rollout
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
+from towpath.spec.app import AppSpec
+from towpath.spec.run import RunSpec
 from towpath.wire.report import Failure
 from towpath.wire.status import Revision
 

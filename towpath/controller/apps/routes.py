@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 
-from towpath.config.app import AppSpec, Autoscaling
 from towpath.controller.apps.endpoint import check_endpoint
 from towpath.controller.apps.static_targets import endpoints
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
+from towpath.spec.app import AppSpec, Autoscaling
 
 
 def check_route_is_free(state: ClusterState, app: AppRecord) -> None:

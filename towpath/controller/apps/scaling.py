@@ -2,7 +2,6 @@
 
 import math
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps.autoscale import Autoscaler, autoscale
 from towpath.controller.apps.demands import awaits_trial
 from towpath.controller.apps.revisions import lasting_failure
@@ -10,6 +9,7 @@ from towpath.controller.nodes.confirm import unheard_proxy
 from towpath.controller.scheduler.outputs import Outlook
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.spec.app import Autoscaling
 
 
 def rescale(state: ClusterState, app: AppRecord, active: list[ReplicaRecord]) -> AppRecord:

@@ -1,11 +1,11 @@
 """Follows the replicas that are asleep or on their way there, and stops those that must go."""
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps import replicas
 from towpath.controller.apps.inventory import has_lost_its_gpu, node_choice
 from towpath.controller.apps.lifecycle import Life, become
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.spec.app import Autoscaling
 
 
 def follow_sleepers(state: ClusterState, app: AppRecord) -> None:

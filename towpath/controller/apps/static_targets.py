@@ -6,11 +6,12 @@ app, so that the app is still served while DNS is down, also after a restart of 
 
 from collections.abc import Iterable, Mapping
 
-from towpath.config.app import MAX_REPLICAS, RunSpec
+from towpath.config.app import MAX_REPLICAS
 from towpath.config.targets import names_in
 from towpath.config.units import split_address
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, Lookup
+from towpath.spec.run import RunSpec
 
 
 def endpoints(app: AppRecord, run: RunSpec) -> list[tuple[str, int]]:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import filterfalse
 
-from towpath.config.app import Protocol
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address, ports_in
 from towpath.controller.nodes.confirm import who_knows
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
+from towpath.spec.run import Protocol
 
 BLOCKED_S = 60.0
 """How long a port that another program had is left untried."""

@@ -1,6 +1,5 @@
 """Takes in a node's report. This changes no stored record, only the views and the agenda."""
 
-from towpath.config.app import Autoscaling
 from towpath.controller.apps.comparison import count_for_comparison
 from towpath.controller.apps.failures import incidents
 from towpath.controller.refusals import Conflict
@@ -8,6 +7,7 @@ from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import ReplicaRecord
 from towpath.controller.state.traffic_history import overlaps
+from towpath.spec.app import Autoscaling
 from towpath.wire.report import AppTraffic, Counts, ReplicaReport, Report
 
 _SMOOTHING_S = 0.1

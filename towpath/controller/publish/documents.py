@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from towpath.config.app import AppSpec, Autoscaling, Protocol
 from towpath.config.units import MAX_DURATION_S
 from towpath.controller.apps import preparations, static_targets
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.endpoint.keys import key_ring, needs_key
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
+from towpath.spec.app import AppSpec, Autoscaling
+from towpath.spec.run import Protocol
 from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
 from towpath.wire.status import ProxyState
 from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key

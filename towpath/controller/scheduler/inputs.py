@@ -7,8 +7,8 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from towpath.config.app import Protocol
 from towpath.controller.scheduler.room import Footprint, Room
+from towpath.spec.run import Protocol
 
 IN_USE_S = 1.0
 """An app counts as in use for this long after a request. Proxies report theirs twice a second."""

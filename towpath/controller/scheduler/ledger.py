@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from towpath.config.app import Protocol
 from towpath.controller.scheduler.inputs import Demand, Inventory, NodeRoom, Occupant
 from towpath.controller.scheduler.outputs import Placement
 from towpath.controller.scheduler.room import Footprint, Room
+from towpath.spec.run import Protocol
 
 _REMEMBERED_FOOTPRINTS = 32
 

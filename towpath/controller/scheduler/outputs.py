@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from towpath.config.app import Protocol
+from towpath.spec.run import Protocol
 
 
 class Outlook(IntEnum):

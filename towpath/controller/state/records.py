@@ -3,8 +3,9 @@
 import hashlib
 from typing import Any, ClassVar, Literal, Self
 
-from towpath.config.app import AppSpec, Autoscaling, Protocol, RunSpec
 from towpath.config.units import join_address
+from towpath.spec.app import AppSpec, Autoscaling
+from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.assignment import ClusterKeys, Logging
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyGrant, UsageRow, key_id

@@ -1,0 +1,103 @@
+"""An app: its current revision, and the settings that change without restarting anything.
+
+Each class is one group of fields, and an app has them all side by side, as its JSON does.
+"""
+
+from typing import Literal, Self
+
+from towpath.spec.base import Tolerant
+from towpath.spec.run import Process, Resources, RunSpec
+from towpath.spec.units import Percentage, Seconds
+
+Balance = Literal["least_requests", "local_first", "model", "prefix"]
+
+
+class Autoscaling(Tolerant):
+    min: int = 1
+    max: int
+    target_ongoing_requests: float = 2
+    scale_down_after: Seconds = 60
+    idle_after: Seconds = 300
+
+
+class Workload(Tolerant):
+    """How many replicas run and where, and how a new revision of them is tried."""
+
+    replicas: int | Autoscaling = 1
+    node_labels: dict[str, str] = {}
+    nodes: list[str] = []
+    priority: int = 0
+    min_uptime: Seconds = 30
+    info: str | None = None
+    metrics: str | None = None
+    canary: Percentage | None = None
+    max_error_rate: Percentage | None = None
+
+
+class Serving(Tolerant):
+    """Which requests reach the app, and how they are spread over its targets."""
+
+    route: str | None = None
+    hosts: list[str] = []
+    models: list[str] = []
+    needs_key: bool = True
+    strip_prefix: bool = True
+    balance: Balance = "least_requests"
+    busy_at: int | None = None
+    max_ongoing_requests: int | None = None
+    max_queued_requests: int | None = None
+    request_timeout: Seconds | None = None
+    reuse_connections: bool = False
+
+    @property
+    def endpoint_only(self) -> bool:
+        """Whether the app has no route of its own, and is reached only by its models."""
+        return bool(self.models) and not (self.route or self.hosts)
+
+    def route_prefix(self, name: str) -> str:
+        return self.route or ("/" if self.hosts else f"/{name}")
+
+
+class Pace(Tolerant):
+    """How quickly replicas are replaced. It also governs those that `targets` are replacing."""
+
+    max_surge: int | str = "25%"
+    max_unavailable: int | str = 0
+    min_healthy: Seconds = 5
+    start_timeout: Seconds = 600
+    unhealthy_after: Seconds = 30
+    drain_timeout: Seconds = 300
+    stop_timeout: Seconds = 30
+
+
+NEED_COMMAND = {
+    name: field.default
+    for group in (Process, Resources, Workload)
+    for name, field in group.model_fields.items()
+}
+"""The fields that mean nothing beside `targets`, with their defaults."""
+
+
+class AppSpec(Pace, Workload, Serving, RunSpec):
+    """An app. The schema of `PUT /v1/apps/{name}` describes each field."""
+
+    @property
+    def run(self) -> RunSpec:
+        return RunSpec.model_construct(**{f: getattr(self, f) for f in RunSpec.model_fields})
+
+    def running(self, run: RunSpec) -> Self:
+        """This app with another revision's fields. Settings that conflict with them are reset."""
+        fields = dict(run)
+        if run.targets is not None:
+            fields |= NEED_COMMAND
+        if "http" not in run.protocols:
+            fields |= {"info": None, "metrics": None, "models": []}
+            if self.balance == "prefix":
+                fields["balance"] = "least_requests"
+        return self.model_copy(update=fields)
+
+    def claims(self, name: str) -> list[str]:
+        """The host and route pairs that no other app may have, like `example.com/chat`."""
+        if "http" not in self.protocols or self.endpoint_only:
+            return []
+        return [host + self.route_prefix(name) for host in self.hosts or [""]]

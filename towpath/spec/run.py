@@ -1,0 +1,83 @@
+"""What one revision of an app runs."""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from towpath.spec.base import Tolerant
+from towpath.spec.units import Seconds
+
+Protocol = Literal["http", "grpc"]
+Command = str | list[str]
+"""A shell line, or a list of arguments."""
+
+GRPC_HEALTH = "grpc"
+REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
+
+
+class Request(Tolerant):
+    """An HTTP request that the agent sends to a replica."""
+
+    request: str
+    """A method and a path, like `POST /warm`."""
+    body: JsonValue = Field(None, alias="json")
+
+    @property
+    def method(self) -> str:
+        return self.request.partition(" ")[0]
+
+    @property
+    def path(self) -> str:
+        return self.request.partition(" ")[2]
+
+
+class Sleep(Tolerant):
+    """How a server is told to give up its GPU memory without exiting, and to take it back."""
+
+    request: list[Request]
+    wake: list[Request]
+    gpu_memory: int = 0
+    timeout: Seconds = 60
+
+
+class Process(Tolerant):
+    """How an agent starts, checks and stops a replica."""
+
+    command: Command | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    env_file: str | None = None
+    health: str | None = None
+    port: int | None = None
+    prepare: Command | None = None
+    probe_headers: dict[str, str] = {}
+    warmup: list[Request] = []
+    stop_command: Command | None = None
+    sleep: Sleep | None = None
+
+
+class Resources(Tolerant):
+    """What each replica takes of its node. Sizes are in bytes."""
+
+    gpus: float = 0
+    gpu_memory: int = 0
+    cpus: float = 0
+    memory: int = 0
+
+    @property
+    def gpu_count(self) -> int:
+        """How many GPUs each replica runs on."""
+        return max(int(self.gpus), 1) if self.gpus or self.gpu_memory else 0
+
+    @property
+    def gpu_share(self) -> float:
+        """The fraction of each of its GPUs that a replica takes. It is 0 with `gpu_memory`."""
+        return 0 if self.gpu_memory else min(self.gpus, 1)
+
+
+class RunSpec(Resources, Process):
+    """One revision: replicas of a command, or else the `targets` that someone else runs."""
+
+    targets: list[str] | None = None
+    protocols: list[Protocol] = ["http"]
+    served_model: str | None = None
