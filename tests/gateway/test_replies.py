@@ -11,7 +11,7 @@ import pytest
 from tests.gateway.rig import USAGE, key_ring, model
 from tests.harness.waiting import PATIENCE_S, wait_for
 from towpath.gateway import files
-from towpath.gateway.exchange import MAX_RESENDS
+from towpath.gateway.refusals import MAX_RESENDS
 
 TEXT = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 USAGE_EVENT = b'data: {"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":3}}\n\n'

@@ -6,6 +6,5 @@ proxy does. The agent starts it (`towpath.agent.gateway`), and the two share onl
 `files.py` describes, so the gateway serves on while the agent is down.
 
 `server.py` and `upstream.py` are the two kinds of connection, and `exchange.py` takes one request
-from the first to the second. They use protocol callbacks instead of tasks, which costs a fifth of
-the CPU.
+from the first to the second.
 """

@@ -1,6 +1,7 @@
 """The request that goes back to the proxy: its app, its head, and the edits to its body."""
 
 import random
+from enum import Enum, auto
 from typing import NamedTuple
 
 from towpath.gateway.body import parse_body
@@ -16,6 +17,21 @@ from towpath.wire.gateway import KeyGrant
 _ASKED_FOR_USAGE = (b"/v1/chat/completions", b"/v1/completions")
 
 
+class Cause(Enum):
+    RENAMED = auto()
+    """The proxy has no replica that knows the model by the name that was sent."""
+    NOT_FOUND = auto()
+    """A server answered 404 while the model has another name. The proxy keeps an old and a new
+    name apart, but not a third, nor one that static targets take on while a request is queued."""
+
+
+class Refusal(NamedTuple):
+    """An attempt that ran nothing, so that another may follow."""
+
+    cause: Cause
+    served_as: str
+
+
 class Outgoing(NamedTuple):
     model: str
     """As the client named it."""
@@ -27,19 +43,16 @@ class Outgoing(NamedTuple):
 
 
 def prepare(
-    request: Request, spool: Spool, config: Config, grant: KeyGrant, refused_name: str | None
+    request: Request, spool: Spool, config: Config, grant: KeyGrant, refusals: list[Refusal]
 ) -> Outgoing:
-    """Raises `ApiError` unless the request names one model that its key may use.
-
-    `refused_name` is the `served_model` under which this request was last sent in vain.
-    """
+    """The next attempt. Raises `ApiError` unless it names one model that its key may use."""
     if request.is_websocket:
         if spool.size:  # The proxy could take those bytes for a request of the gateway's own.
             raise bad_request("A WebSocket request has no body; leave it out.")
-        return _prepare_websocket(request, config, grant, refused_name)
+        return _prepare_websocket(request, config, grant, refusals)
     body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
     model = find_model(config, grant, body.model)
-    served = _served_name(model, refused_name)
+    served = _served_name(model, refusals)
     edits = [body.rename(served.name)] if served.name != body.model else []
     usage = body.ask_for_usage() if request.plain_path in _ASKED_FOR_USAGE else None
     if usage:
@@ -52,11 +65,11 @@ def prepare(
 
 
 def _prepare_websocket(
-    request: Request, config: Config, grant: KeyGrant, refused_name: str | None
+    request: Request, config: Config, grant: KeyGrant, refusals: list[Refusal]
 ) -> Outgoing:
     query, form = request.query, UrlEncodedBody(request.query)
     model = find_model(config, grant, form.model)
-    served = _served_name(model, refused_name)
+    served = _served_name(model, refusals)
     if served.name != form.model:
         start, end, text = form.rename(served.name)
         query = query[:start] + text + query[end:]
@@ -64,12 +77,14 @@ def _prepare_websocket(
     return Outgoing(form.model, served.name, head, [], hide_usage=False)
 
 
-def _served_name(model: Model, refused_name: str | None) -> ServedName:
+def _served_name(model: Model, refusals: list[Refusal]) -> ServedName:
     names = model.served_as
     if len(names) == 1:
         return names[0]
-    if refused_name is not None:
-        return random.choice([each for each in names if each.name != refused_name] or names)
+    if refusals:
+        return random.choice(
+            [each for each in names if each.name != refusals[-1].served_as] or names
+        )
     return random.choices(names, [each.weight for each in names])[0]
 
 

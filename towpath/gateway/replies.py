@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 
 from towpath.gateway.metering import JsonMeter, Meter, StreamMeter
-from towpath.gateway.request import HOP_BY_HOP, Headers
+from towpath.gateway.request import HOP_BY_HOP, Request
 from towpath.gateway.spool import Spool, SpoolSpace
+from towpath.gateway.upstream import Reply
 
 # A server's own CORS headers often allow every origin, and the gateway's setting must decide.
 _NOT_RELAYED = HOP_BY_HOP | {
@@ -16,27 +17,21 @@ _NOT_RELAYED = HOP_BY_HOP | {
 }
 
 
-def relayed_headers(headers: Headers) -> bytes:
+def relayed_headers(reply: Reply, request: Request, route: str) -> bytes:
+    headers = reply.headers
+    if b"location" in reply.fields:
+        # A server redirects to its own paths under /v1, and a client finds those under `route`.
+        own = rb"\A((?i:https?://%s))?/v1(?=/)" % re.escape(request.fields.get(b"host", b""))
+        moved = re.sub(own, rb"\g<1>" + route.rstrip("/").encode(), reply.fields[b"location"])
+        headers = [(name, moved if name == b"location" else value) for name, value in headers]
     return b"".join([b"%s: %s\r\n" % header for header in headers if header[0] not in _NOT_RELAYED])
 
 
-def with_route(headers: Headers, host: bytes, route: str) -> Headers:
-    """A server redirects to its own paths under /v1, and a client finds those under `route`."""
-    own = re.compile(rb"\A((?i:https?://%s))?/v1(?=/)" % re.escape(host))
-    moved = rb"\g<1>" + route.rstrip("/").encode()
-    return [
-        (name, own.sub(moved, value) if name == b"location" else value) for name, value in headers
-    ]
-
-
 def choose_meter(
-    fields: dict[bytes, bytes],
-    space: SpoolSpace,
-    hide_usage: bool,
-    on_first_token: Callable[[], None],
+    reply: Reply, space: SpoolSpace, hide_usage: bool, on_first_token: Callable[[], None]
 ) -> Meter:
-    content_type = fields.get(b"content-type", b"").lower()
-    if fields.get(b"content-encoding", b"identity") != b"identity":
+    content_type = reply.fields.get(b"content-type", b"").lower()
+    if reply.status == 101 or reply.fields.get(b"content-encoding", b"identity") != b"identity":
         return Meter()
     if content_type.startswith(b"text/event-stream"):
         return StreamMeter(hide_usage, on_first_token)
@@ -45,10 +40,10 @@ def choose_meter(
     return JsonMeter(Spool(space))
 
 
-def relayed_length(status: int, fields: dict[bytes, bytes], meter: Meter) -> int | None:
+def relayed_length(reply: Reply, meter: Meter) -> int | None:
     """None if it is not known, as for a stream from which an event may be dropped."""
-    if status in (204, 304):
+    if reply.status in (204, 304):
         return 0
-    if isinstance(meter, StreamMeter) or b"content-length" not in fields:
+    if isinstance(meter, StreamMeter) or b"content-length" not in reply.fields:
         return None
-    return int(fields[b"content-length"])
+    return int(reply.fields[b"content-length"])

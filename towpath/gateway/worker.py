@@ -19,7 +19,7 @@ import uvloop
 
 from towpath.gateway import files
 from towpath.gateway.context import Context
-from towpath.gateway.exchange import Exchange
+from towpath.gateway.exchange import serve
 from towpath.gateway.server import ClientConnection, Server
 from towpath.system.files import write_private
 from towpath.system.process import ProcessId
@@ -37,7 +37,7 @@ class Worker:
         self._path = files.worker_path(directory, worker_id)
         self._socket_file = directory / files.socket_name(files.generation_of(worker_id))
         self._context = Context(directory)
-        self._server = Server(partial(Exchange, self._context))
+        self._server = Server(partial(serve, self._context))
 
     async def run(self, listener: socket.socket) -> None:
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
@@ -56,6 +56,7 @@ class Worker:
         finally:
             for connection in list(self._server.connections):
                 connection.close()
+            await asyncio.sleep(0)  # The cancelled requests count their usage.
             self._save()
 
     async def _finish_requests(self) -> None:
