@@ -135,7 +135,23 @@ async def test_headers_pass_to_the_gateway_and_back_unchanged(node, gateway, a):
     echo = await reply.json()
     assert echo["path"] == "/v1/x/z?q=1"
     assert {k: v for k, v in echo["headers"].items() if k.startswith("x-")} == forwarded
-    assert echo["headers"]["host"] == "client.example"
+    assert echo["headers"]["host"] == "localhost"
+
+
+@pytest.mark.parametrize("balance", ["least_requests", "local_first"])
+async def test_a_model_server_is_called_localhost_and_others_by_the_clients_name(node, a, balance):
+    own = {"endpoint_only": None, "route_prefix": "/chat", "balance": balance}
+    await node.serve(chat([a], **own), route("site", [a]))
+
+    async def seen(path, origin):
+        sent = {"host": "llm.example:8000", "origin": origin}
+        headers = (await node.echo(path, headers=sent))["headers"]
+        return headers["host"], headers["x-forwarded-host"], headers.get("origin")
+
+    same, other = "https://llm.example:8000", "https://llm.example"
+    assert await seen("/chat", same) == ("localhost", "llm.example:8000", None)
+    assert await seen("/chat", other) == ("localhost", "llm.example:8000", other)
+    assert await seen("/site", same) == ("llm.example:8000", "llm.example:8000", same)
 
 
 async def test_an_app_without_a_route_cannot_be_named_from_outside(node, gateway, a):

@@ -1,4 +1,4 @@
-"""uvicorn and gunicorn believe the proxy of a node that is not loopback, with no setting."""
+"""What uvicorn and gunicorn make of the headers that a proxy sets, with no setting."""
 
 import ssl
 import sys
@@ -18,6 +18,15 @@ async def asgi(scope, receive, send):
     await send({"type": "http.response.start", "status": 200})
     seen = f"{scope['scheme']} {scope['client'][0]}"
     await send({"type": "http.response.body", "body": seen.encode()})
+"""
+MODEL_SERVER = """
+from fastapi import FastAPI
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+
+app = FastAPI()
+app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost"])
+app.get("/health")(lambda: {})
+app.post("/v1/embeddings")(lambda: {})
 """
 COMMANDS = {
     "uvicorn": ["uvicorn", "service:asgi", "--host", "$HOST", "--port", "$PORT"],
@@ -46,3 +55,14 @@ def test_servers_see_the_clients_scheme_and_address_and_nothing_forged(network, 
                 url = f"{scheme}://{node.address}:{port}/{name}/x"
                 reply = web.request("GET", url, tls=tls, headers=FORGED)
                 assert reply.text == f"{scheme} {network.hub.address}", name
+
+
+def test_a_model_server_is_checked_as_localhost_and_redirects_to_the_clients_host(single, tmp_path):
+    (tmp_path / "service.py").write_text(MODEL_SERVER)
+    command = [sys.executable, "-m", "uvicorn", "service:app", "--host", "$HOST", "--port", "$PORT"]
+    fields = {"models": ["m"], "route": "/own", "health": "/health", "min_healthy": "200ms"}
+    single.deploy("model", {"command": command, "cwd": str(tmp_path), **fields})
+
+    for path in ("/v1/embeddings", "/own/v1/embeddings"):
+        reply = single.node.post(f"{path}/", json={"model": "m"}, headers={"Host": "llm.test:8000"})
+        assert (reply.status, reply.headers["location"]) == (307, f"http://llm.test:8000{path}")

@@ -11,10 +11,10 @@ from multidict import CIMultiDict
 from towpath.builtin import headers
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
-from towpath.builtin.redirects import REDIRECTS, with_prefix
+from towpath.builtin.redirects import REDIRECTS, with_host, with_prefix
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
-from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
+from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER, MODEL_HOST
 from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
@@ -145,15 +145,24 @@ class Exchange:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
-            if self._prefix and reply.status in REDIRECTS and "location" in reply.headers:
-                self._relay.location = with_prefix(
-                    reply.headers["location"],
-                    prefix=self._prefix,
-                    forwarded_prefix=outgoing["x-forwarded-prefix"],
-                    host_header=self._request.headers.get("host", ""),
-                    routes=context.table,
-                )
+            if "location" in reply.headers:
+                self._relay.location = self._location(reply, outgoing)
             return await self._relay.pass_back(reply, attempt)
+
+    def _location(self, reply: aiohttp.ClientResponse, outgoing: CIMultiDict[str]) -> str:
+        """The reply's Location, with the host name and the route prefix that the client used."""
+        location, host = reply.headers["location"], self._request.headers.get("host", "")
+        if host and outgoing.get("host") == MODEL_HOST:
+            location = with_host(location, host)
+        if not self._prefix or reply.status not in REDIRECTS:
+            return location
+        return with_prefix(
+            location,
+            prefix=self._prefix,
+            forwarded_prefix=outgoing["x-forwarded-prefix"],
+            host_header=host,
+            routes=self._context.table,
+        )
 
     def _session(self, attempt: Attempt) -> aiohttp.ClientSession:
         """Some servers close a connection just after a reply without saying so, and the next
@@ -173,6 +182,8 @@ class Exchange:
             outgoing = self._relay.outgoing_headers(self._prefix)
         if not to_home:
             outgoing.add(HOPS_HEADER, HOPS_VALUE)
+            if self._context.table.routes[self._key].group.models:
+                headers.address_to_model_server(outgoing)
         elif keys:
             outgoing.update({GROUP_HEADER: self._key, KEY_HEADER: keys.peer})
             for name in (MODEL_HEADER, AFFINITY_HEADER) if self._from_gateway else ():

@@ -9,6 +9,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_address
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from towpath.system.http import MAX_HEADER_BYTES
+from towpath.wire.endpoint import MODEL_HOST
 from towpath.wire.request_limits import HOPS_HEADER, MAX_HEADERS
 
 REQUEST_ID = "x-request-id"
@@ -78,6 +79,12 @@ def for_replica(
     if prefix:
         headers["x-forwarded-prefix"] = headers.get("x-forwarded-prefix", "").rstrip("/") + prefix
     return headers
+
+
+def address_to_model_server(headers: CIMultiDict[str]) -> None:
+    if headers.get("origin", "").partition("://")[2] == headers.get("host"):
+        headers.popall("origin", None)
+    headers["host"] = MODEL_HOST
 
 
 def passed_on(

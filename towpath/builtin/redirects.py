@@ -7,10 +7,16 @@ as /docs/guide/.
 import re
 
 from towpath.builtin.routing import RouteTable
+from towpath.wire.endpoint import MODEL_HOST
 
 REDIRECTS = frozenset({300, 301, 302, 303, 307, 308})
 
 _URL = re.compile(r"(?P<origin>[A-Za-z]*:?//(?P<authority>[^/?#]*)|(?=/))(?P<path>[^?#]*)")
+
+
+def with_host(location: str, host_header: str) -> str:
+    """A model server redirects to the name by which the proxy called it."""
+    return re.sub(f"^(https?://){MODEL_HOST}(?=/)", lambda url: url[1] + host_header, location)
 
 
 def with_prefix(

@@ -14,8 +14,13 @@ Headers = list[tuple[bytes, bytes]]
 HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection te trailer transfer-encoding upgrade".split()
 )
-# Without Accept-Encoding, servers send replies that the gateway can read.
-_NOT_FORWARDED = HOP_BY_HOP | {b"content-length", b"content-type", b"expect", b"accept-encoding"}
+_NOT_FORWARDED = HOP_BY_HOP | {
+    b"content-length",
+    b"content-type",
+    b"expect",
+    b"accept-encoding",  # Without it, servers send replies that the gateway can read.
+    b"origin",  # The gateway has checked it, and Ollama would refuse a page that it allows.
+}
 _NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
 _DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
 _SITE = re.compile(rb"\Ahttps?://[^/?]*", re.IGNORECASE)

@@ -113,15 +113,16 @@ class GroupEntries:
             reuse="yes" if self._group.reuse_connections else "",
         )
 
+    def _to_replica(self, mode: str, backend: str) -> RouteEntry:
+        return self._entry(mode, backend)._replace(has_models="yes" if self._group.models else "")
+
     def _local(self) -> RouteEntry:
         """The entry for a request that this proxy hands to a replica itself."""
         group = self._group
         serving = [b for role, (b, names) in self._placed.items() if names and role != "home"]
         if not serving:
             return self._waiting()
-        entry = self._entry("-", serving[0])
-        if group.models:
-            entry = entry._replace(mode="*any", has_models="yes")
+        entry = self._to_replica("*any" if group.models else "-", serving[0])
         if group.canary and len(serving) == 2:
             share = group.canary.percent
             entry = entry._replace(mode="*any", canary=serving[1], canary_percent=share)
@@ -169,7 +170,7 @@ class GroupEntries:
 
     def _pins(self) -> dict[str, RouteEntry]:
         group, keys = self._group, self._options.keys
-        reserved = self._entry("-", f"pinned_{group.protocol}")
+        reserved = self._to_replica("-", f"pinned_{group.protocol}")
         pins = dict.fromkeys(self._route.reservations, reserved)
         if keys:
             client_key = keys.for_clients_of(group)
@@ -185,7 +186,7 @@ class GroupEntries:
         if target not in names:
             return self._waiting()
         must_not_queue = self._group.protocol == "grpc" and self._group.max_ongoing_requests
-        entry = self._entry("*free" if must_not_queue else "-", backend)
+        entry = self._to_replica("*free" if must_not_queue else "-", backend)
         return entry._replace(server=names[target])
 
     def _choices(self) -> Iterator[tuple[str, list[str]]]:

@@ -38,7 +38,8 @@ class RouteEntry(NamedTuple):
     reason: str = ""
     """The percent-encoded text of the refusal that follows an unsuccessful hold."""
     has_models: str = ""
-    """Set if a request from the gateway must go to a backend that serves its model's name."""
+    """Set if the backend's servers are model servers. They get `MODEL_HOST` as their Host, and a
+    request from the gateway must go to a backend that serves its model's name."""
     timeout_ms: int | str = ""
     """The app's own `request_timeout`, if it has one."""
     reuse: str = ""

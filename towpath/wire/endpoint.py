@@ -20,6 +20,12 @@ API_PREFIX = "/v1"
 """The gateway sees every path under this prefix, whatever the setting `gateway_route` is."""
 LISTED_AS = "-"
 """The app name under which the endpoint appears in `/-/routes` and in the access log."""
+MODEL_HOST = "localhost"
+"""The Host header of every request to an app with `models`, because Ollama refuses other names.
+
+The last proxy sets it, and puts the client's name back into a redirect. It also drops an Origin
+that equals the client's Host, since the server would now take that page for another site's.
+"""
 
 RELAY_HEADER = "x-towpath-relay"
 """Has `ClusterKeys.relay` on an admin's chat from the dashboard, which then needs no key."""
