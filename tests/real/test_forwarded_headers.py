@@ -27,6 +27,7 @@ app = FastAPI()
 app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost"])
 app.get("/health")(lambda: {})
 app.post("/v1/embeddings")(lambda: {})
+app.post("/rerank")(lambda: {})
 """
 COMMANDS = {
     "uvicorn": ["uvicorn", "service:asgi", "--host", "$HOST", "--port", "$PORT"],
@@ -63,6 +64,6 @@ def test_a_model_server_is_checked_as_localhost_and_redirects_to_the_clients_hos
     fields = {"models": ["m"], "route": "/own", "health": "/health", "min_healthy": "200ms"}
     single.deploy("model", {"command": command, "cwd": str(tmp_path), **fields})
 
-    for path in ("/v1/embeddings", "/own/v1/embeddings"):
+    for path in ("/v1/embeddings", "/own/rerank"):
         reply = single.node.post(f"{path}/", json={"model": "m"}, headers={"Host": "llm.test:8000"})
         assert (reply.status, reply.headers["location"]) == (307, f"http://llm.test:8000{path}")

@@ -22,7 +22,7 @@ def cluster(proxy):
         cluster.start(nodes=2, agent={"proxy": proxy}, gateway_origins=[PAGE])
         env = {"HOME": str(cluster.directory), "OLLAMA_NO_CLOUD": "1"}
         app = {
-            "command": f"OLLAMA_HOST=$HOST:$PORT exec {OLLAMA} serve",
+            "command": f"OLLAMA_HOST=$HOST:$PORT {OLLAMA} serve",
             "env": env,
             "health": "/api/version",
             "min_healthy": "200ms",

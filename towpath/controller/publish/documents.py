@@ -11,6 +11,7 @@ from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecor
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol
 from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
+from towpath.wire.endpoint import MODEL_HOST
 from towpath.wire.status import ProxyState
 from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
 
@@ -84,7 +85,7 @@ def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
         gpus=replica.gpus,
         info=app.spec.info if "http" in replica.ports else None,
         metrics=app.spec.metrics if "http" in replica.ports else None,
-        hosts=app.spec.hosts,
+        hosts=[MODEL_HOST] if app.spec.models else app.spec.hosts,
         stripped_prefix=prefix if app.spec.strip_prefix and not app.spec.endpoint_only else "",
         start_timeout_s=app.spec.start_timeout,
         unhealthy_after_s=app.spec.unhealthy_after,
