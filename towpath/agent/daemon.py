@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from towpath.system.files import own_directory
 from towpath.system.http import client_tls
 from towpath.system.listener import Listener
 from towpath.system.network import try_bind
+from towpath.system.tasks import wait_at_most
 from towpath.wire.proxy import Proxy, ProxyError, ProxySetup
 from towpath.wire.report import PROTOCOL, NodeFacts
 
@@ -66,9 +67,7 @@ class Agent:
 
     async def drain_and_stop_node(self) -> None:
         log.info("draining the node before it stops")
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._node.settings.node_stop_timeout):
-                await self._node.drain()
+        await wait_at_most(self._node.settings.node_stop_timeout, self._node.drain())
         await self._node.stop()
         log.info("node stopped")
 

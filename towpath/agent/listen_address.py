@@ -12,6 +12,7 @@ from towpath.agent.link.state_file import Identity
 from towpath.agent.wakeup import Trouble
 from towpath.config.settings import AgentSettings
 from towpath.config.units import join_address
+from towpath.system import network
 from towpath.system.errors import DaemonError
 from towpath.system.network import own_end, try_bind
 
@@ -43,12 +44,11 @@ async def find_address(settings: AgentSettings, before: Identity | None) -> str:
 
 def listen(address: str, wanted: int, earlier: int | None) -> socket.socket:
     """For port 0, reuse the last run's port if it is free, because peers have saved that one."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     if not wanted and earlier:
         with suppress(OSError):
-            return socket.create_server((address, earlier), family=family)
+            return network.listen(address, earlier)
     try:
-        return socket.create_server((address, wanted), family=family)
+        return network.listen(address, wanted)
     except OSError as error:
         if error.errno == errno.EADDRNOTAVAIL:
             raise DaemonError(

@@ -1,9 +1,10 @@
 """Two helpers for the agent's loops: waiting for work, and logging a fault that persists."""
 
 import asyncio
-from contextlib import suppress
 
 import structlog
+
+from towpath.system.tasks import wait_at_most
 
 log = structlog.get_logger()
 
@@ -12,9 +13,7 @@ class Wakeup(asyncio.Event):
     async def rest(self, timeout_s: float | None = None) -> None:
         """Wait until the event is set or the timeout has passed, and then clear it."""
         if not self.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    await self.wait()
+            await wait_at_most(timeout_s, self.wait())
         self.clear()
 
 

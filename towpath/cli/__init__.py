@@ -1,4 +1,4 @@
-"""Private. The `towpath` command."""
+"""The `towpath` command."""
 
 from towpath.cli.program import main
 

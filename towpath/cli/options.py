@@ -12,6 +12,7 @@ from towpath.config.shapes import kinds_at, shapes_at
 from towpath.config.sources import flag_of, load_settings
 from towpath.config.units import format_size
 from towpath.config.validation import M
+from towpath.spec.units import format_duration
 
 EPILOG = """Each setting can also come from a variable, such as TOWPATH_STATE_DIR, or from the
 --config file, as state_dir. A flag beats a variable, which beats the file."""
@@ -30,18 +31,18 @@ _METAVARS = {
 _KINDS = {Path: "PATH", ByteSize: "SIZE", dict: "KEY=VALUE", int: "N", float: "N"}
 
 
+def config_option(description: str) -> Callable[[Any], Any]:
+    path = click.Path(path_type=Path, readable=False)
+    return click.option("--config", type=path, envvar="TOWPATH_CONFIG", help=description)
+
+
 def setting_options(
     model: type[BaseModel], without: Collection[str] = ()
 ) -> Callable[[click.Command], click.Command]:
     def add(command: click.Command) -> click.Command:
-        config = click.Option(
-            ["--config"],
-            type=click.Path(path_type=Path, readable=False),
-            envvar="TOWPATH_CONFIG",
-            help="A YAML or JSON file of settings.",
-        )
+        config_option("A YAML or JSON file of settings.")(command)
         names = sorted(name for name in model.model_fields if name not in without)
-        command.params += [config, *(_option(model, name) for name in names)]
+        command.params += [_option(model, name) for name in names]
         command.epilog = EPILOG
         return command
 
@@ -59,8 +60,8 @@ def default_of(model: type[BaseModel], name: str) -> str | None:
     value = field.default
     if field.default_factory or value in (None, [], {}):
         return None
-    if serializer := _serializer(model, name):
-        return str(serializer.func(value))  # type: ignore[call-arg]
+    if _is_duration(model, name):
+        return format_duration(value)
     if isinstance(value, ByteSize):
         return format_size(value)
     if isinstance(value, bool):
@@ -68,10 +69,9 @@ def default_of(model: type[BaseModel], name: str) -> str | None:
     return ",".join(value) if isinstance(value, list) else str(value)
 
 
-def _serializer(model: type[BaseModel], name: str) -> PlainSerializer | None:
-    """The field's serializer. Only durations have one, so this also identifies them."""
-    metadata = model.model_fields[name].metadata
-    return next((item for item in metadata if isinstance(item, PlainSerializer)), None)
+def _is_duration(model: type[BaseModel], name: str) -> bool:
+    """A duration is a float that is written like `90s`, and no other setting has a serializer."""
+    return any(isinstance(item, PlainSerializer) for item in model.model_fields[name].metadata)
 
 
 def _option(model: type[BaseModel], name: str) -> click.Option:
@@ -99,7 +99,7 @@ def _completer(choices: list[str]) -> Callable[[click.Context, click.Parameter, 
 
 
 def _metavar(model: type[BaseModel], name: str) -> str:
-    if _serializer(model, name):
+    if _is_duration(model, name):
         return "DURATION"
     kinds = kinds_at(model, (name,)) | kinds_at(model, (name, 0))
     return _METAVARS.get(name) or next((_KINDS[kind] for kind in _KINDS if kind in kinds), "TEXT")

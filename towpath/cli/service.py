@@ -2,48 +2,27 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 import uvloop
 
 from towpath.config.settings import DaemonSettings
 from towpath.system import systemd
 from towpath.system.logs import configure_logging
+from towpath.system.tasks import first_of
+
+D = TypeVar("D")
+Signals = asyncio.Queue[signal.Signals]
 
 
-class Daemon(Protocol):
-    async def wait(self) -> object: ...
-
-
-D = TypeVar("D", bound=Daemon)
-
-
-async def first_of(*steps: Coroutine[Any, Any, object]) -> int:
-    """Run the steps until one ends, and cancel the rest. Return its index, or raise its error."""
-    tasks = [asyncio.create_task(step) for step in steps]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
-    return min(map(tasks.index, done))
-
-
-class Signals:
-    """Counts these signals as they arrive. Each call of `next` waits for one and consumes it."""
-
-    def __init__(self, numbers: Iterable[signal.Signals]) -> None:
-        self._received = asyncio.Semaphore(0)
-        for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, self._received.release)
-
-    async def next(self) -> None:
-        await self._received.acquire()
+def catch(numbers: Iterable[signal.Signals]) -> Signals:
+    """From now on these signals do not end the process, but arrive in the queue."""
+    received = Signals()
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
+    return received
 
 
 def run_service(
@@ -54,7 +33,7 @@ def run_service(
     async def supervised() -> None:
         watchdog = asyncio.create_task(systemd.feed_watchdog())
         try:
-            await body(Signals(numbers))
+            await body(catch(numbers))
         finally:
             watchdog.cancel()
 
@@ -65,7 +44,7 @@ def run_service(
 def run_daemon(
     settings: DaemonSettings,
     daemon: AbstractAsyncContextManager[D],
-    until: Callable[[D], Awaitable[object]] = lambda running: running.wait(),
+    until: Callable[[D], Awaitable[object]],
 ) -> None:
     """A signal also ends a daemon that is still starting, as when it waits for its store."""
 
@@ -77,4 +56,4 @@ def run_daemon(
             finally:
                 systemd.notify("STOPPING=1")
 
-    run_service(settings, lambda signals: first_of(serve(), signals.next()))
+    run_service(settings, lambda signals: first_of(serve(), signals.get()))

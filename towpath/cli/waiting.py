@@ -1,10 +1,10 @@
 """`--wait`: follow the status until a change is complete, has failed, or is stuck."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import click
 
@@ -15,6 +15,8 @@ from towpath.client.errors import ApiError, Unreachable
 from towpath.config.units import parse_duration
 from towpath.spec.units import format_duration
 from towpath.wire.status import Change, Status
+
+T = TypeVar("T")
 
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2
@@ -44,56 +46,56 @@ def wait_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return flag(timeout_option(command))
 
 
+async def through_outage(ask: Callable[[], Awaitable[T]], limit_s: float = math.inf) -> T:
+    """Repeat a read until a controller answers it, or for this long. Say once that none does."""
+    give_up_at, told = time.monotonic() + limit_s, False
+    while True:
+        try:
+            return await ask()
+        except (ApiError, Unreachable) as error:
+            refused = isinstance(error, ApiError) and error.status < 500
+            if refused or time.monotonic() > give_up_at:
+                raise
+            if not told:
+                note(f"{error} Trying again.")
+            told = True
+        await asyncio.sleep(LONGEST_PAUSE_S)
+
+
 async def statuses(
     api: Api, apps: Sequence[str] = (), node: str | None = None
-) -> AsyncGenerator[Status]:
-    pause_s, away_since = FIRST_PAUSE_S, None
+) -> AsyncIterator[Status]:
+    pause_s = FIRST_PAUSE_S
     while True:
         asked = time.monotonic()
-        try:
-            status = await api.status(apps, node)
-        except (ApiError, Unreachable) as error:
-            if isinstance(error, ApiError) and error.status < 500:
-                raise
-            away_since = away_since or asked
-            if time.monotonic() - away_since > OUTAGE_S:
-                raise
-        else:
-            away_since = None
-            yield status
+        yield await through_outage(lambda: api.status(apps, node), OUTAGE_S)
         # A status that is slow to fetch is fetched less often, to spare the controller.
         await asyncio.sleep(max(pause_s, min(2 * (time.monotonic() - asked), 1)))
         pause_s = min(1.2 * pause_s, LONGEST_PAUSE_S)
 
 
-@asynccontextmanager
-async def _within(timeout_s: float | None, tracker: Tracker) -> AsyncIterator[None]:
+async def _follow(
+    source: AsyncIterator[Status],
+    verdicts: Callable[[Status], Mapping[str, Verdict]],
+    timeout_s: float | None,
+) -> None:
+    tracker = Tracker()
     try:
         async with asyncio.timeout(timeout_s):
-            yield
+            async for status in source:
+                summary = tracker.see(verdicts(status), time.monotonic())
+                for line in summary.new_lines:
+                    note(line)
+                if summary.failure:
+                    raise click.ClickException(summary.failure)
+                if summary.done:
+                    return
     except TimeoutError:
         raise click.ClickException(
             f"The change is not complete after {format_duration(timeout_s or 0)}; "
             "it goes on, and `towpath status` shows how far it is."
             + "".join(f"\n{line}" for line in tracker.unfinished[:NAMED_AT_TIMEOUT])
         ) from None
-
-
-async def _follow(
-    source: AsyncGenerator[Status],
-    verdicts: Callable[[Status], Mapping[str, Verdict]],
-    timeout_s: float | None,
-) -> None:
-    tracker = Tracker()
-    async with _within(timeout_s, tracker), aclosing(source):
-        async for status in source:
-            summary = tracker.see(verdicts(status), time.monotonic())
-            for line in summary.new_lines:
-                note(line)
-            if summary.failure:
-                raise click.ClickException(summary.failure)
-            if summary.done:
-                return
 
 
 async def wait_for_apps(api: Api, changes: Mapping[str, Change], timeout_s: float | None) -> None:

@@ -1,4 +1,4 @@
-"""Private. Which cluster to talk to, and with what credentials."""
+"""Which cluster to talk to, and with what credentials."""
 
 import os
 import re

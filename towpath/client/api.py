@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -75,11 +75,9 @@ class Api:
     def _urls(self) -> list[str]:
         return sorted(self._access.urls, key=lambda url: url != self.url)
 
-    def subscribe(
-        self, key: str, accept: Callable[[str, int], str | None] | None = None
-    ) -> Subscription:
+    def subscribe(self, key: str, **options: Any) -> Subscription:
         """Follow a feed. It retries even a refused token, so check that with a call first."""
-        return Subscription(self._session, Endpoints(self._urls), key, accept=accept)
+        return Subscription(self._session, Endpoints(self._urls), key, **options)
 
     async def client_key(self) -> ClientKey:
         return await self.get(ClientKey, CLIENT_KEY)

@@ -1,13 +1,11 @@
 """One app, whose replicas a client can choose from."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from towpath.client.choice import Choice, SelectionRequest
+from towpath.client.choice import Choice
 from towpath.client.connection import Connection
-from towpath.client.errors import NoReplica
 from towpath.client.policy import Policy
 from towpath.client.selection import Selection
 from towpath.client.trace import trace_in
@@ -43,28 +41,10 @@ class App:
         if model_id and not re.fullmatch(r"[^\x00-\x1f\x7f]{1,1024}", model_id):
             raise ValueError("model_id is sent as a header; give up to 1,024 printable characters.")
         context = trace_in(trace or {})
-        request = SelectionRequest(
-            self.name, self._protocol, model_id, policy, reserve, ttl_s, context
-        )
-        selection = await self._choose(request, timeout_s)
+        selection = await Choice(
+            self._connection, self.name, self._protocol, model_id, policy, reserve, ttl_s, context
+        ).run(timeout_s)
         try:
             yield selection
         finally:
             await selection.release()
-
-    async def _choose(self, request: SelectionRequest, timeout_s: float) -> Selection:
-        choice = None
-        try:
-            async with asyncio.timeout(timeout_s) as deadline:
-                choice = Choice(self._connection, await self._connection.cache(self.name), request)
-                return await choice.run()
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            obstacle = choice.obstacle if choice else Choice.NO_ANSWER
-            error = NoReplica(
-                f"No replica of {self.name} was chosen within {timeout_s:g}s: {obstacle}."
-            )
-            if trouble := self._connection.trouble:
-                error.add_note(f"The client's copy of the cluster may be old. {trouble}")
-            raise error from None

@@ -1,4 +1,4 @@
-"""Private. A client's copy of one app: its target groups, its load, and its recent failures."""
+"""A client's copy of one app: its target groups, its load, and its recent failures."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping

@@ -1,4 +1,4 @@
-"""Private. One search for a replica: it retries until it can return a selection."""
+"""One search for a replica: it retries until it can return a selection."""
 
 import asyncio
 import random
@@ -6,7 +6,6 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from towpath.client.app_cache import AppCache
 from towpath.client.connection import Connection
 from towpath.client.errors import NoReplica, TowpathError
 from towpath.client.http import FAILED, cause
@@ -29,10 +28,11 @@ GRPC_MIN_AGE_S = 0.25
 the call, and the user's own gRPC stub would not repeat it."""
 
 
-@dataclass(frozen=True)
-class SelectionRequest:
-    """The arguments of `App.choose_replica`."""
+@dataclass
+class Choice:
+    """Its fields are the arguments of `App.choose_replica`."""
 
+    connection: Connection
     app: str
     protocol: Protocol | None
     model_id: str | None
@@ -41,27 +41,35 @@ class SelectionRequest:
     ttl_s: float
     trace: dict[str, str]
 
-
-class Choice:
-    NO_ANSWER = "the controller has not answered; check that it runs"
-
-    def __init__(self, connection: Connection, cache: AppCache, request: SelectionRequest) -> None:
-        self.obstacle = self.NO_ANSWER
+    def __post_init__(self) -> None:
+        self._obstacle = "the controller has not answered; check that it runs"
         """Why the last attempt found no replica, and the remedy."""
-        self._connection = connection
-        self._cache = cache
-        self._request = request
         self._id = secrets.token_hex(8)
         self._draw = random.uniform(0, 100)
         self._client_key = ""
         self._refused: set[str] = set()
         self._missing_since: float | None = None
 
-    async def run(self) -> Selection:
+    async def run(self, timeout_s: float) -> Selection:
+        try:
+            async with asyncio.timeout(timeout_s) as deadline:
+                self._cache = await self.connection.cache(self.app)
+                return await self._search()
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        error = NoReplica(
+            f"No replica of {self.app} was chosen within {timeout_s:g}s: {self._obstacle}."
+        )
+        if trouble := self.connection.trouble:
+            error.add_note(f"The client's copy of the cluster may be old. {trouble}")
+        raise error
+
+    async def _search(self) -> Selection:
         pause_s = 0.01
-        while not self._connection.closed:
+        while not self.connection.closed:
             group = self._group()
-            self._client_key = self._connection.key_for(group) if group else ""
+            self._client_key = self.connection.key_for(group) if group else ""
             if group and group.targets:
                 if selection := await self._try(group):
                     return selection
@@ -70,31 +78,33 @@ class Choice:
                 continue
             if group:
                 why = group.unavailable or "none is running"
-                self.obstacle = f"{why.rstrip('.')}; see `towpath status`"
+                self._obstacle = f"{why.rstrip('.')}; see `towpath status`"
                 if group.hold_s:
-                    self._connection.wake(self._request.app)
-            await self._connection.wait_for_update(0.5)
+                    self.connection.wake(self.app)
+            await self.connection.wait_for_update(0.5)
         raise TowpathError("The client was closed; choose inside its `async with`.")
 
     def _group(self) -> TargetGroup | None:
-        if self._cache.groups is None or self._connection.nodes is None:
+        if self._cache.groups is None or self.connection.nodes is None:
             return None
-        if group := self._cache.group(self._request.protocol):
+        if group := self._cache.group(self.protocol):
             self._missing_since = None
             return group
-        kind = f"{self._request.protocol} app" if self._request.protocol else "app"
-        self.obstacle = f"there is no {kind} of that name; see `towpath status`"
+        kind = f"{self.protocol} app" if self.protocol else "app"
+        self._obstacle = f"there is no {kind} of that name; see `towpath status`"
         self._missing_since = self._missing_since or time.monotonic()
         if time.monotonic() - self._missing_since >= UNKNOWN_APP_S:
-            raise NoReplica(f"There is no {kind} named {self._request.app}; see `towpath status`.")
+            raise NoReplica(f"There is no {kind} named {self.app}; see `towpath status`.")
         return None
 
     async def _try(self, group: TargetGroup) -> Selection | None:
         limited = group.max_ongoing_requests is not None
         if limited and not self._cache.homes(group):
-            self.obstacle = "its limit needs a healthy HAProxy, and none runs; see `towpath status`"
+            self._obstacle = (
+                "its limit needs a healthy HAProxy, and none runs; see `towpath status`"
+            )
             return None
-        if not (limited and self._request.reserve):
+        if not (limited and self.reserve):
             min_age_s = GRPC_MIN_AGE_S if group.protocol == "grpc" else 0
             replica = self._pick(group, min_age_s)
             if replica is None:
@@ -102,7 +112,7 @@ class Choice:
             self._cache.count_selection(replica.replica_id)
             return self._unreserved(group, replica)
         for _ in range(TRIES_PER_PAUSE):
-            if self._cache.group(self._request.protocol) is not group:
+            if self._cache.group(self.protocol) is not group:
                 break
             if (replica := self._pick(group)) is None:
                 self._refused.clear()
@@ -112,20 +122,19 @@ class Choice:
         return None
 
     def _pick(self, group: TargetGroup, min_age_s: float = 0) -> Replica | None:
-        request = self._request
         replicas = self._cache.replicas(
             group, draw=self._draw, skip=self._refused, min_age_s=min_age_s
         )
         if not replicas:
             self._refused.clear()
             return None
-        if request.policy is None:
-            if request.model_id:
-                return prefer_model(replicas, request.model_id, group.busy_at)
+        if self.policy is None:
+            if self.model_id:
+                return prefer_model(replicas, self.model_id, group.busy_at)
             return less_loaded_of_two(replicas)
-        chosen = request.policy(tuple(replicas))
+        chosen = self.policy(tuple(replicas))
         if chosen is None and not self._refused:
-            self.obstacle = "the policy took none of them; wait longer, or loosen it"
+            self._obstacle = "the policy took none of them; wait longer, or loosen it"
         elif chosen is not None and chosen not in replicas:
             raise TypeError("A policy must return one of the replicas that it was given, or None.")
         return chosen
@@ -142,15 +151,15 @@ class Choice:
         return lease
 
     async def _ask_homes(self, group: TargetGroup, target_id: str) -> Lease | None:
-        connection, key = self._connection, group_key(group.app_name, group.protocol)
-        reservation = Reservation(
-            group=key, target=target_id, ttl_s=self._request.ttl_s, chooser=self._id
-        )
+        connection, key = self.connection, group_key(group.app_name, group.protocol)
+        reservation = Reservation(group=key, target=target_id, ttl_s=self.ttl_s, chooser=self._id)
         answers = []
         for home in self._cache.homes(group):
             if connection.closed:
                 return None
-            lease = Lease(connection.session, connection.tasks, self._client_key, home, reservation)
+            lease = Lease(
+                connection.session, connection.releases, self._client_key, home, reservation
+            )
             try:
                 status = await lease.take()
             except FAILED as error:
@@ -165,10 +174,10 @@ class Choice:
             if status in (404, 409):
                 self._cache.found_home(group, home)
                 self._refused.add(target_id)
-                self.obstacle = "all are at their limit; wait longer, or add replicas"
+                self._obstacle = "all are at their limit; wait longer, or add replicas"
                 return None
             answers.append(f"{home.node}: {'not the home' if status == 421 else status}")
-        self.obstacle = (
+        self._obstacle = (
             f"no agent takes its reservations ({', '.join(answers[:MAX_PROXIES])}); "
             "check that its home's agent runs, and that this machine can reach it"
         )
@@ -177,7 +186,7 @@ class Choice:
     def _unreserved(self, group: TargetGroup, replica: Replica) -> Selection:
         proxies = self._cache.homes(group)
         if not proxies:
-            proxies = [peer for peer in (self._connection.nodes or {}).values() if peer.can_pin]
+            proxies = [peer for peer in (self.connection.nodes or {}).values() if peer.can_pin]
             random.shuffle(proxies)
             proxies.sort(key=lambda peer: peer.node != replica.node)
         key = group_key(group.app_name, group.protocol)
@@ -202,13 +211,13 @@ class Choice:
             via=via or [replica.address],
             pin=pin if via else None,
             reserved=lease is not None,
-            model_id=self._request.model_id,
-            trace=self._request.trace,
+            model_id=self.model_id,
+            trace=self.trace,
         )
-        selection = Selection(ticket, self._connection.session, lease, self._released)
-        self._connection.selections.add(selection)
+        selection = Selection(ticket, self.connection.session, lease, self._released)
+        self.connection.selections.add(selection)
         return selection
 
     def _released(self, selection: Selection) -> None:
-        self._connection.selections.discard(selection)
+        self.connection.selections.discard(selection)
         self._cache.uncount_selection(selection.replica_id, failed=selection._failed)

@@ -1,4 +1,4 @@
-"""Private. What the apps of one open client share: sessions, tasks, the key and the feeds."""
+"""What the apps of one open client share: sessions, tasks, the key and the feeds."""
 
 import asyncio
 import time
@@ -13,8 +13,8 @@ from towpath.client.app_cache import AppCache
 from towpath.client.errors import ApiError, TowpathError
 from towpath.client.http import node_session
 from towpath.client.selection import Selection
-from towpath.client.tasks import Tasks
 from towpath.longpoll.client import Subscription
+from towpath.system.tasks import wait_at_most
 from towpath.wire.api import Done
 from towpath.wire.status import ClientKey
 from towpath.wire.targets import LOAD, NODES, TARGET_GROUPS, Peer, TargetGroup
@@ -26,7 +26,8 @@ class Connection:
     def __init__(self, api: Api) -> None:
         self.api = api
         self.session = node_session()
-        self.tasks = Tasks()
+        self.releases: set[asyncio.Task[None]] = set()
+        """The tasks that are giving slots back. `close` waits for them."""
         self.selections: set[Selection] = set()
         """The selections that have not been released."""
         self.nodes: dict[str, Peer] | None = None
@@ -36,7 +37,8 @@ class Connection:
         self._subscriptions: list[Subscription] = []
         self._not_understood: str | None = None
         self._caches: dict[str, AppCache] = {}
-        self._waking: set[str] = set()
+        self._following: list[asyncio.Task[None]] = []
+        self._waking: dict[str, asyncio.Task[None]] = {}
         self._joining = asyncio.Lock()
         self._updated = asyncio.Event()
 
@@ -67,19 +69,18 @@ class Connection:
     def wake(self, app: str) -> None:
         """Tell the controller that someone waits for this app, at most once a second."""
         if app not in self._waking:
-            self._waking.add(app)
-            self.tasks.start_cancellable(self._wake(app))
+            self._waking[app] = asyncio.create_task(self._wake(app))
 
     async def _wake(self, app: str) -> None:
         with suppress(TowpathError):
             await self.api.change(Done, "POST", f"{path_of('app', app)}/wake")
         await asyncio.sleep(1)
-        self._waking.discard(app)
+        del self._waking[app]
 
     def _subscribe(self, key: str, take: Callable[[Document], None]) -> None:
-        subscription = self.api.subscribe(key, self._accept)
+        subscription = self.api.subscribe(key, accept=self._accept)
         self._subscriptions.append(subscription)
-        self.tasks.start_cancellable(self._follow(key, subscription, take))
+        self._following.append(asyncio.create_task(self._follow(subscription, take)))
 
     @property
     def trouble(self) -> str | None:
@@ -89,27 +90,27 @@ class Connection:
 
     async def wait_for_update(self, timeout_s: float) -> None:
         """Wait until a feed has changed, or for this long."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._updated.wait()
+        await wait_at_most(timeout_s, self._updated.wait())
 
     async def close(self) -> None:
         self.closed = True
         try:
             for selection in list(self.selections):
                 selection._close()
-            await self.tasks.close()
+            for task in (endless := [*self._following, *self._waking.values()]):
+                task.cancel()
+            await asyncio.gather(*endless, *self.releases, return_exceptions=True)
         finally:
             await self.session.close()
 
-    async def _follow(
-        self, key: str, subscription: Subscription, take: Callable[[Document], None]
-    ) -> None:
+    async def _follow(self, subscription: Subscription, take: Callable[[Document], None]) -> None:
         async for update in subscription:
             try:
                 take(update.value)
             except ValidationError:
-                self._not_understood = f"The feed {key} is not understood; upgrade this client."
+                self._not_understood = (
+                    f"The feed {subscription.key} is not understood; upgrade this client."
+                )
             updated, self._updated = self._updated, asyncio.Event()
             updated.set()
 

@@ -1,4 +1,4 @@
-"""Private. HTTP sessions that send each request once, and descriptions of their failures."""
+"""HTTP sessions that send each request once, and descriptions of their failures."""
 
 import os
 import ssl

@@ -1,4 +1,4 @@
-"""Private. Takes, renews and releases one reservation, at the agent of the app's home proxy."""
+"""Takes, renews and releases one reservation, at the agent of the app's home proxy."""
 
 import asyncio
 import secrets
@@ -7,7 +7,6 @@ from contextlib import suppress
 import aiohttp
 
 from towpath.client.http import FAILED
-from towpath.client.tasks import Tasks
 from towpath.config.units import join_address
 from towpath.system.http import NOT_SENT
 from towpath.wire.report import Reservation
@@ -23,7 +22,7 @@ class Lease:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        tasks: Tasks,
+        releases: set[asyncio.Task[None]],
         client_key: str,
         home: Peer,
         reservation: Reservation,
@@ -31,7 +30,7 @@ class Lease:
         self.pin = secrets.token_hex(16)
         self.home = home
         self._session = session
-        self._tasks = tasks
+        self._releases = releases
         self._client_key = client_key
         self._reservation = reservation
         self._renewing: asyncio.Task[None] | None = None
@@ -47,7 +46,7 @@ class Lease:
             self.release()
             raise
         if status == 200:
-            self._renewing = self._tasks.start_cancellable(self._renew())
+            self._renewing = asyncio.create_task(self._renew())
         elif status >= 500:
             self.release()
         return status
@@ -57,7 +56,9 @@ class Lease:
         if self._renewing:
             self._renewing.cancel()
         if self._releasing is None:
-            self._releasing = self._tasks.start_awaited(self._give_back())
+            self._releasing = asyncio.create_task(self._give_back())
+            self._releases.add(self._releasing)
+            self._releasing.add_done_callback(self._releases.discard)
         return self._releasing
 
     async def _renew(self) -> None:

@@ -1,4 +1,4 @@
-"""Private. The file by which commands find a `towpath up` of the same user on this machine."""
+"""The file by which commands find a `towpath up` of the same user on this machine."""
 
 import os
 from pathlib import Path

@@ -12,7 +12,7 @@ from towpath.client.errors import SelectionError, TowpathError
 from towpath.client.http import node_session
 from towpath.client.lease import Lease
 from towpath.client.policy import Replica
-from towpath.client.ticket import Request, Ticket, send
+from towpath.client.ticket import Ticket, send
 
 
 class Selection:
@@ -104,9 +104,11 @@ class Selection:
         if not path.startswith("/"):
             raise SelectionError(f"The path {path[:80]!r} does not start with '/'; add one.")
         self._dispatched = True
-        request = Request(method, path, params, headers or {}, json, data, timeout_s)
+        content = {"params": params, "json": json, "data": data}
         try:
-            response = await send(self._session, self._ticket, request)
+            response = await send(
+                self._session, self._ticket, method, path, headers or {}, timeout_s, **content
+            )
         except BaseException as error:
             self._failed = isinstance(error, TowpathError)
             self._close()

@@ -1,9 +1,8 @@
-"""Private. A ticket says how to reach a chosen replica; `send` sends one request with it."""
+"""A ticket says how to reach a chosen replica; `send` sends one request with it."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import aiohttp
@@ -55,28 +54,26 @@ class Ticket(Wire):
         return current if "traceparent" in current else self.trace
 
 
-@dataclass(frozen=True)
-class Request:
-    method: str
-    path: str
-    params: Mapping[str, str] | None
-    headers: Mapping[str, str]
-    json: Any
-    data: bytes | str | AsyncIterable[bytes] | None
-    timeout_s: float
-
-
 async def send(
-    session: aiohttp.ClientSession, ticket: Ticket, request: Request
+    session: aiohttp.ClientSession,
+    ticket: Ticket,
+    method: str,
+    path: str,
+    headers: Mapping[str, str],
+    timeout_s: float,
+    **options: Any,
 ) -> aiohttp.ClientResponse:
     """Tries again only when it is certain that no replica got the request."""
     deadline, pause_s = time.monotonic() + CATCH_UP_S, 0.01
-    repeatable = not ticket.reserved and not isinstance(request.data, AsyncIterable)
+    repeatable = not ticket.reserved and not isinstance(options["data"], AsyncIterable)
+    options["headers"] = _with_own_headers(ticket, CIMultiDict(headers))
+    options["timeout"] = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=timeout_s)
     while True:
         unreached: dict[str, str] = {}
         for address in ticket.via:
             try:
-                response = await _request(session, ticket, request, address)
+                url = f"http://{address}{path}"
+                response = await session.request(method, url, allow_redirects=False, **options)
             except NOT_SENT as error:
                 unreached[address] = cause(error)
                 continue
@@ -99,25 +96,13 @@ async def send(
         pause_s *= 2
 
 
-async def _request(
-    session: aiohttp.ClientSession, ticket: Ticket, request: Request, address: str
-) -> aiohttp.ClientResponse:
+def _with_own_headers(ticket: Ticket, given: CIMultiDict[str]) -> CIMultiDict[str]:
     headers = CIMultiDict(ticket.model_headers())
-    given = CIMultiDict(request.headers)
     if "traceparent" not in given:
         headers.update(ticket.trace_headers())
     headers.update(given)
     headers.update(ticket.pin_headers())
-    return await session.request(
-        request.method,
-        f"http://{address}{request.path}",
-        params=request.params,
-        headers=headers,
-        json=request.json,
-        data=request.data,
-        allow_redirects=False,
-        timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=request.timeout_s),
-    )
+    return headers
 
 
 def _refused(ticket: Ticket) -> SelectionError:

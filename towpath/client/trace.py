@@ -1,4 +1,4 @@
-"""Private. W3C trace context."""
+"""W3C trace context."""
 
 import sys
 from collections.abc import Mapping

@@ -1,1 +1,1 @@
-"""Private. App specs and daemon settings: the one reader of what users write."""
+"""App specs and daemon settings: the one reader of what users write."""

@@ -1,1 +1,1 @@
-"""Private. Decides what runs where, stores it, and publishes it."""
+"""Decides what runs where, stores it, and publishes it."""

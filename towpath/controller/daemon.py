@@ -22,9 +22,10 @@ from towpath.controller.store import StoreError, open_store
 from towpath.system.descriptors import raise_file_limit
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import BACKLOG, client_tls
+from towpath.system.http import client_tls
 from towpath.system.listener import Listener
-from towpath.system.network import own_end
+from towpath.system.network import listen, own_end
+from towpath.system.tasks import first_of
 
 log = structlog.get_logger(__name__)
 
@@ -76,22 +77,12 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         task = asyncio.create_task(controller.run())
         stack.push_async_callback(_end, task)
         if not shared:
-            await _first_of(task, controller.settled)
+            await first_of(asyncio.shield(task), controller.settled.wait())
         assert runner.server is not None
         accepting = Listener(listener, runner.server, share=API_SHARE_OF_FILES, tls=server_tls)
         stack.push_async_callback(accepting.close)
         log.info("controller listening", url=local_url, state_dir=str(settings.state_dir))
         yield RunningController(local_url, token, task)
-
-
-async def _first_of(task: asyncio.Task[None], event: asyncio.Event) -> None:
-    waiter = asyncio.create_task(event.wait())
-    try:
-        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        waiter.cancel()
-    if task.done():
-        task.result()
 
 
 async def _end(task: asyncio.Task[None]) -> None:
@@ -122,15 +113,11 @@ def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLCo
 
 
 def _listen(settings: ControllerSettings) -> socket.socket:
-    host, port = split_address(settings.listen)
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
-        )
+        return listen(*split_address(settings.listen))
     except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
         raise DaemonError(
-            f"Cannot listen on {settings.listen} ({cause}); "
+            f"Cannot listen on {settings.listen} ({error.strerror}); "
             "stop what uses that port, or choose another with --listen."
         ) from error
 

@@ -18,6 +18,7 @@ from towpath.controller.state.cluster_state import MAX_STEP_GAP_S, ClusterState
 from towpath.controller.state.records import ClusterRecord, EventRecord, NodeRecord, Record
 from towpath.controller.store import LeadershipLost, Store, WriteRefused, Writes
 from towpath.longpoll.publisher import Publisher
+from towpath.system.tasks import wait_at_most
 from towpath.wire.targets import TARGET_GROUPS
 
 log = structlog.get_logger(__name__)
@@ -143,9 +144,7 @@ class Leader:
                 return
             self._wake_at = min(due, self.state.now + MAX_STEP_GAP_S)
             self._wake.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._wake_at - self.state.now + 0.001):
-                    await self._wake.wait()
+            await wait_at_most(self._wake_at - self.state.now + 0.001, self._wake.wait())
 
     async def _step(self) -> None:
         commands, self._commands = self._commands, []

@@ -17,6 +17,7 @@ from towpath.haproxy.render import CONFIG
 from towpath.system import systemd
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
+from towpath.system.tasks import wait_at_most
 from towpath.wire.proxy import ProxyError
 
 ACCESS_LOG = "access.log"
@@ -138,9 +139,7 @@ class Master:
         if self._process:
             self.detach()
             self._process.send(signal.SIGUSR1)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(STOP_TIMEOUT_S):
-                    await self._process.exited()
+            await wait_at_most(STOP_TIMEOUT_S, self._process.exited())
         await self.kill()
 
     async def kill(self) -> None:

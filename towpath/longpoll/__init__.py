@@ -1,1 +1,1 @@
-"""Private. Broadcast of versioned JSON documents over plain HTTP."""
+"""Broadcast of versioned JSON documents over plain HTTP."""

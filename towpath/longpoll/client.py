@@ -87,6 +87,7 @@ class Subscription:
     """The versions of one key, for one reader. The session carries the token and TLS settings.
 
     `accept(cluster, term)` sees every reply first, and may return a reason to refuse it.
+    `on_failure(trouble, status)` hears of each failed poll, and may raise to end the retries.
     """
 
     def __init__(
@@ -97,6 +98,7 @@ class Subscription:
         *,
         wait_s: float = 30,
         accept: Callable[[str, int], str | None] | None = None,
+        on_failure: Callable[[str, int | None], None] = lambda trouble, status: None,
         query: Mapping[str, str] | None = None,
     ) -> None:
         self.key = key
@@ -107,7 +109,7 @@ class Subscription:
         self._session = session
         self._endpoints = endpoints
         self._wait_s = wait_s
-        self._accept = accept
+        self._accept, self._on_failure = accept, on_failure
         self._query = query or {}
         self._last: Update | None = None
 
@@ -127,6 +129,7 @@ class Subscription:
             except _Abandoned:
                 continue
             except _Failure as failure:
+                self._on_failure(str(failure), failure.status)
                 self.trouble, self.status = str(failure), failure.status
                 # A 403 is about this key and token, so another controller would not help.
                 if failure.status != HTTPStatus.FORBIDDEN:

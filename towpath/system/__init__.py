@@ -1,1 +1,1 @@
-"""Private. Linux processes, files, ports and logging, as the daemons need them."""
+"""Linux processes, files, ports and logging, as the daemons need them."""

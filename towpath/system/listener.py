@@ -19,6 +19,7 @@ from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
 
 from towpath.system.descriptors import RETRY_S, file_limit
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
+from towpath.system.tasks import wait_at_most
 
 log = structlog.get_logger(__name__)
 
@@ -160,9 +161,7 @@ class Listener:
             del self._idle_since[oldest]
             oldest.hang_up()
         self._one_closed.clear()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RETRY_S):
-                await self._one_closed.wait()
+        await wait_at_most(RETRY_S, self._one_closed.wait())
 
     def _began(self, *arguments: Any) -> web.BaseRequest:
         """aiohttp calls this to make each request, once it has read the headers."""

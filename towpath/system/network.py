@@ -10,6 +10,14 @@ def _family(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
+def listen(ip: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((ip, port), family=_family(ip))
+    except OSError as error:
+        error.strerror = str(error.strerror).partition(" (while")[0]  # Callers name the address.
+        raise
+
+
 def try_bind(ip: str, port: int) -> int:
     """Raise `OSError` unless a server could listen there. Returns the port, a free one for 0."""
     with socket.socket(_family(ip)) as probe:

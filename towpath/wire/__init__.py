@@ -1,1 +1,1 @@
-"""Private. The documents that processes send each other, and the interface of a proxy."""
+"""The documents that processes send each other, and the interface of a proxy."""

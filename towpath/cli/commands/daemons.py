@@ -8,9 +8,10 @@ import click
 
 from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
-from towpath.cli.service import Signals, first_of, run_daemon
+from towpath.cli.service import catch, run_daemon
 from towpath.client.local import state_home
 from towpath.config.settings import AgentSettings, ControllerSettings, DaemonSettings
+from towpath.system.tasks import first_of
 
 S = TypeVar("S", bound=DaemonSettings)
 
@@ -31,7 +32,7 @@ def controller(**options: Any) -> None:
     with loading():
         from towpath.controller.daemon import run_controller
 
-    run_daemon(settings, run_controller(settings))
+    run_daemon(settings, run_controller(settings), lambda running: running.wait())
 
 
 @setting_options(AgentSettings)
@@ -48,7 +49,7 @@ def agent(**options: Any) -> None:
         from towpath.agent.daemon import Agent, run_agent
 
     async def stop_on_signal(agent: Agent) -> None:
-        await Signals([signal.SIGUSR1]).next()
+        await catch([signal.SIGUSR1]).get()
         await agent.drain_and_stop_node()
 
     run_daemon(

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from towpath.cli.connection import access_options, json_option
-from towpath.cli.options import settings_from
+from towpath.cli.options import config_option, settings_from
 from towpath.cli.output import counted, say, say_json
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, TowpathError
@@ -22,23 +22,12 @@ from towpath.wire.status import Finding
 
 
 @click.command()
-@click.option(
-    "--config",
-    type=click.Path(path_type=Path, readable=False),
-    envvar="TOWPATH_CONFIG",
-    help="Settings to check this machine against, when there is no cluster.",
-)
+@config_option("Settings to check this machine against, when there is no cluster.")
 @json_option
 @access_options
-def doctor(
-    config: Path | None,
-    as_json: bool,
-    controller: str | None,
-    token: str | None,
-    ca_file: str | None,
-) -> None:
+def doctor(config: Path | None, as_json: bool, **access: str | None) -> None:
     """Check the cluster, or else this machine, and give remedies."""
-    findings = asyncio.run(_of_cluster(controller, token, ca_file))
+    findings = asyncio.run(_of_cluster(**access))
     if not findings:
         findings = _of_this_machine(settings_from(UpSettings, {"config": config}))
     if as_json:

@@ -1,47 +1,34 @@
 """The commands that can follow something: `logs`, `events` and `watch`."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from http import HTTPStatus
 
 import click
 
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json
+from towpath.cli.waiting import through_outage
 from towpath.client.api import Api, path_of
-from towpath.client.errors import ApiError, Unreachable
-from towpath.longpoll.client import Subscription, Update
+from towpath.longpoll.client import Subscription
 from towpath.wire.report import LogPage, LogQuery
 from towpath.wire.status import Event
 from towpath.wire.targets import EVENTS, TARGET_GROUPS
 
 LOG_PAUSE_S = 0.3
-TROUBLE_CHECK_S = 0.2
 
 follow_option = click.option("-f", "--follow", is_flag=True, help="Go on until Ctrl-C.")
 
 
-async def _updates(api: Api, key: str) -> AsyncIterator[Update]:
+async def _updates(api: Api, key: str) -> Subscription:
     await api.client_key()  # An unreachable controller or a wrong token fails here, at once.
-    subscription = api.subscribe(key)
-    while True:
-        yield await _next(subscription)
 
+    def report(trouble: str, status: int | None) -> None:
+        if status and 400 <= status < 500:
+            raise click.ClickException(trouble)
+        if subscription.trouble is None:
+            note(f"{trouble} Trying again.")
 
-async def _next(subscription: Subscription) -> Update:
-    """Wait for the next update. Print an outage once while retrying, and raise on a 4xx reply."""
-    pending, told = asyncio.create_task(subscription.next()), False
-    try:
-        while not (await asyncio.wait([pending], timeout=TROUBLE_CHECK_S))[0]:
-            status, trouble = subscription.status or 0, subscription.trouble
-            if HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR:
-                raise click.ClickException(str(trouble))
-            if trouble and not told:
-                note(f"{trouble} Trying again.")
-            told = bool(trouble)
-        return pending.result()
-    finally:
-        pending.cancel()
+    subscription = api.subscribe(key, on_failure=report)
+    return subscription
 
 
 @click.command()
@@ -53,7 +40,7 @@ async def watch(api: Api, key: str, once: bool) -> None:
 
     KEY is TARGET_GROUPS (the default), TARGET_GROUPS/APP, PROXIES or STATUS.
     """
-    async for update in _updates(api, key):
+    async for update in await _updates(api, key):
         say_json(update.value, indent=None)
         if once:
             return
@@ -68,7 +55,7 @@ async def events(api: Api, name: str | None, follow: bool, as_json: bool) -> Non
     """Show the controller's recent decisions, each with its reason."""
     # An event is known by its number and its time, since a new leader may reuse numbers.
     shown: set[tuple[int, float]] = set()
-    async for update in _updates(api, EVENTS):
+    async for update in await _updates(api, EVENTS):
         history = {
             (e.sequence, e.time): e for e in map(Event.model_validate, update.value.values())
         }
@@ -104,7 +91,12 @@ def _event_line(event: Event) -> str:
 async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
     """Show the output of APP's replicas, crashed ones too."""
     path = f"{path_of('app', app)}/logs"
-    page = api.parse(LogPage, await api.read("POST", path, LogQuery(tail=tail)))
+    query = LogQuery(tail=tail)
+
+    async def read() -> LogPage:
+        return api.parse(LogPage, await api.read("POST", path, query))
+
+    page = await read()
     silent: list[str] = []
     while True:
         for line in page.lines:
@@ -113,19 +105,7 @@ async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
             note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
         if not follow:
             return
-        silent, page = page.unreachable, await _next_page(api, path, page.cursor)
-
-
-async def _next_page(api: Api, path: str, cursor: dict[str, str]) -> LogPage:
-    # A replica that the cursor does not name is new, and is wanted from its first line.
-    query, told = LogQuery(tail=10_000, cursor=cursor), False
-    while True:
         await asyncio.sleep(LOG_PAUSE_S)
-        try:
-            return api.parse(LogPage, await api.read("POST", path, query))
-        except (ApiError, Unreachable) as error:
-            if isinstance(error, ApiError) and error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
-                raise
-            if not told:
-                note(f"{error} Trying again.")
-            told = True
+        # A replica that the cursor does not name is new, and is wanted from its first line.
+        silent, query = page.unreachable, LogQuery(tail=10_000, cursor=page.cursor)
+        page = await through_outage(read)

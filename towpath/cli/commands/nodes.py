@@ -1,6 +1,5 @@
 """The commands that change nodes, one or all."""
 
-import asyncio
 from contextlib import suppress
 
 import click
@@ -11,6 +10,7 @@ from towpath.cli.waiting import timeout_option, wait_for_node, wait_for_shutdown
 from towpath.client.api import Api, path_of
 from towpath.client.errors import TowpathError
 from towpath.client.local import read_pointer
+from towpath.system.tasks import wait_at_most
 from towpath.wire.api import Done
 
 UP_EXIT_S = 30.0
@@ -76,10 +76,9 @@ async def shutdown(api: Api, timeout_s: float | None) -> None:
     await wait_for_shutdown(api, timeout_s)
     say("Every proxy and replica has stopped; the apps are kept.")
     # A local `up` keeps its ports until it exits, and a script may start the next one at once.
-    with suppress(TowpathError, TimeoutError):
+    with suppress(TowpathError):
         if (local := read_pointer()) and local.url == api.url:
-            async with asyncio.timeout(UP_EXIT_S):
-                await local.owner.exited()
+            await wait_at_most(UP_EXIT_S, local.owner.exited())
 
 
 @click.command()

@@ -1,11 +1,10 @@
 """`up`: a controller and an agent in one process, which stops its replicas when it exits."""
 
-import asyncio
 import hashlib
 import os
 import signal
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
 from towpath.cli.progress import node_verdict
-from towpath.cli.service import Signals, first_of, run_service
+from towpath.cli.service import Signals, run_service
 from towpath.cli.waiting import statuses, wait_for_apps
 from towpath.client.api import Api
 from towpath.client.errors import TowpathError
@@ -28,6 +27,7 @@ from towpath.config.app_file import read_app_file
 from towpath.config.document import Document
 from towpath.config.up import UpSettings
 from towpath.system import systemd
+from towpath.system.tasks import first_of, wait_at_most
 from towpath.wire.api import Apps, Done
 from towpath.wire.status import Change
 from towpath.wire.targets import EVENTS
@@ -138,14 +138,15 @@ async def _introduce(
 
 
 async def _serve(api: Api, node: str, changes: Mapping[str, Change], signals: Signals) -> None:
-    if await first_of(signals.next(), _until_shut_down(api, node, changes)) == 1:
-        await first_of(signals.next(), asyncio.sleep(LINGER_S))
+    signalled = await first_of(signals.get(), _until_shut_down(api, node, changes))
+    if not signalled:
+        await wait_at_most(LINGER_S, signals.get())
         return
     with suppress(OSError):  # After SIGHUP there is no terminal to write to.
         note("Stopping; Ctrl-C again cuts the requests in flight.")
     # An orderly shutdown comes first. It also clears the replicas from the stored state.
     with suppress(TowpathError):
-        await first_of(signals.next(), asyncio.sleep(GRACE_S), _shut_down(api))
+        await wait_at_most(GRACE_S, first_of(signals.get(), _shut_down(api)))
 
 
 async def _shut_down(api: Api) -> None:
@@ -155,10 +156,11 @@ async def _shut_down(api: Api) -> None:
 
 async def _shutdown_ends(api: Api) -> bool:
     """Wait until a shutdown is complete. Return False if there is none, or it is called off."""
-    async with aclosing(statuses(api)) as source:
-        while (status := await anext(source)).state != "RUNNING":
-            if status.settled:
-                return True
+    async for status in statuses(api):
+        if status.state == "RUNNING":
+            break
+        if status.settled:
+            return True
     return False
 
 
@@ -174,15 +176,11 @@ async def _until_shut_down(api: Api, node: str, changes: Mapping[str, Change]) -
 
 async def _node_joins(api: Api, name: str) -> None:
     """Wait for the node. Until it joins, the apps' status would ask the user to start an agent."""
-    async with aclosing(statuses(api, node=name)) as source:
-        async for status in source:
-            if status.state != "RUNNING":
-                return
-            if name in status.nodes and node_verdict(status, name, "ALIVE").kind in (
-                "done",
-                "failed",
-            ):
-                return
+    async for status in statuses(api, node=name):
+        verdict = node_verdict(status, name, "ALIVE")
+        joined = name in status.nodes and verdict.kind in ("done", "failed")
+        if joined or status.state != "RUNNING":
+            return
 
 
 async def _report_start(api: Api, changes: Mapping[str, Change]) -> None:

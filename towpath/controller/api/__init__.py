@@ -1,1 +1,1 @@
-"""Private. The controller's HTTP API."""
+"""The controller's HTTP API."""

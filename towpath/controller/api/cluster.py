@@ -1,7 +1,6 @@
 """Routes about the cluster as a whole: shutdown, tokens, logging and backups."""
 
 import asyncio
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -11,6 +10,7 @@ from towpath.controller.api.bodies import NewLogging, NewToken
 from towpath.controller.api.routing import Call, Routes, read
 from towpath.controller.nodes import shutdown
 from towpath.controller.state.records import AppRecord, ClusterRecord
+from towpath.system.tasks import wait_at_most
 from towpath.wire.api import Done, Restored, Tokens
 from towpath.wire.assignment import Logging
 from towpath.wire.status import ClientKey, TokenInfo
@@ -88,9 +88,7 @@ async def restore(call: Call) -> Restored:
     records = await asyncio.to_thread(backup.read_backup, data)
     replacement = partial(backup.restored, records=records, force=call.flag("force"))
     await call.leader.replace_all(replacement)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_RECOVERY_S):
-            await call.controller.led_after(call.leadership)
+    await wait_at_most(_RECOVERY_S, call.controller.led_after(call.leadership))
     return Restored(
         cluster=next(record.id for record in records if type(record) is ClusterRecord),
         apps=sum(type(record) is AppRecord for record in records),

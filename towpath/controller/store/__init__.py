@@ -1,4 +1,4 @@
-"""Private. Where the controller keeps its state: SQLite for one controller, etcd for several."""
+"""Where the controller keeps its state: SQLite for one controller, etcd for several."""
 
 from towpath.config.settings import ControllerSettings
 from towpath.controller.store.base import (
