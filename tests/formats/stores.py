@@ -27,3 +27,14 @@ def opened(cluster, sample):
     else:
         cluster.start(nodes=0).cli("restore", sample)
         yield cluster
+
+
+def lost(stored, kept, path=""):
+    """The paths of the values in `stored` that `kept` lacks."""
+    if isinstance(stored, list) and isinstance(kept, list):
+        stored, kept = dict(enumerate(stored)), dict(enumerate(kept))
+    if isinstance(stored, dict) and isinstance(kept, dict):
+        return [
+            each for key in stored for each in lost(stored[key], kept.get(key), f"{path}/{key}")
+        ]
+    return [] if stored == kept else [path]

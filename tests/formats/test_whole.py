@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.formats.stores import lost
 from towpath.agent.link import state_file
 from towpath.agent.replicas import preparation, saved
 from towpath.controller import backup
-from towpath.controller.state import records
+from towpath.controller.state import formats, records
 from towpath.gateway import files
 
 HERE = Path(__file__).parent
@@ -31,17 +32,6 @@ FILES = {
 }
 
 
-def lost(stored, kept, path=""):
-    """The paths of the values in `stored` that `kept` lacks."""
-    if isinstance(stored, list) and isinstance(kept, list):
-        stored, kept = dict(enumerate(stored)), dict(enumerate(kept))
-    if isinstance(stored, dict) and isinstance(kept, dict):
-        return [
-            each for key in stored for each in lost(stored[key], kept.get(key), f"{path}/{key}")
-        ]
-    return [] if stored == kept else [path]
-
-
 def records_in(path):
     return {key: json.loads(text) for key, text in json.loads(path.read_bytes())["records"].items()}
 
@@ -56,8 +46,8 @@ def test_every_kind_of_record_and_every_format_has_a_sample():
     samples = [records_in(path) for path in BACKUPS]
     tables = {key.partition("/")[0] for sample in samples for key in sample}
     assert tables == {kind.TABLE for kind in records.Record.__subclasses__()}
-    formats = {sample["cluster/self"]["format"] for sample in samples}
-    assert formats == set(range(1, records.FORMAT + 1))
+    found = {sample["cluster/self"]["format"] for sample in samples}
+    assert found == set(range(1, formats.FORMAT + 1))
 
 
 @pytest.mark.parametrize("name", FILES)

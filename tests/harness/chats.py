@@ -27,9 +27,12 @@ def chat_body(model, **members) -> dict:
     return {"messages": messages, **members, "model": model}
 
 
+def bearer(key) -> dict:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def chat(node, model, *, key=None, **members) -> web.Reply:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    return node.post(CHAT, json=chat_body(model, **members), headers=headers)
+    return node.post(CHAT, json=chat_body(model, **members), headers=bearer(key))
 
 
 def gateways(node) -> list[psutil.Process]:
@@ -45,11 +48,11 @@ def gateways(node) -> list[psutil.Process]:
 class GatedStream:
     """A streamed chat that has had its first event, and gets the rest once `finish` lets it."""
 
-    def __init__(self, node, model, **members):
+    def __init__(self, node, model, *, key=None, **members):
         self._gate = node.cluster.directory / f"gate-{secrets.token_hex(4)}"
         self.connection = web.Connection(node.url)
         body = chat_body(model, stream=True, gate=str(self._gate), **members)
-        self.connection.raw.request("POST", CHAT, json.dumps(body))
+        self.connection.raw.request("POST", CHAT, json.dumps(body), bearer(key))
         self._response = self.connection.raw.getresponse()
         assert self._response.status == 200, self._response.read()
         assert b'"Hel"' in self._response.readline()
@@ -65,7 +68,8 @@ class GatedStream:
 class ChatLoad(Background):
     """Plain and streamed chats through each node, on kept connections. Nothing is retried."""
 
-    def __init__(self, nodes, model):
+    def __init__(self, nodes, model, *, key=None):
+        self._headers = bearer(key)
         kinds = itertools.product(nodes, (False, True))
         super().__init__(*(lambda kind=kind: self._work(model, *kind) for kind in kinds))
         self.answered: list[str] = []
@@ -79,7 +83,8 @@ class ChatLoad(Background):
         with web.Connection(node.url) as connection:
             while self._rest(0.02):
                 try:
-                    reply = connection.request("POST", CHAT, json=chat_body(model, stream=stream))
+                    body = chat_body(model, stream=stream)
+                    reply = connection.request("POST", CHAT, json=body, headers=self._headers)
                     assert reply.status == 200, reply
                     self.answered.append(node.name)
                 except (AssertionError, OSError) as error:

@@ -3,7 +3,7 @@
 The archive is in the repository, because a shallow clone or an export has no history to take it
 from. test_surface.py checks it against `TREE`. It was made with:
 
-    git archive a0210ca towpath | gzip -9n > tests/upgrade/released.tar.gz
+    git archive c09be96 towpath | gzip -9n > tests/upgrade/released.tar.gz
 """
 
 import subprocess
@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-COMMIT = "a0210ca"
-TREE = "75548fde997dbedd456da69faba44e7e9a816bb2"
+COMMIT = "c09be96"
+TREE = "32a9077b85d2645f66c24852feeb2d6813249e31"
 """Git's hash of the folder `towpath` in that commit."""
 
 
@@ -32,14 +32,18 @@ class Release:
         )
         assert Path(found.strip()).is_relative_to(directory)
 
+    def beside(self, env: dict) -> dict:
+        """For a daemon that needs an import path of its own too, as fake GPUs do."""
+        return env | {"PYTHONPATH": f"{self.directory}:{env['PYTHONPATH']}"}
+
     def take_over(self, daemon, **options) -> None:
         """Restart a controller or an agent on this release."""
         daemon.env |= self.env
         daemon.restart(**options)
 
 
-def upgrade(daemon, env=None) -> None:
+def upgrade(daemon) -> None:
     """Restart a controller or an agent on the working tree."""
-    del daemon.env["PYTHONPATH"]
-    daemon.env |= env or {}
+    if rest := daemon.env.pop("PYTHONPATH").partition(":")[2]:
+        daemon.env["PYTHONPATH"] = rest
     daemon.restart()

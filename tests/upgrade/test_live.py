@@ -7,10 +7,12 @@ from contextlib import ExitStack
 import pytest
 
 from tests.e2e.serving import deploy_asleep, release, send_through, statuses, wait_waiting
+from tests.formats.stores import lost
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.chats import gateways, model_app
+from tests.harness.chats import ChatLoad, GatedStream, chat, gateways, model_app
 from tests.harness.etcd import Etcd
+from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.load import Load
 from tests.harness.streams import EventStream, WebSocket
 from tests.upgrade.released import Release, upgrade
@@ -143,37 +145,86 @@ def test_an_upgrade_fails_no_request_and_restarts_no_replica(cluster, tmp_path, 
             assert cluster.replicas(app)[0].stats()["peak"] <= 2 * limit
 
 
-@pytest.mark.parametrize("used", ["nothing new", pytest.param("keys", marks=pytest.mark.extended)])
-def test_going_back_fails_no_request(cluster, tmp_path, used):
+@pytest.mark.timeout(480)
+def test_an_upgrade_keeps_models_keys_usage_and_sleepers(cluster, tmp_path):
+    old, gpus = Release(tmp_path / "old"), FakeGpus(tmp_path / "gpus", {"0": 24 * GIB})
+    cluster.add_controller(env=old.env)
+    nodes = [cluster.add_node(env=old.beside(gpus.env)), cluster.add_node(env=old.env)]
+    swapping = gpus.app(20 * GIB, replicas={"min": 0, "max": 1}, sleep=SLEEP, min_uptime=0)
+    model = model_app("small", replicas=2, prepare="true", warmup="GET /", max_ongoing_requests=8)
+    cluster.apply({"a": swapping, "chat": model})
+    cluster.apply({"b": swapping})
+    cluster.wait(lambda: cluster.replicas("a", "SLEEPING"), "a to sleep")
+
+    def create(name, **limits):
+        return cluster.call("POST", "/v1/keys", {"name": name, **limits})["secret"]
+
+    def answers(key):
+        return {chat(node, "small", key=key).status for node in nodes}
+
+    def processes():
+        return {each.pid for app in ("a", "b", "chat") for each in cluster.replicas(app, None)}
+
+    def counted(name):
+        rows = cluster.call("GET", "/v1/usage")["usage"]
+        return [(row["requests"], row["output_tokens"]) for row in rows if row["key"] == name]
+
+    revoked, spent = create("revoked"), create("spent", tokens_per_day=10)
+    cluster.cli("key", "revoke", "revoked", env=old.env)
+    busy, streaming = create("busy", tokens_per_day=10**9), create("streaming")
+    cluster.wait(lambda: answers(streaming) == {200}, "the last key to reach both nodes")
+    cluster.wait(lambda: answers(spent) == {429}, "the limit to be spent on both nodes")
+    before, released_gateways = processes(), [each for node in nodes for each in gateways(node)]
+
+    streams = [GatedStream(node, "small", key=streaming) for node in nodes]
+    with ChatLoad(nodes, "small", key=busy) as load:
+        for daemon in (cluster.controller, *nodes):
+            upgrade(daemon)
+            cluster.settle("chat")
+            load.more()
+            # The released agents that are left hear of keys from the new controller.
+            made = create(f"during-{daemon.name}")
+            cluster.wait(lambda made=made: answers(made) == {200}, "a new key to work")
+            assert (answers(None), answers(revoked), answers(spent)) == ({401}, {401}, {429})
+        for node in nodes:
+            cluster.wait(lambda node=node: node.status()["proxy"]["reloads"], "the new config")
+        for stream in streams:
+            stream.finish()
+        cluster.wait(
+            lambda: not {each for node in nodes for each in gateways(node)} & {*released_gateways},
+            "the released gateways to end",
+        )
+        load.more()
+    assert not load.failures
+    sent = len(load.answered)
+    cluster.wait(lambda: counted("busy") == [(sent, 3 * sent)], f"{sent} chats to be counted")
+
+    assert nodes[1].get("/a").status == 200
+    assert cluster.replicas("b", "SLEEPING") and not gpus.journal("out of memory")
+    assert processes() == before
+
+
+def test_the_backup_that_a_controller_takes_by_itself_leads_back(cluster, tmp_path):
     old = Release(tmp_path / "old")
-    cluster.start(nodes=2)
-    cluster.apply({"chat": http_app(replicas=2), "limited": http_app(max_ongoing_requests=2)})
-    with (
-        Load(cluster.urls, "/chat", pause_s=0.05) as chat,
-        Load(cluster.urls, "/limited", pause_s=0.05) as limited,
-        EventStream(cluster.node.url, "/chat") as stream,
-    ):
-        before = cluster.replicas("chat") + cluster.replicas("limited")
-        if used == "keys":
-            cluster.cli("backup", "before.backup")
-            cluster.deploy("model", model_app("small", prepare="true"))
-            cluster.cli("key", "create", "ci")
-            cluster.delete("model")
-        for node in cluster.nodes.values():
-            cluster.wait(lambda node=node: not gateways(node), "the gateway to end")
-            old.take_over(node)
-            cluster.wait(lambda node=node: "reloaded" in node.log.rpartition("agent started")[2])
-        if used == "keys":
-            old.take_over(cluster.controller, state_dir=tmp_path / "empty")
-            cluster.cli("restore", "before.backup", env=old.env)
-        else:
-            old.take_over(cluster.controller)
+    controller = cluster.add_controller(env=old.env)
+    node = cluster.add_node(env=old.env)
+    cluster.deploy("chat", http_app())
+    before = cluster.replicas("chat")
+    with Load(node.url, "/chat", pause_s=0.05) as load:
+        upgrade(controller)
         cluster.settle()
-        assert cluster.replicas("chat") + cluster.replicas("limited") == before
-        cluster.deploy("chat", http_app("2", replicas=2))
-        assert {outcome.version for outcome in chat.more()} == {"2"}
-    for each in (chat, limited, stream):
-        each.assert_clean()
+        backup = controller.state_dir / "before-upgrade.backup"
+        taken = backup.read_bytes()
+        controller.restart()
+        assert (backup.read_bytes(), backup.stat().st_mode & 0o777) == (taken, 0o600)
+
+        old.take_over(controller, state_dir=tmp_path / "empty")
+        cluster.cli("restore", backup, env=old.env)
+        cluster.settle()
+        assert cluster.replicas("chat") == before
+        cluster.deploy("chat", http_app("2"))
+        assert {outcome.version for outcome in load.more()} == {"2"}
+    load.assert_clean()
 
 
 def test_a_released_backup_is_restored_into_a_new_controller(cluster, tmp_path):
@@ -188,7 +239,7 @@ def test_a_released_backup_is_restored_into_a_new_controller(cluster, tmp_path):
         paths = ["/v1/apps", "/v1/apps/chat/revisions"]
         return [cluster.call("GET", path, token=reader) for path in paths], cluster.replicas("chat")
 
-    before = contents()
+    replies, replicas = contents()
     with Load(node.url, "/chat", pause_s=0.05) as load:
         cluster.cli("backup", "before.backup", env=old.env)
         cluster.controller.stop()
@@ -197,5 +248,5 @@ def test_a_released_backup_is_restored_into_a_new_controller(cluster, tmp_path):
         cluster.controller.start()
         cluster.cli("restore", "before.backup")
         cluster.settle("chat")
-        assert contents() == before
+        assert (lost(replies, contents()[0]), contents()[1]) == ([], replicas)
     load.assert_clean()
