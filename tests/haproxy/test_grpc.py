@@ -7,7 +7,8 @@ import pytest
 import trustme
 
 from tests.haproxy.rig import KEYS, private_ip, route, until
-from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, Target, standing_pin
+from towpath.wire.endpoint import KEYS_PATH
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, Target, standing_pin
 
 Code = grpc.StatusCode
 LARGE = [("grpc.max_receive_message_length", 2**23), ("grpc.use_local_subchannel_pool", 1)]
@@ -234,3 +235,17 @@ async def test_a_reservation_admits_one_call(node, services, connect):
             Code.UNAVAILABLE,
             "The pin is unknown or has been used.",
         )
+
+
+async def test_an_app_with_models_takes_calls_only_until_a_key_exists(node, services, connect):
+    async def code(name):
+        call = connect(node.grpc).unary_unary("/test.Echo/Say")
+        return await call(b"", metadata=[("application", name)], timeout=10).code()
+
+    keyed = app(services, "keyed", route_needs_key=True, needs_key=True)
+    unaware = app(services, "unaware", route_needs_key=True)
+    await node.serve(keyed, unaware, app(services, "opened", needs_key=True))
+    assert [await code("keyed"), await code("unaware")] == [Code.UNAUTHENTICATED, Code.OK]
+    # The routes do not change while the agent is down, but the controller's keys still pass.
+    await node.fetch(KEYS_PATH, "PUT", base=f"http://{node.peer}", headers={KEY_HEADER: KEYS.peer})
+    assert [await code("unaware"), await code("opened")] == [Code.UNAUTHENTICATED, Code.OK]

@@ -5,9 +5,9 @@ import hashlib
 import math
 
 import pytest
+from tests.haproxy.test_endpoint import chat, gateway, kind, node  # noqa: F401 (fixtures)
 
 from tests.haproxy.rig import until
-from tests.haproxy.test_endpoint import chat, gateway, kind, node  # noqa: F401 (fixtures)
 from towpath.wire.affinity import score
 from towpath.wire.endpoint import AFFINITY_HEADER
 

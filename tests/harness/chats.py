@@ -68,8 +68,8 @@ class GatedStream:
 class ChatLoad(Background):
     """Plain and streamed chats through each node, on kept connections. Nothing is retried."""
 
-    def __init__(self, nodes, model, *, key=None):
-        self._headers = bearer(key)
+    def __init__(self, nodes, model, path=CHAT, *, key=None):
+        self._path, self._headers = path, bearer(key)
         kinds = itertools.product(nodes, (False, True))
         super().__init__(*(lambda kind=kind: self._work(model, *kind) for kind in kinds))
         self.answered: list[str] = []
@@ -84,7 +84,7 @@ class ChatLoad(Background):
             while self._rest(0.02):
                 try:
                     body = chat_body(model, stream=stream)
-                    reply = connection.request("POST", CHAT, json=body, headers=self._headers)
+                    reply = connection.request("POST", self._path, json=body, headers=self._headers)
                     assert reply.status == 200, reply
                     self.answered.append(node.name)
                 except (AssertionError, OSError) as error:

@@ -145,7 +145,9 @@ class Node:
         # controller get a moment to bring the view up to date before the proxy is touched.
         await asyncio.gather(self.peers.probe_all_once(), self._catch_up())
         async with asyncio.TaskGroup() as tasks:
-            for part in (self.gateway, self.driver, self.reservations, self.peers):
+            tasks.create_task(self.gateway.run())
+            await self.gateway.upgraded()
+            for part in (self.driver, self.reservations, self.peers):
                 tasks.create_task(part.run())
 
     async def _catch_up(self) -> None:

@@ -1,8 +1,11 @@
 """The built-in proxy's link to the gateway. `towpath.wire.endpoint` describes it."""
 
+import asyncio
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -10,8 +13,11 @@ from aiohttp import web
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import IDLE_CONNECTION_S, Context, transparent_session
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
+from towpath.builtin.routing import ENDPOINT, stripped_prefix
 from towpath.wire.endpoint import API_PREFIX, GATEWAY_SOCKET, RETURN_SOCKET
+from towpath.wire.targets import GROUP_HEADER
 
+ASK_TIMEOUT_S = 4
 _NO_TIMEOUT_S = 24 * 86_400
 """The hop to the gateway has no timeout. The app's timeouts apply when the request comes back."""
 
@@ -54,16 +60,36 @@ class GatewayLink:
         await self._session.close()
         os.close(self._descriptor)
 
+    async def ask(self, method: str, path: str, **content: Any) -> int | None:
+        """The status of the gateway's answer, or None if it gives none in time."""
+        with suppress(aiohttp.ClientError, OSError):
+            async with (
+                asyncio.timeout(ASK_TIMEOUT_S),
+                self._session.request(method, f"http://gateway{path}", **content) as reply,
+            ):
+                return reply.status
+        return None
+
     async def forward(
-        self, context: Context, request: web.BaseRequest, entry: LogEntry
+        self, context: Context, request: web.BaseRequest, entry: LogEntry, key: str
     ) -> web.StreamResponse:
-        relay, prefix = Relay(context, request, entry), context.table.endpoint_route.rstrip("/")
-        path = API_PREFIX + request.rel_url.raw_path.removeprefix(prefix)
-        outgoing = relay.outgoing_headers("" if prefix == API_PREFIX else prefix)
+        """`key` is `ENDPOINT`, or the group whose own route the request is for."""
+        relay, path = Relay(context, request, entry), request.rel_url.raw_path
+        if key == ENDPOINT:
+            prefix = context.table.endpoint_route.rstrip("/")
+            path = API_PREFIX + path.removeprefix(prefix)
+            outgoing = relay.outgoing_headers("" if prefix == API_PREFIX else prefix)
+        else:
+            prefix = stripped_prefix(context.table.routes[key].group)
+            path = path.removeprefix(prefix) or "/"
+            outgoing = relay.outgoing_headers(prefix)
+            outgoing[GROUP_HEADER] = key
         attempt = Attempt("", "gateway", None, _NO_TIMEOUT_S)
         try:
             with context.traffic.serving():
                 async with relay.send(self._session, attempt, path, outgoing) as reply:
+                    if key != ENDPOINT:
+                        relay.restore_location(reply, prefix, outgoing)
                     return await relay.pass_back(reply, attempt)
         except aiohttp.ClientConnectorError:
             raise GatewayError(

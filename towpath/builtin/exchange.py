@@ -11,10 +11,10 @@ from multidict import CIMultiDict
 from towpath.builtin import headers
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
-from towpath.builtin.redirects import REDIRECTS, with_host, with_prefix
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
-from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER, MODEL_HOST
+from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
+from towpath.wire.hidden_paths import is_hidden
 from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
@@ -55,10 +55,17 @@ class Exchange:
             try:
                 if headers.hops(self._request.headers) >= MAX_HOPS:
                     raise OwnReply(508, LOOP_REFUSAL)
+                self._refuse_hidden_path()
                 return await self._try_servers()
             except OwnReply as own_reply:
                 self._context.traffic.answered(self._key, own_reply.status)
                 raise
+
+    def _refuse_hidden_path(self) -> None:
+        route = self._context.table.routes.get(self._key)
+        path = self._request.rel_url.raw_path.removeprefix(self._prefix)
+        if route and route.group.hidden_paths and is_hidden(path, route.group.hidden_paths):
+            raise OwnReply(404, "This path belongs to the app's sleep, and is not routed.")
 
     async def _try_servers(self) -> web.StreamResponse:
         unreachable: set[str] = set()
@@ -145,24 +152,8 @@ class Exchange:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
-            if "location" in reply.headers:
-                self._relay.location = self._location(reply, outgoing)
+            self._relay.restore_location(reply, self._prefix, outgoing)
             return await self._relay.pass_back(reply, attempt)
-
-    def _location(self, reply: aiohttp.ClientResponse, outgoing: CIMultiDict[str]) -> str:
-        """The reply's Location, with the host name and the route prefix that the client used."""
-        location, host = reply.headers["location"], self._request.headers.get("host", "")
-        if host and outgoing.get("host") == MODEL_HOST:
-            location = with_host(location, host)
-        if not self._prefix or reply.status not in REDIRECTS:
-            return location
-        return with_prefix(
-            location,
-            prefix=self._prefix,
-            forwarded_prefix=outgoing["x-forwarded-prefix"],
-            host_header=host,
-            routes=self._context.table,
-        )
 
     def _session(self, attempt: Attempt) -> aiohttp.ClientSession:
         """Some servers close a connection just after a reply without saying so, and the next

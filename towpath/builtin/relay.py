@@ -13,7 +13,9 @@ from yarl import URL
 from towpath.builtin import headers
 from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
+from towpath.builtin.redirects import REDIRECTS, with_host, with_prefix
 from towpath.builtin.tunnel import tunnel
+from towpath.wire.endpoint import MODEL_HOST
 
 
 class OwnReply(Exception):
@@ -49,7 +51,7 @@ class Relay:
         self.upload_begun = False
         self.response: web.StreamResponse | None = None
         """Set once a server's reply has begun to pass to the client."""
-        self.location: str | None = None
+        self._location: str | None = None
         """If set, it replaces the `Location` header of the reply."""
         self._context = context
         self._request = request
@@ -67,6 +69,23 @@ class Relay:
             request_id=self._entry.request_id,
             prefix=prefix,
         )
+
+    def restore_location(
+        self, reply: aiohttp.ClientResponse, prefix: str, outgoing: CIMultiDict[str]
+    ) -> None:
+        """Give the reply's Location the host name and the route prefix that the client used."""
+        location, host = reply.headers.get("location"), self._request.headers.get("host", "")
+        if location and host and outgoing.get("host") == MODEL_HOST:
+            location = with_host(location, host)
+        if location and prefix and reply.status in REDIRECTS:
+            location = with_prefix(
+                location,
+                prefix=prefix,
+                forwarded_prefix=outgoing["x-forwarded-prefix"],
+                host_header=host,
+                routes=self._context.table,
+            )
+        self._location = location
 
     @asynccontextmanager
     async def send(
@@ -115,8 +134,8 @@ class Relay:
         response.set_status(reply.status, reply.reason)
         response.headers.extend(headers.end_to_end(reply.headers))
         response.headers[headers.REQUEST_ID] = self._entry.request_id
-        if self.location is not None:
-            response.headers["location"] = self.location
+        if self._location is not None:
+            response.headers["location"] = self._location
         # An HTTP/1.0 client knows no chunks: only a close can end a reply of unknown length.
         unframed = self._request.version < aiohttp.HttpVersion11 and reply.content_length is None
         if self._context.draining or unframed:

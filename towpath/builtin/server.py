@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 
@@ -16,11 +17,12 @@ from towpath.builtin.headers import LARGE_HEAD, REQUEST_ID, is_too_large, reques
 from towpath.builtin.relay import LogEntry, OwnReply
 from towpath.builtin.routing import ENDPOINT
 from towpath.system.listener import Listener, Timeouts
-from towpath.wire.endpoint import ERROR_HEADER, RENAMED
+from towpath.wire.endpoint import ERROR_HEADER, KEYS_PATH, RELAY_HEADER, RENAMED
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"
+NO_GATEWAY = "The gateway of this node does not answer.\n"
 STOP_GRACE_S = 2.0
 PUBLIC_SHARE_OF_FILES, PEER_SHARE_OF_FILES = 0.3, 0.1
 """The proxy shares the agent's descriptors, and each request needs another for its replica."""
@@ -87,7 +89,10 @@ class Server:
         entry = LogEntry(request_id(request.headers), time.monotonic())
         path = request.rel_url.raw_path
         if path == HEALTH_PATH:
-            return self._own(self._health(), entry)
+            response = self._health()
+            if response.status == 200 and await self._ask_gateway("GET", path) is None:
+                response = web.Response(status=503, text=NO_GATEWAY)
+            return self._own(response, entry)
         try:
             return await self._route(request, path, entry)
         except OwnReply as own_reply:
@@ -117,11 +122,22 @@ class Server:
     async def peer(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.rel_url.raw_path == HEALTH_PATH and GROUP_HEADER not in request.headers:
             return self._health()
+        if request.rel_url.raw_path == KEYS_PATH:  # The gateway checks who has sent them.
+            secret = {RELAY_HEADER: request.headers.get(RELAY_HEADER, "")}
+            sized = secret | {"content-length": str(request.content_length or 0)}
+            status = await self._ask_gateway("PUT", KEYS_PATH, data=request.content, headers=sized)
+            return web.Response(status=status or 503)
         return web.Response(
             status=503,
             headers={REFUSED_HEADER: "1"},
             text="The built-in proxy takes no forwarded or pinned requests.\n",
         )
+
+    async def _ask_gateway(self, method: str, path: str, **content: Any) -> int | None:
+        """The status of its answer, if any. A node without models needs no gateway."""
+        if not self.context.table.has_models:
+            return 204
+        return await self._gateway.ask(method, path, **content) if self._gateway else None
 
     async def _route(
         self, request: web.BaseRequest, path: str, entry: LogEntry
@@ -134,15 +150,15 @@ class Server:
         if path == ROUTES_PATH:
             return self._own(web.json_response(table.listing()), entry)
         key = table.match(request.headers.get("host", ""), path)
-        if key == ENDPOINT:
-            if self._gateway is None:
-                raise GatewayError(503, "This node cannot reach its gateway; see towpath status.")
-            return await self._gateway.forward(self.context, request, entry)
         if key is None:
             text = f"No app has this route. {ROUTES_PATH} lists those that exist."
             if table.has_models:
                 text += f" For models, the base URL must end in {table.endpoint_route}."
             raise OwnReply(404, text)
+        if key == ENDPOINT or table.routes[key].group.route_needs_key:
+            if self._gateway is None:
+                raise GatewayError(503, "This node cannot reach its gateway; see towpath status.")
+            return await self._gateway.forward(self.context, request, entry, key)
         entry.app = table.routes[key].group.app_name
         return await Exchange(self.context, request, key, entry).run()
 

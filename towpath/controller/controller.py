@@ -12,6 +12,7 @@ from towpath.config.settings import ControllerSettings
 from towpath.controller import backup, tokens
 from towpath.controller.checks import Checks
 from towpath.controller.garbage import Collector
+from towpath.controller.key_delivery import KeyDelivery
 from towpath.controller.leader import RETRY_S, Leader
 from towpath.controller.metrics import Metrics
 from towpath.controller.nodes.shutdown import resume
@@ -36,6 +37,7 @@ BACKUP_BEFORE_UPGRADE = "before-upgrade.backup"
 class Leadership:
     leader: Leader
     sampled: SampledFeeds
+    keys: KeyDelivery
 
 
 class Controller:
@@ -114,7 +116,7 @@ class Controller:
         self.metrics.begin_leadership()
         leader = Leader(self.store, state, self.metrics)
         await leader.begin()
-        leadership = Leadership(leader, SampledFeeds(leader))
+        leadership = Leadership(leader, SampledFeeds(leader), KeyDelivery(leader, self.session))
         log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -124,6 +126,7 @@ class Controller:
                 for name in state.nodes:
                     leader.on_node(name)
                 tasks.create_task(leadership.sampled.run())
+                tasks.create_task(leadership.keys.run())
                 tasks.create_task(follow_addresses(leader))
                 tasks.create_task(self._until_deposed())
                 tasks.create_task(self._collect_daily())

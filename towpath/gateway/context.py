@@ -13,6 +13,7 @@ from towpath.wire.gateway import KeyGrant
 
 class Context:
     def __init__(self, directory: Path) -> None:
+        self.directory = directory
         self.config = files.WatchedFile(directory / files.CONFIG, files.Config)
         self.pool = Pool(str(directory / self.config.current().return_socket))
         self.space = SpoolSpace(directory)

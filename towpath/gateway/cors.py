@@ -1,7 +1,14 @@
 """Which web pages may call the endpoint from a browser."""
 
 from towpath.gateway.errors import ApiError
+from towpath.gateway.files import Config
 from towpath.gateway.request import Request
+
+
+def applies(request: Request, config: Config) -> bool:
+    """An app decides for its own route until a key exists. A preflight shows no key, so from then
+    on it must not reach the app."""
+    return not request.own_route or config.keys.required
 
 
 def reply_headers(request: Request, origins: list[str]) -> bytes:

@@ -12,6 +12,7 @@ from towpath.gateway import cors, replies
 from towpath.gateway.connection import Disconnected
 from towpath.gateway.context import Context
 from towpath.gateway.errors import ApiError, from_proxy
+from towpath.gateway.key_updates import take_keys
 from towpath.gateway.listing import is_listing, listing
 from towpath.gateway.metering import Meter
 from towpath.gateway.outgoing import Outgoing, Refusal, prepare
@@ -20,12 +21,14 @@ from towpath.gateway.request import Request
 from towpath.gateway.server import ClientConnection
 from towpath.gateway.spool import Spool
 from towpath.gateway.upstream import Reply, Upstream
+from towpath.wire.endpoint import KEYS_PATH
 from towpath.wire.gateway import KeyGrant
 
 RESEND_PAUSE_S = 0.05
 MAX_PROXY_ERROR_BYTES = 4096
 
 _JSON = b"content-type: application/json\r\n"
+_KEYS_PATH = KEYS_PATH.encode()
 
 
 async def serve(context: Context, client: ClientConnection, request: Request) -> None:
@@ -43,14 +46,19 @@ class Exchange:
     async def run(self) -> None:
         client, request, config = self._client, self._request, self._config
         try:
-            self._cors = cors.reply_headers(request, config.origins)
-            if request.method == b"OPTIONS":
-                return client.reply(204, self._cors + cors.preflight_headers(request), b"")
+            if request.path == _KEYS_PATH and not request.own_route:
+                return await take_keys(self._context.directory, config, client, request)
+            if cors.applies(request, config):
+                self._cors = cors.reply_headers(request, config.origins)
+                if request.method == b"OPTIONS":
+                    return client.reply(204, self._cors + cors.preflight_headers(request), b"")
             grant = request.grant(config, time.time())
-            request.check_path()
-            if request.method in (b"GET", b"HEAD") and is_listing(request.path):
-                return client.reply(200, self._cors + _JSON, listing(config, grant, request.path))
-            request.check_method()
+            if not request.own_route:
+                request.check_path()
+                if request.method in (b"GET", b"HEAD") and is_listing(request.path):
+                    page = listing(config, grant, request.path)
+                    return client.reply(200, self._cors + _JSON, page)
+                request.check_method()
             self._check_size(int(request.fields.get(b"content-length", 0)))
             self._context.admit(grant)
             with closing(Spool(self._context.space)) as body:
@@ -94,7 +102,9 @@ class Exchange:
                 self._config = self._context.config.current()
                 outgoing = prepare(self._request, body, self._config, grant, refusals)
         finally:
-            self._context.count(grant, outgoing.model, self._meter.close())
+            tokens = self._meter.close()
+            if outgoing.model:
+                self._context.count(grant, outgoing.model, tokens)
 
     async def _attempt(
         self, outgoing: Outgoing, body: Spool, earlier: list[Refusal]
@@ -128,8 +138,10 @@ class Exchange:
             outgoing.hide_usage,
             lambda: totals.count_first_token(outgoing.model, time.monotonic() - self._received_at),
         )
-        headers = replies.relayed_headers(reply, self._request, self._config.route) + self._cors
+        headers = replies.relayed_headers(reply, self._request, self._config) + self._cors
         client.start_reply(reply.status, headers, replies.relayed_length(reply, meter))
+        if self._request.method == b"HEAD":  # The parser would wait for the body.
+            return client.write(b"")
         client.source, tunnel = upstream, None
         if reply.status == 101:
             upstream.source = client

@@ -4,10 +4,14 @@ A *worker* is one gateway process. A *generation* is the workers that share one 
 Workers of an older release may still be finishing streams, so formats only gain fields.
 """
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from towpath.system.files import write_private
 from towpath.system.process import ProcessId
 from towpath.wire.base import Wire
 from towpath.wire.endpoint import API_PREFIX
@@ -50,12 +54,14 @@ class Model(Wire):
 
 
 class Config(Wire):
-    """Written by the agent."""
+    """Written by the agent. A worker also writes it, with keys that the controller has sent."""
 
     format: int = 1
     return_socket: str
     """Relative to the gateway's directory, since a socket's path must be short."""
     models: dict[str, Model]
+    own_routes: dict[str, list[str]] = {}
+    """By group key, the models of each app whose own route passes the gateway."""
     keys: KeyRing
     relay_hash: str | None = None
     """The `key_hash` of `ClusterKeys.relay`."""
@@ -63,6 +69,50 @@ class Config(Wire):
     """What clients write in place of `API_PREFIX`."""
     origins: list[str] = []
     max_body_bytes: int
+
+
+def read_config(directory: Path) -> Config | None:
+    try:
+        return Config.model_validate_json((directory / CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def save_config(directory: Path, config: Config) -> KeyRing:
+    """Replace the config. Returns its keys, merged with those that the file had of the cluster."""
+    with _locked(directory):
+        known = read_config(directory)
+        if known and known.relay_hash == config.relay_hash:
+            config = config.model_copy(update={"keys": config.keys.merged(known.keys)})
+        _replace_config(directory, known, config)
+    return config.keys
+
+
+def save_keys(directory: Path, keys: KeyRing, fallback: Config) -> None:
+    """Change only the keys. `fallback` stands in for a file that is missing or damaged."""
+    with _locked(directory):
+        known = read_config(directory)
+        config = known or fallback
+        _replace_config(
+            directory, known, config.model_copy(update={"keys": keys.merged(config.keys)})
+        )
+
+
+def _replace_config(directory: Path, old: Config | None, new: Config) -> None:
+    # A crash must not undo a change of keys. All else is written again at the next boot.
+    durable = new.keys.required and (old is None or old.keys != new.keys)
+    if new != old:
+        write_private(directory / CONFIG, new.model_dump_json().encode(), durable=durable)
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class OtherNodes(Wire):

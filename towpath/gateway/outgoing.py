@@ -1,20 +1,23 @@
 """The request that goes back to the proxy: its app, its head, and the edits to its body."""
 
 import random
+from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
 from towpath.gateway.body import parse_body
 from towpath.gateway.body.forms import UrlEncodedBody
-from towpath.gateway.errors import bad_request
+from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.files import Config, Model, ServedName
-from towpath.gateway.request import Request, find_model
+from towpath.gateway.request import Request, find_model, models_behind
 from towpath.gateway.spool import Edit, Spool
 from towpath.wire.endpoint import AFFINITY_HEADER
 from towpath.wire.gateway import KeyGrant
 
 # Only these APIs leave usage out of a stream unless asked. The others would refuse the option.
 _ASKED_FOR_USAGE = (b"/v1/chat/completions", b"/v1/completions")
+_UPGRADE = b"connection: upgrade\r\nupgrade: websocket\r\n"
+_AS_SENT = ServedName(name="", headers="")
 
 
 class Cause(Enum):
@@ -34,8 +37,9 @@ class Refusal(NamedTuple):
 
 class Outgoing(NamedTuple):
     model: str
-    """As the client named it."""
+    """As the client named it. It is empty for a request that is not counted."""
     served_as: str
+    """Empty on an app's own route, where the name is left as it was sent."""
     head: bytes
     edits: list[Edit]
     hide_usage: bool
@@ -46,9 +50,12 @@ def prepare(
     request: Request, spool: Spool, config: Config, grant: KeyGrant, refusals: list[Refusal]
 ) -> Outgoing:
     """The next attempt. Raises `ApiError` unless it names one model that its key may use."""
+    # The proxy could take such a body for a request of the gateway's own.
+    if request.is_websocket and spool.size:
+        raise bad_request("A WebSocket request has no body; leave it out.")
+    if request.own_route:
+        return _prepare_own_route(request, spool, config, grant)
     if request.is_websocket:
-        if spool.size:  # The proxy could take those bytes for a request of the gateway's own.
-            raise bad_request("A WebSocket request has no body; leave it out.")
         return _prepare_websocket(request, config, grant, refusals)
     body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
     model = find_model(config, grant, body.model)
@@ -73,8 +80,25 @@ def _prepare_websocket(
     if served.name != form.model:
         start, end, text = form.rename(served.name)
         query = query[:start] + text + query[end:]
-    head = _head(request, query, config, served, b"connection: upgrade\r\nupgrade: websocket\r\n")
+    head = _head(request, query, config, served, _UPGRADE)
     return Outgoing(form.model, served.name, head, [], hide_usage=False)
+
+
+def _prepare_own_route(request: Request, spool: Spool, config: Config, grant: KeyGrant) -> Outgoing:
+    """Any request passes. One that only reads, as for a page or for metrics, is not counted."""
+    models = models_behind(config, grant, request.own_route)
+    reads = request.method in (b"GET", b"HEAD", b"OPTIONS") and not request.is_websocket
+    model, usage = models[0] if models and (spool.size or not reads) else "", None
+    with suppress(ApiError):
+        body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
+        model = body.model if body.model in models else model
+        usage = body.ask_for_usage() if request.plain_path.endswith(_ASKED_FOR_USAGE) else None
+    edits = [usage] if usage else []
+    extra = _UPGRADE if request.is_websocket else b""
+    if spool.size or b"content-length" in request.fields:
+        extra += b"content-length: %d\r\n" % spool.edited_size(edits)
+    head = _head(request, request.query, config, _AS_SENT, extra)
+    return Outgoing(model, _AS_SENT.name, head, edits, hide_usage=usage is not None)
 
 
 def _served_name(model: Model, refusals: list[Refusal]) -> ServedName:

@@ -17,7 +17,7 @@ def refusal_in(
         return None
     if kind := reply.fields.get(PROXY_ERROR):
         return Refusal(Cause.RENAMED, sent.served_as) if kind == RENAMED.encode() else None
-    model = config.models.get(sent.model)
+    model = config.models.get(sent.model) if sent.served_as else None
     if reply.status == 404 and model and any(n.name != sent.served_as for n in model.served_as):
         return Refusal(Cause.NOT_FOUND, sent.served_as)
     return None

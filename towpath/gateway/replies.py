@@ -3,28 +3,31 @@
 import re
 from collections.abc import Callable
 
+from towpath.gateway import cors
+from towpath.gateway.files import Config
 from towpath.gateway.metering import JsonMeter, Meter, StreamMeter
 from towpath.gateway.request import HOP_BY_HOP, Request
 from towpath.gateway.spool import Spool, SpoolSpace
 from towpath.gateway.upstream import Reply
 
+_NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
 # A server's own CORS headers often allow every origin, and the gateway's setting must decide.
-_NOT_RELAYED = HOP_BY_HOP | {
-    b"content-length",
+_NOT_RELAYED_WITH_CORS = _NOT_RELAYED | {
     b"access-control-allow-origin",
     b"access-control-allow-credentials",
     b"access-control-expose-headers",
 }
 
 
-def relayed_headers(reply: Reply, request: Request, route: str) -> bytes:
-    headers = reply.headers
-    if b"location" in reply.fields:
+def relayed_headers(reply: Reply, request: Request, config: Config) -> bytes:
+    headers, route = reply.headers, config.route
+    dropped = _NOT_RELAYED_WITH_CORS if cors.applies(request, config) else _NOT_RELAYED
+    if b"location" in reply.fields and not request.own_route:
         # A server redirects to its own paths under /v1, and a client finds those under `route`.
         own = rb"\A((?i:https?://%s))?/v1(?=/)" % re.escape(request.fields.get(b"host", b""))
         moved = re.sub(own, rb"\g<1>" + route.rstrip("/").encode(), reply.fields[b"location"])
         headers = [(name, moved if name == b"location" else value) for name, value in headers]
-    return b"".join([b"%s: %s\r\n" % header for header in headers if header[0] not in _NOT_RELAYED])
+    return b"".join([b"%s: %s\r\n" % header for header in headers if header[0] not in dropped])
 
 
 def choose_meter(

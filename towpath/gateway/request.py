@@ -5,7 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 from towpath.gateway.errors import ApiError
 from towpath.gateway.files import Config, Model
-from towpath.wire.endpoint import RELAY_HEADER, RELAY_KEY
+from towpath.wire.endpoint import GROUP_HEADER, RELAY_HEADER, RELAY_KEY
 from towpath.wire.gateway import NO_KEY, KeyGrant, key_hash
 
 Headers = list[tuple[bytes, bytes]]
@@ -19,14 +19,15 @@ _NOT_FORWARDED = HOP_BY_HOP | {
     b"content-type",
     b"expect",
     b"accept-encoding",  # Without it, servers send replies that the gateway can read.
-    b"origin",  # The gateway has checked it, and Ollama would refuse a page that it allows.
 }
-_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
+# Where the gateway has checked the origin, Ollama would still refuse a page that it allows.
+_NOT_FORWARDED_FROM_ENDPOINT = _NOT_FORWARDED | {b"origin"}
+_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"origin", b"authorization", b"x-api-key"}
 _DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
 _SITE = re.compile(rb"\Ahttps?://[^/?]*", re.IGNORECASE)
 _ANYONE = KeyGrant(name=NO_KEY)
 _ADMIN = KeyGrant(name=RELAY_KEY)
-_RELAY_HEADER = RELAY_HEADER.encode()
+_RELAY_HEADER, _GROUP_HEADER = RELAY_HEADER.encode(), GROUP_HEADER.encode()
 
 
 class Request:
@@ -40,6 +41,8 @@ class Request:
         self.fields = dict(headers)
         """The last value of each header."""
         self.is_websocket = self.fields.get(b"upgrade", b"").lower() == b"websocket"
+        self.own_route = self.fields.get(_GROUP_HEADER, b"").decode("latin-1")
+        """The group key of the app whose own route this came by. It is empty for the endpoint."""
 
     def check_path(self) -> None:
         """A server that resolves `..` must not be led to its paths outside /v1."""
@@ -61,16 +64,23 @@ class Request:
             )
 
     def forwarded_headers(self, *, keys_required: bool) -> bytes:
-        dropped = _NOT_FORWARDED_WITH_KEYS if keys_required else _NOT_FORWARDED
+        if keys_required:
+            dropped = _NOT_FORWARDED_WITH_KEYS
+        else:
+            dropped = _NOT_FORWARDED if self.own_route else _NOT_FORWARDED_FROM_ENDPOINT
         lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] not in dropped]
         # Of several content types, the server gets only the one by which the body was read.
         if content_type := self.fields.get(b"content-type"):
             lines.append(b"content-type: %s\r\n" % content_type)
         return b"".join(lines)
 
+    def is_from_cluster(self, config: Config) -> bool:
+        relay = self.fields.get(_RELAY_HEADER)
+        return relay is not None and key_hash(relay) == config.relay_hash
+
     def grant(self, config: Config, now: float) -> KeyGrant:
         """What the caller may do. Anthropic's client can send both headers, and either will do."""
-        if (relay := self.fields.get(_RELAY_HEADER)) and key_hash(relay) == config.relay_hash:
+        if self.is_from_cluster(config):
             return _ADMIN
         if not config.keys.required:
             return _ANYONE
@@ -90,6 +100,14 @@ class Request:
 
 def may_use(grant: KeyGrant, name: str) -> bool:
     return grant.models is None or name in grant.models
+
+
+def models_behind(config: Config, grant: KeyGrant, own_route: str) -> list[str]:
+    """The models of an app. On its own route the server chooses, so the key must open them all."""
+    models = config.own_routes.get(own_route, [])
+    if grant.models is not None and not (models and set(models) <= set(grant.models)):
+        raise ApiError(403, "This route needs a key that opens all of its app's models.")
+    return models
 
 
 def find_model(config: Config, grant: KeyGrant, name: str) -> Model:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from towpath.haproxy.layout import GATEWAY, LISTS, ROUTE_ENTRIES, ROUTES
+from towpath.haproxy.layout import GATEWAY, LISTS, ROUTE_ENTRIES, ROUTES, STATE
 from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
 from towpath.wire.targets import TargetGroup
@@ -28,11 +28,12 @@ class EndpointRoute:
             self._on_route.add(key)
 
     def entries(self, route: str) -> dict[tuple[str, str], str]:
+        has_gateway = {(STATE, GATEWAY): "yes"} if self._with_models else {}
         if not self._with_models or self._on_route:
-            return {}
+            return has_gateway
         prefix = route.rstrip("/")
         entry = RouteEntry("-", GATEWAY, "" if prefix == API_PREFIX else prefix, LISTED_AS)
-        return {
+        return has_gateway | {
             (ROUTE_ENTRIES, GATEWAY): str(entry),
             (ROUTES, f"{prefix}/"): GATEWAY,
             (LISTS, f"{GATEWAY}/routes/1"): f"{json.dumps(route)}:{json.dumps(LISTED_AS)}",

@@ -11,7 +11,16 @@ from urllib.parse import quote
 from towpath.config.units import split_address
 from towpath.haproxy import commands
 from towpath.haproxy.endpoint import backends_by_model
-from towpath.haproxy.layout import HOSTS, LISTS, ROUTE_ENTRIES, ROUTES, UNLIMITED, Role, Server
+from towpath.haproxy.layout import (
+    GATEWAY,
+    HOSTS,
+    LISTS,
+    ROUTE_ENTRIES,
+    ROUTES,
+    UNLIMITED,
+    Role,
+    Server,
+)
 from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.affinity import target_hash
 from towpath.wire.proxy import ProxyError, ProxyOptions, Route
@@ -90,9 +99,12 @@ class GroupEntries:
     def all(self) -> Entries:
         local = self._local()
         public = self._public(local)
+        if self._group.protocol == "grpc" and self._group.route_needs_key:
+            public = public._replace(keyless="closed" if self._group.needs_key else "open")
         from_peer = local._replace(down_hold_ms=self._down_hold_ms())
         by_key = {f"{self._key}/peer": from_peer, self._key: public, **self._pins()}
-        entries = {(ROUTE_ENTRIES, key): str(entry) for key, entry in by_key.items()}
+        entries = {(ROUTE_ENTRIES, key): self._guarded(entry) for key, entry in by_key.items()}
+        entries |= _listed(f"{self._key}/hidden", self._group.hidden_paths or ())
         for name, items in self._choices():
             entries |= _listed(name, items)
         if self._group.models:
@@ -100,6 +112,14 @@ class GroupEntries:
         if self._group.protocol == "http" and not self._group.endpoint_only:
             entries |= self._routes(public)
         return entries
+
+    def _guarded(self, entry: RouteEntry) -> str:
+        """The entry as a map value. It passes through Lua if guarding.lua may have to refuse."""
+        if self._group.hidden_paths:
+            entry = entry._replace(hides="yes")
+        if entry.mode == "-" and (entry.hides or entry.keyless):
+            entry = entry._replace(mode="*any")
+        return str(entry)
 
     def _entry(self, mode: str, backend: str) -> RouteEntry:
         cap, timeout_s = self._group.max_queued_requests, self._group.request_timeout_s
@@ -174,8 +194,13 @@ class GroupEntries:
         pins = dict.fromkeys(self._route.reservations, reserved)
         if keys:
             client_key = keys.for_clients_of(group)
+            # Readers know these pins until the first key is made, which changes `client_key`.
+            keyless = (
+                "open" if (group.models or group.route_needs_key) and not group.needs_key else ""
+            )
             for target in sorted(group.targets.keys() - self._route.avoid):
-                pins[standing_pin(client_key, self._key, target)] = self._standing(target)
+                pin = standing_pin(client_key, self._key, target)
+                pins[pin] = self._standing(target)._replace(keyless=keyless)
         return {pin_key(self._key, pin): entry for pin, entry in pins.items()}
 
     def _standing(self, target: str) -> RouteEntry:
@@ -224,12 +249,14 @@ class GroupEntries:
     def _routes(self, public: RouteEntry) -> Entries:
         group = self._group
         hosts, prefix = group.hosts or [""], group.route_prefix.rstrip("/")
-        key, entries = self._key, Entries()
-        if prefix and group.strip_prefix:
+        key, entries, stripped = self._key, Entries(), prefix if group.strip_prefix else ""
+        if group.route_needs_key:
+            public = RouteEntry("-", GATEWAY, "", self._key)
+        if stripped or group.route_needs_key:
             # The key includes the prefix, so a route that is moving never leads to an entry that
             # strips another prefix than the one that matched.
-            key = f"{self._key}@{prefix}"
-            entries[ROUTE_ENTRIES, key] = str(public._replace(prefix=prefix))
+            key = f"{self._key}@{stripped}"
+            entries[ROUTE_ENTRIES, key] = self._guarded(public._replace(prefix=stripped))
         entries |= {(HOSTS if host else ROUTES, f"{host}{prefix}/"): key for host in hosts}
         app = json.dumps(group.app_name)
         shown = (f"{json.dumps(host + group.route_prefix)}:{app}" for host in hosts)

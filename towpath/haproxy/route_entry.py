@@ -46,6 +46,10 @@ class RouteEntry(NamedTuple):
     """Set if requests of every method may share connections to the app's replicas."""
     down_hold_ms: int | str = ""
     """How long to hold a request while every server refuses connections."""
+    hides: str = ""
+    """Set if the app has paths that are never routed."""
+    keyless: str = ""
+    """Set for a way to a model that checks no key: `open` until a key exists, and then `closed`."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

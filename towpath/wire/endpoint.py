@@ -2,6 +2,9 @@
 
 The proxy sends a client's request to the gateway. The gateway finds the app that has the request's
 model and sends the request back to the proxy, which holds, limits and balances it like any other.
+An app's own route takes the same way, unless the app has `needs_key: false`. The proxy then names
+the app in `GROUP_HEADER` at once.
+
 Both sockets are in the proxy's directory, which only the agent's user can enter.
 """
 
@@ -27,12 +30,17 @@ The last proxy sets it, and puts the client's name back into a redirect. It also
 that equals the client's Host, since the server would now take that page for another site's.
 """
 
+KEYS_PATH = "/-/keys"
+"""The controller PUTs the `KeyRing` here, on the peer port, and the proxy passes it to the gateway.
+A 204 means that the node has it on disk, or has no gateway."""
 RELAY_HEADER = "x-towpath-relay"
-"""Has `ClusterKeys.relay` on an admin's chat from the dashboard, which then needs no key."""
+"""Has `ClusterKeys.relay` on such a PUT, and on an admin's chat from the dashboard."""
 RELAY_KEY = "(dashboard)"
 """The key name under which such chats are counted. No real key can have it."""
 
-# A request that comes back has these headers beside `targets.GROUP_HEADER`.
+# A request that comes back has these headers.
+GROUP_HEADER = "x-towpath-group"
+"""The key of the app's target group."""
 MODEL_HEADER = "x-towpath-model"
 """The `model_digest` of the model's name, as the replica will see that name."""
 AFFINITY_HEADER = "x-towpath-affinity"

@@ -45,6 +45,20 @@ class KeyRing(Wire):
     """By `key_hash` of the secret. Revoked keys are left out."""
     revoked: list[str] = []
     """The `key_id` of each revoked key, oldest first."""
+    version: tuple[int, int] = (0, 0)
+    """The leader's term, and a number that rises within it. Keys reach a node in two ways, which
+    may overtake each other."""
+
+    def merged(self, known: "KeyRing") -> "KeyRing":
+        """The keys to enforce after both: the newer one's, less those that either has revoked."""
+        older, newer = (self, known) if self.version < known.version else (known, self)
+        revoked = dict.fromkeys([*older.revoked, *newer.revoked])
+        return KeyRing(
+            required=older.required or newer.required,
+            grants={d: grant for d, grant in newer.grants.items() if key_id(d) not in revoked},
+            revoked=list(revoked)[-MAX_REVOKED:],
+            version=newer.version,
+        )
 
 
 class LimitUse(Wire):

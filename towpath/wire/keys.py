@@ -39,6 +39,12 @@ class CreatedKey(KeyInfo):
 
 class Keys(Wire):
     keys: list[KeyInfo]
+    warnings: list[str] = Field([], exclude_if=lambda warnings: not warnings)
+    """Names the nodes that the latest change has not reached."""
+
+
+class RevokedKey(Wire):
+    warnings: list[str] = []
 
 
 class Usage(Wire):

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from towpath.config.units import join_address
 from towpath.spec.run import Protocol
 from towpath.wire.base import Wire
+from towpath.wire.endpoint import GROUP_HEADER as GROUP_HEADER
 
 TARGET_GROUPS = "TARGET_GROUPS"  # {group key: TargetGroup}; TARGET_GROUPS/{app} for one app
 PROXIES = "PROXIES"  # {protocol: {node: Endpoint}}
@@ -19,7 +20,6 @@ STATUS = "STATUS"  # Status, as a reader sees it
 ASSIGNMENT = "ASSIGNMENT"  # ASSIGNMENT/{node} is that node's Assignment
 
 # On a proxy's peer port, a request names its group and shows either the key or a pin.
-GROUP_HEADER = "x-towpath-group"
 KEY_HEADER = "x-towpath-key"
 PIN_HEADER = "x-towpath-pin"
 # A proxy sets this header when it refuses a pin, to say that the request reached no replica.
@@ -94,6 +94,11 @@ class TargetGroup(Wire):
     """The current revision's `served_model`. Each target gives its own revision's."""
     needs_key: bool | None = None
     """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
+    route_needs_key: bool | None = None
+    """The app has models, and has not opened its own route and gRPC. So requests for that route
+    pass the gateway, and gRPC calls are refused once a key exists."""
+    hidden_paths: list[str] | None = None
+    """The paths of the app's `sleep`, which are never routed; see `hidden_paths.py`."""
     endpoint_only: bool | None = None
     """The app has no route of its own, and `route_prefix` is that of the endpoint."""
     balance: Literal["least_requests", "local_first", "model"] = "least_requests"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.gateway.rig import key_ring
 from tests.harness.waiting import wait_for
-from towpath.agent.gateway import Gateway, supervisor, workers
+from towpath.agent.gateway import Gateway, workers
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View
 from towpath.agent.proxy.routes import Routing
@@ -100,7 +100,7 @@ async def test_on_a_full_disk_the_fault_is_reported_and_a_killed_gateway_comes_b
     state = view(key_ring())
     gateway = start(state)
     (old,) = (await until(gateway, lambda report: report.pids)).pids
-    monkeypatch.setattr(supervisor, "write_private", full)
+    monkeypatch.setattr(files, "write_private", full)
     state.assignment = view(key_ring(a={})).assignment
     gateway.view_changed()
 

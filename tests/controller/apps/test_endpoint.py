@@ -23,16 +23,24 @@ def test_an_app_with_models_has_no_route_of_its_own():
     assert not {"models", "endpoint_only"} & world.feeds.value("TARGET_GROUPS")["web/http"].keys()
 
 
-def test_a_route_beside_models_is_served_with_a_warning():
+def test_a_route_beside_models_needs_a_key_unless_the_app_opens_it():
     world = World(1)
-    (warning,) = world.apply(chat=spec(models=["m"], route="/chat"))["chat"].warnings
-    assert "/chat opens every path of app chat without a key" in warning
-    assert (group(world, "chat").route_prefix, group(world, "chat").endpoint_only) == (
-        "/chat",
-        None,
-    )
-    (warning,) = world.apply(both=spec(models=["n"], protocols=["http", "grpc"]))["both"].warnings
-    assert "gRPC calls reach app both without a key" in warning
+    assert world.apply(chat=spec(models=["m"], route="/chat"))["chat"].warnings == []
+    chat = group(world, "chat")
+    assert (chat.route_prefix, chat.endpoint_only, chat.route_needs_key) == ("/chat", None, True)
+    both = {"models": ["n"], "protocols": ["http", "grpc"]}
+    (warning,) = world.apply(both=spec(**both))["both"].warnings
+    assert "gRPC calls to app both are refused once a key exists" in warning
+    assert world.apply(both=spec(**both, needs_key=False))["both"].warnings == []
+    assert group(world, "both").route_needs_key is None
+
+
+def test_the_paths_of_sleep_are_hidden_except_those_that_serve_models():
+    world = World(1)
+    wake = ["POST /Admin//wake_up", "POST /v1/completions"]
+    world.apply(a=spec(sleep={"request": "POST /sleep?level=1", "wake": wake}), b=spec())
+    assert group(world, "a").hidden_paths == ["/admin/wake_up", "/sleep"]
+    assert group(world, "b").hidden_paths is None
 
 
 def test_a_model_belongs_to_one_app_and_can_move_in_one_apply():

@@ -32,7 +32,7 @@ def restore(world, saved):
 
 def test_a_key_is_stored_as_a_hash_and_published_with_its_limits():
     world = World(1)
-    assert ring(world) == KeyRing()
+    assert ring(world) == KeyRing(version=ring(world).version)
     made = create(world, "ci", models=["m"], requests_per_minute=5, expires="30d")
     assert made.expires_at == world.now + 30 * 86400
     assert made.secret not in str(world.store) + str(world.feeds.value("EVENTS"))
@@ -79,12 +79,12 @@ def test_a_name_is_free_again_once_its_key_is_revoked():
     assert list(ring(world).grants) == [key_hash(b"another")]
 
 
-def test_making_a_key_warns_of_what_it_does_not_guard():
+def test_making_a_key_warns_of_what_it_closes():
     world = World(1)
-    world.apply(chat=spec(models=["m"], route="/chat"))
-    first, opening, typo = create(world, "a", models=["m", "n"]).warnings
-    assert "first key" in first and "/chat opens every path" in opening and "'n'" in typo
-    assert create(world, "b").warnings == [opening]
+    world.apply(chat=spec(models=["m"], route="/chat", protocols=["http", "grpc"]))
+    first, grpc, typo = create(world, "a", models=["m", "n"]).warnings
+    assert "first key" in first and "gRPC calls to app chat are refused" in grpc and "'n'" in typo
+    assert create(world, "b").warnings == [grpc]
 
 
 def test_only_the_latest_revocations_are_kept(monkeypatch):
@@ -127,4 +127,5 @@ def test_a_node_tells_a_controller_with_a_new_store_what_its_backup_lacks(backed
     assert on_node.required and "revoked" not in opened_by(on_node)
     world.command(keys.revoke_again, forgotten)
     assert (ring(world).required, opened_by(ring(world))) == (True, opened_by(on_node))
-    assert with_memory(ring(world), on_node) == (on_node, None)
+    newer = on_node.model_copy(update={"version": ring(world).version})
+    assert with_memory(ring(world), on_node) == (newer, None)

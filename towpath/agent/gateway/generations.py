@@ -52,6 +52,12 @@ class Generations:
         with suppress(FileNotFoundError):
             self.current = link.resolve(strict=True).stem
 
+    @property
+    def outdated(self) -> bool:
+        """Whether the link leads to running workers of another release."""
+        is_ours = (self.current or "").startswith(self._fingerprint)
+        return not is_ours and bool(self._workers.running(self.current))
+
     def keep_serving(self) -> None:
         if self._starting is not None:
             self._advance(self._starting)

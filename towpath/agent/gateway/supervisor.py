@@ -18,8 +18,12 @@ from towpath.system.files import write_private
 from towpath.system.logfile import rotate
 from towpath.wire.base import Wire
 from towpath.wire.endpoint import GATEWAY_SOCKET, RETURN_SOCKET
-from towpath.wire.gateway import DAY_S, GatewayReport, KeyRing, LimitUse
+from towpath.wire.gateway import DAY_S, GatewayReport, KeyRing, LimitUse, key_hash
 from towpath.wire.report import Receipt, Report
+
+UPGRADE_WAIT_S = 10.0
+RETIRE_AFTER_S = 2.0
+"""When the last app loses its models, its route leads to the gateway until the proxy has heard."""
 
 
 class Gateway:
@@ -37,6 +41,7 @@ class Gateway:
         self._written: dict[str, Wire] = {}
         self._limit_use: dict[str, LimitUse] = {}
         self._view_changed = True
+        self._wanted_at = 0.0
         self._stopped = False
         self._trouble = Trouble("gateway not managed", "gateway managed again")
 
@@ -46,13 +51,20 @@ class Gateway:
         with suppress(OSError, ValueError):
             data = (self._directory / files.OTHER_NODES).read_bytes()
             self._other_nodes = files.OtherNodes.model_validate_json(data)
+        if (config := files.read_config(self._directory)) is None:
+            return
+        # The gateway's config may be newer than the agent's saved state.
+        if self._view.keys and config.relay_hash == key_hash(self._view.keys.relay.encode()):
+            self._view.remember_keys(config.keys)
         if self._workers.running(self._generations.current):
-            # Keep the running workers' config. The agent's saved state may be older, and still
-            # have a key that has since been revoked.
-            with suppress(OSError, ValueError):
-                data = (self._directory / files.CONFIG).read_bytes()
-                self._config = self._written[files.CONFIG] = files.Config.model_validate_json(data)
-                self._view_changed = False
+            self._config = self._written[files.CONFIG] = config
+            self._view_changed = False
+
+    async def upgraded(self) -> None:
+        """Wait for this release's workers, since the proxy may send what older ones refuse."""
+        deadline = time.monotonic() + UPGRADE_WAIT_S
+        while self._generations.outdated and time.monotonic() < deadline:
+            await asyncio.sleep(SCAN_S / 10)
 
     def view_changed(self) -> None:
         self._view_changed = True
@@ -136,23 +148,25 @@ class Gateway:
             self._trouble.clear()
 
     def _write_files(self, config: files.Config) -> None:
-        """Write the files that have changed, without fsync: each boot writes them again."""
         for name, document in ((files.CONFIG, config), (files.OTHER_NODES, self._other_nodes)):
             if self._written.get(name) != document:
                 self._directory.mkdir(mode=0o700, exist_ok=True)
                 for part in (files.WORKERS, files.LIMITS):
                     (self._directory / part).mkdir(exist_ok=True)
-                data = document.model_dump_json().encode()
-                write_private(self._directory / name, data, durable=False)
-                self._written[name] = document
                 if document is config:
-                    self._limits.keep_only(grant.name for grant in config.keys.grants.values())
+                    keys = files.save_config(self._directory, config)
+                    self._limits.keep_only(grant.name for grant in keys.grants.values())
+                else:
+                    data = document.model_dump_json().encode()
+                    write_private(self._directory / name, data, durable=False)
+                self._written[name] = document
 
     def _manage_workers(self, config: files.Config) -> None:
         self._workers.scan()
         if self._wanted:
+            self._wanted_at = time.monotonic()
             self._generations.keep_serving()
-        else:
+        elif time.monotonic() > self._wanted_at + RETIRE_AFTER_S:
             self._generations.retire()
         now = int(time.time())
         limited = [grant.name for grant in config.keys.grants.values() if is_limited(grant)]

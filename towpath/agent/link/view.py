@@ -8,6 +8,7 @@ from towpath.agent.link.revocations import with_memory
 from towpath.agent.proxy.routes import Routing
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import Assignment, ClusterKeys
+from towpath.wire.gateway import KeyRing
 from towpath.wire.targets import Peer, TargetGroup
 
 Document = dict[str, Any]
@@ -67,6 +68,12 @@ class View:
         earlier = self.assignment if self.keys == published.keys else None  # Same cluster only.
         ring, self.revoked_keys = with_memory(published.key_ring, (earlier or published).key_ring)
         self.assignment = published.model_copy(update={"key_ring": ring})
+
+    def remember_keys(self, known: KeyRing) -> None:
+        """Take in the keys that the gateway was sent while no agent ran."""
+        if self.assignment:
+            ring = self.assignment.key_ring.merged(known)
+            self.assignment = self.assignment.model_copy(update={"key_ring": ring})
 
     def _parse(self, key: str, document: Any) -> TargetGroup:
         """Validate a group, reusing the parsed targets that the update has not touched."""

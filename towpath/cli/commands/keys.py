@@ -7,8 +7,7 @@ import click
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json, say_table
 from towpath.client.api import Api, path_of
-from towpath.wire.api import Done
-from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, Usage
+from towpath.wire.keys import CreatedKey, KeyInfo, Keys, Models, RevokedKey, Usage
 
 
 @click.group()
@@ -33,7 +32,11 @@ async def create(api: Api, models: tuple[str, ...], **fields: object) -> None:
     note(f"Made key {made.name}; its secret cannot be shown again.")
     if made.url:
         note(f"Use it with the base URL {made.url}, or the same path on another node.")
-    for warning in made.warnings:
+    _warn(made.warnings)
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
         note(f"Warning: {warning}")
 
 
@@ -42,11 +45,12 @@ async def create(api: Api, models: tuple[str, ...], **fields: object) -> None:
 @connected
 async def list_keys(api: Api, as_json: bool) -> None:
     """List the keys, without their secrets."""
-    keys = (await api.get(Keys, "/v1/keys")).keys
+    found = await api.get(Keys, "/v1/keys")
     if as_json:
-        say_json([each.model_dump(mode="json") for each in keys])
+        say_json([each.model_dump(mode="json") for each in found.keys])
     else:
-        say_table([_key_row(each) for each in keys], "No keys, so the endpoint is open to all.")
+        say_table(list(map(_key_row, found.keys)), "No keys, so the endpoint is open to all.")
+    _warn(found.warnings)
 
 
 def _key_row(info: KeyInfo) -> dict[str, object]:
@@ -66,8 +70,9 @@ def _key_row(info: KeyInfo) -> dict[str, object]:
 @connected
 async def revoke(api: Api, name: str) -> None:
     """Refuse the key with this NAME from now on."""
-    await api.change(Done, "DELETE", path_of("key", name))
-    say(f"{name}: revoked")
+    warnings = (await api.change(RevokedKey, "DELETE", path_of("key", name))).warnings
+    say(f"{name}: revoked, but not yet on every node" if warnings else f"{name}: revoked")
+    _warn(warnings)
 
 
 @click.command()

@@ -9,11 +9,10 @@ from towpath.controller.api.routing import Call, Routes
 from towpath.controller.endpoint import keys, usage
 from towpath.controller.endpoint.usage_history import usage_history
 from towpath.controller.publish.models import models
-from towpath.controller.refusals import Invalid
-from towpath.wire.api import Done
+from towpath.controller.refusals import Invalid, TryAgain
 from towpath.wire.gateway import DAY_S
 from towpath.wire.history import UsageHistory
-from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, Usage
+from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, RevokedKey, Usage
 
 route = Routes()
 
@@ -21,21 +20,31 @@ route = Routes()
 @route("GET /v1/keys", "admin", Keys)
 async def list_keys(call: Call) -> web.Response:
     """Every key to the endpoint for models, without its secret."""
-    return await call.long_reply(lambda state: Keys(keys=keys.listed(state)))
+    warnings = await call.leadership.keys.warnings()
+    return await call.long_reply(lambda state: Keys(keys=keys.listed(state), warnings=warnings))
 
 
 @route("POST /v1/keys", "admin", CreatedKey, NewKey)
 async def create_key(call: Call) -> CreatedKey:
     """Make a key. Only this reply has its secret. From the first key on, the endpoint needs one."""
     wanted, secret = await call.body(NewKey), f"sk-tp-{secrets.token_hex(24)}"
-    return await call.leader.command(lambda state: keys.create(state, wanted, secret))
+    made = await call.leader.command(lambda state: keys.create(state, wanted, secret))
+    return made.model_copy(update={"warnings": await _delivered(call) + made.warnings})
 
 
-@route("DELETE /v1/keys/{name}", "admin", Done)
-async def revoke_key(call: Call) -> Done:
+@route("DELETE /v1/keys/{name}", "admin", RevokedKey)
+async def revoke_key(call: Call) -> RevokedKey:
     """Revoke a key by its name."""
     await call.leader.command(lambda state: keys.revoke(state, call.name))
-    return Done()
+    return RevokedKey(warnings=await _delivered(call))
+
+
+async def _delivered(call: Call) -> list[str]:
+    """The change is stored, so the call must succeed even if this controller stops leading."""
+    try:
+        return await call.leadership.keys.deliver()
+    except TryAgain:
+        return ["the leader changed; `towpath key list` warns of nodes that lack this change"]
 
 
 @route("GET /v1/usage", "reader", Usage, since="string")

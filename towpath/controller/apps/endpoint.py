@@ -3,6 +3,9 @@
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
+from towpath.wire.hidden_paths import is_hidden, simplified
+
+_MODEL_PATHS = ("/v1/chat/completions", "/v1/embeddings", "/v1/messages", "/v1/responses")
 
 
 def check_endpoint(state: ClusterState, app: AppRecord) -> None:
@@ -27,7 +30,7 @@ def check_endpoint(state: ClusterState, app: AppRecord) -> None:
 
 def endpoint_warnings(state: ClusterState, app: AppRecord) -> list[str]:
     """The warnings that `apply` prints for an app that it accepts."""
-    warnings = ways_without_a_key(app)
+    warnings = grpc_warnings(app)
     if app.spec.served_model and not app.spec.models:
         warnings.append("served_model has no effect, as the app has no models; list them")
     route = state.settings.gateway_route
@@ -40,20 +43,26 @@ def endpoint_warnings(state: ClusterState, app: AppRecord) -> list[str]:
     return warnings
 
 
-def ways_without_a_key(app: AppRecord) -> list[str]:
-    """A warning for each way by which clients reach an app with models past the endpoint."""
-    warnings = []
-    if app.spec.models and app.claims:
-        warnings.append(
-            f"the route {app.claims[0]} opens every path of app {app.name} without a key; "
-            "remove its route and hosts to serve it only through the endpoint for models"
-        )
-    if app.spec.models and "grpc" in app.protocols:
-        warnings.append(
-            f"gRPC calls reach app {app.name} without a key; remove grpc from its protocols "
-            "to serve it only through the endpoint for models"
-        )
-    return warnings
+def grpc_warnings(app: AppRecord) -> list[str]:
+    if not (app.spec.models and app.spec.needs_key and "grpc" in app.protocols):
+        return []
+    return [
+        f"gRPC calls to app {app.name} are refused once a key exists, as only HTTP can show one; "
+        "give the app needs_key: false to open its gRPC and its own route to everyone"
+    ]
+
+
+def hidden_paths(state: ClusterState, app: AppRecord) -> list[str]:
+    """The paths of `sleep`, in every revision that may have a replica."""
+    revisions = {app.current, *(replica.revision for replica in state.replicas_of(app.name))}
+    sleeps = (kept.run.sleep for kept in app.revisions if kept.number in revisions)
+    hooks = (hook for sleep in sleeps if sleep for hook in (*sleep.request, *sleep.wake))
+    # Some servers wake by answering a request for a model, and those must stay open to clients.
+    return sorted(
+        path
+        for path in {simplified(hook.path) for hook in hooks}
+        if not any(is_hidden(served, [path]) for served in _MODEL_PATHS)
+    )
 
 
 def endpoint_notes(state: ClusterState, app: AppRecord) -> list[str]:

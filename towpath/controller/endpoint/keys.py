@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from towpath.config.units import join_address
-from towpath.controller.apps.endpoint import ways_without_a_key
+from towpath.controller.apps.endpoint import grpc_warnings
 from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, KeyRecord
@@ -53,7 +53,7 @@ def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
     if state.models and not state.cluster.keys_required:
         warnings.append("this is the first key, so every request for a model now needs one")
     for name in sorted(state.apps_with_models()):
-        warnings += ways_without_a_key(state.apps[name])
+        warnings += grpc_warnings(state.apps[name])
     for model in wanted.models or ():
         if model not in state.models:
             warnings.append(
@@ -120,12 +120,16 @@ def _info(state: ClusterState, record: KeyRecord) -> KeyInfo:
 
 
 def key_ring(state: ClusterState) -> dict[str, Any]:
-    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes."""
+    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes.
+
+    Each such change adds an event, so the number of the last event orders the versions.
+    """
     if state.key_ring is None:
         records = state.keys.values()
         state.key_ring = KeyRing(
             required=state.cluster.keys_required,
             grants={each.digest: each.grant for each in records if each.revoked_at is None},
             revoked=[key_id(each.digest) for each in _revoked(records)],
+            version=(state.cluster.term, state.last_event),
         ).document()
     return state.key_ring

@@ -4,6 +4,7 @@ from typing import Any
 
 from towpath.config.units import MAX_DURATION_S
 from towpath.controller.apps import preparations, static_targets
+from towpath.controller.apps.endpoint import hidden_paths
 from towpath.controller.apps.routes import serving_meanwhile
 from towpath.controller.endpoint.keys import key_ring, needs_key
 from towpath.controller.state.cluster_state import ClusterState
@@ -125,6 +126,8 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         models=(spec.models or None) if protocol == "http" else None,
         served_model=spec.served_model,
         needs_key=needs_key(state, app) or None,
+        route_needs_key=bool(spec.models and spec.needs_key) or None,
+        hidden_paths=(hidden_paths(state, app) or None) if protocol == "http" else None,
         endpoint_only=spec.endpoint_only or None,
         balance="least_requests" if spec.balance == "prefix" else spec.balance,
         by_prefix=spec.balance == "prefix" or None,

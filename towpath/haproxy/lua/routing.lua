@@ -1,9 +1,9 @@
 -- The Lua entry points, for what is too rare to deserve a rule that every request pays for:
--- holding, canaries, preferred servers and /-/routes.
+-- refusals, holding, canaries, preferred servers and /-/routes.
 -- HAProxy runs one Lua coroutine at a time, so the tables of these modules need no lock.
 
 local choosing, holding, maps = require("choosing"), require("holding"), require("maps")
-local requeueing = require("requeueing")
+local guarding, requeueing = require("guarding"), require("requeueing")
 
 -- Another proxy or the gateway named a group that this proxy may learn of in a moment, so the
 -- request is held.
@@ -58,6 +58,7 @@ core.register_action("route", { "http-req" }, function(txn)
     local text = txn:get_var("txn.route")
     local entry = maps.parse(text)
     if entry.mode == "*unknown" then entry, text = unknown(txn), nil end
+    if not guarding.admits(txn, entry) then return txn:unset_var("txn.route") end
     -- The path matched this prefix, whatever the route becomes while the request is held.
     local prefix = entry.prefix
     -- Look the entry up again, as it may have changed while the body was awaited. Use the group's

@@ -24,7 +24,7 @@ export function keysPage(context) {
   const { api } = session;
   const pager = new Pager(50, redraw);
   const polled = new Polled(context, 5000, async () => ({
-    keys: (await api.get("v1/keys")).keys,
+    ...(await api.get("v1/keys")),
     required: (await api.get("v1/endpoint")).needs_key,
   }));
   const revoke = ({ name, state }) =>
@@ -33,13 +33,14 @@ export function keysPage(context) {
 
   return () => {
     if (!polled.value) return notice(polled.error);
-    const { keys, required } = polled.value;
+    const { keys, required, warnings = [] } = polled.value;
     const make = () => makeKey(api, required, polled.refresh);
     const empty = required ? "No keys." : "No keys yet, so the models are open to every client.";
     return section(
       "Keys",
       button("New key", make, { class: "primary" }),
       notice(polled.error),
+      warnings.map((warning) => notice(warning)),
       card(table(pager.slice(keys), columns, { key: ({ name }) => name, empty })),
       pager.controls(keys),
     );
@@ -88,8 +89,9 @@ function revokeKey(api, name, onDone) {
     dangerous: true,
     content: () => html("p", {}, "Requests that carry it will be refused. That cannot be undone."),
     async run() {
-      await api.call("DELETE", `v1/keys/${name}`);
+      const { warnings } = await api.call("DELETE", `v1/keys/${name}`);
       onDone();
+      return warnings.length ? warnings.map((warning) => notice(warning)) : null;
     },
   });
 }
