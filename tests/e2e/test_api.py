@@ -73,6 +73,25 @@ def test_a_reader_sees_no_secret_and_no_output(cluster):
     cluster.delete("broken")
 
 
+def test_a_reader_sees_no_query_or_body_of_the_agents_requests(cluster):
+    request = {"request": f"POST /status/404?key={SECRET}", "json": {"key": SECRET}}
+    sleep = {"request": request, "wake": request}
+    cluster.put("hooks", http_app(health=f"/health?key={SECRET}", warmup=request, sleep=sleep))
+    cluster.wait(lambda: "warmup request 1" in cluster.api("GET", "/v1/status").text)
+    reader = token_of(cluster, "reader")
+    keys = ["TARGET_GROUPS", "TARGET_GROUPS/hooks", "EVENTS", "STATUS"]
+    specs = ["apps", "apps/hooks", "apps/hooks/revisions"]
+    others = ["status", "status?app=hooks", "models", "doctor", "sd/prometheus"]
+    for path in [*specs, *others, *(f"watch/{key}" for key in keys)]:
+        reply = cluster.api("GET", f"/v1/{path}", token=reader)
+        assert reply.status == 200 and SECRET not in reply.text, path
+    hidden = [{"request": "POST /status/404?<hidden>", "json": "<hidden>"}]
+    seen = cluster.call("GET", "/v1/apps/hooks", token=reader)
+    assert seen["warmup"] == seen["sleep"]["request"] == seen["sleep"]["wake"] == hidden
+    assert cluster.call("GET", "/v1/apps/hooks")["warmup"] == [request]
+    cluster.delete("hooks")
+
+
 def test_errors_are_one_sentence_with_the_field(cluster):
     for method, path, body, status, field in [
         ("PUT", "/v1/apps/b", {"command": "x", "replics": 2}, 422, "replics"),

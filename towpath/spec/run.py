@@ -1,6 +1,6 @@
 """What one revision of an app runs."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
@@ -13,6 +13,12 @@ Command = str | list[str]
 
 GRPC_HEALTH = "grpc"
 REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
+HIDDEN = "<hidden>"
+
+
+def _without_query(text: str) -> str:
+    path, mark, _ = text.partition("?")
+    return f"{path}?{HIDDEN}" if mark else path
 
 
 class Request(Tolerant):
@@ -30,6 +36,10 @@ class Request(Tolerant):
     def path(self) -> str:
         return self.request.partition(" ")[2]
 
+    def without_secrets(self) -> "Request":
+        body = None if self.body is None else HIDDEN
+        return Request(request=_without_query(self.request), json=body)
+
 
 class Sleep(Tolerant):
     """How a server is told to give up its GPU memory without exiting, and to take it back."""
@@ -38,6 +48,11 @@ class Sleep(Tolerant):
     wake: list[Request]
     gpu_memory: int = 0
     timeout: Seconds = 60
+
+    def without_secrets(self) -> Self:
+        request = [each.without_secrets() for each in self.request]
+        wake = [each.without_secrets() for each in self.wake]
+        return self.model_copy(update={"request": request, "wake": wake})
 
 
 class Process(Tolerant):
@@ -54,6 +69,18 @@ class Process(Tolerant):
     warmup: list[Request] = []
     stop_command: Command | None = None
     sleep: Sleep | None = None
+
+    def without_secrets(self) -> Self:
+        """What a reader may see. Variables, headers, queries and bodies may hold a server's key."""
+        return self.model_copy(
+            update={
+                "env": dict.fromkeys(self.env, HIDDEN),
+                "probe_headers": dict.fromkeys(self.probe_headers, HIDDEN),
+                "health": self.health and _without_query(self.health),
+                "warmup": [each.without_secrets() for each in self.warmup],
+                "sleep": self.sleep and self.sleep.without_secrets(),
+            }
+        )
 
 
 class Resources(Tolerant):

@@ -33,12 +33,7 @@ _FEW_APPS = 20
 
 
 def _visible(call: Call, run: R) -> R:
-    if call.role == "admin":
-        return run
-    secret = {"env": run.env, "probe_headers": run.probe_headers}
-    return run.model_copy(
-        update={field: dict.fromkeys(names, "<hidden>") for field, names in secret.items()}
-    )
+    return run if call.role == "admin" else run.without_secrets()
 
 
 async def _change(call: Call, command: Callable[[ClusterState], T], *, small: bool = True) -> T:
