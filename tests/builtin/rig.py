@@ -12,7 +12,7 @@ from aiohttp import web
 from towpath.builtin import BuiltinProxy
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.wire.assignment import ClusterKeys
-from towpath.wire.proxy import ProxyOptions, ProxySetup, Route
+from towpath.wire.proxy import ProxyOptions, ProxySetup, ServedGroup
 from towpath.wire.targets import Target, TargetGroup
 
 KEYS = ClusterKeys(peer="ab" * 16, client="cd" * 16)
@@ -118,7 +118,7 @@ class Rig:
         group = TargetGroup(
             app_name=app, protocol="http", route_prefix=route, targets=targets, **fields
         )
-        self.routes[f"{app}/http"] = Route(group, frozenset(avoid), home)
+        self.routes[f"{app}/http"] = ServedGroup(group, frozenset(avoid), home)
         await self.proxy.sync(self.options, self.routes, {f"{app}/http"})
 
     async def remove(self, app="app"):

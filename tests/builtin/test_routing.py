@@ -8,12 +8,12 @@ from yarl import URL
 
 from tests.builtin.rig import KEYS, until
 from towpath.builtin.routing import RouteTable, choose
-from towpath.wire.proxy import Route
+from towpath.wire.proxy import ServedGroup
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, Canary, Target, TargetGroup
 
 
 def route(prefix="/", protocol="http", targets=None, **fields):
-    return Route(
+    return ServedGroup(
         TargetGroup(
             app_name="app", protocol=protocol, route_prefix=prefix, targets=targets or {}, **fields
         )
@@ -65,7 +65,7 @@ def test_a_canary_gets_its_share_whatever_the_replica_counts():
     chosen = Counter(choose(canary, (), {"old": 50}, chance) for _ in range(10_000))
     assert 8800 < chosen["old"] < 9200
     assert len(chosen) == 4
-    assert choose(Route(canary.group, frozenset({"old"})), (), {}, chance) != "old"
+    assert choose(ServedGroup(canary.group, frozenset({"old"})), (), {}, chance) != "old"
 
 
 async def test_a_host_route_beats_the_others_and_routes_are_listed(rig):

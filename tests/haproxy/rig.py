@@ -15,7 +15,7 @@ from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.haproxy import HAProxy
 from towpath.haproxy.admin import Admin
 from towpath.wire.assignment import ClusterKeys
-from towpath.wire.proxy import ProxyOptions, ProxySetup, Route
+from towpath.wire.proxy import ProxyOptions, ProxySetup, ServedGroup
 from towpath.wire.targets import Target, TargetGroup
 
 KEYS = ClusterKeys(peer="ab" * 16, client="cd" * 16)
@@ -46,7 +46,7 @@ def route(app, replicas=(), *, protocol="http", avoid=(), home=None, reservation
     fields.setdefault("route_prefix", f"/{app}")
     targets = {replica.id: replica.target for replica in replicas}
     group = TargetGroup(app_name=app, protocol=protocol, targets=targets, **fields)
-    return Route(group, frozenset(avoid), home, reservations or {})
+    return ServedGroup(group, frozenset(avoid), home, reservations or {})
 
 
 class Replica:

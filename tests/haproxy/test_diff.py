@@ -17,7 +17,7 @@ from towpath.haproxy.entries import Site
 from towpath.haproxy.layout import HOSTS, OWNERS, ROUTE_ENTRIES, ROUTES, Layout, Server, in_pool
 from towpath.haproxy.replies import BackendRows, Row
 from towpath.haproxy.route_entry import RouteEntry
-from towpath.wire.proxy import ProxyOptions, Route
+from towpath.wire.proxy import ProxyOptions, ServedGroup
 from towpath.wire.targets import Canary, Target, TargetGroup
 
 OPTIONS = ProxyOptions(ClusterSettings(), KEYS, synced=True)
@@ -52,7 +52,7 @@ def some_route(rng, app, protocol, prefix):
     ids = sorted(targets)
     home = limit and rng.choice([SITE.peer_address, "127.0.0.2:7402"])
     pins = {f"{rng.getrandbits(128):032x}": id_ for id_ in ids[:1] if limit and rng.random() < 0.3}
-    return Route(group, frozenset(ids[1:2] if rng.random() < 0.3 else ()), home, pins)
+    return ServedGroup(group, frozenset(ids[1:2] if rng.random() < 0.3 else ()), home, pins)
 
 
 def change(rng, routes):
@@ -69,7 +69,7 @@ def change(rng, routes):
     return set(changed)
 
 
-class Worker:
+class ModelledWorker:
     """Takes commands as HAProxy does, and fails on any that HAProxy would refuse."""
 
     def __init__(self, layout):
@@ -153,13 +153,13 @@ def reap(differ, worker, busy):
 def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
     rng, routes = random.Random(seed), {}
     differ = Differ(Layout.spare(2), SITE)
-    worker, changed = Worker(differ.layout), None
+    worker, changed = ModelledWorker(differ.layout), None
     for _ in range(25):
         commands = differ.update(OPTIONS, routes, changed)
         if differ.layout.outgrown:
             differ.drop_leaving()
             differ.layout.outgrown = False
-            worker = Worker(differ.layout)
+            worker = ModelledWorker(differ.layout)
             commands = differ.update(OPTIONS, routes, None)
         worker.run(commands)
         assert worker.matches(differ.layout)
@@ -183,7 +183,7 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
         ]
         assert sorted(serving) == sorted((id_, route.group.targets[id_].address) for id_ in wanted)
 
-    worker = Worker(differ.layout)
+    worker = ModelledWorker(differ.layout)
     worker.run(differ.update(OPTIONS, {}, set(routes)))
     reap(differ, worker, lambda: False)
     assert not any(worker.maps[name] for name in (OWNERS, ROUTE_ENTRIES, ROUTES, HOSTS))

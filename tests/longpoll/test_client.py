@@ -5,7 +5,7 @@ import pytest
 
 from tests.longpoll.serving import Relay, serving, until
 from towpath.longpoll import client
-from towpath.longpoll.client import Endpoints, Subscription
+from towpath.longpoll.client import Controllers, Subscription
 from towpath.longpoll.publisher import Publisher
 
 
@@ -22,9 +22,9 @@ async def session():
         yield session
 
 
-async def following(session, server, endpoints=None, key="K", **options):
+async def following(session, server, controllers=None, key="K", **options):
     """A subscription that has had its snapshot, and the task of its next poll, which waits."""
-    subscription = Subscription(session, endpoints or Endpoints([server.url]), key, **options)
+    subscription = Subscription(session, controllers or Controllers([server.url]), key, **options)
     await subscription.next()
     pending = asyncio.create_task(subscription.next())
     await until(lambda: server.publisher.waiters(key))
@@ -32,7 +32,7 @@ async def following(session, server, endpoints=None, key="K", **options):
 
 
 async def test_updates_name_what_changed_and_leave_earlier_values_alone(session, server):
-    subscription = Subscription(session, Endpoints([server.url]), "K")
+    subscription = Subscription(session, Controllers([server.url]), "K")
     first = await anext(aiter(subscription))
     assert (first.changed, first.cluster, first.term) == (None, "cluster", 1)
 
@@ -79,7 +79,9 @@ async def test_swallowed_traffic_times_out_and_the_subscriber_converges(
 ):
     monkeypatch.setattr(client, "GRACE_S", 0.5)
     async with Relay(server.port) as relay:
-        subscription, pending = await following(session, server, Endpoints([relay.url]), wait_s=0.1)
+        subscription, pending = await following(
+            session, server, Controllers([relay.url]), wait_s=0.1
+        )
         relay.swallowing = True
         server.publisher.update("K", {"a": None})
         await until(lambda: subscription.trouble)
@@ -90,32 +92,32 @@ async def test_swallowed_traffic_times_out_and_the_subscriber_converges(
 
 async def test_a_kick_rescues_a_poll_from_a_dead_connection(session, server):
     async with Relay(server.port) as relay:
-        endpoints = Endpoints([relay.url])
-        _, pending = await following(session, server, endpoints, wait_s=300)
+        controllers = Controllers([relay.url])
+        _, pending = await following(session, server, controllers, wait_s=300)
         relay.swallowing = True
         server.publisher.update("K", {"c": 1})
         await until(lambda: relay.swallowed)
         relay.swallowing = False
-        endpoints.kick()
+        controllers.kick()
         assert (await asyncio.wait_for(pending, 30)).changed == {"c"}
 
 
 async def test_one_failure_moves_every_poll_to_the_next_publisher_once(session, server):
     async with serving() as second:
         second.publisher.replace("K", {"from": "second"})
-        endpoints = Endpoints([server.url, second.url])
-        _, one = await following(session, server, endpoints)
-        _, other = await following(session, server, endpoints, key="OTHER")
-        endpoints.failed(server.url)
-        endpoints.failed(server.url)
+        controllers = Controllers([server.url, second.url])
+        _, one = await following(session, server, controllers)
+        _, other = await following(session, server, controllers, key="OTHER")
+        controllers.failed(server.url)
+        controllers.failed(server.url)
         assert [(await poll).value for poll in (one, other)] == [{"from": "second"}, {}]
-        assert endpoints.url == second.url
+        assert controllers.url == second.url
 
 
 async def test_a_publisher_that_steps_down_is_left(session, server):
     async with serving() as second:
         second.publisher = Publisher("cluster", 2)
-        _, pending = await following(session, server, Endpoints([server.url, second.url]))
+        _, pending = await following(session, server, Controllers([server.url, second.url]))
         server.publisher.close()
         assert (await pending).term == 2
 
@@ -149,7 +151,7 @@ HEAD = '"cluster": "c", "term": 1, "cursor": "x"'
 )
 async def test_a_bad_answer_is_explained_and_retried(session, server, status, body, trouble):
     server.answer = (status, body)
-    subscription = Subscription(session, Endpoints([server.url]), "K")
+    subscription = Subscription(session, Controllers([server.url]), "K")
     pending = asyncio.create_task(subscription.next())
     await until(lambda: subscription.trouble)
     assert subscription.trouble.endswith(trouble)

@@ -27,7 +27,7 @@ from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.replicas import Replicas
 from towpath.agent.wakeup import Wakeup
 from towpath.config.settings import AgentSettings
-from towpath.longpoll.client import Endpoints
+from towpath.longpoll.client import Controllers
 from towpath.system.logs import configure_logging
 from towpath.wire.assignment import Logging
 from towpath.wire.proxy import Proxy
@@ -56,7 +56,7 @@ class Node:
         self.traffic = Traffic()
         self.state_file = StateFile(state_path, Identity.of(name, facts), view)
         self.connection = Connection(
-            controller_session, Endpoints(settings.controller), name, view, self.state_file
+            controller_session, Controllers(settings.controller), name, view, self.state_file
         )
         self.reporter = Reporter(self.connection, self.traffic, self.report_due)
         self.feeds = Feeds(self.connection)

@@ -10,7 +10,7 @@ from towpath.builtin.early_reply import keep_early_replies
 from towpath.builtin.routing import RouteTable
 from towpath.builtin.traffic import Traffic
 from towpath.system.http import MAX_HEADER_BYTES
-from towpath.wire.proxy import ProxyOptions, Route
+from towpath.wire.proxy import ProxyOptions, ServedGroup
 
 IDLE_CONNECTION_S = 1
 """How long an idle connection to a replica is kept. uvicorn closes one after 5 s, and a POST that
@@ -38,11 +38,11 @@ class Context:
     def draining(self) -> bool:
         return self.options.draining or self.stopping
 
-    def home_of(self, route: Route) -> str | None:
+    def home_of(self, route: ServedGroup) -> str | None:
         """The home proxy to forward a limited app's request to, unless that is this proxy."""
         return route.home if self.options.keys and route.home != self._peer_address else None
 
-    def set_route(self, key: str, route: Route | None) -> None:
+    def set_route(self, key: str, route: ServedGroup | None) -> None:
         self.table.set(key, route)
         if change := self._changes.pop(key, None):
             change.set()

@@ -9,7 +9,7 @@ from towpath.builtin.context import Context
 from towpath.builtin.server import Server
 from towpath.config.units import join_address, split_address
 from towpath.system.network import try_bind
-from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
 
 
 class BuiltinProxy:
@@ -49,7 +49,7 @@ class BuiltinProxy:
                 raise self._cannot_listen(address, error) from error
 
     async def sync(
-        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+        self, options: ProxyOptions, routes: Mapping[str, ServedGroup], changed: set[str] | None
     ) -> None:
         server = self._server or Server(
             Context(options, join_address(*self._peer), self._setup.notify), self._access_log

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from towpath.wire.affinity import first_within_bound
 from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
-from towpath.wire.proxy import Route
+from towpath.wire.proxy import ServedGroup
 from towpath.wire.targets import TargetGroup
 
 ENDPOINT = "endpoint"
@@ -16,7 +16,7 @@ class RouteTable:
     """The HTTP routes, by group key and by their pairs of host and path prefix."""
 
     def __init__(self) -> None:
-        self.routes: dict[str, Route] = {}
+        self.routes: dict[str, ServedGroup] = {}
         self._keys: dict[tuple[str, str], str] = {}
         self._depth = 0
         self.endpoint_route = API_PREFIX
@@ -26,7 +26,7 @@ class RouteTable:
     def has_models(self) -> bool:
         return bool(self._with_models)
 
-    def set(self, key: str, route: Route | None) -> None:
+    def set(self, key: str, route: ServedGroup | None) -> None:
         self._with_models.discard(key)
         if old := self.routes.pop(key, None):
             for claim in _claims(old.group):
@@ -74,7 +74,7 @@ def stripped_prefix(group: TargetGroup) -> str:
     return group.route_prefix.rstrip("/") if group.strip_prefix else ""
 
 
-def serving(route: Route, model: str) -> Route:
+def serving(route: ServedGroup, model: str) -> ServedGroup:
     """The route, narrowed to the targets that serve the model. `model` is a `model_digest`."""
     group = route.group
     names = {target.served_model for target in group.targets.values()}
@@ -90,7 +90,7 @@ def serving(route: Route, model: str) -> Route:
 
 
 def choose(
-    route: Route,
+    route: ServedGroup,
     tried: Collection[str],
     running: Mapping[str, int],
     chance: Callable[[], float],

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from towpath.builtin.attempt import Attempt
-from towpath.wire.proxy import GroupSample, Route, Sample, Tally
+from towpath.wire.proxy import GroupSample, Sample, ServedGroup, Tally
 
 
 class Traffic:
@@ -62,7 +62,7 @@ class Traffic:
             tally.requests += 1
             tally.errors += failed
 
-    def sample(self, routes: Mapping[str, Route]) -> Sample:
+    def sample(self, routes: Mapping[str, ServedGroup]) -> Sample:
         groups, self._counts = self._counts, defaultdict(GroupSample)
         for group, running in self.running.items():
             for target, count in running.items():
@@ -78,7 +78,7 @@ class Traffic:
         return Sample(dict(groups), self.active, arrived, busy=busy, known=set(busy))
 
 
-def _is_current(attempt: Attempt, route: Route | None) -> bool:
+def _is_current(attempt: Attempt, route: ServedGroup | None) -> bool:
     if route is None:
         return False
     if attempt.target is None:

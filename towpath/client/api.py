@@ -14,7 +14,7 @@ from towpath.client.access import find_access
 from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
 from towpath.client.http import FAILED, cause
 from towpath.config.app import AppFile, check_name
-from towpath.longpoll.client import Endpoints, Subscription
+from towpath.longpoll.client import Controllers, Subscription
 from towpath.system.http import NOT_SENT, send_once
 from towpath.wire.status import Changes, ClientKey, Problem, Status
 
@@ -77,7 +77,7 @@ class Api:
 
     def subscribe(self, key: str, **options: Any) -> Subscription:
         """Follow a feed. It retries even a refused token, so check that with a call first."""
-        return Subscription(self._session, Endpoints(self._urls), key, **options)
+        return Subscription(self._session, Controllers(self._urls), key, **options)
 
     async def client_key(self) -> ClientKey:
         return await self.get(ClientKey, CLIENT_KEY)

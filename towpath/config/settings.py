@@ -54,7 +54,7 @@ class ClusterSettings(Strict):
     )
     http_port_range: PortRange = Field("30000-31000", description="Replicas' HTTP ports.")
     grpc_port_range: PortRange = Field("31500-32500", description="Replicas' gRPC ports.")
-    port_quarantine: Duration = Field(10, description="Least rest for a released port.")
+    port_quarantine: Duration = Field(10, description="Least rest for a freed port.")
 
     report_interval: PositiveDuration = Field(2, description="Time between idle agents' reports.")
     node_timeout: PositiveDuration = Field(10, description="Silence after which a node is lost.")

@@ -232,7 +232,7 @@ def _publish_nodes(state: ClusterState, feeds: Feeds, names: set[str]) -> None:
     proxies: dict[str, Any] = {}
     for listener in documents.LISTENERS:
         merged = dict(feeds.value(PROXIES).get(listener, {}))
-        merged |= {name: n and documents.public_endpoint(n, listener) for name, n in nodes.items()}
+        merged |= {name: n and documents.public_address(n, listener) for name, n in nodes.items()}
         endpoints = {name: endpoint for name, endpoint in merged.items() if endpoint}
         proxies[listener] = endpoints if endpoints or listener in documents.PROTOCOLS else None
     feeds.update(PROXIES, proxies)

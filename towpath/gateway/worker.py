@@ -31,7 +31,7 @@ one first, a request might just be on its way."""
 BACKLOG = 4096
 
 
-class Worker:
+class Gateway:
     def __init__(self, worker_id: str) -> None:
         directory = Path()
         self._path = files.worker_path(directory, worker_id)
@@ -87,7 +87,7 @@ def main(worker_id: str, listener_fd: int) -> None:
     # Each request takes two descriptors, and the usual soft limit is 1,024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    worker = Worker(worker_id)
+    worker = Gateway(worker_id)
     gc.freeze()  # Collections then pass over the imported modules.
     with suppress(asyncio.CancelledError):
         uvloop.run(worker.run(socket.socket(fileno=listener_fd)))

@@ -38,7 +38,7 @@ from towpath.haproxy.layout import (
     pool_of,
 )
 from towpath.haproxy.replies import BackendRows
-from towpath.wire.proxy import ProxyOptions, Route
+from towpath.wire.proxy import ProxyOptions, ServedGroup
 
 _WHOLE_PROXY = ""
 
@@ -61,7 +61,10 @@ class Differ:
         self._endpoint = EndpointRoute()
 
     def update(
-        self, options: ProxyOptions, routes: Mapping[str, Route], changed: Iterable[str] | None
+        self,
+        options: ProxyOptions,
+        routes: Mapping[str, ServedGroup],
+        changed: Iterable[str] | None,
     ) -> list[Command]:
         maps = self.layout.maps
         stale: set[tuple[str, str]] = set()
@@ -167,7 +170,11 @@ class Differ:
         return entries | self._endpoint.entries(options.settings.gateway_route)
 
     def _group(
-        self, key: str, route: Route | None, options: ProxyOptions, surplus: list[tuple[str, str]]
+        self,
+        key: str,
+        route: ServedGroup | None,
+        options: ProxyOptions,
+        surplus: list[tuple[str, str]],
     ) -> Entries:
         """Give a group its backends and servers, and return its map entries.
 
@@ -202,7 +209,7 @@ class Differ:
         route = replace(route, reservations=self._reserve(key, route))
         return GroupEntries(key, route, placed, options, self._site).all()
 
-    def _withheld(self, route: Route, owned: Mapping[Role, str]) -> set[str]:
+    def _withheld(self, route: ServedGroup, owned: Mapping[Role, str]) -> set[str]:
         """Targets that are moving between a limited group's main and canary backends.
 
         One may join its new backend only after it has left the old one, or it could be given its
@@ -245,7 +252,7 @@ class Differ:
         self._update_leaving(backend)
         return dict(sorted(names.items()))
 
-    def _reserve(self, key: str, route: Route) -> dict[str, str]:
+    def _reserve(self, key: str, route: ServedGroup) -> dict[str, str]:
         """Store each reservation's address, which must stay known after its target has left."""
         for pin, id_ in sorted(route.reservations.items()):
             if target := route.group.targets.get(id_):
@@ -265,7 +272,7 @@ class Differ:
     def _free(self, backend: str) -> None:
         self._retired.discard(backend)
         self._closed.discard(backend)
-        self.layout.release(self.layout.maps[OWNERS][backend], backend)
+        self.layout.free(self.layout.maps[OWNERS][backend], backend)
         self.edits.delete_entry(OWNERS, backend)
 
     def _update_leaving(self, backend: str) -> None:

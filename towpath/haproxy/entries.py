@@ -23,7 +23,7 @@ from towpath.haproxy.layout import (
 )
 from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.affinity import target_hash
-from towpath.wire.proxy import ProxyError, ProxyOptions, Route
+from towpath.wire.proxy import ProxyError, ProxyOptions, ServedGroup
 from towpath.wire.targets import TargetGroup, standing_pin
 
 Entries = dict[tuple[str, str], str]
@@ -58,7 +58,7 @@ def role_of(group: TargetGroup, target: str) -> Role:
     return "canary" if canary else "main"
 
 
-def wanted_servers(route: Route, withheld: Collection[str]) -> dict[Role, list[Server]]:
+def wanted_servers(route: ServedGroup, withheld: Collection[str]) -> dict[Role, list[Server]]:
     """The servers that should take requests, for each role that the group needs a backend for."""
     group = route.group
     wanted: dict[Role, list[Server]] = {"main": []}
@@ -91,7 +91,7 @@ class GroupEntries:
     """Builds the map entries of one group, whose servers have been placed in backends."""
 
     def __init__(
-        self, key: str, route: Route, placed: Placed, options: ProxyOptions, site: Site
+        self, key: str, route: ServedGroup, placed: Placed, options: ProxyOptions, site: Site
     ) -> None:
         self._key, self._route, self._group = key, route, route.group
         self._placed, self._options, self._site = placed, options, site

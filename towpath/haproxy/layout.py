@@ -128,7 +128,7 @@ class Layout:
         backend = self._owned[group, pool.role] = self._free[pool].popleft()
         return backend
 
-    def release(self, group: str, backend: str) -> None:
+    def free(self, group: str, backend: str) -> None:
         pool = pool_of(backend)
         self._owned.pop((group, pool.role), None)
         self._free[pool].append(backend)

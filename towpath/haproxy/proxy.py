@@ -22,7 +22,7 @@ from towpath.haproxy.render import BaseConfig, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.haproxy.workers import Workers
-from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Route, Sample
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
 
 log = structlog.get_logger()
 
@@ -82,7 +82,7 @@ class HAProxy:
             check_ports(listeners(self._setup))
 
     async def sync(
-        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+        self, options: ProxyOptions, routes: Mapping[str, ServedGroup], changed: set[str] | None
     ) -> None:
         if not options.synced:
             routes, changed = {}, None

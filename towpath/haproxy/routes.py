@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from towpath.wire.proxy import Route
+from towpath.wire.proxy import ServedGroup
 
 
 class Routes:
     def __init__(self) -> None:
-        self.by_group: dict[str, Route] = {}
+        self.by_group: dict[str, ServedGroup] = {}
         self._addresses: Counter[str] = Counter()
 
-    def update(self, routes: Mapping[str, Route], changed: Iterable[str] | None) -> None:
+    def update(self, routes: Mapping[str, ServedGroup], changed: Iterable[str] | None) -> None:
         for key in {*self.by_group, *routes} if changed is None else changed:
             for address in _addresses(self.by_group.pop(key, None)):
                 self._addresses[address] -= 1
@@ -26,7 +26,7 @@ class Routes:
         return {address for address in addresses if address not in self._addresses}
 
 
-def _addresses(route: Route | None) -> list[str]:
+def _addresses(route: ServedGroup | None) -> list[str]:
     if route is None:
         return []
     targets = [target.address for target in route.group.targets.values()]

@@ -30,7 +30,7 @@ def _less(total: Row, part: Row) -> Row:
     )
 
 
-class Meter:
+class CounterDeltas:
     """Remembers a worker's last counters, so that each sample has only the growth since."""
 
     def __init__(self, own_address: str) -> None:

@@ -18,7 +18,7 @@ from towpath.haproxy.layout import (
     in_pool,
 )
 from towpath.haproxy.replies import BackendRows, Held
-from towpath.haproxy.traffic import Meter
+from towpath.haproxy.traffic import CounterDeltas
 from towpath.wire.proxy import ProxyError
 
 _BACKEND_ROWS, _SERVER_ROWS, _LISTENER_ROWS = 2, 4, 8
@@ -30,9 +30,9 @@ def _is_metered(backend: str) -> bool:
     return in_pool(backend) or backend == GATEWAY
 
 
-class Worker:
-    def __init__(self, pid: int, admin: Admin, meter: Meter) -> None:
-        self.pid, self.meter = pid, meter
+class HAProxyWorker:
+    def __init__(self, pid: int, admin: Admin, deltas: CounterDeltas) -> None:
+        self.pid, self.deltas = pid, deltas
         self.layout = Layout()
         self.major_version = 2
         self.old = False
@@ -93,7 +93,7 @@ class Worker:
         else:
             has_gateway = GATEWAY in self._backends
             activity = await self._activity([*owned, GATEWAY] if has_gateway else owned)
-        changed = self.meter.changed({b: row for b, row in activity.items() if _is_metered(b)})
+        changed = self.deltas.changed({b: row for b, row in activity.items() if _is_metered(b)})
         return await self.read_backends({*changed, *also})
 
     async def read_history(self) -> dict[str, BackendRows]:
@@ -120,7 +120,7 @@ class Worker:
         (reply,) = await self.ask([f"show map {HELD}"])
         if reply.startswith("Unknown map"):  # An earlier release started this worker.
             return replies.held(*await self.ask(["show held"]))
-        return self.meter.held(replies.held_counts(reply))
+        return self.deltas.held(replies.held_counts(reply))
 
     async def read_uploads(self) -> dict[str, int]:
         """By group, the requests that wait in a frontend for their body to arrive."""

@@ -14,7 +14,7 @@ from towpath.haproxy.commands import Command
 from towpath.haproxy.diff import Differ
 from towpath.haproxy.layout import PINS, Layout, pool_of
 from towpath.haproxy.replies import BackendRows, Held, Processes
-from towpath.haproxy.worker import Worker
+from towpath.haproxy.worker import HAProxyWorker
 from towpath.system.process import ProcessId
 from towpath.wire.proxy import GroupSample, ProxyError, Sample, Tally
 
@@ -30,12 +30,12 @@ DELETE_REGARDLESS_S = 300.0
 class Workers:
     def __init__(self, admin: Admin, own_address: str) -> None:
         self._admin, self._own_address = admin, own_address
-        self._current: Worker | None = None
-        self._old: dict[int, Worker] = {}
+        self._current: HAProxyWorker | None = None
+        self._old: dict[int, HAProxyWorker] = {}
         self._off_since: dict[tuple[str, str], float] = {}
 
     @property
-    def current(self) -> Worker:
+    def current(self) -> HAProxyWorker:
         if self._current is None:
             raise Unreachable("HAProxy has no worker; see haproxy.log in its directory.")
         return self._current
@@ -49,8 +49,8 @@ class Workers:
         for pid, worker in old.items():
             if pid not in self._old:
                 worker.old = True
-                await self._unless_gone(worker, Worker.read_constants)
-                layout = await self._unless_gone(worker, Worker.read_layout)
+                await self._unless_gone(worker, HAProxyWorker.read_constants)
+                layout = await self._unless_gone(worker, HAProxyWorker.read_layout)
                 worker.layout = layout or Layout()
         self._old = old
         if processes.current is None:
@@ -65,9 +65,9 @@ class Workers:
 
     async def skip_history(self) -> None:
         """Count only from now on, because the previous agent has reported the earlier requests."""
-        async for worker, rows in self._each(Worker.read_history):
-            worker.meter.skip(rows)
-            await self._unless_gone(worker, Worker.read_held)
+        async for worker, rows in self._each(HAProxyWorker.read_history):
+            worker.deltas.skip(rows)
+            await self._unless_gone(worker, HAProxyWorker.read_held)
 
     async def measure(
         self, differ: Differ, groups: Container[str]
@@ -84,7 +84,7 @@ class Workers:
             relayed += await self._unless_gone(worker, partial(_measure_old, sample, groups)) or 0
         await _measure_waiting(sample, groups, self.current)
         readings = await self.current.read_traffic(differ.leaving)
-        relayed += self.current.meter.add(sample, differ.layout, readings)
+        relayed += self.current.deltas.add(sample, differ.layout, readings)
         relayed += await self.current.read_relayed()
         sample.busy |= traffic.addresses_in_use(differ.layout, readings)
         # A request that passes this proxy twice is counted at its second pass. But the first pass
@@ -147,12 +147,12 @@ class Workers:
         for place, command, reply in zip(due, deletions, replies, strict=True):
             if command.succeeded(reply):  # HAProxy refuses while there are idle connections.
                 cleanup += differ.deleted(*place)
-                self.current.meter.forget(*place)
+                self.current.deltas.forget(*place)
                 del self._off_since[place]
         return cleanup
 
     async def running_on(self, group: str, target: str) -> int:
-        async def count(worker: Worker) -> int:
+        async def count(worker: HAProxyWorker) -> int:
             layout = worker.layout
             backends = [b for role, b in layout.backends_of(group).items() if role != "home"]
             return sum(
@@ -171,15 +171,15 @@ class Workers:
         await self.current.cut(ip)
 
     async def _each(
-        self, read: Callable[[Worker], Awaitable[T]]
-    ) -> AsyncIterator[tuple[Worker, T]]:
+        self, read: Callable[[HAProxyWorker], Awaitable[T]]
+    ) -> AsyncIterator[tuple[HAProxyWorker, T]]:
         for worker in list(self._old.values()):
             if (result := await self._unless_gone(worker, read)) is not None:
                 yield worker, result
         yield self.current, await read(self.current)
 
     async def _unless_gone(
-        self, worker: Worker, read: Callable[[Worker], Awaitable[T]]
+        self, worker: HAProxyWorker, read: Callable[[HAProxyWorker], Awaitable[T]]
     ) -> T | None:
         """Read an old worker, or return None if it has exited. Raises if it lives but is silent."""
         try:
@@ -196,11 +196,11 @@ class Workers:
             self._old.pop(worker.pid, None)
             return None
 
-    def _worker(self, pid: int) -> Worker:
-        return Worker(pid, self._admin, traffic.Meter(self._own_address))
+    def _worker(self, pid: int) -> HAProxyWorker:
+        return HAProxyWorker(pid, self._admin, traffic.CounterDeltas(self._own_address))
 
 
-async def _measure_waiting(sample: Sample, groups: Container[str], worker: Worker) -> bool:
+async def _measure_waiting(sample: Sample, groups: Container[str], worker: HAProxyWorker) -> bool:
     """Add the requests that are not in a backend yet. Returns whether there are any."""
     uploads = {group: Held(count, 0) for group, count in (await worker.read_uploads()).items()}
     held = await worker.read_held()
@@ -209,13 +209,13 @@ async def _measure_waiting(sample: Sample, groups: Container[str], worker: Worke
     return bool(uploads or held)
 
 
-async def _measure_old(sample: Sample, groups: Container[str], worker: Worker) -> int:
+async def _measure_old(sample: Sample, groups: Container[str], worker: HAProxyWorker) -> int:
     """Add an old worker's requests. Returns those that it is passing to another worker."""
     relayed = 0
     if not worker.finished:
         waiting = await _measure_waiting(sample, groups, worker)
         rows = await worker.read_traffic()
-        relayed = worker.meter.add(sample, worker.layout, rows)
+        relayed = worker.deltas.add(sample, worker.layout, rows)
         sample.busy |= traffic.addresses_in_use(worker.layout, rows)
         if any(each.total.running for each in rows.values()):
             sample.known |= worker.addresses

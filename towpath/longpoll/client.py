@@ -26,7 +26,7 @@ _CONNECT_ONLY = aiohttp.ClientTimeout(total=None, sock_connect=3)
 
 
 class _Abandoned(Exception):
-    """`Endpoints.kick` has ended this poll, which should be sent again at once."""
+    """`Controllers.kick` has ended this poll, which should be sent again at once."""
 
 
 class _Failure(Exception):
@@ -35,7 +35,7 @@ class _Failure(Exception):
         self.status = status
 
 
-class Endpoints:
+class Controllers:
     """The controllers' URLs, and the one in use. When it fails, all callers move to the next."""
 
     def __init__(self, urls: Sequence[str]) -> None:
@@ -93,7 +93,7 @@ class Subscription:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        endpoints: Endpoints,
+        controllers: Controllers,
         key: str,
         *,
         wait_s: float = 30,
@@ -107,7 +107,7 @@ class Subscription:
         self.status: int | None = None
         """The last poll's HTTP status, if that was an error."""
         self._session = session
-        self._endpoints = endpoints
+        self._controllers = controllers
         self._wait_s = wait_s
         self._accept, self._on_failure = accept, on_failure
         self._query = query or {}
@@ -123,7 +123,7 @@ class Subscription:
         """Wait for the next version, for as long as it takes. Cancelling this loses nothing."""
         retry_s = FIRST_RETRY_S
         while True:
-            url = self._endpoints.url
+            url = self._controllers.url
             try:
                 update = self._read(url, await self._fetch(url))
             except _Abandoned:
@@ -133,7 +133,7 @@ class Subscription:
                 self.trouble, self.status = str(failure), failure.status
                 # A 403 is about this key and token, so another controller would not help.
                 if failure.status != HTTPStatus.FORBIDDEN:
-                    self._endpoints.failed(url)
+                    self._controllers.failed(url)
                 await asyncio.sleep(retry_s * random.uniform(0.5, 1))
                 retry_s = min(2 * retry_s, LAST_RETRY_S)
                 continue
@@ -150,7 +150,7 @@ class Subscription:
         if self._last:
             query["cursor"] = self._last.cursor
         try:
-            async with self._endpoints._deadline(wait_s + GRACE_S):
+            async with self._controllers._deadline(wait_s + GRACE_S):
                 response = await self._session.get(
                     f"{url}/v1/watch/{quote(self.key)}",
                     params=query,
@@ -158,7 +158,7 @@ class Subscription:
                     allow_redirects=False,
                     raise_for_status=False,
                 )
-            async with response, self._endpoints._deadline(BODY_TIMEOUT_S):
+            async with response, self._controllers._deadline(BODY_TIMEOUT_S):
                 body = await response.read()
         except TimeoutError:
             raise _Failure(f"{url} did not answer in time.") from None

@@ -164,12 +164,12 @@ class Publisher:
 
     def _wake(self, key: str) -> None:
         if waiters := tuple(self._waiters.get(key, ())):
-            waiters[0].get_loop().call_soon_threadsafe(_release, *waiters)
+            waiters[0].get_loop().call_soon_threadsafe(_answer, *waiters)
 
     async def _wait(self, key: str, since: int | None, wait_s: float) -> None:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[None] = loop.create_future()
-        timer = loop.call_later(wait_s, _release, waiter)
+        timer = loop.call_later(wait_s, _answer, waiter)
         waiters = self._waiters.setdefault(key, set())
         waiters.add(waiter)
         try:
@@ -203,7 +203,7 @@ class Publisher:
         return b'%b,"kind":%b}' % (head[:-1], kind_and_content)
 
 
-def _release(*waiters: asyncio.Future[None]) -> None:
+def _answer(*waiters: asyncio.Future[None]) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)

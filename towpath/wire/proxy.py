@@ -53,7 +53,7 @@ class ProxyOptions:
 
 
 @dataclass(frozen=True)
-class Route:
+class ServedGroup:
     """A target group as this node should serve it."""
 
     group: TargetGroup
@@ -130,7 +130,7 @@ class Proxy(Protocol):
         """Raise if the program is missing or too old, or if a port that it needs is taken."""
 
     async def sync(
-        self, options: ProxyOptions, routes: Mapping[str, Route], changed: set[str] | None
+        self, options: ProxyOptions, routes: Mapping[str, ServedGroup], changed: set[str] | None
     ) -> None:
         """Serve exactly `routes`, starting the proxy if it does not run.
 

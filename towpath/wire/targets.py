@@ -12,7 +12,7 @@ from towpath.wire.base import Wire
 from towpath.wire.endpoint import GROUP_HEADER as GROUP_HEADER
 
 TARGET_GROUPS = "TARGET_GROUPS"  # {group key: TargetGroup}; TARGET_GROUPS/{app} for one app
-PROXIES = "PROXIES"  # {protocol: {node: Endpoint}}
+PROXIES = "PROXIES"  # {protocol: {node: Address}}
 NODES = "NODES"  # {node: Peer}
 LOAD = "LOAD"  # LOAD/{app} is {target id: requests running on it}
 EVENTS = "EVENTS"  # {sequence number: Event}
@@ -36,7 +36,7 @@ def standing_pin(client_key: str, group: str, target_id: str) -> str:
     return hmac.new(client_key.encode(), message, hashlib.sha256).hexdigest()[:32]
 
 
-class Endpoint(Wire):
+class Address(Wire):
     ip: str
     port: int
     node: str | None = None
@@ -55,7 +55,7 @@ class ReplicaInfo(Wire):
     metadata: dict[str, JsonValue] | None = None
 
 
-class Target(ReplicaInfo, Endpoint):
+class Target(ReplicaInfo, Address):
     """A server that should get new requests. Its id has only letters, digits and `_.:-`."""
 
     revision: int | None = None

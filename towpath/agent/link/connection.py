@@ -8,7 +8,7 @@ import structlog
 
 from towpath.agent.link.state_file import StateFile
 from towpath.agent.link.view import View
-from towpath.longpoll.client import Endpoints
+from towpath.longpoll.client import Controllers
 
 log = structlog.get_logger()
 
@@ -16,7 +16,7 @@ log = structlog.get_logger()
 @dataclass
 class Connection:
     session: aiohttp.ClientSession
-    endpoints: Endpoints
+    controllers: Controllers
     node: str
     view: View
     state_file: StateFile

@@ -36,7 +36,7 @@ class Feeds:
             if key == self.assignment_key:
                 await link.admitted.wait()
             async for update in Subscription(
-                link.session, link.endpoints, key, accept=link.accept_controller, query=query
+                link.session, link.controllers, key, accept=link.accept_controller, query=query
             ):
                 if key == self.assignment_key and not link.admitted.is_set():
                     break  # The assignment may be meant for another machine with this node's name.

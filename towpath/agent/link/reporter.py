@@ -72,7 +72,7 @@ class Reporter:
                 retry_s = min(2 * retry_s, LONGEST_RETRY_S, self._view.settings.report_interval)
 
     async def _deliver(self, report: Report) -> Receipt | None:
-        link, url = self._connection, self._connection.endpoints.url
+        link, url = self._connection, self._connection.controllers.url
         try:
             receipt = await self._send(url, report)
             if reason := link.accept_controller(receipt.cluster, receipt.term):
@@ -84,11 +84,11 @@ class Reporter:
                 link.admitted.clear()
             self._traffic.give_back(report.traffic)
             self.trouble.note(str(error))
-            link.endpoints.failed(url)
+            link.controllers.failed(url)
             return None
         if self.trouble.sentence or self._term not in (None, receipt.term):
             # Long polls may still be waiting on a dead connection or on the former leader.
-            link.endpoints.kick()
+            link.controllers.kick()
         self._term, self.acknowledged = receipt.term, report.sequence
         self.trouble.clear()
         link.admitted.set()

@@ -7,7 +7,7 @@ from towpath.agent.limits.homes import Homes
 from towpath.agent.limits.reserved_slots import ReservedSlots
 from towpath.agent.peers.health import Outage
 from towpath.config.units import join_address
-from towpath.wire.proxy import Route
+from towpath.wire.proxy import ServedGroup
 from towpath.wire.targets import Peer, Target, TargetGroup, group_key
 
 
@@ -41,7 +41,7 @@ class Routing:
 
     def __init__(self, home_terms: Mapping[str, int]) -> None:
         self.groups: dict[str, TargetGroup] = {}
-        self.routes: dict[str, Route] = {}
+        self.routes: dict[str, ServedGroup] = {}
         """The routes as the last `refresh` computed them."""
         self.outage = Outage()
         self.homes = Homes(home_terms)
@@ -130,15 +130,15 @@ class Routing:
         self.touch(key for app in moved for key in self.groups_of(app))
         return moved
 
-    def _route(self, key: str) -> Route | None:
+    def _route(self, key: str) -> ServedGroup | None:
         if (group := self.groups.get(key)) is None:
             return None
         home = self.home(group)
         address = join_address(home.ip, home.peer_port) if home and home.peer_port else None
-        return Route(group, avoided(group, self.outage), address, self.reserved_slots.of(key))
+        return ServedGroup(group, avoided(group, self.outage), address, self.reserved_slots.of(key))
 
 
-def _note_losses(old: Route, new: Route | None, result: Refresh) -> None:
+def _note_losses(old: ServedGroup, new: ServedGroup | None, result: Refresh) -> None:
     if new is None or new.home != old.home:
         result.address_removed = True
     elif not old.group.targets.keys() >= set(old.reservations.values()):

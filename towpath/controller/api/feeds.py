@@ -114,7 +114,7 @@ async def metrics(call: Call) -> web.Response:
 
 @route("GET /v1/sd/prometheus", "reader", list[ScrapeTargets])
 async def discovery(call: Call) -> web.Response:
-    """Every endpoint to scrape, for Prometheus's HTTP service discovery."""
+    """Every address to scrape, for Prometheus's HTTP service discovery."""
     url = URL(call.controller.url)
     # The URL that reached a lone controller is known to work; its own may be on loopback.
     alone = call.controller.settings.store == "sqlite" and not call.controller.settings.advertise

@@ -14,7 +14,7 @@ from towpath.spec.run import Protocol
 from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
 from towpath.wire.endpoint import MODEL_HOST
 from towpath.wire.status import ProxyState
-from towpath.wire.targets import Canary, Endpoint, Peer, Target, TargetGroup, group_key
+from towpath.wire.targets import Address, Canary, Peer, Target, TargetGroup, group_key
 
 Document = dict[str, Any]
 
@@ -40,12 +40,12 @@ def peer(node: NodeRecord) -> Peer:
     )
 
 
-def public_endpoint(node: NodeRecord, listener: str) -> Document | None:
+def public_address(node: NodeRecord, listener: str) -> Document | None:
     facts = node.facts
     if node.proxy is not ProxyState.HEALTHY or listener not in facts.public_ports:
         return None
     port = facts.public_ports[listener]
-    return Endpoint(ip=facts.reachable_ip, port=port, node=node.name, zone=facts.zone).document()
+    return Address(ip=facts.reachable_ip, port=port, node=node.name, zone=facts.zone).document()
 
 
 def assignment(state: ClusterState, node: NodeRecord) -> Document:

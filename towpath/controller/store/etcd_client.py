@@ -1,4 +1,4 @@
-"""etcd's v3 JSON gateway: several endpoints, TLS and login.
+"""etcd's v3 JSON gateway: several members, TLS and login.
 
 The gateway omits false and zero fields, writes 64-bit integers as text, and bytes as base64.
 """
