@@ -60,7 +60,7 @@ class ModelLoad(Background):
     def metered(self) -> int:
         """The requests whose tokens the controller has counted."""
         rows = self.cluster.call("GET", "/v1/usage")["usage"]
-        return sum(row["requests"] - row["unmetered"] for row in rows)
+        return sum(row["requests"] - row["unmetered"] - row["estimated"] for row in rows)
 
     def _create_key(self, name: str) -> str:
         limits = {"requests_per_minute": 10_000, "tokens_per_day": 10**9}

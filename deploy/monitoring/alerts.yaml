@@ -89,9 +89,9 @@ groups:
           summary: Other programs take over a quarter of GPU {{ $labels.gpu }} on {{ $labels.node }}.
       - alert: TowpathTokensNotCounted
         expr: >-
-          sum by (model) (rate(towpath_model_unmetered_requests_total[15m]))
+          sum by (model) (rate(towpath_model_estimated_requests_total[15m]))
           / sum by (model) (rate(towpath_model_requests_total[15m])) > 0.5
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Most replies of {{ $labels.model }} have no usage, so their tokens are not counted.
+          summary: Most replies of {{ $labels.model }} have no usage, so their tokens are only estimated.

@@ -73,6 +73,7 @@ def test_the_commands_make_keys_that_open_models_and_show_their_usage(cluster):
         "model": "alpha",
         "requests": 4,
         "unmetered": 0,
+        "estimated": 0,
         "input_tokens": 28,
         "output_tokens": 12,
         "cached_tokens": 8,

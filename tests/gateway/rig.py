@@ -52,9 +52,9 @@ class Client(Peer):
         self.send(f"{method} {path} HTTP/1.1\r\nhost: example\r\n{lines}\r\n".encode())
         return self
 
-    def post(self, body, path=CHAT, headers=None):
+    def post(self, body, path=CHAT, headers=None, method="POST"):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_head("POST", path, {"content-length": len(data), **(headers or {})}).send(data)
+        self.send_head(method, path, {"content-length": len(data), **(headers or {})}).send(data)
         return self
 
     def begin(self) -> http.client.HTTPResponse:
@@ -106,7 +106,7 @@ class Rig(ExitStack):
             (directory / part).mkdir()
         self.configure()
         self.write(files.OTHER_NODES, files.OtherNodes())
-        self._returns = self._listen("return.sock")
+        self.returns = self._listen("return.sock")
         self.workers: dict[str, subprocess.Popen] = {}
 
     def configure(self, **fields):
@@ -142,11 +142,11 @@ class Rig(ExitStack):
 
     def proxy(self) -> Proxy:
         """The gateway's next connection back."""
-        return self._own(Proxy(self._returns.accept()[0]))
+        return self._own(Proxy(self.returns.accept()[0]))
 
-    def exchange(self, body, *, path=CHAT, headers=None, via="first") -> Received:
+    def exchange(self, body, *, path=CHAT, headers=None, via="first", method="POST") -> Received:
         """Make a request that must pass, and return it as the proxy got it."""
-        client = self.client(via).post(body, path, headers)
+        client = self.client(via).post(body, path, headers, method)
         proxy = self.proxy()
         received = proxy.receive()
         proxy.answer()

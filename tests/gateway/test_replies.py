@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import resource
+import select
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -11,7 +13,7 @@ import pytest
 from tests.gateway.rig import USAGE, key_ring, model
 from tests.harness.waiting import PATIENCE_S, wait_for
 from towpath.gateway import files
-from towpath.gateway.refusals import MAX_RESENDS
+from towpath.gateway.refusals import MAX_NOT_FOUND
 
 TEXT = b'data: {"choices":[{"delta":{"content":"Hi"}}]}\n\n'
 USAGE_EVENT = b'data: {"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":3}}\n\n'
@@ -132,23 +134,95 @@ def test_a_request_for_a_renamed_model_is_sent_again_under_the_new_name(rig):
     assert rig.usage("renamed", requests=1).unmetered == 0
 
 
-def test_a_servers_404_is_tried_under_another_name_only_while_the_model_has_one(rig):
+def names_tried_until_a_404_passes(rig, *names):
     client, proxy = sent(rig)
-    proxy.answer({"from": "server"}, 404)
-    assert client.reply().json == {"from": "server"}
-
-    client, proxy = sent(rig)
-    names = [*model("plain").served_as, *model("new").served_as]
-    rig.configure(models={"plain": files.Model(served_as=names)})
+    served_as = [model(name).served_as[0] for name in names]
+    rig.configure(models={"plain": files.Model(served_as=served_as)})
     tried = []
-    for _ in range(MAX_RESENDS):
+    while True:
         proxy.answer({"from": "server"}, 404)
+        if select.select([client.socket, rig.returns], [], [], PATIENCE_S)[0] == [client.socket]:
+            assert client.reply().json == {"from": "server"}
+            return tried
         proxy = rig.proxy()
         tried.append(json.loads(proxy.receive().body)["model"])
-    proxy.answer({"from": "last server"}, 404)
 
-    assert tried == ["new", "plain"] * (MAX_RESENDS // 2)
-    assert client.reply().json == {"from": "last server"}
+
+def test_a_servers_404_is_tried_again_only_if_the_name_may_have_been_wrong(rig):
+    assert names_tried_until_a_404_passes(rig, "plain") == []
+    assert names_tried_until_a_404_passes(rig, "plain", "new") == ["new"]
+    assert names_tried_until_a_404_passes(rig, "plain", "new") == []
+    assert len(names_tried_until_a_404_passes(rig, "plain", "new", "third")) == MAX_NOT_FOUND
+
+
+@pytest.mark.parametrize("status", [400, 422])
+def test_a_server_that_refuses_stream_options_gets_the_request_as_it_was_sent(rig, status):
+    client, proxy = sent(rig, f"picky{status}", stream=True)
+    proxy.answer({"error": "unknown field"}, status)
+
+    proxy = rig.proxy()
+    assert json.loads(proxy.receive().body) == {"model": "plain", "stream": True}
+    proxy.start_stream()
+    for data in (TEXT, TEXT, DONE, b""):
+        proxy.chunk(data)
+
+    assert client.reply().body == TEXT + TEXT + DONE
+    row = rig.usage(f"picky{status}", requests=1)
+    assert (row.output_tokens, row.estimated) == (2, 1)
+
+
+def test_a_client_that_leaves_before_the_usage_pays_for_what_it_got(rig):
+    client, response, proxy = streaming(rig, "leaver", prompt="word" * 100)
+    proxy.chunk(TEXT * 9)
+    response.read(len(TEXT) * 9)
+    response.close()
+    client.close()
+
+    row = rig.usage("leaver", requests=1)
+    assert (row.input_tokens, row.output_tokens, row.estimated, row.unmetered) == (100, 10, 1, 0)
+
+
+def test_counting_tokens_and_reading_a_stored_reply_cost_none(rig):
+    rig.configure(keys=key_ring(reader={}))
+    key = {"x-api-key": "secret-reader"}
+    rig.exchange({"model": "plain"}, path="/v1/messages/count_tokens", headers=key)
+    rig.exchange(b"", method="GET", path="/v1/responses/r1?model=plain", headers=key)
+
+    assert rig.usage("reader", requests=2).input_tokens == 0
+
+
+def test_streams_that_never_end_an_event_stay_within_the_workers_memory(own_rig):
+    streams = [streaming(own_rig)[1:] for _ in range(30)]
+    worker = psutil.Process(own_rig.workers["first"].pid)
+    allowed = worker.memory_info().data + 96 * 2**20
+    worker.rlimit(resource.RLIMIT_DATA, (allowed, allowed))
+
+    with ThreadPoolExecutor(1) as thread:
+        for response, proxy in streams:
+            thread.submit(proxy.chunk, bytes(15_000_000))
+            assert len(response.read(15_000_000)) == 15_000_000
+
+
+def test_a_websocket_is_counted_and_closed_when_its_key_has_no_tokens_left(rig):
+    rig.configure(keys=key_ring(talker={"tokens_per_day": 15}))
+    offered = {"sec-websocket-protocol": "realtime, openai-insecure-api-key.secret-talker"}
+    upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-extensions": "x"}
+    client = rig.client().send_head("GET", "/v1/realtime?model=plain", upgrade | offered)
+    proxy = rig.proxy()
+    got = proxy.receive().headers
+    assert (got["sec-websocket-protocol"], got["sec-websocket-extensions"]) == ("realtime", None)
+
+    proxy.send(b"HTTP/1.1 101 X\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n")
+    client.file.readline()
+    assert http.client.parse_headers(client.file)["sec-websocket-protocol"] == "realtime"
+    done = json.dumps({"response": USAGE}).encode()
+    for _ in range(2):
+        proxy.send(bytes([0x81, len(done)]) + done)
+        assert client.file.read(2 + len(done))[2:] == done
+
+    assert client.file.read() == b""
+    row = rig.usage("talker", requests=1)
+    assert (row.input_tokens, row.output_tokens, row.estimated) == (14, 6, 0)
 
 
 def test_a_websocket_goes_to_the_model_in_its_query(rig):

@@ -118,6 +118,57 @@ def test_a_request_that_cannot_name_a_model_is_not_found(rig):
     assert refusal(reply) == (404, None)
 
 
+@pytest.mark.parametrize("method", ["GET", "POST", "DELETE"])
+def test_any_method_may_name_its_model_in_the_query(rig, method):
+    got = rig.exchange(b"", method=method, path="/v1/videos/v1?model=alias")
+
+    assert got.line == f"{method} /v1/videos/v1?model=org%2Fr%C3%A9al HTTP/1.1"
+
+
+@pytest.mark.parametrize("body", [b'{"model":"alias"}', b"\x1f\x8b compressed"])
+def test_a_body_cannot_name_another_model_than_the_query(rig, body):
+    assert refusal(rig.client().post(body, f"{CHAT}?model=plain").reply()) == (400, None)
+
+
+def test_a_websocket_without_a_model_is_told_to_use_http(rig):
+    upgrade = {"connection": "upgrade", "upgrade": "websocket"}
+
+    assert refusal(rig.client().send_head("GET", "/v1/responses", upgrade).reply()) == (426, None)
+
+
+@pytest.mark.parametrize("stream", [1, 1.0, "true"])
+def test_a_stream_is_asked_for_usage_however_the_flag_is_spelled(rig, stream):
+    got = rig.exchange(PLAIN | {"stream": stream})
+
+    assert json.loads(got.body)["stream_options"] == {"include_usage": True}
+
+
+def test_requests_sent_at_once_get_no_more_than_the_limit(own_rig):
+    rig = own_rig
+    rig.configure(keys=key_ring(a={"tokens_per_day": 50}))
+    rig.start("second")
+    clients = [rig.client(via).post(PLAIN, headers=bearer("a")) for via in ["first", "second"] * 20]
+
+    for _ in range(5):  # Each reply has 10 tokens.
+        proxy = rig.proxy()
+        proxy.receive()
+        proxy.answer()
+
+    assert sorted(client.reply().status for client in clients) == [200] * 5 + [429] * 35
+
+
+def test_what_a_killed_worker_had_under_way_is_free_again(own_rig):
+    rig = own_rig
+    rig.configure(keys=key_ring(a={"tokens_per_day": 50}))
+    rig.start("second")
+    rig.client().post(PLAIN, headers=bearer("a"))
+    rig.proxy().receive()
+
+    rig.workers["first"].kill()
+
+    assert rig.exchange(PLAIN, headers=bearer("a"), via="second").body
+
+
 def test_a_connection_serves_on_after_each_kind_of_refusal(rig):
     rig.configure(max_body_bytes=1000)
     client = rig.client()
@@ -144,7 +195,9 @@ def test_a_key_is_checked_before_the_body_is_read(rig):
     assert client.file.readline() == b"HTTP/1.1 100 Continue\r\n"
 
 
-@pytest.mark.parametrize("header", [bearer("a"), {"x-api-key": "secret-a", **bearer("stale")}])
+@pytest.mark.parametrize(
+    "header", [bearer("a"), {"api-key": "secret-a"}, {"x-api-key": "secret-a", **bearer("stale")}]
+)
 def test_a_key_is_not_passed_on_and_a_revocation_applies_to_the_next_request(rig, header):
     rig.configure(keys=key_ring(a={}))
     assert "secret" not in str(rig.exchange(PLAIN, headers=header).headers)

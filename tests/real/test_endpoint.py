@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.serving import deploy_asleep, later, results
-from tests.harness.llama import ANSWER, CHAT_MODEL, chat_app, embedding_app, llama_command
+from tests.harness.llama import ANSWER, CHAT_MODEL, PROMPT, chat_app, embedding_app, llama_command
 from tests.real import official_clients as calls
 from tests.real.official_clients import CHAT, CHAT_REQUEST, EMBEDDINGS, MESSAGE_REQUEST, Clients
 
@@ -113,7 +113,34 @@ def test_a_stream_is_not_buffered_and_its_client_can_stop_the_server(cluster, co
     used = [slot for slot in replica.get("/slots").json if "next_token" in slot]
     assert max(slot["next_token"][0]["n_decoded"] for slot in used) < 900
     row = usage(cluster, key, requests=1)
-    assert (row["unmetered"], tokens(row)) == (1, (0, 0, 0))
+    assert (row["estimated"], row["unmetered"]) == (1, 0)
+    assert row["input_tokens"] > 0 and row["output_tokens"] > 0
+
+
+def test_a_client_that_stops_at_the_finish_reason_spends_its_limit(connect):
+    clients, _ = connect(tokens_per_day=200)
+    request = CHAT_REQUEST | {"max_tokens": 100, "extra_body": {"ignore_eos": True}}
+
+    def read_until_finished(clients):
+        with clients.openai.chat.completions.create(**request, stream=True) as stream:
+            next(chunk for chunk in stream if chunk.choices[0].finish_reason)
+
+    for _ in range(2):
+        read_until_finished(clients)
+    assert type(refusal(read_until_finished, clients)) is openai.RateLimitError
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("several", [{"n": 2}, {"prompt": [PROMPT, PROMPT]}])
+def test_every_choice_and_prompt_is_counted(cluster, connect, several, stream):
+    clients, key = connect()
+    one = calls.completion(connect()[0])
+    reply = clients.openai.completions.create(**calls.COMPLETION_REQUEST | several, stream=stream)
+    assert list(reply)
+
+    row = usage(cluster, key, requests=1)
+    assert (row["output_tokens"], row["estimated"]) == (2 * one.output, int(not stream))
+    assert row["input_tokens"] == pytest.approx(one.input * (2 - ("n" in several)), abs=1)
 
 
 def test_both_clients_list_and_describe_the_models_of_their_key(connect):

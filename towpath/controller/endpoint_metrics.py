@@ -16,7 +16,8 @@ from towpath.wire.gateway import FIRST_TOKEN_BOUNDS_S
 
 _COUNTERS = {
     "requests": ("requests", "Requests that were handed to a model's app."),
-    "unmetered": ("unmetered_requests", "Those of the requests whose reply had no usage."),
+    "unmetered": ("unmetered_requests", "Those of the requests that cost no tokens."),
+    "estimated": ("estimated_requests", "Those of the requests whose tokens were estimated."),
     "input_tokens": ("input_tokens", "Input tokens, the cached ones too."),
     "output_tokens": ("output_tokens", "Output tokens."),
     "cached_tokens": ("cached_tokens", "Input tokens that the server had cached."),

@@ -2,7 +2,7 @@
 
 from towpath.gateway.errors import ApiError
 from towpath.gateway.files import Config
-from towpath.gateway.request import Request
+from towpath.gateway.request import KEY_HEADERS, Request
 
 
 def applies(request: Request, config: Config) -> bool:
@@ -23,7 +23,7 @@ def reply_headers(request: Request, origins: list[str]) -> bytes:
         )
     # A browser sends these headers to another origin only after a preflight, which is refused.
     # So this caller is a program that merely sets Origin, as some WebSocket clients do.
-    if b"authorization" in request.fields or b"x-api-key" in request.fields:
+    if not KEY_HEADERS.isdisjoint(request.fields):
         return b""
     # Withholding the headers is not enough: browsers send a form or a WebSocket without asking.
     raise ApiError(
@@ -32,8 +32,9 @@ def reply_headers(request: Request, origins: list[str]) -> bytes:
 
 
 def preflight_headers(request: Request) -> bytes:
-    wanted = request.fields.get(b"access-control-request-headers", b"")
+    method = request.fields.get(b"access-control-request-method", b"POST")
+    headers = request.fields.get(b"access-control-request-headers", b"")
     return (
-        b"access-control-allow-methods: GET, POST\r\naccess-control-allow-headers: %s\r\n"
-        b"access-control-max-age: 600\r\n" % wanted
+        b"access-control-allow-methods: %s\r\naccess-control-allow-headers: %s\r\n"
+        b"access-control-max-age: 600\r\n" % (method, headers)
     )

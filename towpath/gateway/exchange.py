@@ -7,22 +7,26 @@ becomes the reply.
 import asyncio
 import time
 from contextlib import closing
+from functools import partial
 
 from towpath.gateway import cors, replies
+from towpath.gateway.body import measure
 from towpath.gateway.connection import Disconnected
 from towpath.gateway.context import Context
+from towpath.gateway.counting.estimates import RequestSize
+from towpath.gateway.counting.meters import Meter
+from towpath.gateway.counting.reported import Tokens
+from towpath.gateway.counting.websocket import WebSocketMeter
 from towpath.gateway.errors import ApiError, from_proxy
 from towpath.gateway.key_updates import take_keys
 from towpath.gateway.listing import is_listing, listing
-from towpath.gateway.metering import Meter
-from towpath.gateway.outgoing import Outgoing, Refusal, prepare
+from towpath.gateway.outgoing import Cause, Outgoing, Refusal, prepare
 from towpath.gateway.refusals import PROXY_ERROR, refusal_in
-from towpath.gateway.request import Request
+from towpath.gateway.request import ANYONE, Request
 from towpath.gateway.server import ClientConnection
 from towpath.gateway.spool import Spool
 from towpath.gateway.upstream import Reply, Upstream
 from towpath.wire.endpoint import KEYS_PATH
-from towpath.wire.gateway import KeyGrant
 
 RESEND_PAUSE_S = 0.05
 MAX_PROXY_ERROR_BYTES = 4096
@@ -40,8 +44,11 @@ class Exchange:
         self._context, self._client, self._request = context, client, request
         self._config = context.config.current()
         self._cors = b""
+        self._grant = ANYONE
+        self._body = Spool(context.space)
         self._meter = Meter()
         self._received_at = 0.0
+        self._spent_all = False
 
     async def run(self) -> None:
         client, request, config = self._client, self._request, self._config
@@ -52,18 +59,16 @@ class Exchange:
                 self._cors = cors.reply_headers(request, config.origins)
                 if request.method == b"OPTIONS":
                     return client.reply(204, self._cors + cors.preflight_headers(request), b"")
-            grant = request.grant(config, time.time())
+            grant = self._grant = request.grant(config, time.time())
             if not request.own_route:
                 request.check_path()
-                if request.method in (b"GET", b"HEAD") and is_listing(request.path):
-                    page = listing(config, grant, request.path)
-                    return client.reply(200, self._cors + _JSON, page)
-                request.check_method()
+                if request.method != b"POST" and is_listing(request.path):
+                    return client.reply(200, self._cors + _JSON, listing(config, grant, request))
             self._check_size(int(request.fields.get(b"content-length", 0)))
-            self._context.admit(grant)
-            with closing(Spool(self._context.space)) as body:
-                await self._receive(body)
-                await self._forward(grant, body)
+            self._context.accounts.admit(grant)
+            with closing(self._body):
+                await self._receive()
+                await self._forward()
         except ApiError as error:
             self._refuse(error)
         except OSError as error:  # Only the spool lets one through.
@@ -80,10 +85,10 @@ class Exchange:
                 413, f"The body is over {limit} bytes; send less, or raise --gateway-max-body."
             )
 
-    async def _receive(self, body: Spool) -> None:
+    async def _receive(self) -> None:
         def keep(data: bytes) -> None:
-            self._check_size(body.size + len(data))
-            body.write(data)
+            self._check_size(self._body.size + len(data))
+            self._body.write(data)
 
         if self._request.fields.get(b"expect", b"").lower() == b"100-continue":
             self._client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -91,24 +96,36 @@ class Exchange:
             await self._client.read_body(keep)
         self._received_at = time.monotonic()
 
-    async def _forward(self, grant: KeyGrant, body: Spool) -> None:
-        """Make attempts until one's reply is for the client, and count the request once."""
-        refusals: list[Refusal] = []
-        outgoing = prepare(self._request, body, self._config, grant, refusals)
-        try:
-            while refusal := await self._attempt(outgoing, body, refusals):
-                refusals.append(refusal)
-                await asyncio.sleep(RESEND_PAUSE_S)
-                self._config = self._context.config.current()
-                outgoing = prepare(self._request, body, self._config, grant, refusals)
-        finally:
-            tokens = self._meter.close()
-            if outgoing.model:
-                self._context.count(grant, outgoing.model, tokens)
+    def _request_size(self) -> RequestSize:
+        return measure(self._body.contents(), self._request.content_type)
 
-    async def _attempt(
-        self, outgoing: Outgoing, body: Spool, earlier: list[Refusal]
-    ) -> Refusal | None:
+    async def _forward(self) -> None:
+        """Make attempts until one's reply is for the client, and count the request once."""
+        accounts, grant, reserved = self._context.accounts, self._grant, 0
+        refusals: list[Refusal] = []
+        outgoing = prepare(self._request, self._body, self._config, grant, refusals)
+        if grant.tokens_per_day is not None and self._body.size:
+            reserved = self._request_size().most
+            await accounts.reserve(grant, reserved)
+        try:
+            while refusal := await self._attempt(outgoing, refusals):
+                refusals.append(refusal)
+                await asyncio.sleep(0 if refusal.cause is Cause.NO_USAGE else RESEND_PAUSE_S)
+                self._config = self._context.config.current()
+                outgoing = prepare(self._request, self._body, self._config, grant, refusals)
+        finally:
+            self._spend(outgoing, self._meter.close(), reserved)
+            if outgoing.model:
+                metered = type(self._meter) is not Meter
+                accounts.totals.count_request(grant.name, outgoing.model, metered=metered)
+
+    def _spend(self, outgoing: Outgoing, tokens: Tokens | None, reserved: int = 0) -> None:
+        accounts = self._context.accounts
+        self._spent_all = not accounts.spend(self._grant, tokens, reserved)
+        if tokens and outgoing.model:
+            accounts.totals.count_tokens(self._grant.name, outgoing.model, tokens)
+
+    async def _attempt(self, outgoing: Outgoing, earlier: list[Refusal]) -> Refusal | None:
         """Send the request to the proxy. Relay the reply, unless it calls for another attempt."""
         context = self._context
         try:
@@ -117,13 +134,14 @@ class Exchange:
             cause = f"The gateway cannot reach its proxy ({error.strerror})."
             raise from_proxy(503, cause) from None
         try:
-            reply = await upstream.send(outgoing.head, body.edited(outgoing.edits))
+            reply = await upstream.send(outgoing.head, self._body.edited(outgoing.edits))
             if reply.status >= 400:
-                if refusal := refusal_in(reply, outgoing, context.config.current(), earlier):
+                config = context.config.current()
+                if refusal := refusal_in(reply, outgoing, self._config, config, earlier):
                     return refusal
                 if PROXY_ERROR in reply.fields:
                     raise from_proxy(reply.status, await _sentence(upstream))
-            await self._relay(upstream, reply, outgoing)
+            await (self._tunnel if reply.status == 101 else self._relay)(upstream, reply, outgoing)
             return None
         except Disconnected:  # The request may have run, so it is not sent again.
             raise from_proxy(502, "The replica closed the connection without an answer.") from None
@@ -131,29 +149,46 @@ class Exchange:
             context.pool.put(upstream)
 
     async def _relay(self, upstream: Upstream, reply: Reply, outgoing: Outgoing) -> None:
-        client, totals = self._client, self._context.totals
-        meter = self._meter = replies.choose_meter(
-            reply,
-            self._context.space,
-            outgoing.hide_usage,
-            lambda: totals.count_first_token(outgoing.model, time.monotonic() - self._received_at),
+        def count_first_token() -> None:
+            seconds = time.monotonic() - self._received_at
+            self._context.accounts.totals.count_first_token(outgoing.model, seconds)
+
+        request, space = self._request, self._context.space
+        self._meter = replies.choose_meter(
+            reply, request, self._request_size, space, outgoing.hide_usage, count_first_token
         )
+        await self._pass_on(upstream, reply)
+
+    async def _tunnel(self, upstream: Upstream, reply: Reply, outgoing: Outgoing) -> None:
+        def send(data: bytes) -> None:
+            meter.count_sent(len(data))
+            upstream.write(data)
+
+        meter = self._meter = WebSocketMeter(self._context.space, partial(self._spend, outgoing))
+        upstream.source = self._client
+        sending = asyncio.create_task(self._client.read_body(send))
+        try:
+            await self._pass_on(upstream, reply)
+        finally:
+            sending.cancel()
+
+    async def _pass_on(self, upstream: Upstream, reply: Reply) -> None:
+        def pass_on(data: bytes) -> None:
+            client.write(meter.feed(data))
+            if self._spent_all:  # A WebSocket would otherwise go on past its key's limit.
+                client.close()
+
+        client, meter = self._client, self._meter
         headers = replies.relayed_headers(reply, self._request, self._config) + self._cors
         client.start_reply(reply.status, headers, replies.relayed_length(reply, meter))
         if self._request.method == b"HEAD":  # The parser would wait for the body.
             return client.write(b"")
-        client.source, tunnel = upstream, None
-        if reply.status == 101:
-            upstream.source = client
-            tunnel = asyncio.create_task(client.read_body(upstream.write))
+        client.source = upstream
         try:
-            await upstream.read_body(lambda data: client.write(meter.feed(data)))
+            await upstream.read_body(pass_on)
             client.write(meter.rest())
         except Disconnected:
             client.close()
-        finally:
-            if tunnel:
-                tunnel.cancel()
 
 
 async def _sentence(upstream: Upstream) -> str:

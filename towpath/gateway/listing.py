@@ -5,8 +5,9 @@ from urllib.parse import unquote
 
 import msgspec
 
+from towpath.gateway.errors import ApiError
 from towpath.gateway.files import Config, Model
-from towpath.gateway.request import find_model, may_use
+from towpath.gateway.request import Request, find_model, may_use
 from towpath.wire.gateway import KeyGrant
 
 _PATH = b"/v1/models"
@@ -16,8 +17,10 @@ def is_listing(path: bytes) -> bool:
     return path == _PATH or path.startswith(_PATH + b"/")
 
 
-def listing(config: Config, grant: KeyGrant, path: bytes) -> bytes:
-    if name := unquote(path[len(_PATH) + 1 :]):
+def listing(config: Config, grant: KeyGrant, request: Request) -> bytes:
+    if not request.only_reads:
+        raise ApiError(405, "Clients cannot change or delete a model; change its app instead.")
+    if name := unquote(request.path[len(_PATH) + 1 :]):
         return msgspec.json.encode(_describe(name, find_model(config, grant, name)))
     names = sorted(name for name in config.models if may_use(grant, name))
     page = {

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from towpath.gateway.body import parse_body
+from towpath.gateway.body.base import Body, NoModel
 from towpath.gateway.body.forms import UrlEncodedBody
 from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.files import Config, Model, ServedName
@@ -24,8 +25,9 @@ class Cause(Enum):
     RENAMED = auto()
     """The proxy has no replica that knows the model by the name that was sent."""
     NOT_FOUND = auto()
-    """A server answered 404 while the model has another name. The proxy keeps an old and a new
-    name apart, but not a third, nor one that static targets take on while a request is queued."""
+    """A server answered 404, and may know its model by another name than the one that was sent."""
+    NO_USAGE = auto()
+    """A server refused a request to which the gateway had added `stream_options`."""
 
 
 class Refusal(NamedTuple):
@@ -54,61 +56,82 @@ def prepare(
     if request.is_websocket and spool.size:
         raise bad_request("A WebSocket request has no body; leave it out.")
     if request.own_route:
-        return _prepare_own_route(request, spool, config, grant)
-    if request.is_websocket:
-        return _prepare_websocket(request, config, grant, refusals)
-    body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
-    model = find_model(config, grant, body.model)
-    served = _served_name(model, refusals)
-    edits = [body.rename(served.name)] if served.name != body.model else []
-    usage = body.ask_for_usage() if request.plain_path in _ASKED_FOR_USAGE else None
-    if usage:
-        edits.append(usage)
-    extra = b"content-length: %d\r\n" % spool.edited_size(edits)
-    if model.by_prefix and (affinity := body.affinity(request.path)):
-        extra += b"%s: %s\r\n" % (AFFINITY_HEADER.encode(), affinity)
-    head = _head(request, request.query, config, served, extra)
-    return Outgoing(body.model, served.name, head, edits, hide_usage=usage is not None)
-
-
-def _prepare_websocket(
-    request: Request, config: Config, grant: KeyGrant, refusals: list[Refusal]
-) -> Outgoing:
-    query, form = request.query, UrlEncodedBody(request.query)
-    model = find_model(config, grant, form.model)
-    served = _served_name(model, refusals)
-    if served.name != form.model:
-        start, end, text = form.rename(served.name)
+        return _prepare_own_route(request, spool, config, grant, refusals)
+    in_body, in_query = _naming(request, spool)
+    naming = in_body or in_query
+    assert naming is not None
+    model = find_model(config, grant, naming.model)
+    served, query, edits = _served_name(model, refusals), request.query, []
+    if served.name != naming.model and in_body:
+        edits.append(in_body.rename(served.name))
+    if served.name != naming.model and in_query:
+        start, end, text = in_query.rename(served.name)
         query = query[:start] + text + query[end:]
-    head = _head(request, query, config, served, _UPGRADE)
-    return Outgoing(form.model, served.name, head, [], hide_usage=False)
+    if usage := _ask_for_usage(request, in_body, refusals):
+        edits.append(usage)
+    extra = _framing(request, spool, edits)
+    if model.by_prefix and in_body and (affinity := in_body.affinity(request.path)):
+        extra += b"%s: %s\r\n" % (AFFINITY_HEADER.encode(), affinity)
+    head = _head(request, query, config, served, extra)
+    return Outgoing(naming.model, served.name, head, edits, hide_usage=usage is not None)
 
 
-def _prepare_own_route(request: Request, spool: Spool, config: Config, grant: KeyGrant) -> Outgoing:
+def _naming(request: Request, spool: Spool) -> tuple[Body | None, Body | None]:
+    """The body and the query, each only if it names the model. At least one does."""
+    in_body = in_query = None
+    with suppress(NoModel):
+        in_body = parse_body(spool.contents(), request.content_type)
+    if request.query:
+        with suppress(NoModel):
+            in_query = UrlEncodedBody(request.query)
+    if in_body and in_query and in_body.model != in_query.model:
+        raise bad_request("The body and the query name different models; leave one out.")
+    if in_body or in_query:
+        return in_body, in_query
+    if request.is_websocket:  # At this status Codex turns to HTTP.
+        raise ApiError(426, "A WebSocket must name its model; add ?model=, or use HTTP.")
+    if request.method == b"POST":
+        raise NoModel
+    raise ApiError(404, "This request names no model, so no app can take it; add ?model=.")
+
+
+def _prepare_own_route(
+    request: Request, spool: Spool, config: Config, grant: KeyGrant, refusals: list[Refusal]
+) -> Outgoing:
     """Any request passes. One that only reads, as for a page or for metrics, is not counted."""
     models = models_behind(config, grant, request.own_route)
-    reads = request.method in (b"GET", b"HEAD", b"OPTIONS") and not request.is_websocket
-    model, usage = models[0] if models and (spool.size or not reads) else "", None
+    model, usage = models[0] if models and (spool.size or not request.only_reads) else "", None
     with suppress(ApiError):
-        body = parse_body(spool.contents(), request.fields.get(b"content-type", b""))
+        body = parse_body(spool.contents(), request.content_type)
         model = body.model if body.model in models else model
-        usage = body.ask_for_usage() if request.plain_path.endswith(_ASKED_FOR_USAGE) else None
+        usage = _ask_for_usage(request, body, refusals)
     edits = [usage] if usage else []
-    extra = _UPGRADE if request.is_websocket else b""
-    if spool.size or b"content-length" in request.fields:
-        extra += b"content-length: %d\r\n" % spool.edited_size(edits)
-    head = _head(request, request.query, config, _AS_SENT, extra)
+    head = _head(request, request.query, config, _AS_SENT, _framing(request, spool, edits))
     return Outgoing(model, _AS_SENT.name, head, edits, hide_usage=usage is not None)
+
+
+def _ask_for_usage(request: Request, body: Body | None, refusals: list[Refusal]) -> Edit | None:
+    refused = any(refusal.cause is Cause.NO_USAGE for refusal in refusals)
+    if body and not refused and request.plain_path.endswith(_ASKED_FOR_USAGE):
+        return body.ask_for_usage()
+    return None
+
+
+def _framing(request: Request, spool: Spool, edits: list[Edit]) -> bytes:
+    if request.is_websocket:
+        return _UPGRADE
+    if spool.size or b"content-length" in request.fields:
+        return b"content-length: %d\r\n" % spool.edited_size(edits)
+    return b""
 
 
 def _served_name(model: Model, refusals: list[Refusal]) -> ServedName:
     names = model.served_as
     if len(names) == 1:
         return names[0]
-    if refusals:
-        return random.choice(
-            [each for each in names if each.name != refusals[-1].served_as] or names
-        )
+    if refusals and refusals[-1].cause is not Cause.NO_USAGE:
+        others = [each for each in names if each.name != refusals[-1].served_as]
+        return random.choice(others or names)
     return random.choices(names, [each.weight for each in names])[0]
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 
 from towpath.gateway import cors
+from towpath.gateway.counting.meters import DataMeter, JsonMeter, Meter, Sizer, StreamMeter
 from towpath.gateway.files import Config
-from towpath.gateway.metering import JsonMeter, Meter, StreamMeter
 from towpath.gateway.request import HOP_BY_HOP, Request
-from towpath.gateway.spool import Spool, SpoolSpace
+from towpath.gateway.spool import SpoolSpace
 from towpath.gateway.upstream import Reply
 
 _NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
@@ -17,6 +17,8 @@ _NOT_RELAYED_WITH_CORS = _NOT_RELAYED | {
     b"access-control-allow-credentials",
     b"access-control-expose-headers",
 }
+_DATA = (b"audio/", b"image/", b"video/", b"application/octet-stream")
+_RUN_NO_MODEL = (b"/count_tokens", b"/input_tokens", b"/tokenize", b"/detokenize", b"/cancel")
 
 
 def relayed_headers(reply: Reply, request: Request, config: Config) -> bytes:
@@ -27,20 +29,30 @@ def relayed_headers(reply: Reply, request: Request, config: Config) -> bytes:
         own = rb"\A((?i:https?://%s))?/v1(?=/)" % re.escape(request.fields.get(b"host", b""))
         moved = re.sub(own, rb"\g<1>" + route.rstrip("/").encode(), reply.fields[b"location"])
         headers = [(name, moved if name == b"location" else value) for name, value in headers]
+    offered_key = reply.status == 101 and request.protocols(keys=True)
+    if offered_key and b"sec-websocket-protocol" not in reply.fields:
+        # A browser gives up unless one of its protocols is chosen.
+        headers = [*headers, (b"sec-websocket-protocol", [*request.protocols(), *offered_key][0])]
     return b"".join([b"%s: %s\r\n" % header for header in headers if header[0] not in dropped])
 
 
 def choose_meter(
-    reply: Reply, space: SpoolSpace, hide_usage: bool, on_first_token: Callable[[], None]
+    reply: Reply,
+    request: Request,
+    size: Sizer,
+    space: SpoolSpace,
+    hide_usage: bool,
+    on_first_token: Callable[[], None],
 ) -> Meter:
+    if reply.status >= 300 or request.only_reads or request.plain_path.endswith(_RUN_NO_MODEL):
+        return Meter()
     content_type = reply.fields.get(b"content-type", b"").lower()
-    if reply.status == 101 or reply.fields.get(b"content-encoding", b"identity") != b"identity":
-        return Meter()
+    compressed = reply.fields.get(b"content-encoding", b"identity") != b"identity"
+    if compressed or content_type.startswith(_DATA):
+        return DataMeter(size)
     if content_type.startswith(b"text/event-stream"):
-        return StreamMeter(hide_usage, on_first_token)
-    if content_type.startswith((b"audio/", b"image/", b"video/")):
-        return Meter()
-    return JsonMeter(Spool(space))
+        return StreamMeter(size, space, hide_usage, on_first_token)
+    return JsonMeter(size, space)
 
 
 def relayed_length(reply: Reply, meter: Meter) -> int | None:

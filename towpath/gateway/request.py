@@ -18,14 +18,20 @@ _NOT_FORWARDED = HOP_BY_HOP | {
     b"content-length",
     b"content-type",
     b"expect",
-    b"accept-encoding",  # Without it, servers send replies that the gateway can read.
+    # Without these two, servers send replies that the gateway can read.
+    b"accept-encoding",
+    b"sec-websocket-extensions",
 }
 # Where the gateway has checked the origin, Ollama would still refuse a page that it allows.
 _NOT_FORWARDED_FROM_ENDPOINT = _NOT_FORWARDED | {b"origin"}
-_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"origin", b"authorization", b"x-api-key"}
+KEY_HEADERS = frozenset([b"authorization", b"x-api-key", b"api-key"])
+_PROTOCOLS = b"sec-websocket-protocol"
+_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED_FROM_ENDPOINT | KEY_HEADERS | {_PROTOCOLS}
+_KEY_PROTOCOL = b"openai-insecure-api-key."
+"""A browser cannot give a WebSocket a header, so OpenAI's client offers its key as a protocol."""
 _DOT_SEGMENT = re.compile(rb"[/\\]\.\.(?:[/\\;?#\x00- ]|$)")
 _SITE = re.compile(rb"\Ahttps?://[^/?]*", re.IGNORECASE)
-_ANYONE = KeyGrant(name=NO_KEY)
+ANYONE = KeyGrant(name=NO_KEY)
 _ADMIN = KeyGrant(name=RELAY_KEY)
 _RELAY_HEADER, _GROUP_HEADER = RELAY_HEADER.encode(), GROUP_HEADER.encode()
 
@@ -44,6 +50,20 @@ class Request:
         self.own_route = self.fields.get(_GROUP_HEADER, b"").decode("latin-1")
         """The group key of the app whose own route this came by. It is empty for the endpoint."""
 
+    @property
+    def only_reads(self) -> bool:
+        return self.method in (b"GET", b"HEAD", b"OPTIONS") and not self.is_websocket
+
+    @property
+    def content_type(self) -> bytes:
+        return self.fields.get(b"content-type", b"")
+
+    def protocols(self, *, keys: bool = False) -> list[bytes]:
+        """The WebSocket protocols that the client offers: those that are keys, or the others."""
+        lists = [value for name, value in self.headers if name == _PROTOCOLS]
+        offered = b" ".join(lists).replace(b",", b" ").split()
+        return [each for each in offered if each.startswith(_KEY_PROTOCOL) == keys]
+
     def check_path(self) -> None:
         """A server that resolves `..` must not be led to its paths outside /v1."""
         if not self.path.startswith(b"/v1/") or _DOT_SEGMENT.search(self.plain_path):
@@ -55,14 +75,6 @@ class Request:
                 "such as Anthropic's, add their own.",
             )
 
-    def check_method(self) -> None:
-        if self.method != (b"GET" if self.is_websocket else b"POST"):
-            raise ApiError(
-                404,
-                "This request names no model, so no app can take it; the endpoint serves "
-                "GET /v1/models, POST with `model` in the body, and WebSockets with ?model=.",
-            )
-
     def forwarded_headers(self, *, keys_required: bool) -> bytes:
         if keys_required:
             dropped = _NOT_FORWARDED_WITH_KEYS
@@ -70,8 +82,10 @@ class Request:
             dropped = _NOT_FORWARDED if self.own_route else _NOT_FORWARDED_FROM_ENDPOINT
         lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] not in dropped]
         # Of several content types, the server gets only the one by which the body was read.
-        if content_type := self.fields.get(b"content-type"):
-            lines.append(b"content-type: %s\r\n" % content_type)
+        if self.content_type:
+            lines.append(b"content-type: %s\r\n" % self.content_type)
+        if keys_required and self.is_websocket and (protocols := self.protocols()):
+            lines.append(b"%s: %s\r\n" % (_PROTOCOLS, b", ".join(protocols)))
         return b"".join(lines)
 
     def is_from_cluster(self, config: Config) -> bool:
@@ -79,13 +93,16 @@ class Request:
         return relay is not None and key_hash(relay) == config.relay_hash
 
     def grant(self, config: Config, now: float) -> KeyGrant:
-        """What the caller may do. Anthropic's client can send both headers, and either will do."""
+        """What the caller may do. A client may send several keys, and any of them will do."""
         if self.is_from_cluster(config):
             return _ADMIN
         if not config.keys.required:
-            return _ANYONE
+            return ANYONE
         scheme, _, bearer = self.fields.get(b"authorization", b"").partition(b" ")
-        secrets = (bearer if scheme.lower() == b"bearer" else None, self.fields.get(b"x-api-key"))
+        secrets = [bearer] if scheme.lower() == b"bearer" else []
+        secrets += [self.fields.get(b"x-api-key", b""), self.fields.get(b"api-key", b"")]
+        if self.is_websocket:
+            secrets += [each.removeprefix(_KEY_PROTOCOL) for each in self.protocols(keys=True)]
         problem = "The request has no key; send one as `Authorization: Bearer KEY` or `x-api-key`."
         for secret in filter(None, secrets):
             grant = config.keys.grants.get(key_hash(secret.strip()))

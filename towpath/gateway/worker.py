@@ -73,7 +73,7 @@ class Gateway:
 
     def _save(self) -> None:
         """On a full disk the totals stay in memory, and a later tick saves them."""
-        totals = self._context.totals
+        totals = self._context.accounts.totals
         with suppress(OSError):
             os.utime(self._path)
         if totals.changed and (process := ProcessId.of(os.getpid())):

@@ -5,6 +5,8 @@ A gateway imports this module as it starts, so the module imports little.
 
 import hashlib
 
+from pydantic import Field
+
 from towpath.wire.base import Wire
 
 NO_KEY = ""
@@ -68,6 +70,8 @@ class LimitUse(Wire):
     """Requests of the last minute, by the Unix second in which they came."""
     tokens: dict[int, int] = {}
     """Input and output tokens, by UTC day: Unix seconds // `DAY_S`."""
+    under_way: dict[int, int] = Field({}, exclude_if=lambda tokens: not tokens)
+    """Tokens set aside for running requests, by the Unix second until which that is believed."""
 
 
 class UsageRow(Wire):
@@ -80,7 +84,9 @@ class UsageRow(Wire):
     output_tokens: int = 0
     cached_tokens: int = 0
     unmetered: int = 0
-    """Those of `requests` whose reply had no usage."""
+    """Those of `requests` that cost no tokens: errors, and requests that got no reply."""
+    estimated: int = 0
+    """Those of `requests` whose tokens the gateway had to count itself."""
 
 
 class FirstTokenTimes(Wire):

@@ -67,7 +67,7 @@ def test_a_damaged_body_is_refused_or_has_the_model_that_a_server_would_see(data
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "neither"),
+        (b"", "names no"),
         (b'["model"]', "neither"),
         (b'{"a":{"model":"x"}}', "names no"),
         (rb'{"model":"a","mod\u0065l":"b"}', "more than once"),

@@ -13,7 +13,7 @@ from towpath.agent.gateway.workers import SCAN_S, Workers
 from towpath.agent.link.view import View
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.gateway import files
-from towpath.gateway.limits import LimitFiles, is_limited
+from towpath.gateway.counting.limits import LimitFiles, is_limited
 from towpath.system.files import write_private
 from towpath.system.logfile import rotate
 from towpath.wire.base import Wire

@@ -93,6 +93,7 @@ async def usage(api: Api, since: str | None, as_json: bool) -> None:
             "INPUT": row.input_tokens,
             "OUTPUT": row.output_tokens,
             "CACHED": row.cached_tokens,
+            "ESTIMATED": row.estimated or None,
             "UNMETERED": row.unmetered or None,
         }
         for row in found.usage

@@ -28,7 +28,7 @@ ENDED_COUNTER_S = HOUR_S
 """How long a counter that its node no longer lists is remembered, against a late report."""
 ABSENT_COUNTER_S = 90 * DAY_S
 """The same for a counter of a forgotten node, which may return and report it again."""
-COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "unmetered")
+COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "unmetered", "estimated")
 
 
 def _combined(how: Callable[[int, int], int], row: UsageRow, other: UsageRow | None) -> UsageRow:

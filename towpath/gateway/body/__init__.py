@@ -1,11 +1,13 @@
 """Finds `model` in a request's body, and says how to edit the body."""
 
 import re
+from contextlib import suppress
 
-from towpath.gateway.body.base import Body
+from towpath.gateway.body.base import Body, NoModel
 from towpath.gateway.body.forms import UrlEncodedBody, parse_multipart
 from towpath.gateway.body.json_object import JsonBody
-from towpath.gateway.errors import bad_request
+from towpath.gateway.counting.estimates import RequestSize, tokens_in_data, tokens_in_text
+from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.spool import Buffer
 
 # Some Windows tools put a byte order mark before JSON, and servers accept it.
@@ -22,7 +24,17 @@ def parse_body(data: Buffer, content_type: bytes) -> Body:
         return parse_multipart(data, content_type)
     if media_type == b"application/x-www-form-urlencoded":
         return UrlEncodedBody(data)
+    if not data or media_type == b"application/sdp":
+        raise NoModel
     raise bad_request(
         "The body is neither a JSON object nor a form; "
         'send one, uncompressed, that names the model, like {"model": "NAME"}.'
     )
+
+
+def measure(data: Buffer, content_type: bytes) -> RequestSize:
+    with suppress(ApiError):
+        if size := parse_body(data, content_type).size():
+            return size
+    is_upload = content_type.lower().startswith((b"multipart/", b"audio/", b"image/", b"video/"))
+    return RequestSize((tokens_in_data(len(data)) if is_upload else tokens_in_text(data),))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import TypeVar
 
+from towpath.gateway.counting.estimates import RequestSize
 from towpath.gateway.errors import ApiError, bad_request
 from towpath.gateway.spool import Edit
 
@@ -16,6 +17,11 @@ Span = tuple[int, int]
 T = TypeVar("T")
 
 
+class NoModel(ApiError):
+    def __init__(self) -> None:
+        super().__init__(400, "The request names no `model`; add one that GET /v1/models lists.")
+
+
 class Body(ABC):
     model: str
 
@@ -27,6 +33,10 @@ class Body(ABC):
         """The edit that makes a stream of completions end with its usage, if it would not."""
         return None
 
+    def size(self) -> RequestSize | None:
+        """None if the body is mostly not text."""
+        return None
+
     def affinity(self, path: bytes) -> bytes | None:
         """A key that is the same in every turn of the body's conversation, if it has one."""
         return None
@@ -35,7 +45,7 @@ class Body(ABC):
 def only_model(found: list[T]) -> T:
     """Of two models, the server might use the one for which the key was not checked."""
     if not found:
-        raise bad_request("The request names no `model`; add one that GET /v1/models lists.")
+        raise NoModel
     if len(found) > 1:
         raise bad_request("The request has `model` more than once; send only one.")
     return found[0]

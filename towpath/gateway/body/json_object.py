@@ -1,11 +1,12 @@
 """JSON bodies. Only the top level is decoded, which is what keeps a long prompt cheap."""
 
-import mmap
 import re
-import tempfile
+from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from msgspec import Raw
+from pydantic import PositiveInt, TypeAdapter
 
 from towpath.gateway.body.affinity import affinity_key
 from towpath.gateway.body.base import (
@@ -17,17 +18,37 @@ from towpath.gateway.body.base import (
     only_model,
     too_many_fields,
 )
+from towpath.gateway.counting.estimates import USUAL_OUTPUT, RequestSize, tokens_in_text
 from towpath.gateway.errors import bad_request
-from towpath.gateway.spool import PIECE_BYTES, Buffer, Edit
+from towpath.gateway.lenient_json import decode_leniently
+from towpath.gateway.spool import Buffer, Edit
 
 MAX_NAME_LENGTH = 1024
 MAX_STREAM_OPTIONS_BYTES = 4096
+MAX_SCALAR_BYTES = 12
+MAX_MODEL_DEPTH = 4
+MAX_PROMPTS_BYTES = 2**20
+"""A longer `prompt` is measured as one, even if it is a list."""
 
+T = TypeVar("T")
 Members = list[tuple[str, Raw]]
 
+# The calls that open a Realtime or an agent's session have the model further in. The deepest is
+# `session.audio.input.transcription.model`.
+_MAY_HAVE_MODEL = (
+    "session",
+    "agent",
+    "input_audio_transcription",
+    "audio",
+    "input",
+    "transcription",
+)
+_MAX_OUTPUT = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _TRUE = Raw(b"true")
+_FLAG, _COUNT = TypeAdapter(bool), TypeAdapter[int](PositiveInt)
 _BEFORE_VALUE = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*"\s*:\s*')
 _text_decoder = msgspec.json.Decoder(str)
+_list_decoder = msgspec.json.Decoder(list[Raw])
 _options_decoder = msgspec.json.Decoder(dict[str, Raw] | None)
 
 
@@ -65,31 +86,11 @@ _member_decoder = _MemberDecoder()
 
 def _members(data: memoryview) -> Members:
     try:
-        try:
-            return _member_decoder.decode(data)
-        except msgspec.DecodeError:
-            return _member_decoder.decode(_without_surrogates(data))
+        return decode_leniently(_member_decoder.decode, data)
     except msgspec.DecodeError as error:
         raise bad_request(f"The body is not valid JSON ({error}); correct it.") from None
     except RecursionError:
         raise bad_request("The body's JSON is nested too deeply; flatten it.") from None
-
-
-def _without_surrogates(data: memoryview) -> memoryview:
-    """A copy with harmless escapes in place of surrogates, in which every byte keeps its place.
-
-    JSON allows half a surrogate pair, as in a prompt that JavaScript has cut short. msgspec refuses
-    it, and the libraries that accept it decode the whole body into memory. The copy is a nameless
-    file in the gateway's directory, so that a large body takes no memory here either.
-    """
-    with tempfile.TemporaryFile(dir=".") as file:
-        file.write(data)
-        file.flush()
-        copy = mmap.mmap(file.fileno(), 0)
-    for start in range(0, len(copy), PIECE_BYTES):
-        piece = slice(start, start + PIECE_BYTES + 2)  # An escape may span two pieces.
-        copy[piece] = copy[piece].replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
-    return memoryview(copy)
 
 
 def _spans(data: Buffer, begin: int, members: Members) -> dict[str, Span]:
@@ -103,17 +104,28 @@ def _spans(data: Buffer, begin: int, members: Members) -> dict[str, Span]:
     return spans
 
 
-def _model_span(data: Buffer, members: Members, spans: dict[str, Span]) -> Span:
-    # The calls that open a Realtime session have the model at `session.model`.
-    if "session" in spans and "model" not in map(str.lower, spans):
-        start, end = spans["session"]
-        members = _members(memoryview(data)[start:end]) if data[start] == ord("{") else []
-        spans = _spans(data, start, members)
+def _model_span(data: Buffer, members: Members, spans: dict[str, Span], depth: int = 0) -> Span:
     # Servers written in Go match names without case, so to them `Model` is a second model.
-    name = only_model([name for name, _ in members if name.lower() == "model"])
+    names = [name for name, _ in members if name.lower() == "model"]
+    for holder in _MAY_HAVE_MODEL if not names and depth < MAX_MODEL_DEPTH else ():
+        if holder in spans and data[spans[holder][0]] == ord("{"):
+            start, end = spans[holder]
+            inner = _members(memoryview(data)[start:end])
+            return _model_span(data, inner, _spans(data, start, inner), depth + 1)
+    name = only_model(names)
     if name != "model":
         raise bad_request(f"The body has `{name}`; spell it `model`.")
     return spans[name]
+
+
+def _lax(reader: TypeAdapter[T], value: Raw | None) -> T | None:
+    """A short value as servers that are built on pydantic read it, where 1 and "true" are true."""
+    if value is None or len(value) > MAX_SCALAR_BYTES:
+        return None
+    try:
+        return reader.validate_json(bytes(value))
+    except ValueError:
+        return None
 
 
 class JsonBody(Body):
@@ -134,7 +146,7 @@ class JsonBody(Body):
         return Edit(*self._model_span, msgspec.json.encode(model))
 
     def ask_for_usage(self) -> Edit | None:
-        if self._values.get("stream") != _TRUE:
+        if not _lax(_FLAG, self._values.get("stream")):
             return None
         if "stream_options" not in self._spans:
             inside = self._data.find(b"{", self._begin) + 1
@@ -146,10 +158,25 @@ class JsonBody(Body):
             options = _options_decoder.decode(self._data[start:end]) or {}
         except (ValueError, RecursionError):
             raise bad_request("`stream_options` is not an object; correct it.") from None
-        if options.get("include_usage") == _TRUE:
+        if _lax(_FLAG, options.get("include_usage")):
             return None
         wanted = msgspec.json.encode(options | {"include_usage": _TRUE})
         return Edit(start, end, wanted)
+
+    def size(self) -> RequestSize:
+        values = self._values
+        most = (_lax(_COUNT, values.get(name)) for name in _MAX_OUTPUT)
+        choices = _lax(_COUNT, values.get("n")) or 1
+        return RequestSize(self._prompts(), choices, next(filter(None, most), USUAL_OUTPUT))
+
+    def _prompts(self) -> tuple[int, ...]:
+        texts = {name: memoryview(value) for name, value in self._values.items() if name != "model"}
+        if len(prompt := texts.get("prompt", b"")) <= MAX_PROMPTS_BYTES:
+            with suppress(ValueError, RecursionError):
+                items = [memoryview(item) for item in _list_decoder.decode(prompt)]
+                if items and items[0][0] in b'"[':  # A list of numbers is one prompt.
+                    return tuple(max(tokens_in_text(item), 1) for item in items)
+        return (sum(tokens_in_text(text) for text in texts.values() if text[0] in b'"['),)
 
     def affinity(self, path: bytes) -> bytes | None:
         return affinity_key(self._values, path)

@@ -19,6 +19,7 @@ const COLUMNS = {
   "Input tokens": (row) => row.input_tokens,
   "Of those cached": (row) => row.cached_tokens,
   "Output tokens": (row) => row.output_tokens,
+  "Requests estimated": (row) => row.estimated,
   "Requests not metered": (row) => row.unmetered,
 };
 

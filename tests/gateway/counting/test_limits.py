@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from towpath.gateway.counting.limits import KeyUse, LimitFiles, admit, may_start, spend
 from towpath.gateway.errors import ApiError
-from towpath.gateway.limits import KeyUse, LimitFiles, admit, spend
 from towpath.wire.gateway import DAY_S, KeyGrant, LimitUse
 
 NOON = 20_000 * DAY_S + DAY_S // 2
@@ -61,3 +61,10 @@ def test_a_limit_holds_when_its_file_cannot_be_made(tmp_path):
 
     with pytest.raises(ApiError):
         limits.update("a", lambda here: admit(grant, here, None, NOON))
+
+
+def test_what_is_under_way_on_other_nodes_counts_until_it_is_out_of_date():
+    grant, elsewhere = KeyGrant(name="a", tokens_per_day=10), LimitUse(under_way={NOON + 10: 10})
+
+    assert not may_start(grant, KeyUse(), elsewhere, NOON)
+    assert may_start(grant, KeyUse(), elsewhere, NOON + 10)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from towpath.gateway.metering import Tokens
+from towpath.gateway.counting.reported import Tokens
 from towpath.wire.gateway import FIRST_TOKEN_BOUNDS_S, FirstTokenTimes, UsageCounter, UsageRow
 
 
@@ -15,6 +15,7 @@ class _Row:
     output_tokens: int = 0
     cached_tokens: int = 0
     unmetered: int = 0
+    estimated: int = 0
 
 
 @dataclass
@@ -30,15 +31,18 @@ class Totals:
         self._rows: defaultdict[tuple[str, str], _Row] = defaultdict(_Row)
         self._first_token: defaultdict[str, _Histogram] = defaultdict(_Histogram)
 
-    def count_request(self, key: str, model: str, tokens: Tokens | None) -> None:
+    def count_request(self, key: str, model: str, *, metered: bool) -> None:
         row = self._rows[key, model]
         row.requests += 1
-        if tokens is None:
-            row.unmetered += 1
-        else:
-            row.input_tokens += tokens.input
-            row.output_tokens += tokens.output
-            row.cached_tokens += tokens.cached
+        row.unmetered += not metered
+        self.changed = True
+
+    def count_tokens(self, key: str, model: str, tokens: Tokens) -> None:
+        row = self._rows[key, model]
+        row.input_tokens += tokens.input
+        row.output_tokens += tokens.output
+        row.cached_tokens += tokens.cached
+        row.estimated += tokens.estimated
         self.changed = True
 
     def count_first_token(self, model: str, seconds: float) -> None:
