@@ -14,6 +14,7 @@ class Attempt:
     """None when the server is the app's home proxy."""
     silence_s: float
     was_cut: bool = False
+    is_websocket: bool = False
     _deadline: asyncio.Timeout | None = field(default=None, init=False)
 
     @asynccontextmanager

@@ -161,6 +161,7 @@ class Relay:
         return response
 
     async def _switch(self, reply: aiohttp.ClientResponse, attempt: Attempt) -> web.StreamResponse:
+        attempt.is_websocket = True
         response = web.StreamResponse()
         self._begin(reply, response)
         response.headers.update(connection="upgrade", upgrade="websocket")

@@ -75,7 +75,8 @@ class Traffic:
         arrived, self._arrived = self._arrived, 0
         # Unlike HAProxy, this proxy knows a removed server only while it has requests on it.
         busy = {a.address for a in self.attempts if not _is_current(a, routes.get(a.group))}
-        return Sample(dict(groups), self.active, arrived, busy=busy, known=set(busy))
+        requested = {attempt.address for attempt in self.attempts if not attempt.is_websocket}
+        return Sample(dict(groups), self.active, arrived, busy, requested, known=set(busy))
 
 
 def _is_current(attempt: Attempt, route: ServedGroup | None) -> bool:

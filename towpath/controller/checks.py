@@ -1,6 +1,7 @@
 """The controller's own checks of each proxy, which do not pass through the node's agent."""
 
 import asyncio
+import csv
 import errno
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,15 +10,23 @@ from functools import partial
 import aiohttp
 
 from towpath.controller.leader import Leader
-from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
+from towpath.controller.nodes.confirm import (
+    answers,
+    has_proxy,
+    may_have_proxy,
+    record_unreported_use,
+)
 from towpath.controller.nodes.proxies import record_check, record_replica_check
 from towpath.controller.state.cluster_state import Check, ClusterState
 from towpath.controller.state.records import NodeRecord
 from towpath.system.descriptors import lacks_descriptors, waits_for_descriptors
 from towpath.system.network import accepts
+from towpath.wire.targets import KEY_HEADER
 
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
+RECENT_S = 5
+"""A proxy whose agent is silent counts as using a replica for this long after a request."""
 
 
 def _take_if_current(
@@ -27,6 +36,11 @@ def _take_if_current(
     if name in state.nodes and state.node_views[name].proxy_since == since:
         for each in news:
             each(state)
+
+
+def _is_in_use(server: dict[str, str]) -> bool:
+    """HAProxy gives the seconds since a server's last request, or -1 if it has had none."""
+    return int(server["scur"]) > 0 or 0 <= int(server["lastsess"] or -1) < RECENT_S
 
 
 class Checks:
@@ -51,6 +65,9 @@ class Checks:
             without_proxy = not has_proxy(state, node)
             if may_have_proxy(state, node):
                 news.append(partial(record_check, name=name, check=await self._ask(node)))
+            unreported = name in state.nodes and state.silent(name) and answers(state, node)
+            in_use = await self._addresses_in_use(node) if unreported else None
+            news.append(partial(record_unreported_use, name=name, addresses=in_use))
             if without_proxy:
                 serves = not node.lost or await self._a_replica_accepts(node)
                 news.append(partial(record_replica_check, name=name, accepts=serves))
@@ -80,6 +97,20 @@ class Checks:
             if lacks_descriptors(error):
                 raise
             return "refused" if getattr(error, "errno", None) == errno.ECONNREFUSED else "silent"
+
+    async def _addresses_in_use(self, node: NodeRecord) -> set[str] | None:
+        """Read from HAProxy's own statistics what its agent would have reported."""
+        try:
+            async with self._session.get(
+                f"http://{node.peer_address}/-/stats;csv",
+                headers={KEY_HEADER: self._leader.state.cluster.keys.peer},
+                timeout=aiohttp.ClientTimeout(total=self._interval_s),
+                raise_for_status=True,
+            ) as response:
+                rows = csv.DictReader((await response.text()).splitlines())
+                return {row["addr"] for row in rows if row["addr"] and _is_in_use(row)}
+        except (aiohttp.ClientError, TimeoutError, KeyError, ValueError):
+            return None  # An HAProxy that the last release started has no such page.
 
     async def _a_replica_accepts(self, node: NodeRecord) -> bool:
         for replica in self._leader.state.replicas_on(node.name):

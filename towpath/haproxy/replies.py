@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+from towpath.config.units import join_address
 from towpath.haproxy.layout import (
     HANDOVER,
     NAMES,
@@ -188,6 +189,12 @@ def uploads(reply: str) -> dict[str, int]:
     for group, mark, now in re.findall(r"key=(\S+)/(began|ended) .*conn_cur=(\d+)", reply):
         awaited[group] += int(now) if mark == "began" else -int(now)
     return dict(+awaited)
+
+
+def websockets(reply: str) -> Counter[str]:
+    """From `show table websockets`: the open WebSockets, by their replica's address."""
+    found = re.findall(r"key=(\S+)/(\d+) .*conn_cur=(\d+)", reply)
+    return Counter({join_address(ip, int(port)): int(now) for ip, port, now in found})
 
 
 def alerts(output: str) -> str:

@@ -127,12 +127,15 @@ def add_waiting(sample: Sample, held: Mapping[str, Held], groups: Container[str]
                 group.responses["5xx"] += refused
 
 
-def addresses_in_use(layout: Layout, readings: Mapping[str, BackendRows]) -> set[str]:
-    """The addresses that have a request, or may get one that is queued."""
-    addresses = set()
+def add_busy(
+    sample: Sample, layout: Layout, readings: Mapping[str, BackendRows], websockets: Counter[str]
+) -> None:
+    """Add the addresses that have a request, or may get one that is queued."""
+    requests: Counter[str] = Counter()
     for backend, rows in readings.items():
         for name, server in layout.backends.get(backend, {}).items():
             row = rows.servers.get(name) or Row()
-            if row.running or row.queued or (server.state == "ready" and rows.total.queued):
-                addresses.add(server.address)
-    return addresses
+            may_come = rows.total.queued if server.state == "ready" else 0
+            requests[server.address] += row.running + row.queued + may_come
+    sample.busy.update(+requests)
+    sample.requested.update(requests - websockets)

@@ -1,5 +1,6 @@
 """Reads the state and counters of one HAProxy worker: the current one, or a replaced one."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
@@ -125,6 +126,9 @@ class HAProxyWorker:
     async def read_uploads(self) -> dict[str, int]:
         """By group, the requests that wait in a frontend for their body to arrive."""
         return replies.uploads(*await self.ask(["show table uploads"]))
+
+    async def read_websockets(self) -> Counter[str]:
+        return replies.websockets(*await self.ask(["show table websockets"]))
 
     async def read_relayed(self) -> int:
         """The requests in the backends that lead back into the proxy."""

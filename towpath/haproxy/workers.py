@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
 from functools import partial
 from typing import TypeVar
@@ -86,7 +87,8 @@ class Workers:
         readings = await self.current.read_traffic(differ.leaving)
         relayed += self.current.deltas.add(sample, differ.layout, readings)
         relayed += await self.current.read_relayed()
-        sample.busy |= traffic.addresses_in_use(differ.layout, readings)
+        websockets = await self.current.read_websockets() if differ.leaving else Counter()
+        traffic.add_busy(sample, differ.layout, readings, websockets)
         # A request that passes this proxy twice is counted at its second pass. But the first pass
         # lasts longer if the client is slow to take the reply, and the proxy is not idle till then.
         if relayed and not sample.active:
@@ -115,7 +117,8 @@ class Workers:
             else:
                 tally.running += 1
                 sample.active += 1
-                sample.busy.add(join_address(ip, int(port)))
+                sample.busy.add(address := join_address(ip, int(port)))
+                sample.requested.add(address)
         return cleanup
 
     async def used_pins(self, only: str | None = None) -> dict[str, bool]:
@@ -216,7 +219,7 @@ async def _measure_old(sample: Sample, groups: Container[str], worker: HAProxyWo
         waiting = await _measure_waiting(sample, groups, worker)
         rows = await worker.read_traffic()
         relayed = worker.deltas.add(sample, worker.layout, rows)
-        sample.busy |= traffic.addresses_in_use(worker.layout, rows)
+        traffic.add_busy(sample, worker.layout, rows, await worker.read_websockets())
         if any(each.total.running for each in rows.values()):
             sample.known |= worker.addresses
         worker.finished = not waiting and not rows

@@ -101,6 +101,8 @@ class Sample:
     """New requests for apps, including those sent to a home. `/-/` pages do not count."""
     busy: set[str] = field(default_factory=set)
     """Addresses that are no longer targets or homes, and have or may yet get a request."""
+    requested: set[str] = field(default_factory=set)
+    """An address of `busy` that is not in here has nothing but open WebSockets."""
     known: set[str] = field(default_factory=set)
     """Addresses that are no longer targets or homes, and that some worker still has as servers."""
 

@@ -140,6 +140,8 @@ class ProxyReport(Wire):
     """No request is in flight, and none has come for a moment."""
     busy: list[str] = []
     """Addresses that are no longer targets, and still have requests or reservations here."""
+    only_websockets: list[str] = []
+    """Those of `busy` that have nothing but open WebSockets."""
     known: list[str] = []
     """Addresses that are no longer targets, and that some worker still has as servers."""
     error: str | None = None

@@ -110,7 +110,9 @@ def test_a_busy_model_is_evicted_for_no_lower_one_and_nothing_loads_for_a_refuse
     world.run(2)
     assert "app high is in use, and has a higher priority" in world.app("low").message
     assert not world.app("low").blocked
-    assert world.answer(request).refusal == "the app is waiting for other apps to make room"
+    assert world.answer(request).refusal == (
+        "the app is waiting for room: on n1, app high is in use, and has a higher priority"
+    )
     world.clients.clear()
     world.run(30)
     assert (world.evicted(), world.starts("low")) == ([], 0)

@@ -252,6 +252,7 @@ class Driver:
                 draining=state.options.draining,
                 idle=self._sampling.idle,
                 busy=sorted(self._sampling.last.busy),
+                only_websockets=sorted(self._sampling.last.busy - self._sampling.last.requested),
                 known=sorted(self._sampling.last.known),
             )
         report = report.model_copy(

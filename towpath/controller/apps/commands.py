@@ -108,7 +108,7 @@ def delete(state: ClusterState, name: str) -> Change:
     state.note("delete app", "an operator asked", app=name)
     preparations.cancel_all(state, name, "its app was deleted")
     for replica in state.replicas_of(name):
-        if replica.active or replica.resting:
+        if replica.active or replica.resting or replica.dismissed:
             replicas.stop(state, replica, app.spec.drain_timeout, "its app was deleted")
     state.agenda.add("app", name)
     return Change(action="deleted")

@@ -41,6 +41,11 @@ def awaits_trial(state: ClusterState, app: AppRecord) -> bool:
     return app.untried and not (app.in_canary and state.app_views[app.name].tried == app.current)
 
 
+def failed_to_start(app: AppRecord) -> bool:
+    """Whether a replica of the current revision gave up its room as failed, and none ran since."""
+    return app.failed is not None and app.failed.number == app.current
+
+
 def is_last_stable(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:
     """Whether this is the only replica of the stable revision, while the app has a canary."""
     if not app.in_canary or replica.revision != app.stable:
@@ -58,7 +63,6 @@ def one_replica(
         count=1,
         footprint=needs_of(run),
         protocols=tuple(run.protocols),
-        port=run.port,
         nodes=replace(
             node_choice(app), excluded=frozenset(failed_nodes(state, app.name, revision))
         ),
@@ -108,6 +112,8 @@ def _urgency(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan, index:
     serves = any(member.ready for member in [*plan.keep, *plan.outgoing])
     if not (view.in_use(state.now) if serves else view.awaited(state.now)):
         return Urgency.TRIAL if awaits_trial(state, app) else Urgency.OPTIONAL
+    if failed_to_start(app):
+        return Urgency.RETRY
     if has == 0 or replacing:
         return Urgency.NEEDED
     # The count lags behind a falling load, and nothing is evicted for a load that has passed.
@@ -153,7 +159,8 @@ def declare_offer(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -
     for member in members if len(members) > floor else ():
         if (replica := state.replicas[member.id]).active:
             occupants.append(_occupant(state, app, replica, member, member.id in outgoing))
-    if all(occupant.footprint.empty for occupant in occupants):
+    needs = (needs_of(app.run(state.replicas[each.id].revision)) for each in occupants)
+    if all(footprint.empty for footprint in needs):
         withdraw_offer(state, app.name)
         return
     offer = Offer(
@@ -168,6 +175,8 @@ def declare_offer(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) -
     )
     if offer != state.scheduling.offers.get(app.name):
         state.capacity_changed()
+    if offer.loads:
+        state.agenda.add("schedule")  # It may be in the way of a neighbour on its GPUs.
     state.scheduling.offers[app.name] = offer
 
 
@@ -180,12 +189,7 @@ def _occupant(
     state: ClusterState, app: AppRecord, replica: ReplicaRecord, member: Member, outgoing: bool
 ) -> Occupant:
     view = state.app_views[app.name]
-    condition: Condition = "starting"
-    if isinstance(app.spec.replicas, Autoscaling):
-        if member.proven and not view.owed:
-            condition = "ready"
-        elif why_hopeless(state, replica):
-            condition = "failed"
+    condition = _condition(state, app, replica, member)
     ready_at = state.ready_at.get(replica.id, state.began_at)
     return Occupant(
         id=replica.id,
@@ -193,8 +197,24 @@ def _occupant(
         gpus=replica.gpus,
         footprint=awake_footprint(replica),
         condition=condition,
-        asleep_gpu_memory=None if outgoing or condition == "failed" else replica.asleep_gpu_memory,
+        asleep_gpu_memory=replica.asleep_gpu_memory if replica.ready and not outgoing else None,
         safe_until=max(ready_at + app.spec.min_uptime, view.woken_until),
         outgoing=outgoing,
         last_stable=is_last_stable(state, app, replica),
     )
+
+
+def _condition(
+    state: ClusterState, app: AppRecord, replica: ReplicaRecord, member: Member
+) -> Condition:
+    view = state.app_views[app.name]
+    if not isinstance(app.spec.replicas, Autoscaling):
+        return "starting"
+    if replica.ready:
+        return "ready" if member.proven and not view.owed else "starting"
+    if why_hopeless(state, replica):
+        return "failed"
+    if failed_to_start(app):
+        return "retry"
+    asked_for = replica.served or view.used_at >= state.placed_at.get(replica.id, state.began_at)
+    return "loading" if asked_for else "trial"

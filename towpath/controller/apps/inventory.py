@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from towpath.controller.nodes import ports
-from towpath.controller.nodes.confirm import unheard_proxy
+from towpath.controller.nodes.confirm import unheard_proxies, unheard_user
 from towpath.controller.scheduler.inputs import NodeChoice, NodeRoom, Offer
 from towpath.controller.scheduler.room import Device, Footprint, Room
 from towpath.controller.state.cluster_state import ClusterState
@@ -23,7 +23,13 @@ def node_choice(app: AppRecord) -> NodeChoice:
 
 def needs_of(run: RunSpec) -> Footprint:
     return Footprint(
-        run.gpu_count, run.gpu_share, run.gpu_memory, run.cpus, run.memory, bool(run.sleep)
+        run.gpu_count,
+        run.gpu_share,
+        run.gpu_memory,
+        run.cpus,
+        run.memory,
+        bool(run.sleep),
+        ports=(run.port,) if run.port else (),
     )
 
 
@@ -36,6 +42,7 @@ def awake_footprint(replica: ReplicaRecord) -> Footprint:
         replica.cpus,
         replica.memory,
         can_sleep,
+        ports=tuple(replica.ports.values()),
     )
 
 
@@ -81,13 +88,38 @@ def _node_room(state: ClusterState, node: str) -> NodeRoom:
 
 def room_is_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
     """Whether a queued replica fits beside the processes that its node has at present."""
-    if (footprint := awake_footprint(queued)).empty:
+    if needs_of(state.apps[queued.app].run(queued.revision)).empty:
         return True
+    if why_not_its_port(state, queued):
+        return False
     room = _empty_room(state, queued.node)
     for other in state.replicas_on(queued.node):
         if other.id != queued.id and (present := _present_footprint(other)):
             room.take(present, other.gpus)
-    return room.fit(footprint, queued.gpus) is not None
+    return room.fit(awake_footprint(queued), queued.gpus) is not None
+
+
+def why_not_its_port(state: ClusterState, queued: ReplicaRecord) -> str | None:
+    """Why a queued replica must wait for its fixed port. One that sleeps has kept its port."""
+    port, node = state.apps[queued.app].run(queued.revision).port, state.nodes[queued.node]
+    if port is None or queued.asleep:
+        return None
+    return ports.why_not_port(state, node, queued.app, port, queued.id)
+
+
+def room_is_awaited(state: ClusterState, leaving: ReplicaRecord) -> bool:
+    """Whether a queued replica needs the room of one that is leaving.
+
+    One of the same app and revision does not count, since the leaving one can do its work.
+    """
+    queued = [each for each in state.replicas_on(leaving.node) if each.stage == "queued"]
+    alike = [r for r in queued if (r.app, r.revision) == (leaving.app, leaving.revision)]
+    if queued == alike:
+        return False
+    room = ClusterInventory(state).room(leaving.node).now.copy()
+    for replica in [leaving, *alike]:
+        room.give_back(awake_footprint(replica), replica.gpus)
+    return room.fit(awake_footprint(leaving), leaving.gpus) is None
 
 
 def room_will_be_vacated(state: ClusterState, queued: ReplicaRecord) -> bool:
@@ -157,12 +189,18 @@ class ClusterInventory:
     def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
         return ports.why_no_port(self._state, self._state.nodes[node], protocol)
 
-    def why_not_port(self, node: str, app: str, port: int) -> tuple[str, bool] | None:
+    def why_never_port(self, node: str, app: str, port: int) -> str | None:
+        return ports.why_never_port(self._state, self._state.nodes[node], app, port)
+
+    def why_not_port(self, node: str, app: str, port: int) -> str | None:
         return ports.why_not_port(self._state, self._state.nodes[node], app, port)
 
     def offers(self) -> Mapping[str, Offer]:
         return self._scheduling.offers
 
+    def unheard_user(self, replica: str) -> str | None:
+        return unheard_user(self._state, self._unheard_proxies, replica)
+
     @cached_property
-    def unheard_proxy(self) -> str | None:
-        return unheard_proxy(self._state)
+    def _unheard_proxies(self) -> list[str]:
+        return unheard_proxies(self._state)

@@ -1,7 +1,7 @@
 """The states of a replica's life, and the only changes between them.
 
-A state is not stored as such. It is read from the record's `stage`, `ready`, `served`, `moving`
-and `sleep`, and `become` is the one place that writes those.
+A state is not stored as such. It is read from the record's `stage`, `ready`, `served`, `moving`,
+`sleep` and `dismissed`, and `become` is the one place that writes those.
 """
 
 from collections.abc import Mapping
@@ -22,9 +22,13 @@ class Life(Enum):
     UNREADY = auto()
     """It has been ready, and now fails its check or restarts."""
     DRAINING = auto()
-    """It is no longer a target, and waits until no proxy uses it."""
+    """It is no longer a target, and waits until no proxy uses it, or for `drain_timeout`."""
+    DISMISSED = auto()
+    """It drains because it was evicted or scaled down. It waits for its requests however long
+    they take, and may be recalled meanwhile."""
     STOPPING = auto()
     DRAINING_TO_SLEEP = auto()
+    """It is dismissed, and will sleep instead of stopping."""
     FALLING_ASLEEP = auto()
     ASLEEP = auto()
     QUEUED_TO_WAKE = auto()
@@ -32,16 +36,24 @@ class Life(Enum):
     WAKING = auto()
 
 
+_DRAINS = {Life.DRAINING, Life.DISMISSED, Life.DRAINING_TO_SLEEP}
 TRANSITIONS: Final[Mapping[Life, set[Life]]] = {
     # A record is removed from QUEUED and STOPPING, and from any state with its node.
     Life.QUEUED: {Life.STARTING},
     Life.STARTING: {Life.READY, Life.STOPPING},
-    Life.READY: {Life.MOVING, Life.UNREADY, Life.DRAINING, Life.DRAINING_TO_SLEEP},
-    Life.MOVING: {Life.READY, Life.UNREADY, Life.DRAINING, Life.DRAINING_TO_SLEEP},
-    Life.UNREADY: {Life.READY, Life.DRAINING},
+    Life.READY: {Life.MOVING, Life.UNREADY, *_DRAINS},
+    Life.MOVING: {Life.READY, Life.UNREADY, *_DRAINS},
+    Life.UNREADY: {Life.READY, Life.DRAINING, Life.DISMISSED},
+    Life.DISMISSED: {Life.READY, Life.DRAINING, Life.STOPPING},
     Life.DRAINING: {Life.STOPPING},
     Life.STOPPING: set(),
-    Life.DRAINING_TO_SLEEP: {Life.FALLING_ASLEEP, Life.DRAINING, Life.STOPPING},
+    Life.DRAINING_TO_SLEEP: {
+        Life.FALLING_ASLEEP,
+        Life.READY,
+        Life.DISMISSED,
+        Life.DRAINING,
+        Life.STOPPING,
+    },
     Life.FALLING_ASLEEP: {Life.ASLEEP, Life.STOPPING},
     Life.ASLEEP: {Life.QUEUED_TO_WAKE, Life.STOPPING},
     Life.QUEUED_TO_WAKE: {Life.WAKING, Life.ASLEEP, Life.STOPPING},
@@ -50,10 +62,11 @@ TRANSITIONS: Final[Mapping[Life, set[Life]]] = {
 
 _FIELDS: Final[Mapping[Life, dict[str, Any]]] = {
     Life.STARTING: {"stage": "wanted"},
-    Life.READY: {"ready": True, "served": True, "sleep": None},
+    Life.READY: {"stage": "wanted", "ready": True, "served": True, "sleep": None},
     Life.MOVING: {"ready": True, "moving": True},
     Life.UNREADY: {},
     Life.DRAINING: {"stage": "draining", "sleep": None},
+    Life.DISMISSED: {"stage": "draining", "sleep": None},
     # A sleeper keeps its `sleep` while it stops, as it still takes only a sleeper's room.
     Life.STOPPING: {"stage": "stopping"},
     Life.DRAINING_TO_SLEEP: {"stage": "draining", "sleep": "due"},
@@ -74,8 +87,10 @@ def life_of(replica: ReplicaRecord) -> Life:
             return Life.UNREADY if replica.served else Life.STARTING
         case "queued":
             return Life.QUEUED_TO_WAKE if replica.sleep else Life.QUEUED
+        case "draining" if replica.sleep:
+            return Life.DRAINING_TO_SLEEP
         case "draining":
-            return Life.DRAINING_TO_SLEEP if replica.sleep else Life.DRAINING
+            return Life.DISMISSED if replica.dismissed else Life.DRAINING
         case "sleeping":
             return Life.ASLEEP if replica.asleep else Life.FALLING_ASLEEP
         case "stopping":
@@ -86,4 +101,5 @@ def become(replica: ReplicaRecord, life: Life, **other_fields: Any) -> ReplicaRe
     """The record in its next state. The caller stores it."""
     now = life_of(replica)
     assert life in TRANSITIONS[now], f"{now} cannot become {life}"
-    return replica.but(**({"ready": False, "moving": False} | _FIELDS[life] | other_fields))
+    cleared = {"ready": False, "moving": False, "dismissed": None}
+    return replica.but(**(cleared | _FIELDS[life] | other_fields))

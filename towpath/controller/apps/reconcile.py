@@ -21,7 +21,7 @@ from towpath.controller.apps.rollout import Goal, Member, Plan
 from towpath.controller.apps.routes import release_route
 from towpath.controller.apps.scaling import rescale
 from towpath.controller.apps.scheduling import advance_queued
-from towpath.controller.apps.sleepers import follow_sleepers
+from towpath.controller.apps.sleepers import follow_sleepers, recall_dismissed
 from towpath.controller.nodes.confirm import slowest
 from towpath.controller.nodes.homes import reconcile_homes
 from towpath.controller.scheduler import planner
@@ -52,6 +52,8 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     app = remember_nodes(state, app, active)
     app = roll_back_if_failed(state, app, active)
     app = rescale(state, app, active)
+    app = recall_dismissed(state, app, goal_of(state, app))
+    active = [replica for replica in state.replicas_of(name) if replica.active]
     app = reconcile_homes(state, app)
     app = release_route(state, app)
     state.app_views[name].wait = _converge(state, app, active)

@@ -3,16 +3,17 @@
 from towpath.controller.apps.failures import why_not_ready
 from towpath.controller.apps.inventory import has_lost_its_gpu, needs_of
 from towpath.controller.apps.lifecycle import Life, become, life_of
-from towpath.controller.nodes.confirm import answers, has_proxy, who_uses
+from towpath.controller.nodes.confirm import answers, has_proxy, who_needs, who_uses
 from towpath.controller.nodes.ports import release_ports
 from towpath.controller.scheduler.outputs import Placement
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.controller.state.records import AppRecord, Dismissal, ReplicaRecord
 from towpath.wire.report import ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
 LINGER_S = 5.0
 """How long a draining replica counts toward `max_surge`. Long requests must not stall a rollout."""
+_MAY_HAVE_REQUESTS = (Life.READY, Life.MOVING, Life.UNREADY, Life.DISMISSED, Life.DRAINING_TO_SLEEP)
 
 
 def new_queued(state: ClusterState, app: AppRecord, placement: Placement) -> ReplicaRecord:
@@ -39,6 +40,7 @@ def new_queued(state: ClusterState, app: AppRecord, placement: Placement) -> Rep
 def start(state: ClusterState, app: AppRecord, replica: ReplicaRecord, reason: str) -> None:
     """Order a queued replica's node to start it, or to wake it."""
     state.put(become(replica, Life.WAKING if replica.asleep else Life.STARTING))
+    _review_dismissed(state, replica.node)
     state.placed_at[replica.id] = state.now
     state.note("wake replica" if replica.asleep else "start replica", reason, replica=replica)
 
@@ -60,7 +62,8 @@ def stop(state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, re
         state.drop(replica)
         state.note("release room", reason, replica=replica)
         _after_removal(state, replica)
-    elif life in (Life.READY, Life.MOVING, Life.UNREADY, Life.DRAINING_TO_SLEEP):
+    elif life in _MAY_HAVE_REQUESTS:
+        state.departures.pop(replica.path, None)  # The timeout of a dismissed replica begins now.
         draining = become(replica, Life.DRAINING, drain_timeout_s=drain_timeout_s)
         _leave(state, draining, "drain replica", reason)
     else:
@@ -68,15 +71,26 @@ def stop(state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, re
         _leave(state, stopping, "stop replica", reason)
 
 
-def keep_queued(state: ClusterState, replica: ReplicaRecord, reason: str) -> None:
-    state.note("reserve room", reason, replica=replica)
-
-
-def put_to_sleep(
-    state: ClusterState, replica: ReplicaRecord, drain_timeout_s: float, reason: str
+def dismiss(
+    state: ClusterState, replica: ReplicaRecord, why: Dismissal, reason: str, *, sleep: bool
 ) -> None:
-    draining = become(replica, Life.DRAINING_TO_SLEEP, drain_timeout_s=drain_timeout_s)
-    _leave(state, draining, "drain replica", reason)
+    """Begin to stop a replica, or to put it to sleep, without cutting any of its requests."""
+    timeout_s = state.apps[replica.app].spec.drain_timeout
+    if life_of(replica) not in _MAY_HAVE_REQUESTS:
+        stop(state, replica, timeout_s, reason)
+        return
+    life = Life.DRAINING_TO_SLEEP if sleep else Life.DISMISSED
+    dismissed = become(replica, life, dismissed=replica.dismissed or why, drain_timeout_s=timeout_s)
+    _leave(state, dismissed, "drain replica", reason)
+
+
+def recall(state: ClusterState, replica: ReplicaRecord, reason: str) -> None:
+    """Make a dismissed replica a target again."""
+    state.put(become(replica, Life.READY))
+    state.departures.pop(replica.path, None)
+    state.note("recall replica", reason, replica=replica)
+    state.review([replica])
+    state.capacity_changed()
 
 
 def _leave(state: ClusterState, replica: ReplicaRecord, action: str, reason: str) -> None:
@@ -85,6 +99,12 @@ def _leave(state: ClusterState, replica: ReplicaRecord, action: str, reason: str
     state.healthy_since.pop(replica.id, None)
     state.agenda.add("app", replica.app)
     state.capacity_changed()  # The room is not free yet, but others can now reserve it.
+    _review_dismissed(state, replica.node)
+
+
+def _review_dismissed(state: ClusterState, node: str) -> None:
+    """Let the node's dismissed replicas see whether anything still waits for their room."""
+    state.review(each for each in state.replicas_on(node) if each.dismissed)
 
 
 def remove(state: ClusterState, replica: ReplicaRecord) -> None:
@@ -98,6 +118,7 @@ def _after_removal(state: ClusterState, replica: ReplicaRecord) -> None:
     state.agenda.add("node", replica.node)
     state.agenda.add("shutdown")
     state.capacity_changed()
+    _review_dismissed(state, replica.node)
 
 
 def observe(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> None:
@@ -181,27 +202,38 @@ def advance_drain(state: ClusterState, replica: ReplicaRecord) -> None:
         return
     if departure.position is None:
         return
-    departure.blocked_by = who_uses(state, departure, replica.addresses)
     deadline = departure.since + replica.drain_timeout_s
-    if departure.blocked_by and state.now < deadline:
-        state.agenda.add_at(deadline, "app", replica.app)
+    overdue = state.now >= deadline
+    user = departure.blocked_by = who_uses(state, departure, replica.addresses)
+    if user and replica.dismissed:
+        departure.blocked_by = who_needs(state, departure, replica, overdue=overdue)
+    if departure.blocked_by and (replica.dismissed or not overdue):
+        if not overdue:
+            state.agenda.add_at(deadline, "app", replica.app)
     elif lost:
         # If the node returns, it reports the replica, which is then drained anew.
         remove(state, replica)
-    elif replica.sleep and not departure.blocked_by:
-        # A server that is put to sleep under a request may crash, so only a full drain ends here.
+    elif replica.sleep and not user:
+        # A sleeping server may crash at a request, so it sleeps only if no proxy can send one.
         state.put(become(replica, Life.FALLING_ASLEEP))
         state.note("sleep replica", "every proxy has let go of it", replica=replica)
         state.agenda.add("app", replica.app)
     else:
-        reason = "every proxy has let go of it"
-        if departure.blocked_by:
-            reason = f"drain_timeout passed while node {departure.blocked_by} still used it"
         state.put(become(replica, Life.STOPPING))
         state.capacity_changed()
-        state.note("stop replica", reason, replica=replica)
+        state.note("stop replica", _why_drain_ended(state, replica, user), replica=replica)
         # It may have ended while it drained, and then no further report would tell of it.
         state.agenda.add("app", replica.app)
+
+
+def _why_drain_ended(state: ClusterState, replica: ReplicaRecord, user: str | None) -> str:
+    if user is None:
+        return "every proxy has let go of it"
+    if not replica.dismissed:
+        return f"drain_timeout passed while node {user} still used it"
+    if state.heard(user):
+        return "drain_timeout passed, and only WebSockets still used it"
+    return f"it has no request, not even through node {user}, whose agent is silent"
 
 
 def lingers(state: ClusterState, replica: ReplicaRecord) -> bool:

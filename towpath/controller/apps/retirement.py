@@ -17,15 +17,13 @@ def retire_surplus(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) 
         may_recover = suits and member.misplaced and not member.ready and replica.stage == "wanted"
         if may_recover and plan.start:
             continue  # It only has to move, so it stays until its replacement has a place.
-        if suits and member.ready and not member.misplaced and _sleeps(state, app, member):
-            replicas.put_to_sleep(state, replica, app.spec.drain_timeout, reason)
+        scaled_down = isinstance(app.spec.replicas, Autoscaling) and not member.misplaced
+        is_own_decision = suits and (scaled_down or replica.moving)
+        if is_own_decision and replica.stage == "wanted" and state.cluster.shutdown == "no":
+            sleep = scaled_down and member.ready and bool(app.run(member.revision).sleep)
+            replicas.dismiss(state, replica, "surplus", reason, sleep=sleep)
         else:
             replicas.retire(state, replica, app.spec.drain_timeout, reason)
-
-
-def _sleeps(state: ClusterState, app: AppRecord, member: Member) -> bool:
-    autoscaled = isinstance(app.spec.replicas, Autoscaling)
-    return autoscaled and state.cluster.shutdown == "no" and bool(app.run(member.revision).sleep)
 
 
 def _why_leaving(state: ClusterState, app: AppRecord, goal: Goal, member: Member) -> str:

@@ -1,6 +1,6 @@
 """Runs the scheduler, carries out its decisions, and starts replicas once their room is free."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from towpath.controller.apps import preparations, replicas
 from towpath.controller.apps.demands import is_last_stable, one_replica
@@ -8,16 +8,19 @@ from towpath.controller.apps.inventory import (
     ClusterInventory,
     room_is_vacated,
     room_will_be_vacated,
+    why_not_its_port,
 )
 from towpath.controller.apps.lifecycle import Life, become
 from towpath.controller.apps.node_history import can_be_met
 from towpath.controller.apps.revisions import roll_back, why_hopeless
 from towpath.controller.apps.rollout import Member
-from towpath.controller.nodes.confirm import unheard_proxy
+from towpath.controller.nodes.confirm import unheard_proxies
 from towpath.controller.scheduler import planner
+from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.scheduler.outputs import Eviction, Outlook, Placement
+from towpath.controller.scheduler.victims import load_yields
 from towpath.controller.state.cluster_state import ClusterState, Wait
-from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
+from towpath.controller.state.records import AppRecord, Dismissal, FailedRevision, ReplicaRecord
 
 _RETRY_S = 1.0
 """An app that falls idle causes no event, so demands that wait for one are tried this often."""
@@ -28,6 +31,9 @@ _PATIENCE_S = 2.0
 def schedule(state: ClusterState, _: str = "") -> None:
     """Plan for all demands. One that could never fit is skipped until capacity changes."""
     scheduling = state.scheduling
+    if _end_a_load_in_the_way(state):
+        state.agenda.add("schedule")  # The plan waits until that app has corrected its offer.
+        return
     hopeless = {app for app, unmet in scheduling.unmet.items() if unmet.outlook is Outlook.NEVER}
     skipped = set() if scheduling.capacity_changed else hopeless
     demands = [d for app, each in scheduling.demands.items() if app not in skipped for d in each]
@@ -43,8 +49,45 @@ def schedule(state: ClusterState, _: str = "") -> None:
             if unmet.outlook is not Outlook.NEVER:
                 state.agenda.add_at(min(unmet.retry_at, state.now + _RETRY_S), "schedule")
     scheduling.capacity_changed = False
-    if scheduling.unmet and scheduling.offers and (node := unheard_proxy(state)):
+    for node in unheard_proxies(state) if scheduling.unmet and scheduling.offers else ():
         state.agenda.add_after(node, ("schedule", ""))
+
+
+def _end_a_load_in_the_way(state: ClusterState) -> bool:
+    """Evict one load that must yield to a neighbour which waits for it. Returns whether one was."""
+    for offer in state.scheduling.offers.values():
+        for load in offer.loads:
+            for neighbour in _waiting_behind(state, state.replicas[load.id]):
+                priority = state.apps[neighbour.app].spec.priority
+                if load_yields(offer, load, priority, state.now):
+                    _evict(state, Eviction(load.id, sleep=False), neighbour.app)
+                    return True
+                if state.now < (idle_at := offer.used_at + IN_USE_S):
+                    state.agenda.add_at(idle_at, "schedule")
+    return False
+
+
+def _waiting_behind(state: ClusterState, load: ReplicaRecord) -> Iterator[ReplicaRecord]:
+    """Other apps' needed replicas that cannot start or wake until this load ends.
+
+    An agent lets the replicas that share a GPU by size, or that sleep, load one at a time.
+    """
+    report = state.report_of(load)
+    if not (_takes_turns(load) and report and report.phase == "starting") or report.waiting_for:
+        return
+    for other in state.replicas_on(load.node):
+        is_neighbour = other.app != load.app and not set(other.gpus).isdisjoint(load.gpus)
+        if not (is_neighbour and other.active and _takes_turns(other)):
+            continue
+        offer, its_report = state.scheduling.offers.get(other.app), state.report_of(other)
+        unneeded = [each.id for each in offer.loads if each.condition != "loading"] if offer else []
+        waits = other.stage == "queued" or (its_report and its_report.waiting_for)
+        if waits and other.id not in unneeded:
+            yield other
+
+
+def _takes_turns(replica: ReplicaRecord) -> bool:
+    return replica.gpu_memory > 0 or replica.asleep_gpu_memory is not None
 
 
 def place(state: ClusterState, name: str) -> None:
@@ -52,6 +95,7 @@ def place(state: ClusterState, name: str) -> None:
     if (decision := state.scheduling.decisions.pop(name, None)) is None:
         return
     state.scheduling.withdraw_demands(name)
+    state.scheduling.refused.discard(name)
     for placement in decision.placements:
         app, revision = state.apps[name], placement.revision
         if not (placement.wakes or preparations.is_prepared(state, app, revision, placement.node)):
@@ -76,7 +120,7 @@ def _reserve(state: ClusterState, app: AppRecord, placement: Placement) -> None:
     if room_is_vacated(state, replica):
         replicas.start(state, app, replica, reason)
     else:
-        replicas.keep_queued(state, replica, f"{reason}, and others must leave first")
+        state.note("reserve room", f"{reason}, and others must leave first", replica=replica)
 
 
 def _evict(state: ClusterState, eviction: Eviction, beneficiary: str) -> None:
@@ -84,12 +128,10 @@ def _evict(state: ClusterState, eviction: Eviction, beneficiary: str) -> None:
     app, reason = state.apps[replica.app], f"to make room for app {beneficiary}"
     state.note("evict replica", reason, replica=replica)
     state.scheduling.evictions[app.name] += 1
-    if replica.active and app.name != beneficiary:
+    if scales_down := replica.active and app.name != beneficiary:
         _scale_down(state, app, replica, beneficiary)
-    if eviction.sleep:
-        replicas.put_to_sleep(state, replica, app.spec.drain_timeout, "it was evicted")
-    else:
-        replicas.retire(state, replica, app.spec.drain_timeout, "it was evicted")
+    why: Dismissal = "evicted" if scales_down else "surplus"
+    replicas.dismiss(state, replica, why, "it was evicted", sleep=eviction.sleep)
 
 
 def _scale_down(
@@ -103,12 +145,13 @@ def _scale_down(
     elif app.in_canary and victim.revision == app.current and active > 1:
         count = max(count, min(app.count, 1))  # A count of 1 has a canary and a stable replica.
     # A revision that is not marked as failed would be tried again, and take the room back.
-    if failure := why_hopeless(state, victim):
-        if app.stable is None:
-            app = app.but(failed=FailedRevision(number=victim.revision, failure=failure))
-        elif app.rolling and victim.revision == app.current:
+    if victim.revision == app.current and (failure := why_hopeless(state, victim)):
+        if app.rolling:
             app, count = roll_back(state, app, failure, victim), min(app.count, active - 1)
-    still_to_try = app.untried and not app.in_canary
+        else:
+            app = app.but(failed=FailedRevision(number=victim.revision, failure=failure))
+    # A trial that was cut short waits for a request, or it would evict and be evicted without end.
+    still_to_try = app.untried and not app.in_canary and victim.served
     state.put(app.but(scaled=max(count, int(still_to_try)), evicted_for=beneficiary))
     state.app_views[app.name].autoscaler = None
 
@@ -120,6 +163,8 @@ def advance_queued(state: ClusterState, app: AppRecord, kept: Sequence[Member]) 
     for member in kept:
         if member.ready:
             continue
+        if state.replicas[member.id].gpus:
+            state.agenda.add("schedule")  # A load on its GPUs may be in its way.
         if (replica := state.replicas[member.id]).stage != "queued":
             _move_if_displaced(state, app, replica)
         elif room_is_vacated(state, replica):
@@ -165,11 +210,17 @@ def _has_room_elsewhere(state: ClusterState, app: AppRecord, replica: ReplicaRec
 
 
 def _who_leaves(state: ClusterState, queued: ReplicaRecord) -> str:
+    if reason := why_not_its_port(state, queued):
+        return f"{queued.node} {reason}"
     leaving = [
         other
         for other in state.replicas_on(queued.node)
         if not other.active and not (other.asleep and other.resting)
     ]
     on_its_gpus = [other for other in leaving if set(other.gpus) & set(queued.gpus)]
-    apps = sorted({other.app for other in on_its_gpus or leaving})
-    return f"on {queued.node}, {' and '.join(f'app {app}' for app in apps[:3])} must leave first"
+    in_the_way = on_its_gpus or leaving
+    apps = sorted({other.app for other in in_the_way})
+    names = " and ".join(f"app {app}" for app in apps[:3])
+    busy = any(state.app_views[other.app].running().get(other.id) for other in in_the_way)
+    when = ", once running requests have ended" if busy else ""
+    return f"on {queued.node}, {names} must leave first{when}"

@@ -1,21 +1,24 @@
-"""Follows the replicas that are asleep or on their way there, and stops those that must go."""
+"""Tracks the replicas that could serve again: those that sleep, and dismissed ones that drain."""
 
 from towpath.controller.apps import replicas
-from towpath.controller.apps.inventory import has_lost_its_gpu, node_choice
+from towpath.controller.apps.inventory import has_lost_its_gpu, node_choice, room_is_awaited
 from towpath.controller.apps.lifecycle import Life, become
+from towpath.controller.apps.rollout import Goal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.spec.app import Autoscaling
 
 
 def follow_sleepers(state: ClusterState, app: AppRecord) -> None:
+    """Confirm that replicas have fallen asleep, and stop those that will never serve again."""
     all_replicas = state.replicas_of(app.name)
     if all(replica.stage == "wanted" for replica in all_replicas):
         return
-    config = app.spec.replicas
-    most = config.max if isinstance(config, Autoscaling) else app.count
-    allowed = most + bool(most and app.in_canary) - sum(each.active for each in all_replicas)
+    allowed = _most_replicas(app) - sum(each.active for each in all_replicas)
     for replica in all_replicas:
+        if replica.dismissed and (reason := _why_node_is_going(state, replica)):
+            replicas.stop(state, replica, app.spec.drain_timeout, reason)
+            continue
         if replica.stage == "queued" and replica.asleep:
             reason = _why_not_asleep(state, replica)
         elif replica.resting:
@@ -26,25 +29,59 @@ def follow_sleepers(state: ClusterState, app: AppRecord) -> None:
         else:
             continue
         if reason:
-            replicas.stop(state, replica, app.spec.drain_timeout, reason)
+            replicas.dismiss(state, replica, "surplus", reason, sleep=False)
         elif replica.stage == "sleeping" and not replica.asleep:
             _confirm_sleep(state, replica)
 
 
-def _why_unwanted(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> str | None:
+def recall_dismissed(state: ClusterState, app: AppRecord, goal: Goal) -> AppRecord:
+    """Call off an eviction that nothing waits for any more, or a scale-down that came too soon."""
+    for replica in state.replicas_of(app.name):
+        if not (replica.dismissed and _may_return(state, app, replica)):
+            continue
+        started = [each for each in state.replicas_of(app.name) if each.stage == "wanted"]
+        alike = [each for each in started if each.revision == replica.revision]
+        if replica.dismissed == "evicted" and len(started) < _most_replicas(app):
+            replicas.recall(state, replica, "nothing waits for its room any more")
+            state.put(app := app.but(scaled=max(app.count, len(started) + 1), evicted_for=None))
+            state.app_views[app.name].autoscaler = None
+        elif len(alike) < goal.wanted.get(replica.revision, 0):
+            replicas.recall(state, replica, "its app needs it again")
+    return app
+
+
+def _may_return(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> bool:
+    report = state.report_of(replica)
+    if report is None or report.phase != "healthy":
+        return False
+    return not (_why_unwanted(state, app, replica) or room_is_awaited(state, replica))
+
+
+def _most_replicas(app: AppRecord) -> int:
+    config = app.spec.replicas
+    most = config.max if isinstance(config, Autoscaling) else app.count
+    return most + bool(most and app.in_canary)
+
+
+def _why_node_is_going(state: ClusterState, replica: ReplicaRecord) -> str | None:
     node = state.nodes[replica.node]
     if state.cluster.shutdown != "no":
         return "the cluster is shutting down"
-    if replica.revision != app.current and not (app.in_canary and replica.revision == app.stable):
-        return f"revision {app.current} replaces revision {replica.revision}"
-    if replica.since_event < app.restarted_at_event:
-        return "its app was restarted"
     if node.lost:
         return "its node is lost"
     if has_lost_its_gpu(state, replica):
         return "its GPU is lost"
-    if node.draining:
-        return "its node is draining"
+    return "its node is draining" if node.draining else None
+
+
+def _why_unwanted(state: ClusterState, app: AppRecord, replica: ReplicaRecord) -> str | None:
+    node = state.nodes[replica.node]
+    if reason := _why_node_is_going(state, replica):
+        return reason
+    if replica.revision != app.current and not (app.in_canary and replica.revision == app.stable):
+        return f"revision {app.current} replaces revision {replica.revision}"
+    if replica.since_event < app.restarted_at_event:
+        return "its app was restarted"
     if node.facts.address != replica.ip or not node_choice(app).allows(
         node.name, node.facts.labels
     ):

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address, ports_in
-from towpath.controller.nodes.confirm import who_knows
+from towpath.controller.nodes.confirm import may_know, who_knows
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
 from towpath.spec.run import Protocol
@@ -67,27 +67,37 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
     return f"has no free port in {span} ({counts}{remedy})", passing
 
 
+def why_never_port(state: ClusterState, node: NodeRecord, app: str, port: int) -> str | None:
+    """Why an app could not have its fixed `port`, even if the replica that has it left."""
+    facts = node.facts
+    if port in (facts.agent_port, facts.peer_port, *facts.public_ports.values()):
+        return f"uses port {port} for Towpath itself"
+    users = [each for each in state.replicas_on(node.name) if port in each.ports.values()]
+    if not users and port in state.ports_used(node):
+        return f"has a replica on port {port}, from an earlier node at its address"
+    released = state.released_ports.get(join_address(facts.address, port))
+    held = released and released.app != app and _waits_for_silent_node(state, released)
+    for user in users:
+        if user.app != app and user.served:
+            silent = (each for name, each in state.nodes.items() if state.silent(name))
+            held = held or any(may_know(each, user.since_event) for each in silent)
+    return f"holds port {port} back until a silent node confirms or is forgotten" if held else None
+
+
 def why_not_port(
-    state: ClusterState, node: NodeRecord, app: str, port: int
-) -> tuple[str, bool] | None:
-    """Why an app cannot have its fixed `port`, and whether that will pass. None if it can.
+    state: ClusterState, node: NodeRecord, app: str, port: int, queued: str | None = None
+) -> str | None:
+    """Why a fixed `port` is not free for an app, or for its replica that is `queued` for it.
 
     An app gets its own port back at once, since a proxy that still knows it reaches the right app.
     """
-    facts = node.facts
-    if port in (facts.agent_port, facts.peer_port, *facts.public_ports.values()):
-        return f"uses port {port} for Towpath itself", False
-    if port in state.ports_used(node):
-        users = [each for each in state.replicas_on(node.name) if port in each.ports.values()]
-        leaving = bool(users) and not any(each.active or each.resting for each in users)
-        user = f"replica {users[0].id}" if users else "a replica"
-        return f"has {user} on port {port}", leaving
-    released = state.released_ports.get(join_address(facts.address, port))
+    for user in state.replicas_on(node.name):
+        if user.id != queued and port in user.ports.values():
+            return f"has replica {user.id} on port {port}"
+    released = state.released_ports.get(join_address(node.facts.address, port))
     if released is None or released.app == app:
         return None
-    if _waits_for_silent_node(state, released):
-        return f"holds port {port} back until a silent node confirms or is forgotten", False
-    return f"has port {port} in quarantine", True
+    return why_never_port(state, node, app, port) or f"has port {port} in quarantine"
 
 
 def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:

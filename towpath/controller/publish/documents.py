@@ -242,7 +242,10 @@ def _without_target(
     if state.cannot_store:
         return None, "the controller cannot store changes, so no replica can start; see its status"
     wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
-    if failure := state.app_views[app.name].cannot_start:
+    failure = state.app_views[app.name].cannot_start
+    if not wanted and wait and wait.blocked and app.failed and app.failed.number == app.current:
+        failure = app.failed.failure  # It gets no room because of that failure.
+    if failure:
         cause = " ".join(failure.cause.encode("ascii", "replace").decode().split())
         return None, f"the app cannot start: it {cause[:200]}"
     if not wanted and app.count and preparations.under_way(state, app.name):
@@ -252,7 +255,7 @@ def _without_target(
     if not wanted and not wakes and app.count == 0:
         return None, "the app has no replicas"
     if not wanted and state.scheduling.lacks_room(app.name):
-        return hold_s, "the app is waiting for other apps to make room"
+        return hold_s, f"the app is {wait.reason if wait else 'waiting for room'}"
     if any(replica.served and not replica.sleep for replica in wanted):
         return hold_s or RESTART_HOLD_S, "no replica of the app is healthy"
     return hold_s, "the app is starting"

@@ -96,6 +96,13 @@ def why_no_room(ledger: Ledger, demand: Demand) -> Unmet:
             reason, passing = ledger.why_no_port(node, demand, protocol)
             outlook = Outlook.SOON if passing else outlook
             reasons.append(f"{node} {reason}")
+        elif port := next(
+            filter(ledger.room(node).soon.taken_ports.get, demand.footprint.ports), 0
+        ):
+            holder = inventory.why_not_port(node, demand.app, port)
+            # If only this plan takes the port, the next plan can say who has it.
+            outlook = outlook if holder else Outlook.SOON
+            reasons.append(f"{node} {holder or f'gives port {port} to another replica'}")
         elif len(reasons) < _NAMED_NODES:
             reasons.append(f"{node} {_shortage(ledger, node, demand)}")
     more = f"; and {len(nodes) - _NAMED_NODES} more" if len(nodes) > _NAMED_NODES else ""

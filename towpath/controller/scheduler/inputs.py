@@ -13,8 +13,10 @@ from towpath.spec.run import Protocol
 IN_USE_S = 1.0
 """An app counts as in use for this long after a request. Proxies report theirs twice a second."""
 
-Condition = Literal["ready", "starting", "failed", "asleep"]
-"""`starting` lasts until a replica is proven, and has served the requests that waited for it."""
+Condition = Literal["trial", "retry", "loading", "starting", "ready", "failed", "asleep"]
+"""A replica that does not pass its check yet is a `trial` if no request has asked for it, a `retry`
+if its app's last start failed, and otherwise `loading`. It is then `starting` until it is proven,
+and has served the requests that waited for it."""
 
 
 class Urgency(IntEnum):
@@ -25,8 +27,10 @@ class Urgency(IntEnum):
     EXTRA = 1
     """They add to an app that already serves."""
     TRIAL = 2
-    """They find out whether a revision starts. They evict only what is idle."""
-    OPTIONAL = 3
+    """They find out whether a revision starts. They evict only what is idle and ranks no higher."""
+    RETRY = 3
+    """Their app's last start failed. They evict only what has been idle for its `min_uptime`."""
+    OPTIONAL = 4
     """Nothing waits for them, so they evict nothing."""
 
 
@@ -93,9 +97,14 @@ class Offer:
         return any(each.condition == "failed" for each in self.occupants)
 
     @cached_property
+    def loads(self) -> list[Occupant]:
+        return [each for each in self.occupants if each.condition in ("trial", "retry", "loading")]
+
+    @cached_property
     def all_safe_until(self) -> float:
         """While the app is in use, none of its replicas can be evicted before this."""
-        unprotected = any(each.condition in ("failed", "asleep") for each in self.occupants)
+        conditions = (each.condition for each in self.occupants)
+        unprotected = not {"failed", "asleep", "retry"}.isdisjoint(conditions)
         return float("-inf") if unprotected else min(each.safe_until for each in self.occupants)
 
     @cached_property
@@ -119,8 +128,6 @@ class Demand:
     count: int
     footprint: Footprint
     protocols: tuple[Protocol, ...] = ("http",)
-    port: int | None = None
-    """The fixed port of its HTTP server, or of its gRPC server if it has no other."""
     nodes: NodeChoice = NodeChoice()
     priority: int = 0
     urgency: Urgency = Urgency.NEEDED
@@ -134,7 +141,9 @@ class Demand:
     """One more is falling asleep, and waking that will be quicker than a start."""
 
     def fixed_port(self, protocol: Protocol) -> int | None:
-        return self.port if protocol == "http" or "http" not in self.protocols else None
+        """An app's `port` is that of its HTTP server, or of its gRPC server if it has no other."""
+        is_first = protocol == "http" or "http" not in self.protocols
+        return self.footprint.ports[0] if is_first and self.footprint.ports else None
 
 
 @dataclass(frozen=True)
@@ -175,11 +184,13 @@ class Inventory(typing.Protocol):
     def why_no_port(self, node: str, protocol: Protocol) -> tuple[str, bool]:
         """The explanation, and whether a port will come free by itself."""
 
-    def why_not_port(self, node: str, app: str, port: int) -> tuple[str, bool] | None:
-        """The same for a fixed port, or None if the app can have it."""
+    def why_never_port(self, node: str, app: str, port: int) -> str | None:
+        """Why the app could not have this fixed port, even if the replica that has it left."""
+
+    def why_not_port(self, node: str, app: str, port: int) -> str | None:
+        """Why the app cannot have this fixed port at present."""
 
     def offers(self) -> Mapping[str, Offer]: ...
 
-    @property
-    def unheard_proxy(self) -> str | None:
-        """A node whose proxy may be sending requests that its agent does not report."""
+    def unheard_user(self, replica: str) -> str | None:
+        """A node whose agent is silent, and whose proxy may be sending requests to the replica."""

@@ -75,12 +75,15 @@ class Ledger:
             known.pop(node, None)
 
     def free_ports(self, node: str, demand: Demand) -> dict[Protocol, int] | Protocol:
-        """A port for each of the demand's protocols, or the protocol that has none."""
+        """A port for each of the demand's protocols, or the protocol that has none.
+
+        Whether a fixed port is free is not asked here. It is part of the replica's room.
+        """
         ports: dict[Protocol, int] = {}
         for protocol in demand.protocols:
             if (port := demand.fixed_port(protocol)) is None:
                 port = self.inventory.free_port(node, demand.app, protocol, self._ports[node])
-            elif port in self._ports[node] or self.inventory.why_not_port(node, demand.app, port):
+            elif self.inventory.why_never_port(node, demand.app, port):
                 port = None
             if port is None:
                 return protocol
@@ -91,9 +94,7 @@ class Ledger:
         """The explanation, and whether a port will come free by itself."""
         if (port := demand.fixed_port(protocol)) is None:
             return self.inventory.why_no_port(node, protocol)
-        reason = self.inventory.why_not_port(node, demand.app, port)
-        # If only this plan takes the port, the next plan can say who has it.
-        return reason or (f"gives port {port} to another replica", True)
+        return self.inventory.why_never_port(node, demand.app, port) or "", False
 
     def book(
         self, demand: Demand, placement: Placement, victims: Mapping[str, Occupant] = {}

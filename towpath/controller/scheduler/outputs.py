@@ -47,6 +47,8 @@ class Unmet:
     outlook: Outlook
     retry_at: float = field(default=math.inf, compare=False)
     """The first time at which waiting alone can change the answer."""
+    outranked: bool = False
+    """Only an app of a higher priority could make room."""
 
 
 @dataclass

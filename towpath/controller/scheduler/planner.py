@@ -101,7 +101,7 @@ class _Search:
                 ledger.earmark(
                     vacancy.node, vacancy.gpus, (each.replica for each in vacancy.evictions)
                 )
-            return _why_not_yet(vacancy)
+            return _why_not_yet(demand, vacancy)
         ports = {} if vacancy.wakes else ledger.free_ports(vacancy.node, demand)
         assert isinstance(ports, dict)
         placement = Placement(
@@ -136,12 +136,17 @@ class _Search:
         return placement
 
 
-def _why_not_yet(vacancy: Vacancy) -> Unmet:
+def _why_not_yet(demand: Demand, vacancy: Vacancy) -> Unmet:
     protected = [victim for victim in vacancy.victims if victim.outlook]
     if not protected:
         return Unmet("an app would fall below its min until more of it has started", Outlook.SOON)
     reasons = list(dict.fromkeys(f"app {each.app} {each.protection.reason}" for each in protected))
     retry_at = min(each.protection.until for each in protected)
+    # Requests for an app that has failed are refused, and not held until another falls idle.
+    refused = demand.urgency is Urgency.RETRY and vacancy.outlook is Outlook.WHEN_IDLE
     return Unmet(
-        f"on {vacancy.node}, {'; '.join(reasons[:_NAMED_APPS])}", vacancy.outlook, retry_at
+        f"on {vacancy.node}, {'; '.join(reasons[:_NAMED_APPS])}",
+        Outlook.NEVER if refused else vacancy.outlook,
+        retry_at,
+        outranked=any(each.priority > demand.priority for each in protected),
     )

@@ -1,5 +1,6 @@
-"""The arithmetic of one node's GPUs, CPUs and memory."""
+"""The arithmetic of one node's GPUs, CPUs, memory and fixed ports."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,10 +24,12 @@ class Footprint(NamedTuple):
     memory: int = 0
     can_sleep: bool = False
     asleep: bool = False
+    ports: tuple[int, ...] = ()
+    """The ports that a replica has, or the fixed port that a new one needs."""
 
     @property
     def empty(self) -> bool:
-        return not (self.devices or self.cpus or self.memory)
+        return not (self.devices or self.cpus or self.memory or self.ports)
 
     @property
     def shares_devices(self) -> bool:
@@ -86,13 +89,16 @@ class Room:
     cpus: float = 0
     memory: int = 0
     devices: dict[str, Device] = field(default_factory=dict)
+    taken_ports: Counter[int] = field(default_factory=Counter)
 
     def copy(self) -> "Room":
-        return Room(self.cpus, self.memory, self.devices.copy())
+        return Room(self.cpus, self.memory, self.devices.copy(), self.taken_ports.copy())
 
     def take(self, footprint: Footprint, gpus: Iterable[str], sign: int = 1) -> None:
         self.cpus -= sign * footprint.cpus
         self.memory -= sign * footprint.memory
+        for port in footprint.ports:
+            self.taken_ports[port] += sign
         for gpu in gpus:
             if device := self.devices.get(gpu):
                 self.devices[gpu] = device.plus(footprint, sign)
@@ -108,6 +114,8 @@ class Room:
         that other programs crowd come last.
         """
         if footprint.cpus and footprint.cpus > self.cpus + _ROUNDING:
+            return None
+        if any(self.taken_ports[port] for port in footprint.ports):
             return None
         gpus: list[str] = []
         if footprint.devices:

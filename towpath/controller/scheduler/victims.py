@@ -62,7 +62,7 @@ class Policy:
     ) -> None:
         self._demand, self._own, self._spoken_for = demand, own, spoken_for
         self._own_count = own.total()
-        self._now, self._unheard_proxy = inventory.now, inventory.unheard_proxy
+        self._now, self._unheard_user = inventory.now, inventory.unheard_user
 
     def ranked(self, offers: Iterable[Offer]) -> Iterator[Candidate]:
         """The replicas that the demand may evict, now or later, in the order to give them up.
@@ -101,18 +101,21 @@ class Policy:
         spare, spare_ready = awake - offer.floor, ready - offer.floor
         in_use, is_own = offer.in_use(self._now), offer.app == self._demand.app
         of_app = app_protection(self._demand, offer, awake - 1 > self._own_count, self._now)
+        is_urgent = self._demand.urgency is Urgency.NEEDED and not is_own
         for occupant in occupants:
             condition = occupant.condition
+            yields = is_urgent and load_yields(offer, occupant, self._demand.priority, self._now)
             if condition == "asleep":
-                outranks = in_use and offer.priority > self._demand.priority
-                protection = of_app if outranks else _NONE
+                protection = of_app if offer.priority > self._demand.priority else _NONE
             elif spare <= 0 or (is_own and (offer.floor or not occupant.outgoing)):
                 continue
             elif condition == "failed":
                 protection = _NONE
+            elif yields:
+                protection = self._while_unheard(occupant)
             elif of_app.outlook:
                 protection = of_app
-            elif condition == "starting" or spare_ready <= 0:
+            elif condition != "ready" or spare_ready <= 0:
                 protection = _STARTING
             else:
                 protection = self._while_in_use(offer, occupant, in_use)
@@ -120,7 +123,8 @@ class Policy:
             yield Candidate(
                 protection.outlook,
                 offer.priority,
-                in_use and condition != "failed",
+                # An idle replica goes before a load, which could still prove its revision.
+                yields or (in_use and condition != "failed"),
                 self._own.get(occupant.node, 0),
                 is_last and condition != "failed",
                 offer.used_at,
@@ -137,11 +141,26 @@ class Policy:
         if in_use and self._now < ready.safe_until:
             until = min(ready.safe_until, _idle_at(offer))
             return Protection(Outlook.SOON, until, "is in use, and within its min_uptime")
-        if self._unheard_proxy:
-            # The victim could not finish its drain either, so neither app would serve.
-            reason = f"may be in use through node {self._unheard_proxy}, which is silent"
+        return self._while_unheard(ready)
+
+    def _while_unheard(self, occupant: Occupant) -> Protection:
+        if node := self._unheard_user(occupant.id):
+            # A proxy without an agent cannot hold the victim's requests, so they would fail.
+            reason = f"may be in use through node {node}, which is silent"
             return Protection(Outlook.WHEN_IDLE, reason=reason)
         return _NONE
+
+
+def load_yields(offer: Offer, occupant: Occupant, priority: int, now: float) -> bool:
+    """Whether a replica that is not ready yet gives way to a needed one of this priority.
+
+    A load that was asked for goes on beside its equals even if its client has left. Otherwise a
+    model that loads for longer than its clients wait would never be loaded.
+    """
+    if occupant.condition == "retry":
+        return True
+    outranked = occupant.condition == "loading" and offer.priority < priority
+    return (occupant.condition == "trial" or outranked) and not offer.in_use(now)
 
 
 def app_protection(demand: Demand, offer: Offer, keeps_more: bool, now: float) -> Protection:
@@ -151,17 +170,20 @@ def app_protection(demand: Demand, offer: Offer, keeps_more: bool, now: float) -
     """
     outranked = offer.priority < demand.priority
     is_fair = offer.priority == demand.priority and keeps_more
+    is_lesser_need = demand.urgency is Urgency.EXTRA and not (outranked or is_fair)
     if not offer.in_use(now):
-        # An app that merely pauses between requests is not evicted for another's extra replica.
+        if demand.urgency is Urgency.TRIAL and offer.priority > demand.priority:
+            return Protection(Outlook.WHEN_IDLE, reason="has a higher priority")
+        # An app that merely pauses between requests is not evicted for these.
         rested_at = offer.used_at + offer.min_uptime_s
-        if demand.urgency is Urgency.EXTRA and not (outranked or is_fair) and now < rested_at:
+        if (is_lesser_need or demand.urgency is Urgency.RETRY) and now < rested_at:
             return Protection(Outlook.WHEN_IDLE, rested_at, "was in use a moment ago")
         return _NONE
     if offer.priority > demand.priority:
         reason = "is in use, and has a higher priority"
-    elif demand.urgency is Urgency.TRIAL or offer.app == demand.app:
+    elif demand.urgency in (Urgency.TRIAL, Urgency.RETRY) or offer.app == demand.app:
         reason = "is in use"
-    elif demand.urgency is Urgency.EXTRA and not (outranked or is_fair):
+    elif is_lesser_need:
         reason = "is in use, and has no replica to spare"
     else:
         return _NONE

@@ -52,6 +52,8 @@ class NodeView:
     saved: int = -1
     busy: frozenset[str] = frozenset()
     known: frozenset[str] = frozenset()
+    used_unreported: frozenset[str] | None = None
+    """While its agent is silent: the replicas that its proxy is using, if the proxy has said."""
     check: Check | None = None
     failed_checks: int = 0
     replicas_answer: bool = True

@@ -14,6 +14,7 @@ from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
 Period = Literal["hour", "day", "earlier"]
+Dismissal = Literal["evicted", "surplus"]
 
 
 class Record(Wire):
@@ -177,7 +178,7 @@ class ReplicaRecord(Record):
     memory: int = 0
     asleep_gpu_memory: int | None = None
     """What it keeps on each of its GPUs while it sleeps. None if its revision has no `sleep`."""
-    # `apps/lifecycle.py` reads a replica's state from the next five fields, and writes them.
+    # `apps/lifecycle.py` reads a replica's state from the next six fields, and writes them.
     stage: Literal["queued", "wanted", "draining", "sleeping", "stopping"] = "wanted"
     sleep: Literal["due", "asleep", "waking"] | None = None
     ready: bool = False
@@ -186,6 +187,8 @@ class ReplicaRecord(Record):
     """It has been published, so a proxy may know it."""
     moving: bool = False
     """It is being replaced on a node where the app has fewer replicas."""
+    dismissed: Dismissal | None = None
+    """Why it drains, if Towpath itself decided so. Its requests then have no time limit."""
     since_event: int = 0
     """The sequence number of the last event before it was placed."""
     drain_timeout_s: float = 300

@@ -19,6 +19,8 @@ class Scheduling:
     """By app, why its present demands have not been met."""
     queued: set[str] = field(default_factory=set)
     """Apps with a replica whose reserved room others have yet to leave."""
+    refused: set[str] = field(default_factory=set)
+    """Apps that gave up their last demand because it could never be met."""
     evictions: Counter[str] = field(default_factory=Counter)
     """By app, how many of its replicas this leader has evicted. Only the metrics read it."""
     capacity_changed: bool = False
@@ -36,6 +38,7 @@ class Scheduling:
         self.withdraw_demands(app)
         self.offers.pop(app, None)
         self.queued.discard(app)
+        self.refused.discard(app)
         self.evictions.pop(app, None)
 
     def lacks_room(self, app: str) -> bool:
