@@ -140,10 +140,29 @@ async def test_a_request_for_a_dead_home_waits_for_its_successor(rig):
 
 
 @pytest.mark.parametrize("own", [False, True])
-async def test_without_another_home_no_limit_applies(rig, own):
+async def test_without_another_home_the_limit_holds_here_and_requests_queue_in_order(rig, own):
     replica = await rig.replica()
-    await rig.serve(replica, home=f"{rig.ip}:7402" if own else None, max_ongoing_requests=1)
-    requests = [rig.begin("/app/wait") for _ in range(3)]
-    await until(lambda: len(replica.seen) == 3)
+    await rig.serve(
+        replica,
+        home=f"{rig.ip}:7402" if own else None,
+        max_ongoing_requests=1,
+        max_queued_requests=2,
+    )
+    stream, queued = await rig.client.get("/app/events"), []
+    for count in (1, 2):
+        queued.append(rig.begin(f"/app/{count}"))
+        await rig.sample_when(lambda sample, n=count: sample.groups["app/http"].waiting == n)
+
+    assert (await rig.ask()).status == 503
     replica.release.set()
-    assert [response.status for response in await asyncio.gather(*requests)] == [200] * 3
+    await stream.read()
+
+    assert [(await each).status for each in queued] == [200, 200]
+    assert [line["path"] for line in rig.log()][-3:] == ["/app/events", "/app/1", "/app/2"]
+
+
+async def test_a_request_that_gets_no_slot_within_queue_timeout_is_refused(rig):
+    await rig.configure(queue_timeout=0.05)
+    await rig.serve(await rig.replica(), max_ongoing_requests=1)
+    async with rig.client.get("/app/events"):
+        assert (await rig.ask()).status == 503

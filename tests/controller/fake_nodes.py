@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from towpath.controller.checks import RECENT_S
 from towpath.wire.report import (
     PROTOCOL,
     AppTraffic,
@@ -36,6 +37,9 @@ class Process:
     restarts: int = 0
     ends_at: float | None = None
 
+    def restart(self, now):
+        self.started_at, self.restarts = now + 1, self.restarts + 1
+
     def report(self, now):
         run = self.order["run"]
         env = run["env"]
@@ -48,16 +52,20 @@ class Process:
             check = FailedCheck(reason="HTTP 404", remedy="check the health path", listening=True)
         elif now >= self.started_at + float(env.get("START", 0)):
             phase = "healthy"
+        else:
+            failures = max(int((now - self.started_at) // self.order["start_timeout_s"]), 0)
         return ReplicaReport(
             **{key: self.order[key] for key in ("app", "revision", "ports", "gpus")},
             **{key: run.get(key, 0) for key in ("gpu_memory", "cpus", "memory")},
-            gpu_share=0 if "gpu_memory" in run else min(run["gpus"], 1),
+            gpu_share=0 if run["gpu_memory"] else min(run["gpus"], 1),
             phase=phase,
             restarts=self.restarts,
             failures=failures,
             failed_check=check,
             misconfigured=bool(check) and now >= self.started_at + 10,
-            failure=Failure(cause="exited with code 1", exit_code=1) if failures else None,
+            failure=Failure(cause="exited with code 1", exit_code=1, timed_out="BROKEN" not in env)
+            if failures
+            else None,
         )
 
 
@@ -77,11 +85,17 @@ class FakeNode:
     processes: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)
     """Each an address, its app, and when it ends."""
+    websockets: set = field(default_factory=set)
+    """Addresses that have one, which never closes."""
     old_workers: list = field(default_factory=list)
     """Each the addresses that it has, and when it exits."""
+    last_request_at: dict = field(default_factory=dict)
+    last_statistics: set = field(default_factory=set)
     sequence: int = 0
     boots: int = 0
     waiting: dict = field(default_factory=dict)
+    refusing: set = field(default_factory=set)
+    """The static targets that it cannot connect to."""
 
     @classmethod
     def numbered(cls, number, **facts):
@@ -104,6 +118,12 @@ class FakeNode:
         if not self.proxy_runs:
             return "refused"
         return "ready" if self.assignment["proxy"] == "serve" and self.applied else "answered"
+
+    def statistics(self, now):
+        """The addresses that its proxy tells the controller it is using."""
+        recent = {address for address, at in self.last_request_at.items() if now < at + RECENT_S}
+        self.last_statistics = recent | {address for address, _, _ in self.requests}
+        return self.last_statistics
 
     def may_send_to(self):
         """Addresses with the app they are believed to be, now or after a reboot."""
@@ -133,10 +153,18 @@ class FakeNode:
             elif process.ends_at is not None and now >= process.ends_at:
                 del self.processes[name]
 
+    def check_static_targets(self):
+        found = {}
+        for group in self.groups.values():
+            if static := {name for name, each in group["targets"].items() if "node" not in each}:
+                found[group["app_name"]] = min(static - self.refusing, default=None)
+        return found
+
     def report(self, now):
         self.sequence += 1
         current = addresses(self.groups)
-        busy = sorted({address for address, _, _ in self.requests} - current.keys())
+        requested = {address for address, _, _ in self.requests}
+        busy = sorted((requested | self.websockets) - current.keys())
         old = {address for worker, _ in self.old_workers for address in worker} - current.keys()
         unknown = ReplicaReport(app="unknown", revision=0, phase="stopped", ports={})
         replicas = dict.fromkeys(self.assignment.get("stop", []), unknown)
@@ -155,12 +183,14 @@ class FakeNode:
             applied=self.applied,
             saved=self.saved[1],
             replicas=replicas,
+            static_targets=self.check_static_targets(),
             traffic=traffic,
             proxy=ProxyReport(
                 pid=1 if self.proxy_runs else None,
                 draining=self.assignment.get("proxy") == "drain",
                 idle=not self.requests,
                 busy=busy,
+                only_websockets=sorted(set(busy) - requested),
                 known=sorted({*busy, *old}),
             ),
         )

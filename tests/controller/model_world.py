@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tests.controller.fake_nodes import FakeNode, Process
-from tests.controller.world import World, require, spec
+from tests.controller.world import TICK_S, World, require, spec
 from towpath.wire.gpus import Gpu, GpuUse
 from towpath.wire.report import AppTraffic, Counts, Failure
 
@@ -49,6 +49,11 @@ class SleepyProcess(Process):
     asleep_at: float | None = None
     awake_at: float = 0
     failure: Failure | None = None
+    waits: bool = False
+    """A neighbour on its GPU is loading, and the agent lets one load at a time."""
+
+    def loading(self, now):
+        return self.ends_at is None and Process.report(self, now).phase == "starting"
 
     def follow(self, now, *, sleep):
         hook = None
@@ -68,6 +73,8 @@ class SleepyProcess(Process):
 
     def report(self, now):
         report = super().report(now)
+        if self.waits:
+            return report.model_copy(update={"waiting_for": "its turn on the GPU"})
         if self.ends_at is None and (self.asleep(now) or now < self.awake_at):
             return report.model_copy(update={"phase": "sleeping"})
         return report.model_copy(update={"failure": self.failure}) if self.failure else report
@@ -90,10 +97,21 @@ class ModelNode(FakeNode):
                 sleep = name in self.assignment["sleep"]
                 if process.ends_at is None and (sleep or name in self.assignment["run"]):
                     process.follow(now, sleep=sleep)
+            self.load_in_turn(now)
         self.running = [each for each in self.running if self.proxy_runs and not each.over(now)]
         for request in self.held:
             self.route(request, now)
         self.held = [request for request in self.held if request.answered_at is None]
+
+    def load_in_turn(self, now):
+        taken = set()
+        for process in sorted(self.processes.values(), key=lambda p: (p.waits, p.started_at)):
+            loads = bool(process.order["run"]["gpu_memory"]) and process.loading(now)
+            process.waits = loads and not taken.isdisjoint(process.order["gpus"])
+            if process.waits:
+                process.started_at = now + TICK_S + 0.01
+            elif loads:
+                taken.update(process.order["gpus"])
 
     def route(self, request, now):
         group = self.groups.get(f"{request.app}/http") if self.proxy_runs else None
@@ -104,6 +122,7 @@ class ModelNode(FakeNode):
             self.running.append(request)
             address = f"{target['ip']}:{target['port']}"
             self.requests.append((address, request.app, now + request.length_s))
+            self.last_request_at[address] = now
             self.unreported[request.app][target["revision"]] += 1
         elif not group or now >= request.sent_at + group.get("hold_s", 0):
             request.answered_at = now

@@ -36,6 +36,8 @@ def room_on(state, node):
 
 
 class Simulation(World):
+    port_range = "30000-30009"
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.faulty = self.had_faults = False
@@ -48,7 +50,7 @@ class Simulation(World):
         self.status_cache = StatusCache(with_output=True)
         self.promised = {}
         """What was acknowledged: by app, its count of replicas, or None once deleted."""
-        super().__init__(4, http_port_range="30000-30009", port_quarantine=1, min_drain_period=2)
+        super().__init__(4, http_port_range=self.port_range, port_quarantine=1, min_drain_period=2)
 
     def play(self, seconds):
         self.faulty = True
@@ -213,8 +215,7 @@ class Simulation(World):
                 for each in self.nodes.values():
                     turn(each, "reachable", False)
             case 5 if node.processes:
-                process = node.processes[self.random.choice(sorted(node.processes))]
-                process.started_at, process.restarts = self.now + 1, process.restarts + 1
+                node.processes[self.random.choice(sorted(node.processes))].restart(self.now)
 
     def operate(self):
         pick = self.random.choice
@@ -308,7 +309,7 @@ class Simulation(World):
                 if old is None or old.active:
                     self.retired_at[new.id] = self.now
                 if new.stage != "draining" and (old is None or old.stage in ("wanted", "draining")):
-                    self.check_signal(new)
+                    self.check_signal(new, old and old.dismissed)
 
     def check_loss(self, name):
         rule, timeout_s = "unknown is not empty", self.settings.node_timeout
@@ -316,8 +317,8 @@ class Simulation(World):
         require(silence[name] >= timeout_s - TICK_S, rule, f"{name} was lost too soon")
         require(min(silence.values()) < timeout_s, rule, f"{name} was lost while none reported")
 
-    def check_signal(self, replica):
-        if self.now >= self.retired_at[replica.id] + replica.drain_timeout_s:
+    def check_signal(self, replica, dismissed):
+        if not dismissed and self.now >= self.retired_at[replica.id] + replica.drain_timeout_s:
             return
         for name, node in self.nodes.items():
             # A proxy that has only just come back cannot yet be known to be live.
@@ -327,7 +328,9 @@ class Simulation(World):
                 and since
                 and self.now - since > 2 * self.settings.proxy_check_interval
             ):
-                used = node.uses().intersection(replica.addresses)
+                # A proxy without an agent keeps its targets, and can only say which it is using.
+                asked = dismissed and not self.state.heard(name)
+                used = (node.last_statistics if asked else node.uses()) & {*replica.addresses}
                 require(not used, "received is not applied", f"{name} still uses {replica.id}")
 
     def check_ports(self):

@@ -24,6 +24,11 @@ def test_the_rules_of_eviction_hold_through_faults(seed):
     ModelSimulation(seed).play(SECONDS)
 
 
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_sound_models_are_served_beside_bad_loads_clients_that_leave_and_a_lost_agent(seed):
+    ModelSimulation(seed).play_with_bad_models(SECONDS)
+
+
 def protect_all_that_is_in_use(demand, offer, keeps_more, now):
     return victims.Protection(Outlook.WHEN_IDLE if offer.in_use(now) else Outlook.NOW)
 

@@ -8,7 +8,7 @@ from towpath.config.settings import ClusterSettings
 from towpath.controller import step
 from towpath.controller.apps import commands
 from towpath.controller.nodes import membership, proxies, reports
-from towpath.controller.nodes.confirm import has_proxy, may_have_proxy
+from towpath.controller.nodes.confirm import has_proxy, may_have_proxy, record_unreported_use
 from towpath.controller.publish.status import status
 from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
@@ -141,6 +141,8 @@ class World:
             without_proxy = not has_proxy(self.state, record)
             if may_have_proxy(self.state, record):
                 proxies.record_check(self.state, name, node.answer())
+            asked = self.state.silent(name) and node.answer() in ("ready", "answered")
+            record_unreported_use(self.state, name, node.statistics(self.now) if asked else None)
             if without_proxy and record.lost:
                 proxies.record_replica_check(self.state, name, node.on and node.reachable)
 

@@ -2,6 +2,7 @@
 record it if they find the memory taken or get a request while they sleep."""
 
 import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,11 +10,14 @@ from itertools import pairwise
 
 import pytest
 
+from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.load import Load
 from tests.harness.shared import emptied
+from tests.harness.streams import WebSocket
+from tests.harness.waiting import holds
 
 FROM_ZERO = {"min": 0, "max": 1}
 
@@ -135,6 +139,84 @@ def test_a_long_request_ends_whole_and_the_room_stays_reserved_through_a_restart
         cluster.controller.restart(kill=True)
         assert (long.result().status, held.result().status) == (200, 200)
     assert (len(cluster.replicas("a")), len(cluster.replicas("b"))) == (0, 1)
+
+
+def test_a_request_outlasts_drain_timeout_in_a_swap_and_a_websocket_does_not(cluster):
+    spec = http_app(memory="1GiB", nodes=["n1"], replicas=FROM_ZERO, min_uptime=0, drain_timeout=1)
+    cluster.apply({"b": spec})
+    cluster.apply({"a": spec})
+    (replica,) = cluster.replicas("a")
+    replica.set(holding=True)
+    socket = WebSocket(cluster.urls, "/a").start()
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(cluster.nodes["n2"].get, "/a?hold=1")
+        cluster.wait(lambda: cluster.app("a")["running"] == 2, "both to run")
+        held = pool.submit(cluster.node.get, "/b")
+        cluster.wait(lambda: "once running requests have ended" in cluster.app("b")["message"])
+        socket.more(60)  # That takes three times as long as drain_timeout.
+        assert not socket.failures
+        replica.set(holding=False)
+        assert (long.result().status, held.result().status) == (200, 200)
+    cluster.wait(lambda: socket.failures, "the WebSocket to be closed")
+    socket.stop()
+
+
+def test_an_eviction_is_called_off_when_its_client_leaves(cluster):
+    spec = http_app(memory="1GiB", nodes=["n1"], replicas=FROM_ZERO, min_uptime=0)
+    cluster.apply({"b": spec})
+    cluster.apply({"a": spec})
+    (replica,) = cluster.replicas("a")
+    replica.set(holding=True)
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(cluster.node.get, "/a?hold=1")
+        cluster.wait(lambda: cluster.app("a")["running"], "the long request to run")
+        with web.Connection(cluster.node.url) as leaving:
+            leaving.raw.request("GET", "/b")
+            cluster.wait(lambda: cluster.replicas("a", "DRAINING"), "a to be evicted")
+        assert cluster.node.get("/a").json["replica"] == replica.id
+        replica.set(holding=False)
+        assert long.result().status == 200
+
+
+def test_a_hung_load_that_nobody_asks_for_gives_way(cluster):
+    cluster.apply({"dear": model(cluster, 12, priority=100)})
+    cluster.put("large", model(cluster, 20, priority=-100, env={"START_S": 9999}))
+    cluster.wait(lambda: cluster.app("large")["state"] == "IDLE", "its trial to be put off")
+    cluster.put("small", model(cluster, 8, priority=-100, env={"START_S": 9999}))
+    cluster.wait(lambda: cluster.gpus.journal("start")[-1]["app"] == "small", "it to load")
+    (dear,) = cluster.replicas("dear")
+
+    dear.signal(signal.SIGKILL)
+
+    cluster.wait(lambda: cluster.replicas("dear")[0].pid != dear.pid, "its neighbour to restart")
+    assert cluster.node.get("/dear").status == 200
+
+
+def test_a_model_that_crashes_as_it_loads_evicts_a_busy_one_once(cluster):
+    cluster.apply({"busy": model(cluster, min_uptime="1s")})
+    began = time.time()
+    with in_use(cluster, "busy"):
+        cluster.put("broken", model(cluster, env={"START_S": "no number"}))
+        with Load(cluster.urls, "/broken", workers=1):
+            cluster.wait(lambda: evictions(cluster, began)[1]["app"] == "broken", "it to fail")
+            holds(lambda: len(evictions(cluster, began)) == 2, "no further swap", for_s=5)
+
+
+def test_models_are_swapped_while_another_nodes_agent_is_dead(cluster):
+    cluster.apply({"b": model(cluster)})
+    cluster.apply({"a": model(cluster)})
+    other = cluster.nodes["n2"]
+    other.kill()
+    try:
+        assert [cluster.node.get(path).status for path in ("/b", "/a")] == [200, 200]
+    finally:
+        other.start()
+
+
+def test_two_apps_with_one_fixed_port_evict_each_other(cluster):
+    spec = http_app(port=8080, nodes=["n1"], replicas=FROM_ZERO)
+    cluster.apply({"a": spec, "b": spec})
+    assert [cluster.node.get(f"/{app}").json["app"] for app in "aba"] == list("aba")
 
 
 def test_a_model_that_can_never_fit_is_refused_and_does_not_load_later(cluster):

@@ -154,7 +154,7 @@ def test_a_stream_has_no_gap_and_one_worker_through_fifty_changes(shared, channe
             targets = [f"{nowhere}:{1000 + number + n}" for n in range(3)]
             shared.put(f"other{number % 10}", {"targets": targets, "protocols": ["grpc"]})
         assert [next(each) for each in streams] == [b"%d" % number] * 2
-    shared.settle()
+    shared.settle("echo")
     for each in streams:
         assert list(itertools.islice(each, 30)) == [b"%d" % n for n in range(50, 80)]
         each.cancel()
@@ -198,7 +198,9 @@ def test_a_silent_replica_gives_deadline_exceeded_and_a_dead_one_unavailable(
 ):
     cluster.start(request_timeout=2)
     targets = {"silent": silent_server, "dead": f"{cluster.new_address()}:9009"}
-    cluster.apply({name: {"targets": [at], "protocols": ["grpc"]} for name, at in targets.items()})
+    for name in ("dead", "silent"):
+        cluster.put(name, {"targets": [targets[name]], "protocols": ["grpc"]})
+    cluster.settle("silent")
     with channel(cluster.node.grpc_address) as entry:
         assert unary(entry, application="dead").code() == StatusCode.UNAVAILABLE
         late = unary(entry, application="silent")

@@ -145,6 +145,23 @@ def test_limits_hold_over_the_cluster_and_across_restarts(cluster):
     assert refused(by_tokens)
 
 
+def test_a_spent_limit_holds_on_a_machine_that_replaces_its_node(cluster):
+    cluster.start().deploy("a", model_app("m"))
+    key = make_key(cluster, "tokens", tokens_per_day=10)
+    assert [chat(cluster.node, "m", key=key).status for _ in range(2)] == [200, 429]
+    cluster.wait(lambda: "spent/" in cluster.api("GET", "/v1/backup").text, "it to be heard")
+    cluster.call("POST", "/v1/shutdown")
+    cluster.wait(lambda: cluster.status()["state"] == "SHUT_DOWN", "the node to be empty")
+
+    cluster.node.stop()
+    shutil.rmtree(cluster.node.state_dir)
+    cluster.controller.restart(kill=True)
+    cluster.node.start()
+
+    wait_for_status(cluster, key, 200)
+    assert chat(cluster.node, "m", key=key).status == 429
+
+
 async def test_a_reader_cannot_go_round_the_keys(cluster):
     asleep = model_app("z", replicas={"min": 0, "max": 1, "idle_after": 0})
     apps = {"free": model_app("f"), "limited": model_app("l", max_ongoing_requests=2)}

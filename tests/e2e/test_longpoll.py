@@ -23,8 +23,10 @@ def merged(document, patch):
     return result
 
 
-def static(number):
-    return {"targets": [f"127.0.0.1:{number}"]}
+def put_static(cluster, name, *ports, **fields):
+    """Nothing listens at its targets, so it never settles. It is published on return."""
+    targets = [f"{cluster.controller.address}:{port}" for port in ports]
+    cluster.put(name, {"targets": targets, **fields})
 
 
 def test_target_groups_name_each_serving_replica(shared):
@@ -50,14 +52,15 @@ def test_target_groups_name_each_serving_replica(shared):
 
 
 def test_a_poll_wakes_only_when_its_own_key_changes(shared):
-    shared.apply({"a": static(1), "b": static(2)})
+    put_static(shared, "a", 1)
+    put_static(shared, "b", 2)
     cursor = shared.watch("TARGET_GROUPS/a")["cursor"]
     with ThreadPoolExecutor() as threads:
         poll = threads.submit(shared.watch, "TARGET_GROUPS/a", cursor)
-        shared.deploy("b", static(3))
-        shared.deploy("a", static(1) | {"drain_timeout": "1m"})
+        put_static(shared, "b", 3)
+        put_static(shared, "a", 1, drain_timeout="1m")
         assert shared.watch("TARGET_GROUPS/a", cursor, wait=0.2)["kind"] == "unchanged"
-        shared.deploy("a", static(4))
+        put_static(shared, "a", 4)
     assert poll.result()["kind"] == "snapshot"
     assert 4 in [target["port"] for target in poll.result()["value"]["a/http"]["targets"].values()]
 
@@ -65,7 +68,7 @@ def test_a_poll_wakes_only_when_its_own_key_changes(shared):
 def test_an_app_can_be_watched_before_it_exists_and_after_it_has_gone(shared):
     before = shared.watch("TARGET_GROUPS/later")
     assert before["value"] == {}
-    shared.deploy("later", static(1))
+    put_static(shared, "later", 1)
     during = shared.watch("TARGET_GROUPS/later", before["cursor"])
     assert list(during["value"]) == ["later/http"]
     shared.delete("later")
@@ -73,7 +76,9 @@ def test_an_app_can_be_watched_before_it_exists_and_after_it_has_gone(shared):
 
 
 def test_patches_lead_to_the_snapshot_and_touch_only_what_changed(shared):
-    shared.apply({"chat": http_app(hosts=["a.test"]), "gone": static(1), "still": static(2)})
+    put_static(shared, "gone", 1)
+    put_static(shared, "still", 2)
+    shared.deploy("chat", http_app(hosts=["a.test"]))
     first = shared.watch("TARGET_GROUPS")
     shared.deploy("chat", http_app("2", replicas=2))
     shared.delete("gone")
@@ -92,7 +97,8 @@ def test_a_malformed_cursor_gets_a_snapshot(shared, cursor):
 
 
 def test_subscribers_that_never_read_hold_nobody_up(shared):
-    shared.apply({f"app{n}": {"targets": [f"127.0.0.1:{p}" for p in range(1, 200)]} for n in "abc"})
+    for name in "abc":
+        put_static(shared, name, *range(1, 200))
     request = (
         f"GET /v1/watch/TARGET_GROUPS HTTP/1.1\r\nHost: test\r\n"
         f"Authorization: Bearer {shared.token}\r\n\r\n"
@@ -107,12 +113,12 @@ def test_subscribers_that_never_read_hold_nobody_up(shared):
 
 def test_a_cursor_means_nothing_to_a_restored_state_directory(cluster, tmp_path):
     controller = cluster.start(nodes=0).controller
-    cluster.put("first", static(1))
+    put_static(cluster, "first", 1)
     controller.stop()
     shutil.copytree(controller.state_dir, tmp_path / "older")
     controller.start()
     for number in range(3):
-        cluster.put(f"lost{number}", static(1))
+        put_static(cluster, f"lost{number}", 1)
     cursor = cluster.watch("TARGET_GROUPS")["cursor"]
 
     controller.stop()
@@ -120,7 +126,7 @@ def test_a_cursor_means_nothing_to_a_restored_state_directory(cluster, tmp_path)
     shutil.copytree(tmp_path / "older", controller.state_dir)
     controller.start()
     for number in range(3):
-        cluster.put(f"other{number}", static(1))
+        put_static(cluster, f"other{number}", 1)
     reply = cluster.watch("TARGET_GROUPS", cursor, delta=True)
     assert reply["kind"] == "snapshot"
     assert sorted(reply["value"]) == ["first/http", "other0/http", "other1/http", "other2/http"]

@@ -29,3 +29,23 @@ def test_requests_for_a_model_that_moves_to_a_new_app_wait_for_it(cluster):
         load.more()
     assert not load.failures
     assert chat(node, "alpha").json["version"] == "new"
+
+
+def test_static_targets_that_all_refuse_have_failed_and_take_no_paths(shared):
+    ip = shared.new_address()
+    shared.deploy("old", {"targets": [shared.serve("old")], "route": "/api"})
+    with Load(shared.urls, "/api/v2") as load:
+        shared.put("new", {"targets": [f"{ip}:8079", f"{ip}:8080"], "route": "/api/v2"})
+        shared.wait(lambda: shared.app("new")["state"] == "FAILED", "the targets to be tried")
+        assert "none of its targets accepts" in shared.app("new")["message"]
+        assert "DEGRADED, with 1 failed app: new" in shared.cli("status").stdout
+        assert {outcome.app for outcome in load.more()} == {"old"}
+
+        shared.serve("new", ip=ip)
+        shared.settle("new")
+        assert shared.app("new")["state"] == "RUNNING"
+        shared.wait(lambda: {outcome.app for outcome in load.more()} == {"new"})
+    load.assert_clean()
+
+    shared.others.pop().kill()
+    shared.wait(lambda: shared.app("new")["state"] == "FAILED", "the target to be missed")

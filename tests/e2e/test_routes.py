@@ -163,7 +163,8 @@ def test_methods_and_a_replicas_own_errors_pass_as_they_are(single, echo):
 
 def test_an_app_with_no_server_to_reach_is_unavailable(single):
     refusing = f"{single.new_address()}:8080"
-    single.apply({"none": http_app(replicas=0), "refusing": {"targets": [refusing]}})
+    single.put("refusing", {"targets": [refusing]})
+    single.deploy("none", http_app(replicas=0))
     assert single.node.get("/none").status == 503
     assert single.node.post("/refusing", body=b"x").status == 503
 

@@ -42,7 +42,7 @@ def test_a_crash_is_headed_by_its_error_and_is_an_event(shared):
         "exited with code 1: ModuleNotFoundError: No module named 'no_such_module'"
     )
     shown = shared.cli("status").stdout
-    assert shown.splitlines()[0].endswith("RUNNING, with 1 failed app: crash")
+    assert shown.splitlines()[0].endswith("DEGRADED, with 1 failed app: crash")
     assert shown.count("loading the model") == shown.count("Traceback") == 1
     assert set(reasons(shared, "crash", "replica failed")) == {"it exited with code 1"}
     assert reasons(shared, "crash", "restart replica")

@@ -1,7 +1,11 @@
 """Every request that is in the proxy must show in a sample, or a drain would not wait for it."""
 
 import asyncio
+import socket
+import struct
+from contextlib import suppress
 
+import aiohttp
 import pytest
 
 from tests.haproxy.rig import route, until
@@ -56,3 +60,48 @@ async def test_a_reply_counts_until_its_last_hop_has_passed_it_on(node, a, hop):
         for _ in range(3):
             assert (await node.proxy.sample()).active == 1
     await node.sampled(lambda sample: not sample.active)
+
+
+@pytest.mark.parametrize("limited", [False, True])
+async def test_a_request_that_is_dropped_on_a_kept_connection_is_its_replicas_error(
+    node, a, b, limited
+):
+    limit = {"max_ongoing_requests": 4, "home": node.peer} if limited else {}
+    await node.serve(route("app", [a, b], **limit))
+    for _ in range(6):
+        async with node.session.post(f"{node.url}/app") as kept:
+            await kept.read()
+        with suppress(aiohttp.ClientError):
+            (await node.session.post(f"{node.url}/app/drop")).release()
+
+    targets = (await node.proxy.sample()).groups[GROUP].targets
+    assert [targets[each.id].errors for each in (a, b)] == [e.seen.count("/drop") for e in (a, b)]
+
+
+@pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.parametrize("length", [0, 100])
+async def test_a_client_that_leaves_is_no_error_of_its_replica(node, a, length, reset):
+    await node.serve(route("app", [a]))
+    with node.raw("GET /app HTTP/1.1\r\nhost: x\r\n\r\n") as kept:
+        await asyncio.to_thread(kept.recv, 4096)
+        kept.sendall(b"POST /app/wait HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % length)
+        kept.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+        await until(lambda: a.running)
+
+    errors = 0
+    while GROUP in (sample := await node.proxy.sample()).groups:
+        errors += sum(each.errors for each in sample.groups[GROUP].targets.values())
+    assert errors == 0
+
+
+async def test_a_removed_target_with_only_a_websocket_is_told_apart(node, a, b):
+    await node.serve(route("app", [a]))
+    async with node.session.ws_connect(f"{node.url}/app/ws"):
+        request = await node.session.get(f"{node.url}/app/events")
+        await node.serve(route("app", [b]))
+        sample = await node.proxy.sample()
+        assert a.address in sample.busy & sample.requested
+
+        a.gate.set()
+        await request.read()
+        await node.sampled(lambda sample: a.address in sample.busy - sample.requested)

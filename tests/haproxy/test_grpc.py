@@ -40,6 +40,8 @@ class Service:
             self.running -= 1
         if message == b"fail":
             await context.abort(Code.INVALID_ARGUMENT, "as asked")
+        if message == b"crash":
+            raise RuntimeError("as asked")
         return message if len(message) > 100 else self.id.encode()
 
     async def chat(self, messages, context):
@@ -249,3 +251,13 @@ async def test_an_app_with_models_takes_calls_only_until_a_key_exists(node, serv
     # The routes do not change while the agent is down, but the controller's keys still pass.
     await node.fetch(KEYS_PATH, "PUT", base=f"http://{node.peer}", headers={KEY_HEADER: KEYS.peer})
     assert [await code("unaware"), await code("opened")] == [Code.UNAUTHENTICATED, Code.OK]
+
+
+async def test_a_status_that_blames_the_server_counts_as_its_error(node, services, connect):
+    await node.serve(app(services[:1]))
+    say = connect(node.grpc).unary_unary("/test.Echo/Say")
+    for message in (b"crash", b"fail", b"hello", b"crash"):
+        await say(message).code()
+
+    tally = (await node.proxy.sample()).groups["app/grpc"].targets["a"]
+    assert (tally.requests, tally.errors) == (4, 2)

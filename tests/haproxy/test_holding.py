@@ -129,7 +129,7 @@ async def test_a_crowd_outlasts_its_wakeup_signals_and_queues_in_order_of_arriva
 
     async def signals_have_fired():
         (reply,) = await node.admin.ask(["show stat wakeup 1 -1"])
-        return replies.activity(reply).get("wakeup", (0, 0))[1] > 4
+        return replies.activity(reply).get("wakeup", replies.Row()).requests > 4
 
     async def all_are_queued():
         (reply,) = await node.admin.ask(["show stat -1 2 -1"])

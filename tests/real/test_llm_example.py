@@ -1,8 +1,7 @@
-"""examples/llm, as it is shipped, under `towpath up`."""
+"""examples/llm, as it is shipped, started by its own script."""
 
 import json
 import math
-import os
 import shutil
 import subprocess
 import sys
@@ -12,26 +11,31 @@ from openai import OpenAI
 
 from tests.harness.calls import Calls
 from tests.harness.examples import EXAMPLES, up
-from tests.harness.llama import ANSWER, CHAT_MODEL, EMBEDDING_MODEL, LLAMA_SERVER, PROMPT
+from tests.harness.llama import ANSWER, CHAT_MODEL, LLAMA_SERVER, PROMPT
 from tests.harness.waiting import PATIENCE_S
 
 
 @pytest.fixture
-def example(cluster, tmp_path):
-    """A copy in which the tests' chat model stands in for both of its own, to save 1 GB."""
+def example(tmp_path):
+    """The example in a new clone. The tests' chat model stands in for both of its own, which not
+    every mirror has, and the tests' llama-server saves a download."""
+    for part in ("examples", "scripts", "towpath"):
+        shutil.copytree(EXAMPLES.parent / part, tmp_path / part)
+    for part in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(EXAMPLES.parent / part, tmp_path)
     models = tmp_path / ".tools/models"
     models.mkdir(parents=True)
-    (models / EMBEDDING_MODEL.name).symlink_to(EMBEDDING_MODEL)
     for size in ("135M", "360M"):
         (models / f"SmolLM2-{size}-Instruct.gguf").symlink_to(CHAT_MODEL)
-    cluster.env["PATH"] = f"{LLAMA_SERVER.parent}{os.pathsep}{cluster.env['PATH']}"
-    return shutil.copytree(EXAMPLES / "llm", tmp_path / "examples/llm")
+    (tmp_path / ".tools/bin").mkdir()
+    (tmp_path / ".tools/bin/llama-server").symlink_to(LLAMA_SERVER)
+    return tmp_path / "examples/llm"
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_it_serves_three_models_and_streams_to_six_clients_through_a_rollout(cluster, example):
     with (
-        up(cluster, example) as ip,
+        up(cluster, example, by_script=True) as ip,
         OpenAI(base_url=f"http://{ip}:8000/v1", api_key="unused", max_retries=0) as client,
     ):
         assert {model.id for model in client.models.list()} == {

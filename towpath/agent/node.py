@@ -22,6 +22,7 @@ from towpath.agent.link.view import View
 from towpath.agent.peers.failover import Failover
 from towpath.agent.peers.monitor import PeerMonitor
 from towpath.agent.peers.probes import OwnProxyProbe
+from towpath.agent.peers.static_targets import StaticTargetChecks
 from towpath.agent.proxy.driver import Driver
 from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.replicas import Replicas
@@ -67,6 +68,7 @@ class Node:
         )
         self.failover = Failover(view, self.driver, self.state_file, self.report_due)
         self.peers = PeerMonitor(peer_session, name, view, self.failover)
+        self.static_targets = StaticTargetChecks(view, self.report_due)
         self.gpus = GpuMonitor(settings, self.report_due)
         self.replicas = Replicas(
             state_path.parent,
@@ -93,6 +95,7 @@ class Node:
             self.reporter.run(self._report, self._reported),
             self.state_file.run(),
             self.gpus.run(),
+            self.static_targets.run(),
             self._follow_groups(),
             self._follow_nodes(),
             self._follow_assignment(),
@@ -119,6 +122,7 @@ class Node:
     async def _follow_groups(self) -> None:
         async for _ in self.feeds.changes(TARGET_GROUPS):
             self.state_file.routes_changed()
+            self.static_targets.wakeup.set()
             self.gateway.view_changed()
             self.driver.wakeup.set()
 
@@ -130,6 +134,7 @@ class Node:
     async def _follow_assignment(self) -> None:
         async for _ in self.feeds.changes(self.feeds.assignment_key):
             self._apply_assignment()
+            self.static_targets.wakeup.set()
             self.gateway.view_changed()
             self.driver.wakeup.set()
             self.state_file.changed()
@@ -194,6 +199,7 @@ class Node:
             gateway=self.gateway.report(),
             replicas=self.replicas.reports(),
             preparations=self.replicas.preparations.reports(),
+            static_targets=self.static_targets.report(),
             traffic=self.traffic.take(),
             revoked_keys=self.view.revoked_keys,
             home_terms=self.view.routing.homes.terms,

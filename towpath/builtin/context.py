@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import aiohttp
 
@@ -33,6 +34,7 @@ class Context:
         """Opens a new connection for each request."""
         self._peer_address = peer_address
         self._changes: dict[str, asyncio.Event] = {}
+        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def draining(self) -> bool:
@@ -44,11 +46,18 @@ class Context:
 
     def set_route(self, key: str, route: ServedGroup | None) -> None:
         self.table.set(key, route)
+        self.wake(key)
+
+    def queue(self, key: str) -> asyncio.Lock:
+        """The route's first waiting request holds this lock, and the others get it in order."""
+        return self._queues.setdefault(key, asyncio.Lock())
+
+    def wake(self, key: str) -> None:
         if change := self._changes.pop(key, None):
             change.set()
 
     async def route_changed(self, key: str, timeout_s: float) -> None:
-        """Return when this route changes, or else after the timeout."""
+        """Return when this route changes or gets a free slot, or else after the timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._changes.setdefault(key, asyncio.Event()).wait()

@@ -15,6 +15,7 @@ from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
 from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
 from towpath.wire.hidden_paths import is_hidden
+from towpath.wire.proxy import ServedGroup
 from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
@@ -97,50 +98,73 @@ class Exchange:
                     raise OwnReply(504, "The replica did not answer in time.") from None
                 own_reply = OwnReply(502, "The replica gave no valid answer.")
                 repeatable = self._request.method in SAFE_METHODS and not self._relay.upload_begun
+            finally:
+                self._context.wake(self._key)
             if not repeatable or not retries_left:
                 raise own_reply
             retries_left -= 1
             self._entry.retries += 1
 
     async def _next_attempt(self) -> Attempt:
-        """Choose a server, holding the request while there is none.
+        """Choose a server. The request waits its turn while there is none, or none has a slot.
 
         The caller must count the attempt before its next `await`. Otherwise the server could be
         removed, and reported as idle, just before it gets this request.
         """
-        context, usual_s = self._context, self._settings.request_timeout
-        while route := context.table.routes.get(self._key):
-            silence_s = route.group.request_timeout_s or usual_s
-            if home := context.home_of(route):
-                # The home enforces a shorter timeout itself, and does not count time in its queue.
-                return Attempt(self._key, home, None, max(silence_s, usual_s))
-            running = context.traffic.running.get(self._key, Counter())
-            named = serving(route, self._model) if self._model else route
-            if target := choose(named, self._tried, running, random.random, self._affinity):
-                return Attempt(self._key, route.group.targets[target].address, target, silence_s)
-            if route.group.targets.keys() - route.avoid:
-                raise Renamed(503, "The model has been renamed.")
-            group, waiting = route.group, context.traffic.waiting[self._key]
-            left_s = (group.hold_s or 0) - self._entry.queue_s
-            if left_s <= 0:
-                raise OwnReply(503, group.unavailable or "No replica is available.")
-            # One request may always wait, or nothing would wake the app.
-            if group.max_queued_requests is not None and waiting >= (
-                group.max_queued_requests or 1
-            ):
-                raise OwnReply(503, "Too many requests are waiting.")
-            await self._hold(left_s, first=not waiting)
-        raise OwnReply(503, "The app has been removed.")
-
-    async def _hold(self, timeout_s: float, *, first: bool) -> None:
-        began = time.monotonic()
+        context, waiting = self._context, self._context.traffic.waiting[self._key]
+        if not waiting and (attempt := self._choose()):
+            return attempt
+        group = self._route().group
+        # One request may always wait, or nothing would wake the app.
+        if group.max_queued_requests is not None and waiting >= (group.max_queued_requests or 1):
+            raise OwnReply(503, "Too many requests are waiting.")
+        began, earlier_s = time.monotonic(), self._entry.queue_s
+        queue_s = self._settings.queue_timeout + (0 if group.targets else group.hold_s or 0)
         try:
-            with self._context.traffic.holding(self._key):
-                if first:
-                    self._context.notify()
-                await self._context.route_changed(self._key, timeout_s)
+            with context.traffic.holding(self._key):
+                if not waiting:
+                    context.notify()
+                async with context.queue(self._key):
+                    while not (attempt := self._choose()):
+                        waited_s = earlier_s + time.monotonic() - began
+                        await context.route_changed(self._key, self._left_s(queue_s, waited_s))
+                    return attempt
         finally:
             self._entry.queue_s += time.monotonic() - began
+
+    def _route(self) -> ServedGroup:
+        if route := self._context.table.routes.get(self._key):
+            return route
+        raise OwnReply(503, "The app has been removed.")
+
+    def _choose(self) -> Attempt | None:
+        context, route, usual_s = self._context, self._route(), self._settings.request_timeout
+        silence_s = route.group.request_timeout_s or usual_s
+        if home := context.home_of(route):
+            # The home enforces a shorter timeout itself, and does not count time in its queue.
+            return Attempt(self._key, home, None, max(silence_s, usual_s))
+        running = context.traffic.running.get(self._key, Counter())
+        named = serving(route, self._model) if self._model else route
+        if target := choose(named, self._tried, running, random.random, self._affinity):
+            return Attempt(self._key, route.group.targets[target].address, target, silence_s)
+        if (
+            route.group.targets.keys() - route.avoid
+            and not named.group.targets.keys() - route.avoid
+        ):
+            raise Renamed(503, "The model has been renamed.")
+        return None
+
+    def _left_s(self, queue_s: float, waited_s: float) -> float:
+        """How much longer the request may wait. Raises the 503 once that time is over."""
+        group = (route := self._route()).group
+        if group.targets.keys() - route.avoid:
+            left_s, reason = queue_s - waited_s, "No replica could take the request in time."
+        else:
+            left_s = (group.hold_s or 0) - waited_s
+            reason = group.unavailable or "No replica is available."
+        if left_s <= 0:
+            raise OwnReply(503, reason)
+        return left_s
 
     async def _try(self, attempt: Attempt) -> web.StreamResponse:
         context, entry = self._context, self._entry

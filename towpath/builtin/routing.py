@@ -96,7 +96,7 @@ def choose(
     chance: Callable[[], float],
     affinity: str | None = None,
 ) -> str | None:
-    """The id of the target for this affinity key, or else of a least busy one.
+    """The id of the target for this affinity key, or else of a least busy one with a free slot.
 
     A canary gets its share, whatever the number of replicas.
     """
@@ -107,6 +107,8 @@ def choose(
         wanted = chance() * 100 < canary.percent
         side = [t for t in usable if (group.targets[t].revision == canary.revision) == wanted]
         usable = side or usable
+    if limit := group.max_ongoing_requests:
+        usable = [target for target in usable if running.get(target, 0) < limit]
     if not usable:
         return None
     if affinity and group.by_prefix:

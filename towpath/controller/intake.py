@@ -29,7 +29,7 @@ async def receive(leader: Leader, name: str, report: Report) -> Receipt:
     return Receipt(
         cluster=state.cluster.id,
         term=state.cluster.term,
-        limit_use=state.gateways.limits.elsewhere(name, state.wall),
+        limit_use=state.gateways.limits.elsewhere(report.facts.agent_id, state.wall),
         may_stop=report.stopping and await leader.read(partial(drain_is_over, name=name)),
     )
 

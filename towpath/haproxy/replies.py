@@ -23,6 +23,7 @@ from towpath.haproxy.layout import (
 from towpath.wire.proxy import ProxyError
 
 CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
+_ENDED = [f"hrsp_{name}" for name in CLASSES]
 
 
 class Row(NamedTuple):
@@ -31,9 +32,15 @@ class Row(NamedTuple):
     running: int = 0
     queued: int = 0
     requests: int = 0
-    unanswered: int = 0
+    failed: int = 0
+    """Requests that got no reply."""
     responses: tuple[int, ...] = (0,) * len(CLASSES)
     latency_ms: int = 0
+    grpc_errors: int = 0
+    left: int = 0
+    """Requests whose client left."""
+    dropped: int = 0
+    """Of a backend: requests that ended with no status."""
 
 
 @dataclass
@@ -71,24 +78,26 @@ def _columns(reply: str, *names: str) -> Iterator[tuple[str, ...]]:
     return (pick(line.split(",", needed)) for line in lines if line)
 
 
-def activity(reply: str) -> dict[str, tuple[int, int]]:
-    """From `show stat` of backends alone: the requests that each has now, and has ever had."""
-    rows = _columns(reply, "pxname", "scur", "stot")
-    return {name: (int(now), int(ever)) for name, now, ever in rows if ever != "0"}
+def activity(reply: str) -> dict[str, Row]:
+    """From `show stat` of backends alone: the running, total and dropped requests of each."""
+    found = {}
+    for name, now, ever, *ended in _columns(reply, "pxname", "scur", "stot", *_ENDED):
+        if ever != "0":
+            dropped = int(ever) - int(now) - sum(int(count or 0) for count in ended)
+            found[name] = Row(running=int(now), requests=int(ever), dropped=dropped)
+    return found
 
 
 def traffic(reply: str) -> dict[str, BackendRows]:
     """From `show stat`, by backend."""
-    counts = ("scur", "qcur", "stot", "econ", "eresp", "qtime", "ctime", "rtime")
+    counts = ("scur", "qcur", "stot", "econ", "eresp", "cli_abrt", "qtime", "ctime", "rtime")
     found: dict[str, BackendRows] = {}
-    for backend, name, *texts in _columns(
-        reply, "pxname", "svname", "type", *counts, *(f"hrsp_{name}" for name in CLASSES)
-    ):
-        kind, now, queued, ever, econ, eresp, *rest = (int(text or 0) for text in texts)
-        row = Row(now, queued, ever, econ + eresp, tuple(rest[3:]), sum(rest[:3]))
+    for backend, name, *texts in _columns(reply, "pxname", "svname", "type", *counts, *_ENDED):
+        kind, now, queued, ever, econ, eresp, left, *rest = (int(text or 0) for text in texts)
+        row = Row(now, queued, ever, econ + eresp, tuple(rest[3:]), sum(rest[:3]), left=left)
         rows = found.setdefault(backend, BackendRows())
         if kind == 1:
-            rows.total = row
+            rows.total = row._replace(dropped=ever - now - sum(row.responses))
         elif kind == 2:
             rows.servers[name] = row
     return found
@@ -195,6 +204,13 @@ def websockets(reply: str) -> Counter[str]:
     """From `show table websockets`: the open WebSockets, by their replica's address."""
     found = re.findall(r"key=(\S+)/(\d+) .*conn_cur=(\d+)", reply)
     return Counter({join_address(ip, int(port)): int(now) for ip, port, now in found})
+
+
+def add_grpc_errors(reply: str, rows: Mapping[str, BackendRows]) -> None:
+    """From `show table grpc_errors`, which has a count for each backend and server."""
+    for backend, name, count in re.findall(r"key=(\S+)/(\S+) .*conn_cnt=(\d+)", reply):
+        if backend in rows and (row := rows[backend].servers.get(name)):
+            rows[backend].servers[name] = row._replace(grpc_errors=int(count))
 
 
 def alerts(output: str) -> str:

@@ -1,5 +1,6 @@
 """Turns one worker's counters into its part of a sample."""
 
+from collections import Counter
 from collections.abc import Container, Mapping
 
 from towpath.haproxy.layout import GATEWAY, HANDOVER, OWNERS, REQUEUE, Layout, pool_of
@@ -13,7 +14,10 @@ def _since(now: Row, before: Row) -> Row:
         return now
     return now._replace(
         requests=now.requests - before.requests,
-        unanswered=max(now.unanswered - before.unanswered, 0),
+        failed=max(now.failed - before.failed, 0),
+        grpc_errors=max(now.grpc_errors - before.grpc_errors, 0),
+        left=max(now.left - before.left, 0),
+        dropped=max(now.dropped - before.dropped, 0),
         responses=tuple(
             max(a - b, 0) for a, b in zip(now.responses, before.responses, strict=True)
         ),
@@ -38,15 +42,15 @@ class CounterDeltas:
         self._before: dict[str, BackendRows] = {}
         self._refused: dict[int, int] = {}
 
-    def changed(self, activity: Mapping[str, tuple[int, int]]) -> set[str]:
+    def changed(self, activity: Mapping[str, Row]) -> set[str]:
         """The backends that have had a request in them since they were last read."""
         return {
             backend
-            for backend, (running, requests) in activity.items()
-            if running
+            for backend, row in activity.items()
+            if row.running
             or (before := self._before.get(backend)) is None
             or before.total.running
-            or before.total.requests != requests
+            or before.total.requests != row.requests
         }
 
     def held(self, counts: Mapping[str, tuple[int, ...]]) -> dict[str, Held]:
@@ -93,9 +97,29 @@ class CounterDeltas:
             if key and serves_targets and (total.running or total.requests or any(total.responses)):
                 group = sample.groups.setdefault(key, GroupSample())
                 _add_total(group, total, sum(row.queued for row in rows.servers.values()))
+                _correct_failures(total.dropped - total.left, fresh, before)
                 for name in fresh.keys() & servers.keys():
                     _add_target(group, servers[name].target, fresh[name])
         return relayed
+
+
+def _correct_failures(dropped: int, fresh: dict[str, Row], before: BackendRows) -> None:
+    """Mend the servers' counts of requests that they closed without a reply.
+
+    HAProxy 3.0 counts each twice. If it came on a kept connection, 2.6 counts it for no server, so
+    the backend's `dropped` go to the servers that have ended more requests than they answered.
+    """
+
+    def unanswered(name: str) -> int:
+        was_running = before.servers.get(name, Row()).running
+        return max(was_running + fresh[name].requests - sum(fresh[name].responses), 0)
+
+    for name in sorted(fresh, key=lambda name: fresh[name].running - unanswered(name)):
+        row = fresh[name]
+        share = max(min(unanswered(name) - row.running - row.failed, dropped), 0)
+        if share or row.failed:
+            fresh[name] = row._replace(failed=min(row.failed + share, unanswered(name)))
+            dropped -= share
 
 
 def _add_total(group: GroupSample, total: Row, pinned_waiting: int) -> None:
@@ -107,7 +131,7 @@ def _add_total(group: GroupSample, total: Row, pinned_waiting: int) -> None:
 
 
 def _add_target(group: GroupSample, target: str, row: Row) -> None:
-    errors = row.unanswered + row.responses[-1]
+    errors = row.failed + row.responses[-1] + row.grpc_errors
     if row.running or row.requests or errors:
         tally = group.targets.setdefault(target, Tally())
         tally.running += row.running

@@ -17,8 +17,9 @@ from towpath.haproxy.layout import (
     STATE,
     Layout,
     in_pool,
+    pool_of,
 )
-from towpath.haproxy.replies import BackendRows, Held
+from towpath.haproxy.replies import BackendRows, Held, Row
 from towpath.haproxy.traffic import CounterDeltas
 from towpath.wire.proxy import ProxyError
 
@@ -95,14 +96,19 @@ class HAProxyWorker:
             has_gateway = GATEWAY in self._backends
             activity = await self._activity([*owned, GATEWAY] if has_gateway else owned)
         changed = self.deltas.changed({b: row for b, row in activity.items() if _is_metered(b)})
-        return await self.read_backends({*changed, *also})
+        found = await self.read_backends({*changed, *also})
+        for backend in changed & found.keys():
+            # HAProxy counts on while it prints a row, so one reading may show a drop that is none.
+            dropped = min(found[backend].total.dropped, activity[backend].dropped)
+            found[backend].total = found[backend].total._replace(dropped=dropped)
+        return found
 
     async def read_history(self) -> dict[str, BackendRows]:
         """The rows of every backend that has ever had a request, whoever owned it."""
         return await self.read_backends(list(filter(_is_metered, await self._activity(["-1"]))))
 
-    async def _activity(self, scopes: Iterable[str]) -> dict[str, tuple[int, int]]:
-        """Current and total requests by backend. A scope is a backend's name, or -1 for all."""
+    async def _activity(self, scopes: Iterable[str]) -> dict[str, Row]:
+        """A scope is a backend's name, or -1 for all."""
         listings = await self.ask([f"show stat {scope} {_BACKEND_ROWS} -1" for scope in scopes])
         return {b: row for listing in listings for b, row in replies.activity(listing).items()}
 
@@ -112,6 +118,9 @@ class HAProxyWorker:
         found: dict[str, BackendRows] = {}
         for reply in await self.ask([f"show stat {scope} {kinds} -1" for scope in scopes]):
             found |= replies.traffic(reply)
+        if any(in_pool(name) and pool_of(name).protocol == "grpc" for name in backends):
+            (errors,) = await self.ask(["show table grpc_errors"])
+            replies.add_grpc_errors(errors, found)
         return {backend: found[backend] for backend in backends if backend in found}
 
     async def read_ports(self) -> set[int]:
@@ -133,7 +142,7 @@ class HAProxyWorker:
     async def read_relayed(self) -> int:
         """The requests in the backends that lead back into the proxy."""
         activity = await self._activity(b for b in self._backends if b.endswith(_LOCAL_HOPS))
-        return sum(running for running, _ in activity.values())
+        return sum(row.running for row in activity.values())
 
     async def read_pins(self, only: str | None = None) -> dict[str, bool]:
         """For each pin that has been used here, whether its request is in flight."""

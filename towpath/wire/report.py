@@ -167,6 +167,8 @@ class Report(Wire):
     with these ids were revoked."""
     replicas: dict[Name, ReplicaReport] = {}
     preparations: dict[Name, PreparationReport] = {}
+    static_targets: dict[str, str | None] = {}
+    """By app, once its static targets have been tried: one that accepts connections, or None."""
     traffic: dict[str, AppTraffic] = {}
     """By app. Apps without traffic are left out."""
     home_terms: dict[str, int] = {}

@@ -143,10 +143,12 @@ def test_an_idle_app_stops_and_a_waiting_request_or_a_client_wakes_it():
     assert world.app("a").desired == 1
 
 
-def test_an_app_is_not_scaled_down_while_a_live_proxy_is_unheard():
+def test_an_app_is_not_scaled_down_while_a_proxy_without_an_agent_uses_it():
     world = World()
     world.apply(a=spec(replicas={"min": 0, "max": 3, "idle_after": 20}))
     world.settle()
+    [target] = world.targets("a").values()
+    world.nodes["n3"].requests.append((f"{target['ip']}:{target['port']}", "a", world.now + 600))
     world.nodes["n3"].agent_runs = False
     world.run(600)
     assert world.app("a").desired == 1
@@ -252,3 +254,15 @@ def test_decisions_that_never_come_to_rest_are_a_fault_and_not_a_hang(world, mon
     world.state.agenda.add("app", "a")
     assert [topic for topic, _ in step.decide(world.state)] == [("app", "a")]
     assert world.app("a").blocked
+
+
+def test_a_limit_is_refused_where_several_built_in_proxies_would_each_apply_it():
+    world = World(0)
+    world.add_node(proxy="builtin")
+    world.run(4)
+    assert not world.apply(a=spec(max_ongoing_requests=1))["a"].warnings
+    world.add_node(proxy="builtin")
+    world.run(4)
+    assert "each applies max_ongoing_requests" in world.app("a").notes[0]
+    with pytest.raises(Conflict, match="cannot hold"):
+        world.apply(b=spec(max_ongoing_requests=1))

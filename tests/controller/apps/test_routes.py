@@ -74,3 +74,22 @@ def test_requests_are_held_when_an_app_is_renamed(world):
     assert group(world, "new")["hold_s"] > 600
     world.settle()
     assert "hold_s" not in group(world, "new")
+
+
+def test_static_targets_take_a_route_once_one_accepts_and_fail_while_none_does(world):
+    targets, node = ["10.9.9.8:80", "10.9.9.9:80"], world.nodes["n1"]
+    node.refusing = set(targets)
+    world.apply(new=spec(route="/api/v2").model_copy(update={"command": None, "targets": targets}))
+    assert (world.app("new").state, world.app("new").settled) == ("DEPLOYING", False)
+    world.start_controller()
+    world.run(2)
+    assert (world.app("new").state, world.app("new").blocked) == ("FAILED", True)
+    assert group(world, "new")["route_prefix"] == "/-/pending/new"
+
+    node.refusing = {targets[0]}
+    world.settle(2)
+    assert (world.app("new").state, group(world, "new")["route_prefix"]) == ("RUNNING", "/api/v2")
+
+    node.refusing = set(targets)
+    world.run(1)
+    assert (world.app("new").state, group(world, "new")["route_prefix"]) == ("FAILED", "/api/v2")

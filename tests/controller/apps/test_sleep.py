@@ -81,11 +81,11 @@ def test_a_failed_hook_ends_in_a_stop_and_a_normal_start_with_the_request_still_
     assert hook == "wake" or "it failed to sleep" in reasons
 
 
-def test_a_replica_whose_drain_times_out_is_stopped_and_not_put_to_sleep_under_a_request():
+def test_a_replica_that_keeps_a_websocket_is_stopped_and_not_put_to_sleep_under_it():
     world = ModelWorld(gpus(24))
     world.deploy(a=model(sleep=SLEEP, drain_timeout=5))
     [target] = world.targets("a").values()
-    world.nodes["n1"].requests.append((f"{target['ip']}:{target['port']}", "a", world.now + 99))
+    world.nodes["n1"].websockets.add(f"{target['ip']}:{target['port']}")
     world.deploy(b=model())
     assert (world.states("a"), world.events("sleep replica")) == ([], [])
 
@@ -129,4 +129,4 @@ def test_a_sleeper_whose_request_has_gone_sleeps_on(world):
     assert world.states("b") == ["DRAINING"]
     world.nodes["n1"].held.clear()
     world.run(40)
-    assert (world.states("a"), world.states("b")) == (["SLEEPING"], ["SLEEPING"])
+    assert (world.states("a"), world.states("b")) == (["SLEEPING"], ["RUNNING"])

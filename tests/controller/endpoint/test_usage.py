@@ -190,7 +190,21 @@ def test_a_node_learns_what_the_others_have_used_of_a_limit():
     assert limits.elsewhere("n2", now) == {"a": LimitUse(requests={now: 2}, tokens={5: 10})}
     assert limits.elsewhere("n3", now)["a"].requests == {now: 3}
     limits.take("n2", {})
-    assert limits.elsewhere("n1", now) == {}
+    assert limits.elsewhere("n1", now) == {"b": LimitUse(tokens={5: 3})}
+
+
+def test_a_spent_limit_outlives_its_machine_and_the_controller():
+    world = World(1)
+    spent = {"a": LimitUse(tokens={0: 50})}
+    usage.take_report(world.state, "n1", GatewayReport(limit_use=spent))
+    world.run(usage.STORE_EVERY_S)
+
+    world.start_controller()
+
+    assert world.state.gateways.limits.elsewhere("its successor", world.now) == spent
+    leap(world, 2 * DAY_S)
+    report(world, "w0", {("a", "m"): 1})
+    assert not world.state.spent
 
 
 def test_the_first_token_histogram_neither_doubles_nor_falls():

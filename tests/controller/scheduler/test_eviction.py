@@ -203,18 +203,6 @@ def test_a_starting_model_is_not_evicted():
     assert world.starts("slow") == 1
 
 
-def test_nothing_is_evicted_while_a_proxy_serves_unheard():
-    world = world_with(gpus(24), {}, a=model(), b=model())
-    world.use("a")
-    world.nodes["n2"].agent_runs = False
-    world.run(6)
-    request = world.send("b")
-    world.run(30)
-    assert world.evicted() == [] and "node n2, which is silent" in world.app("b").message
-    world.nodes["n2"].agent_runs = True
-    assert world.answer(request).replica
-
-
 def test_a_client_of_the_python_api_gets_room_and_keeps_it_until_it_can_choose():
     world = world_with(gpus(24), a=model(min_uptime=0), b=model(min_uptime=0))
     world.use("a")

@@ -43,7 +43,7 @@ def merge_limit_use(
     for key in known.keys() & {grant.name for grant in keys.grants.values()}:
         use, tokens = received.get(key, LimitUse()), known[key].tokens.get(today, 0)
         if tokens > use.tokens.get(today, 0):
-            merged[key] = LimitUse(requests=use.requests, tokens={today: tokens})
+            merged[key] = use.model_copy(update={"tokens": {today: tokens}})
     return merged
 
 

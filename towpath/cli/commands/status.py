@@ -1,5 +1,6 @@
 """`status`: apps, replicas and nodes as tables, each followed by what needs explaining."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import click
@@ -29,7 +30,7 @@ async def status(api: Api, apps: tuple[str, ...], as_json: bool) -> None:
 
 def show_status(state: Status, *, whole: bool = True) -> None:
     apps = sorted(state.apps.items())
-    say(f"Cluster {state.cluster}: {state.state}{_failed_apps(state)}")
+    say(f"Cluster {state.cluster}: {_headline(state)}")
     for remark in filter(None, [state.message, *state.notes]):
         say(remark)
     _section(
@@ -67,10 +68,26 @@ def show_status(state: Status, *, whole: bool = True) -> None:
         _section(list(gpu_rows(state)))
 
 
-def _failed_apps(state: Status) -> str:
-    names = sorted(name for name, app in state.apps.items() if app.state == "FAILED")
-    listed = ", ".join(names[:5]) + (", ..." if names[5:] else "")
-    return f", with {counted(len(names), 'failed app')}: {listed}" if names else ""
+def _headline(state: Status) -> str:
+    """`state.state` tells only of a shutdown, so the apps and nodes in trouble are added to it."""
+    troubled: defaultdict[str, list[str]] = defaultdict(list)
+    for name, app in sorted(state.apps.items()):
+        if app.state in ("FAILED", "DEGRADED"):
+            troubled[f"{app.state.lower()} app"].append(name)
+        elif app.blocked:
+            troubled["blocked app"].append(name)
+    for name, node in sorted(state.nodes.items()):
+        if node.state in ("LOST", "SILENT"):
+            troubled[f"{node.state.lower()} node"].append(name)
+        elif node.blocked or node.proxy.state == "UNHEALTHY":
+            troubled["unhealthy node"].append(name)
+    if not troubled:
+        return state.state
+    parts = [
+        f"{counted(len(names), kind)}: {', '.join(names[:5])}{', ...' if names[5:] else ''}"
+        for kind, names in troubled.items()
+    ]
+    return f"{'DEGRADED' if state.state == 'RUNNING' else state.state}, with {'; '.join(parts)}"
 
 
 def _section(rows: list[Row], remarks: Iterable[tuple[str, str]] = (), if_empty: str = "") -> None:

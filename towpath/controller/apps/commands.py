@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from towpath.config.app import MAX_APPS, command_warnings
 from towpath.controller.apps import preparations, replicas, routes
 from towpath.controller.apps.endpoint import endpoint_warnings
-from towpath.controller.apps.features import unsupported
+from towpath.controller.apps.features import check_limit_can_hold, unsupported
 from towpath.controller.apps.revisions import at_revision, whole_spec, with_new_revision
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.refusals import Conflict, Invalid, NotFound
@@ -42,6 +42,7 @@ def apply(
     # Routes are checked last, so that two apps can swap theirs in one apply.
     for name in specs:
         routes.check_route_is_free(state, app := state.apps[name])
+        check_limit_can_hold(state, name, app.spec)
         warnings = [*changes[name].warnings, *endpoint_warnings(state, app)]
         warnings += [f"{field} {text}" for field, text in command_warnings(app.spec)]
         changes[name] = changes[name].model_copy(update={"warnings": warnings})

@@ -4,7 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from towpath.controller.apps import preparations, replicas, retirement, rollout, stop_first
+from towpath.controller.apps import (
+    preparations,
+    replicas,
+    retirement,
+    rollout,
+    static_targets,
+    stop_first,
+)
 from towpath.controller.apps.demands import (
     declare_demands,
     declare_offer,
@@ -56,7 +63,8 @@ def reconcile_app(state: ClusterState, name: str) -> None:
     active = [replica for replica in state.replicas_of(name) if replica.active]
     app = reconcile_homes(state, app)
     app = release_route(state, app)
-    state.app_views[name].wait = _converge(state, app, active)
+    wait = _converge(state, app, active)
+    state.app_views[name].wait = static_targets.waiting_for(state, app) or wait
     state.app_views[name].cannot_start = why_cannot_start(state, app)
     _refresh_stats(state, app, active)
     state.groups_to_republish.add(name)

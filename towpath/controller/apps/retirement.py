@@ -21,7 +21,9 @@ def retire_surplus(state: ClusterState, app: AppRecord, goal: Goal, plan: Plan) 
         is_own_decision = suits and (scaled_down or replica.moving)
         if is_own_decision and replica.stage == "wanted" and state.cluster.shutdown == "no":
             sleep = scaled_down and member.ready and bool(app.run(member.revision).sleep)
-            replicas.dismiss(state, replica, "surplus", reason, sleep=sleep)
+            replicas.dismiss(
+                state, replica, "moved" if replica.moving else "surplus", reason, sleep=sleep
+            )
         else:
             replicas.retire(state, replica, app.spec.drain_timeout, reason)
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import chain
 
 from towpath.controller.apps.endpoint import check_endpoint
-from towpath.controller.apps.static_targets import endpoints
+from towpath.controller.apps.static_targets import endpoints, waiting_for
 from towpath.controller.refusals import Conflict
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import AppRecord
@@ -38,6 +38,10 @@ def can_serve(state: ClusterState, app: AppRecord) -> bool:
         return False
     wakes = isinstance(app.spec.replicas, Autoscaling) and app.spec.replicas.min == 0
     return wakes or bool(endpoints(app, stable))
+
+
+def _may_take_route(state: ClusterState, app: AppRecord) -> bool:
+    return can_serve(state, app) and not waiting_for(state, app)
 
 
 def _prefixes(route: str) -> Iterator[str]:
@@ -94,12 +98,12 @@ def taking_served_paths(state: ClusterState, specs: Mapping[str, AppSpec]) -> se
 
 def defer_routes(state: ClusterState, names: set[str]) -> None:
     for name in sorted(names):
-        if not can_serve(state, app := state.apps[name]):
+        if not _may_take_route(state, app := state.apps[name]):
             state.put(app.but(route_pending=True))
 
 
 def release_route(state: ClusterState, app: AppRecord) -> AppRecord:
-    if app.route_pending and can_serve(state, app):
+    if app.route_pending and _may_take_route(state, app):
         app = app.but(route_pending=False)
         state.put(app)
         state.note("take route", "the app can now serve", app=app.name)

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping
 
 from towpath.config.app import MAX_REPLICAS
 from towpath.config.targets import names_in
-from towpath.config.units import split_address
+from towpath.config.units import join_address, split_address
+from towpath.controller.nodes.protocol import checks_static_targets
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import AppRecord, Lookup
 from towpath.spec.run import RunSpec
+
+ALL_REFUSE = Wait("none of its targets accepts connections; start one, or correct targets", True)
 
 
 def endpoints(app: AppRecord, run: RunSpec) -> list[tuple[str, int]]:
@@ -59,6 +62,22 @@ def unresolved(app: AppRecord) -> Wait | None:
         if not lookup.ips and name in names_in(app.spec.targets):
             return Wait(f"{_failure(name, lookup)}; correct targets, or add the name to DNS", True)
     return None
+
+
+def waiting_for(state: ClusterState, app: AppRecord) -> Wait | None:
+    """What an app with static targets waits for, until some proxy can connect to one of them."""
+    addresses = {join_address(*each) for each in endpoints(app, app.run(app.current))}
+    if not addresses:
+        return None
+    wait = None
+    for name, node in state.nodes.items():
+        if node.runs_proxy and not node.lost:
+            report = state.node_views[name].report
+            found = report.static_targets.get(app.name, "") if report else ""
+            if found in addresses or not checks_static_targets(node.facts):
+                return None
+            wait = ALL_REFUSE if found is None else wait or Wait("no proxy has tried its targets")
+    return wait
 
 
 def lookup_notes(app: AppRecord) -> list[str]:

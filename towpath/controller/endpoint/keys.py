@@ -30,13 +30,18 @@ def create(state: ClusterState, wanted: NewKey, secret: str) -> CreatedKey:
         **wanted.model_dump(exclude={"expires"}),
     )
     record = KeyRecord(digest=key_hash(secret.encode()), grant=grant, created_at=now)
-    state.put(record)
+    _put(state, record)
     state.note("create key", f"an operator made {wanted.name}")
     warnings = _warnings(state, wanted)
     require_keys(state)
     return CreatedKey(
         **dict(_info(state, record)), secret=secret, url=_url(state), warnings=warnings
     )
+
+
+def _put(state: ClusterState, record: KeyRecord) -> None:
+    state.put(record)
+    state.put(state.cluster.but(key_changes=state.cluster.key_changes + 1))
 
 
 def _url(state: ClusterState) -> str | None:
@@ -91,7 +96,7 @@ def revoke_again(state: ClusterState, ids: Iterable[str]) -> None:
 
 
 def _revoke(state: ClusterState, record: KeyRecord, reason: str) -> None:
-    state.put(record.but(revoked_at=round(state.wall, 3)))
+    _put(state, record.but(revoked_at=round(state.wall, 3)))
     state.note("revoke key", reason)
     for forgotten in _revoked(state.keys.values())[:-MAX_REVOKED]:
         state.drop(forgotten)
@@ -120,16 +125,13 @@ def _info(state: ClusterState, record: KeyRecord) -> KeyInfo:
 
 
 def key_ring(state: ClusterState) -> dict[str, Any]:
-    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes.
-
-    Each such change adds an event, so the number of the last event orders the versions.
-    """
+    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes."""
     if state.key_ring is None:
         records = state.keys.values()
         state.key_ring = KeyRing(
             required=state.cluster.keys_required,
             grants={each.digest: each.grant for each in records if each.revoked_at is None},
             revoked=[key_id(each.digest) for each in _revoked(records)],
-            version=(state.cluster.term, state.last_event),
+            version=(state.cluster.term, state.cluster.key_changes + state.cluster.keys_required),
         ).document()
     return state.key_ring

@@ -15,5 +15,6 @@ def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list
     if cluster.id == state.cluster.id and counted >= backed_up:
         backup = [each for each in backup if not isinstance(each, UsageRecord | CounterRecord)]
         kept += [*state.usage.values(), *state.counters.values()]
+    kept += state.spent.values()
     kept.append(cluster.but(keys_required=cluster.keys_required or state.cluster.keys_required))
     return list({record.path: record for record in [*backup, *kept]}.values())

@@ -40,13 +40,14 @@ def _combined(how: Callable[[int, int], int], row: UsageRow, other: UsageRow | N
 def take_report(state: ClusterState, node: str, report: GatewayReport) -> None:
     """Keep a report's totals until `store_reported` runs. This edits no record."""
     heard = state.gateways
-    heard.limits.take(node, report.limit_use)
+    if node in state.nodes:
+        heard.limits.take(state.nodes[node].facts.agent_id, report.limit_use)
     heard.first_token.take(node, report.counters)
     for id_, counter in report.counters.items():
         for row in counter.rows:
             place = (node, id_, row.key, row.model)
             heard.unstored[place] = _combined(max, row, heard.unstored.get(place))
-    if heard.unstored:
+    if heard.unstored or heard.limits.unstored:
         state.agenda.add_at(state.now + STORE_EVERY_S, "usage")
 
 
@@ -65,11 +66,16 @@ def store_reported(state: ClusterState) -> None:
             _add(state, "hour", state.wall, _combined(sub, total, counted))
         elif all_durable:
             del unstored[place]
+    for key, spent in list(state.gateways.limits.unstored.items()):
+        if state.spent.get(key) != spent:
+            state.put(spent)
+        elif all_durable:
+            del state.gateways.limits.unstored[key]
 
 
 def reconcile_usage(state: ClusterState, _: str) -> None:
     store_reported(state)
-    if state.gateways.unstored:
+    if state.gateways.unstored or state.gateways.limits.unstored:
         state.agenda.add_at(state.now + STORE_EVERY_S, "usage")
     if state.now >= state.gateways.compact_at or len(state.usage) > MAX_RECORDS:
         state.gateways.compact_at = state.now + HOUR_S
@@ -119,6 +125,10 @@ def _merge_old_rows(state: ClusterState) -> int:
 
 
 def _forget_counters(state: ClusterState) -> None:
+    yesterday = int(state.wall // DAY_S) - 1
+    state.gateways.limits.forget_before(yesterday)
+    for spent in [each for each in state.spent.values() if each.day < yesterday]:
+        state.drop(spent)
     for record in list(state.counters.values()):
         kept_s: float = ABSENT_COUNTER_S
         if record.node in state.nodes:

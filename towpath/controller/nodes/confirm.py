@@ -54,13 +54,15 @@ def who_needs(
 ) -> str | None:
     """Like `who_uses`, for a dismissed replica. Once it is overdue, WebSockets no longer count.
 
-    A proxy without an agent never drops a target, so it counts only while it sends requests there.
+    A proxy without an agent never drops a target, so it counts only while it sends requests there,
+    or while a replica that has merely moved is not overdue.
     """
     assert departure.position is not None
     for name in _users(state, departure, replica.addresses):
         view = state.node_views[name]
         if not state.heard(name):
-            needs = _may_use_unreported(state, name, replica.id)
+            can_wait = replica.dismissed == "moved" and not overdue
+            needs = can_wait or _may_use_unreported(state, name, replica.id)
         else:
             requested = view.busy.difference(view.proxy.only_websockets if overdue else ())
             needs = view.applied < departure.position or not requested.isdisjoint(replica.addresses)

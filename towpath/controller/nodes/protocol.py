@@ -10,3 +10,7 @@ def check_agent(node: str, facts: NodeFacts) -> None:
             f"The agent on {node} speaks protocol {facts.protocol}, and this controller needs "
             f"{PROTOCOL - 1} or later; upgrade that agent to the controller's release."
         )
+
+
+def checks_static_targets(facts: NodeFacts) -> bool:
+    return facts.protocol >= 3

@@ -66,6 +66,9 @@ def take_report(state: ClusterState, name: str, report: Report, applied: int, sa
         for preparation in state.preparations_on(name):
             if not preparation.done:
                 state.agenda.add("app", preparation.app)
+    checked_before = last.static_targets if last else {}
+    for app, _ in sorted(report.static_targets.items() ^ checked_before.items(), key=str):
+        state.agenda.add("app", app)
     counted = last.traffic if last and _repeats_counts(report, last) else {}
     for app in sorted(report.traffic.keys() | (last.traffic.keys() if last else ())):
         _take_traffic(state, name, app, report.traffic.get(app), counted.get(app, _NO_TRAFFIC))

@@ -14,7 +14,7 @@ from towpath.controller.apps.node_history import failed_nodes
 from towpath.controller.apps.probation import error_warnings
 from towpath.controller.apps.revisions import lasting_failure, why_hopeless
 from towpath.controller.apps.routes import serving_meanwhile
-from towpath.controller.apps.static_targets import endpoints, lookup_notes, unresolved
+from towpath.controller.apps.static_targets import ALL_REFUSE, endpoints, lookup_notes, unresolved
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.publish.gpus import overuse_warnings
 from towpath.controller.state.cluster_state import ClusterState, Wait
@@ -167,7 +167,7 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
         if app.count == 0 and app.spec.targets is None:
             return "STOPPED" if app.spec.replicas == 0 else "IDLE"
         return "CANARY" if app.in_canary else "RUNNING"
-    if failing and not ready:
+    if (failing and not ready) or wait == ALL_REFUSE:
         return "FAILED"
     if not wanted and app.count and state.scheduling.lacks_room(app.name):
         return "DEPLOYING" if preparations.under_way(state, app.name) else "PENDING"

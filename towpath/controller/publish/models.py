@@ -18,7 +18,7 @@ def models(state: ClusterState, status: Status) -> list[ModelStatus]:
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")
         unloaded: _Unloaded = "WAITING" if app.desired else "ASLEEP" if asleep else "IDLE"
         if app.state == "FAILED":
-            unloaded = "FAILED"
+            loaded, unloaded = [], "FAILED"
         found += [
             ModelStatus(
                 model=model,

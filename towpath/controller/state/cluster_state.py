@@ -16,7 +16,7 @@ from towpath.controller.apps.autoscale import Autoscaler
 from towpath.controller.refusals import Invalid
 from towpath.controller.scheduler.inputs import IN_USE_S
 from towpath.controller.state.agenda import Agenda, Topic
-from towpath.controller.state.gateway_reports import GatewayReports
+from towpath.controller.state.gateway_reports import GatewayReports, SharedLimits
 from towpath.controller.state.records import EventRecord, NodeRecord, Record, ReplicaRecord
 from towpath.controller.state.scheduling import Scheduling
 from towpath.controller.state.tables import Tables
@@ -203,7 +203,7 @@ class ClusterState(Tables):
         tells of one only once, so it stays here until its event has been stored."""
         self.incidents_in_step = 0
         """How many of them the present step stores. More may come while it waits for the store."""
-        self.gateways = GatewayReports()
+        self.gateways = GatewayReports(SharedLimits(self.spent.values()))
         self.traffic = TrafficHistory()
         self.listening_since = now
         self.suspicious_since: float | None = None

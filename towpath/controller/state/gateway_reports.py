@@ -1,9 +1,10 @@
 """What a leader has heard from gateways, and keeps in memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from towpath.controller.state.records import SpentRecord
 from towpath.wire.gateway import DAY_S, FirstTokenTimes, LimitUse, UsageCounter, UsageRow
 
 _MINUTE_S = 60
@@ -13,46 +14,68 @@ _MINUTE_S = 60
 class _Sum:
     requests: Counter[int] = field(default_factory=Counter)
     tokens: Counter[int] = field(default_factory=Counter)
+    under_way: Counter[int] = field(default_factory=Counter)
 
 
 class SharedLimits:
     """Adds up how much of its limits each key has used, so that a node can learn of the others'.
 
-    A node sends all of its own share in every report, so none of this needs storing.
+    A node sends all of its own share in every report. Only the day's tokens are also stored, since
+    they must still count when that node has gone.
     """
 
-    def __init__(self) -> None:
-        self._by_node: dict[str, Mapping[str, LimitUse]] = {}
+    def __init__(self, stored: Iterable[SpentRecord] = ()) -> None:
+        self.unstored: dict[str, SpentRecord] = {}
+        self._by_agent: dict[str, Mapping[str, LimitUse]] = {}
+        self._spent: dict[tuple[str, str, int], int] = {}
         self._sums: defaultdict[str, _Sum] = defaultdict(_Sum)
+        for record in stored:
+            self._raise_spent(record.agent_id, record.key_name, record.day, record.tokens)
 
-    def take(self, node: str, use: Mapping[str, LimitUse]) -> None:
-        for key, old in self._by_node.pop(node, {}).items():
+    def take(self, agent: str, use: Mapping[str, LimitUse]) -> None:
+        for key, old in self._by_agent.pop(agent, {}).items():
             self._sums[key].requests -= Counter(old.requests)
-            self._sums[key].tokens -= Counter(old.tokens)
-            if not (self._sums[key].requests or self._sums[key].tokens):
-                del self._sums[key]
+            self._sums[key].under_way -= Counter(old.under_way)
         for key, new in use.items():
             self._sums[key].requests.update(new.requests)
-            self._sums[key].tokens.update(new.tokens)
+            self._sums[key].under_way.update(new.under_way)
+            for day, tokens in new.tokens.items():
+                if self._raise_spent(agent, key, day, tokens):
+                    record = SpentRecord(key_name=key, agent_id=agent, day=day, tokens=tokens)
+                    self.unstored[record.key] = record
         if use:
-            self._by_node[node] = use
+            self._by_agent[agent] = use
 
-    def elsewhere(self, node: str, wall: float) -> dict[str, LimitUse]:
+    def elsewhere(self, agent: str, wall: float) -> dict[str, LimitUse]:
         """By key: what all other nodes have used, as far as it can still count."""
-        own, found = self._by_node.get(node, {}), {}
+        own, found = self._by_agent.get(agent, {}), {}
         # Another node's clock may be somewhat behind this one, so a minute more is sent.
-        first_second, first_day = wall - 2 * _MINUTE_S, (wall - _MINUTE_S) // DAY_S
+        then = wall - _MINUTE_S
         for key, total in self._sums.items():
             mine = own.get(key) or LimitUse()
-            requests = total.requests - Counter(mine.requests)
-            tokens = total.tokens - Counter(mine.tokens)
-            use = LimitUse(
-                requests={second: n for second, n in requests.items() if second >= first_second},
-                tokens={day: n for day, n in tokens.items() if day >= first_day},
-            )
-            if use.requests or use.tokens:
-                found[key] = use
+            requests = _since(then - _MINUTE_S, total.requests - Counter(mine.requests))
+            tokens = _since(then // DAY_S, total.tokens - Counter(mine.tokens))
+            under_way = _since(then, total.under_way - Counter(mine.under_way))
+            if requests or tokens or under_way:
+                found[key] = LimitUse(requests=requests, tokens=tokens, under_way=under_way)
         return found
+
+    def forget_before(self, day: int) -> None:
+        self._spent = {place: tokens for place, tokens in self._spent.items() if place[2] >= day}
+        for key, total in list(self._sums.items()):
+            total.tokens = Counter(_since(day, total.tokens))
+            if not (total.requests or total.tokens or total.under_way):
+                del self._sums[key]
+
+    def _raise_spent(self, agent: str, key: str, day: int, tokens: int) -> bool:
+        if (more := tokens - self._spent.get((agent, key, day), 0)) > 0:
+            self._spent[agent, key, day] = tokens
+            self._sums[key].tokens[day] += more
+        return more > 0
+
+
+def _since(first: float, counts: Mapping[int, int]) -> dict[int, int]:
+    return {time: count for time, count in counts.items() if time >= first}
 
 
 class FirstTokenTotals:
@@ -83,7 +106,7 @@ class FirstTokenTotals:
 
 @dataclass
 class GatewayReports:
-    limits: SharedLimits = field(default_factory=SharedLimits)
+    limits: SharedLimits
     first_token: FirstTokenTotals = field(default_factory=FirstTokenTotals)
     unstored: dict[tuple[str, str, str, str], UsageRow] = field(default_factory=dict)
     """The latest totals that may not be stored yet, by node, counter, key and model."""

@@ -14,7 +14,7 @@ from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
 Period = Literal["hour", "day", "earlier"]
-Dismissal = Literal["evicted", "surplus"]
+Dismissal = Literal["evicted", "surplus", "moved"]
 
 
 class Record(Wire):
@@ -45,6 +45,8 @@ class ClusterRecord(Record):
     keys: ClusterKeys
     keys_required: bool = False
     """A key to the one endpoint has been made, so every request there needs one."""
+    key_changes: int = 0
+    """How often a key has been made or revoked."""
     logging: Logging = Logging()
     shutdown: Literal["no", "proxies", "replicas", "done"] = "no"
     """What a shutdown is stopping now."""
@@ -353,3 +355,19 @@ class CounterRecord(Record):
     @property
     def key(self) -> str:
         return f"{self.counter}/{_row_id(self.row)}"
+
+
+class SpentRecord(Record):
+    """The tokens of a key's daily limit that one machine has counted. It outlives the machine."""
+
+    TABLE = "spent"
+
+    key_name: str
+    agent_id: str
+    day: int
+    tokens: int
+
+    @property
+    def key(self) -> str:
+        agent = hashlib.sha256(self.agent_id.encode()).hexdigest()[:20]
+        return f"{self.day}/{self.key_name}/{agent}"

@@ -26,6 +26,8 @@ def snapshot(state: ClusterState) -> ClusterState:
     found.agenda = Agenda()
     found.scheduling = _with_own_containers(state.scheduling)
     found.gateways = _with_own_containers(state.gateways)
+    found.gateways.limits = _shallow(state.gateways.limits)
+    found.gateways.limits.unstored = state.gateways.limits.unstored.copy()
     found.gateways.first_token = _with_own_containers(state.gateways.first_token)
     found.departures = {key: _shallow(each) for key, each in state.departures.items()}
     found.node_views.update({name: _shallow(view) for name, view in found.node_views.items()})

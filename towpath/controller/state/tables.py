@@ -15,6 +15,7 @@ from towpath.controller.state.records import (
     Record,
     ReleasedPort,
     ReplicaRecord,
+    SpentRecord,
     TokenRecord,
     UsageRecord,
 )
@@ -76,6 +77,7 @@ class Tables:
         self.keys: dict[str, KeyRecord] = {}
         self.usage: dict[str, UsageRecord] = {}
         self.counters: dict[str, CounterRecord] = {}
+        self.spent: dict[str, SpentRecord] = {}
         self.key_ring: dict[str, Any] | None = None
         """The published form of the keys. An edit that affects it resets it to None."""
         self.claims: Owners = {}
@@ -95,6 +97,7 @@ class Tables:
             KeyRecord.TABLE: self.keys,
             UsageRecord.TABLE: self.usage,
             CounterRecord.TABLE: self.counters,
+            SpentRecord.TABLE: self.spent,
             ReleasedPort.TABLE: self.released_ports,
         }
         self._of_app, self._on_node, self._released_at = Index(), Index(), Index()

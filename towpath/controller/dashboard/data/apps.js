@@ -30,8 +30,8 @@ export function readiness(app) {
 
 /** The same states as `towpath models` shows. */
 export function modelState(app) {
-  if (app.targets.length || inState(app, "RUNNING")) return "LOADED";
   if (app.state === "FAILED") return "FAILED";
+  if (app.targets.length || inState(app, "RUNNING")) return "LOADED";
   if (app.desired) return "WAITING";
   return inState(app, "SLEEPING") ? "ASLEEP" : "IDLE";
 }
