@@ -156,6 +156,7 @@ def test_a_spent_limit_holds_on_a_machine_that_replaces_its_node(cluster):
     cluster.node.stop()
     shutil.rmtree(cluster.node.state_dir)
     cluster.controller.restart(kill=True)
+    cluster.wait(lambda: cluster.node.status()["state"] == "SILENT", "its name to be free")
     cluster.node.start()
 
     wait_for_status(cluster, key, 200)

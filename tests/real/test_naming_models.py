@@ -15,17 +15,8 @@ from tests.harness.waiting import PATIENCE_S
 
 HERE = Path(__file__).parent
 SEEN = {"type": "seen", "served": True, "has_key": False}
-CALLS = [
-    "json",
-    "azure",
-    "anthropic",
-    "upload",
-    "session",
-    "transcription",
-    "get",
-    "delete",
-    "websocket",
-]
+CALLS = ["json", "azure", "anthropic", "upload", "session", "transcription"]
+CALLS += ["get", "delete", "websocket"]
 
 
 @pytest.fixture(scope="module")
