@@ -62,7 +62,7 @@ def _full_cluster(newcomers: dict[str, object]) -> World:
     residents = {f"m{number}": model(replicas=scaling) for number in range(APPS)}
     world.apply(**residents)
     _report_waiting(world, dict.fromkeys(residents, 2 * REPLICAS))
-    world.state.advance(world.now + 0.2, world.now + 0.2)
+    world.editor.advance(world.now + 0.2, world.now + 0.2)
     world.step()
     world.run(4)
     assert sum(replica.ready for replica in world.state.replicas.values()) == NODES * DEVICES

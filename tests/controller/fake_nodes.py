@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from towpath.controller.checks import RECENT_S
+from towpath.controller.loop.checks import RECENT_S
 from towpath.wire.report import (
     PROTOCOL,
     AppTraffic,

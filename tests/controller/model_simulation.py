@@ -5,10 +5,10 @@ from contextlib import suppress
 from tests.controller.model_world import GIB, SLEEP, ModelNode, ModelWorld, Request, gpus, model
 from tests.controller.simulation import DRAIN_TIMEOUT_S, Simulation
 from tests.controller.world import require
-from towpath.controller.apps import commands
 from towpath.controller.nodes import membership
-from towpath.controller.refusals import Refusal
-from towpath.controller.state.records import ReplicaRecord
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.controller.state.refusals import Refusal
+from towpath.controller.workloads import commands
 
 MODELS = [f"m{number}" for number in range(8)]
 BAD_MODELS = {"hangs": {"START": "9999"}, "crashes": {"BROKEN": "1"}}
@@ -99,9 +99,12 @@ class ModelSimulation(Simulation):
         self.command(commands.apply, {}, prune=True)
         self.run(90)
         self.check_converged()
-        scheduling = self.state.scheduling
-        left = [scheduling.demands, scheduling.offers, scheduling.unmet, scheduling.queued]
-        require(not any(left) and not self.state.ready_at, "it converges", left)
+        left = [
+            entries
+            for memory, entries in self.state.memory.items()
+            if memory.about in (AppRecord, ReplicaRecord)
+        ]
+        require(not any(left), "it converges", left)
 
     def serve_for(self, seconds, *, finish=True):
         until = self.now + seconds
@@ -162,13 +165,13 @@ class ModelSimulation(Simulation):
 
     def check_nothing_is_missed(self):
         """Reports of load are acted on a tenth of a second later, so let that pass first."""
-        self.state.advance(self.now + 0.11, self.now + 0.11)
-        if self.step() and self.state.agenda.next_at > self.state.now:
+        self.editor.advance(self.now + 0.11, self.now + 0.11)
+        if self.step() and self.editor.agenda.next_at > self.state.now:
             super().check_nothing_is_missed()
 
     def check_decisions(self):
         super().check_decisions()
-        edits = self.state.net_edits().values()
+        edits = self.editor.net_edits().values()
         evicted = {new.replica for _, new in edits if getattr(new, "action", "") == "evict replica"}
         for old, _ in edits:
             if isinstance(old, ReplicaRecord) and old.id in evicted and old.ready:

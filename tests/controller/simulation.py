@@ -3,21 +3,22 @@
 import json
 import random
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 
 from tests.controller.fake_nodes import addresses
 from tests.controller.world import TICK_S, World, require, spec
-from towpath.controller import step
-from towpath.controller.apps import commands
-from towpath.controller.apps.inventory import ClusterInventory
+from towpath.controller.loop import step
+from towpath.controller.loop.editor import Editor
 from towpath.controller.nodes import membership
-from towpath.controller.publish.status_cache import StatusCache
-from towpath.controller.refusals import Refusal
+from towpath.controller.nodes.reports import heard, node_report, silent
+from towpath.controller.publish.status import status
+from towpath.controller.scheduler.inventory import UNMET, ClusterInventory
+from towpath.controller.state import lifecycle
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.formats import parse_records
 from towpath.controller.state.records import NodeRecord, ReplicaRecord
-from towpath.controller.state.snapshot import snapshot
+from towpath.controller.state.refusals import Refusal
+from towpath.controller.workloads import commands
 from towpath.longpoll.publisher import Publisher
 
 APPS = ("a", "b", "c")
@@ -47,7 +48,6 @@ class Simulation(World):
         self.heard_at = {}
         self.answering_since = {}
         self.retired_at = {}
-        self.status_cache = StatusCache(with_output=True)
         self.promised = {}
         """What was acknowledged: by app, its count of replicas, or None once deleted."""
         super().__init__(4, http_port_range=self.port_range, port_quarantine=1, min_drain_period=2)
@@ -89,7 +89,7 @@ class Simulation(World):
     def step(self):
         self.decide()
         if self.chance(0.01):
-            step.abandon(self.state, self.feeds)
+            step.abandon(self.editor, self.feeds)
             return False
         if self.chance(0.003):
             return self.crash()
@@ -104,7 +104,7 @@ class Simulation(World):
         if self.chance(0.003):
             self.crash()
         else:
-            step.publish(self.state, self.feeds)
+            step.publish(self.editor, self.feeds)
 
     def crash(self):
         self.state = None
@@ -131,7 +131,7 @@ class Simulation(World):
         self.check_ports()
 
     def control(self):
-        self.state.advance(self.now, self.now)
+        self.editor.advance(self.now, self.now)
         due = [entry for entry in self.late if entry[0] <= self.now]
         self.late = [entry for entry in self.late if entry[0] > self.now]
         acts = [lambda e=entry: self.deliver(*e[1:]) for entry in due]
@@ -148,9 +148,12 @@ class Simulation(World):
             if self.state:
                 act()
         if self.state and self.now % 2 == 0:
-            cached = self.status_cache.status(snapshot(self.state))
-            require(cached == self.status(), "nothing is stale", "status")
-        if self.state and self.now % 10 == 0 and self.state.agenda.next_at > self.now:
+            uncached = self.state.copy()
+            uncached._cache = {}
+            require(
+                status(uncached, with_output=True) == self.status(), "nothing is stale", "status"
+            )
+        if self.state and self.now % 10 == 0 and self.editor.agenda.next_at > self.now:
             self.check_nothing_is_stale()
             self.check_nothing_is_missed()
 
@@ -169,7 +172,7 @@ class Simulation(World):
             self.deliver(node.name, report)
 
     def deliver(self, name, report):
-        before = self.state.node_views[name].report if name in self.state.nodes else None
+        before = node_report(self.state, name)
         if before is None or before.sequence < report.sequence or before.session != report.session:
             self.heard_at[name] = self.now
         super().deliver(name, report)
@@ -257,13 +260,13 @@ class Simulation(World):
             if "node" in target
         }
         replicas = [self.stored(path) for path in self.store if path.startswith("replica/")]
-        ready = {replica["id"] for replica in replicas if replica["ready"]}
+        ready = {replica["id"] for replica in replicas if replica["state"] in lifecycle.READY}
         require(published <= ready, rule, f"{published - ready} are not stored as ready")
         require(ready <= published, "unknown is not empty", f"{ready - published} are missing")
         for node in self.nodes:
             assignment = self.feeds.value(f"ASSIGNMENT/{node}")
-            for key, stage in (("run", "wanted"), ("stop", "stopping")):
-                kept = {r["id"] for r in replicas if (r["node"], r["stage"]) == (node, stage)}
+            for key, stage in (("run", lifecycle.STARTED), ("stop", lifecycle.STOPPING)):
+                kept = {r["id"] for r in replicas if r["node"] == node and r["state"] in stage}
                 require(set(assignment.get(key, ())) == kept, rule, f"{node}: {key} differs")
 
     def check_nothing_is_stale(self):
@@ -273,10 +276,8 @@ class Simulation(World):
             ClusterState(parse_records(self.store), self.settings, self.now, self.now),
             Publisher("", 0),
         )
-        fresh.scheduling = replace(state.scheduling, rooms={})
-        fresh.node_views.update(state.node_views)
-        fresh.app_views.update({n: replace(v, rendered={}) for n, v in state.app_views.items()})
-        step.publish(fresh, feeds, everything=True)
+        fresh.memory = state.copy().memory
+        step.publish(Editor(fresh), feeds, everything=True)
         keys = ["TARGET_GROUPS", "NODES", "EVENTS", *(f"TARGET_GROUPS/{app}" for app in APPS)]
         for key in [*keys, *(f"ASSIGNMENT/{node}" for node in self.nodes)]:
             require(self.feeds.value(key) == feeds.value(key), rule, key)
@@ -287,14 +288,14 @@ class Simulation(World):
 
     def check_nothing_is_missed(self):
         state = self.state
-        if state.scheduling.unmet and not all(
-            state.heard(name) or state.silent(name) for name in state.nodes
+        if UNMET.all(state) and not all(
+            heard(state, name) or silent(state, name) for name in state.nodes
         ):
             return  # A pause has excused a silence, which need not wake an app that waits for room.
-        step.review_all(self.state)
-        step.decide(self.state)
-        require(not self.state.writes(), "events wake the loop", self.state.writes())
-        step.publish(self.state, self.feeds)
+        self.editor.wakeups.everything()
+        step.decide(self.editor)
+        require(not self.editor.writes(), "events wake the loop", self.editor.writes())
+        step.publish(self.editor, self.feeds)
 
     def check_promises(self):
         for name, count in self.promised.items():
@@ -302,13 +303,15 @@ class Simulation(World):
             require((app and app["spec"]["replicas"]) == count, "store, then publish", name)
 
     def check_decisions(self):
-        for old, new in self.state.net_edits().values():
+        for old, new in self.editor.net_edits().values():
             if isinstance(new, NodeRecord) and new.lost and not old.lost:
                 self.check_loss(new.name)
             elif isinstance(new, ReplicaRecord) and not new.active:
                 if old is None or old.active:
                     self.retired_at[new.id] = self.now
-                if new.stage != "draining" and (old is None or old.stage in ("wanted", "draining")):
+                if new.state not in lifecycle.DRAINING and (
+                    old is None or old.started or old.state in lifecycle.DRAINING
+                ):
                     self.check_signal(new, old and old.dismissed)
 
     def check_loss(self, name):
@@ -329,7 +332,7 @@ class Simulation(World):
                 and self.now - since > 2 * self.settings.proxy_check_interval
             ):
                 # A proxy without an agent keeps its targets, and can only say which it is using.
-                asked = dismissed and not self.state.heard(name)
+                asked = dismissed and not heard(self.state, name)
                 used = (node.last_statistics if asked else node.uses()) & {*replica.addresses}
                 require(not used, "received is not applied", f"{name} still uses {replica.id}")
 
@@ -351,9 +354,9 @@ class Simulation(World):
         found, rule = self.status(), "it converges"
         running = {name for node in self.nodes.values() for name in node.processes}
         require(running == self.state.replicas.keys(), rule, "processes and records differ")
-        require(
-            not self.state.released_ports and not self.state.departures, rule, "something is held"
-        )
+        require(not self.state.quarantined_ports, rule, "a port is held")
+        paths = {record.path for record in self.state.records()}
+        require(self.state.stamps.keys() <= paths, rule, "a stamp is left over")
         for name, app in found.apps.items():
             states = [replica.state for replica in app.replicas.values()]
             extra = app.state == "CANARY" and len(states) == app.desired + 1

@@ -6,9 +6,9 @@ import pytest
 
 from tests.controller.model_simulation import ModelSimulation
 from tests.controller.world import Broken
-from towpath.controller.apps import demands, scheduling
 from towpath.controller.scheduler import victims
 from towpath.controller.scheduler.outputs import Outlook
+from towpath.controller.workloads import offers, placement
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-4").split("-"))
 SECONDS = 200
@@ -41,8 +41,8 @@ def ignore_min(app, goal):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "play", "rule"),
     [
-        (scheduling, "room_is_vacated", lambda *_: True, "play_calmly", "never overbooked"),
-        (demands, "floor_of", ignore_min, "play", "never below min"),
+        (placement, "room_is_vacated", lambda *_: True, "play_calmly", "never overbooked"),
+        (offers, "floor_of", ignore_min, "play", "never below min"),
         (victims, "app_protection", protect_all_that_is_in_use, "play_calmly", "starves|served"),
     ],
 )

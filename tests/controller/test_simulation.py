@@ -6,10 +6,9 @@ import pytest
 
 from tests.controller.simulation import Simulation
 from tests.controller.world import Broken
-from towpath.controller import step
-from towpath.controller.apps import replicas
-from towpath.controller.apps.inventory import ClusterInventory, find_open_nodes
+from towpath.controller.loop import step
 from towpath.controller.nodes import liveness, ports
+from towpath.controller.workloads import drains
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-10").split("-"))
 SECONDS = 300
@@ -28,22 +27,9 @@ def test_the_rules_hold_through_faults_and_the_cluster_converges(seed):
     play(seed)
 
 
-@pytest.mark.extended
-def test_apps_that_are_due_together_get_the_nodes_that_each_would_find(monkeypatch):
-    def checked(inventory, choice):
-        found = shared(inventory, choice)
-        assert found == find_open_nodes(inventory._state, choice)
-        return found
-
-    shared = ClusterInventory.open_nodes
-    monkeypatch.setattr(ClusterInventory, "open_nodes", checked)
-    for seed in (1, 2, 3):
-        play(seed)
-
-
 def publish_first(self):
-    writes = self.state.writes()
-    step.publish(self.state, self.feeds)
+    writes = self.editor.writes()
+    step.publish(self.editor, self.feeds)
     if not self.chance(0.02):
         self.store = {path: text for path, text in (self.store | writes).items() if text}
 
@@ -53,7 +39,7 @@ def publish_first(self):
     [
         (Simulation, "store_and_publish", publish_first, "store, then publish|unknown is not"),
         (liveness, "most_are_silent", lambda state: False, "unknown is not empty"),
-        (replicas, "who_uses", lambda *_: None, "received is not applied"),
+        (drains, "who_uses", lambda *_: None, "received is not applied"),
         (ports, "who_knows", lambda *_: None, "a port never leads to the wrong app"),
     ],
 )

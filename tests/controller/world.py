@@ -5,15 +5,15 @@ import json
 from tests.controller.fake_nodes import FakeNode
 from towpath.config.app import AppInput
 from towpath.config.settings import ClusterSettings
-from towpath.controller import step
-from towpath.controller.apps import commands
-from towpath.controller.nodes import membership, proxies, reports
-from towpath.controller.nodes.confirm import has_proxy, may_have_proxy, record_unreported_use
+from towpath.controller.loop import step
+from towpath.controller.loop.editor import Editor
+from towpath.controller.loop.intake import Intake
+from towpath.controller.nodes import checks, membership, reports
 from towpath.controller.publish.status import status
-from towpath.controller.refusals import Refusal
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.formats import FORMAT, parse_records
 from towpath.controller.state.records import ClusterRecord
+from towpath.controller.workloads import commands
 from towpath.longpoll.publisher import Publisher
 from towpath.spec.run import RunSpec
 from towpath.wire.assignment import ClusterKeys
@@ -65,36 +65,36 @@ class World:
         self.state = state = ClusterState(
             parse_records(self.store), self.settings, self.now, self.now
         )
-        state.put(state.cluster.but(term=state.cluster.term + 1))
+        self.editor, self.intake = Editor(state), Intake(state)
+        self.editor.apply([state.cluster.but(term=state.cluster.term + 1)])
         self.commit()
         self.feeds = Publisher("c", state.cluster.term)
-        step.review_all(state)
-        step.publish(state, self.feeds, everything=True)
+        self.editor.wakeups.everything()
+        step.publish(self.editor, self.feeds, everything=True)
 
     def commit(self):
-        if writes := self.state.writes():
+        if writes := self.editor.writes():
             self.store = {path: text for path, text in (self.store | writes).items() if text}
 
     def decide(self):
-        for _, fault in step.decide(self.state):
+        for _, fault in step.decide(self.editor):
             raise fault
 
     def step(self):
         """Whether the step was stored and published."""
         self.decide()
         self.commit()
-        step.publish(self.state, self.feeds)
+        step.publish(self.editor, self.feeds)
         return True
 
-    def command(self, function, *arguments, **options):
-        self.state.advance(self.now, self.now)
-        try:
-            result = function(self.state, *arguments, **options)
-        except Refusal:
-            self.state.undo()
-            raise
+    def command(self, decision, *arguments, **options):
+        self.editor.advance(self.now, self.now)
+        result = self.editor.result_of(decision(self.state, *arguments, **options))
         self.acknowledged = self.step()
         return result
+
+    def observe(self, decision, *arguments):
+        self.editor.take_news(decision(self.state, *arguments))
 
     def apply(self, **specs):
         return self.command(commands.apply, specs)
@@ -103,12 +103,12 @@ class World:
         state = self.state
         found = (self.feeds.position_of("TARGET_GROUPS", c) for c in (report.applied, report.saved))
         applied, saved = (-1 if position is None else position for position in found)
-        admitted = reports.needs_admission(state, name, report)
-        if admitted:
-            membership.admit(state, name, report.facts)
-        reports.take_report(state, name, report, applied, saved)
-        if admitted:
+        if reports.needs_admission(state, name, report):
+            self.editor.apply(membership.admit(state, name, report.facts))
+            self.editor.apply(self.intake.take(state, name, report, applied, saved))
             self.step()
+        else:
+            self.observe(self.intake.take, name, report, applied, saved)
 
     def receive_groups(self, node):
         if self.refuses_routes_to(node):
@@ -138,23 +138,24 @@ class World:
     def check_proxies(self):
         for name, record in self.state.nodes.items():
             node = self.nodes[name]
-            without_proxy = not has_proxy(self.state, record)
-            if may_have_proxy(self.state, record):
-                proxies.record_check(self.state, name, node.answer())
-            asked = self.state.silent(name) and node.answer() in ("ready", "answered")
-            record_unreported_use(self.state, name, node.statistics(self.now) if asked else None)
-            if without_proxy and record.lost:
-                proxies.record_replica_check(self.state, name, node.on and node.reachable)
+            state = self.state
+            answer = node.answer() if checks.may_have_proxy(state, record) else None
+            alive = (
+                not record.lost or checks.has_proxy(state, record) or (node.on and node.reachable)
+            )
+            asked = reports.silent(state, name) and answer in ("ready", "answered")
+            in_use = node.statistics(self.now) if asked else None
+            self.observe(checks.take_checks, name, answer, alive, in_use)
 
     def settle_agenda(self):
         for _ in range(50):
-            if self.state is None or self.state.agenda.next_at > self.now or not self.step():
+            if self.state is None or self.editor.agenda.next_at > self.now or not self.step():
                 return
         raise AssertionError("The decisions do not come to rest")
 
     def tick(self):
         self.now += TICK_S
-        self.state.advance(self.now, self.now)
+        self.editor.advance(self.now, self.now)
         for node in self.nodes.values():
             node.advance(self.now)
             if node.on and node.agent_runs and node.reachable:
@@ -170,7 +171,7 @@ class World:
     def pause(self, seconds):
         """The controller stands still, and then decides before it reads any report."""
         self.now += seconds
-        self.state.advance(self.now, self.now)
+        self.editor.advance(self.now, self.now)
         self.settle_agenda()
 
     def status(self):

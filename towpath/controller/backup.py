@@ -7,13 +7,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from towpath.config.text import to_text
-from towpath.controller.endpoint.restore import with_later_keys_and_usage
-from towpath.controller.endpoint.usage import store_reported
-from towpath.controller.refusals import Conflict, Invalid
+from towpath.controller.serving.restore import with_later_keys_and_usage
+from towpath.controller.serving.usage import with_reported
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.formats import FORMAT as RECORDS_FORMAT
 from towpath.controller.state.formats import UnreadableRecords, parse_records
 from towpath.controller.state.records import ClusterRecord, Record
+from towpath.controller.state.refusals import Conflict, Invalid
 from towpath.controller.store import StoredTexts, WriteRefused
 from towpath.system.files import write_private
 from towpath.wire.base import Wire
@@ -49,8 +49,7 @@ def _backup_of(records: StoredTexts, now: float) -> Backup:
 
 
 def back_up(state: ClusterState) -> Backup:
-    store_reported(state)
-    return _backup_of(_texts(state), state.wall)
+    return _backup_of(_texts(with_reported(state)), state.wall)
 
 
 def migrate(state: ClusterState, stored: StoredTexts, backup_file: Path) -> StoredTexts:
@@ -65,7 +64,6 @@ def migrate(state: ClusterState, stored: StoredTexts, backup_file: Path) -> Stor
             f"Cannot write {backup_file} ({error.strerror}), so the store is not migrated yet; "
             "free space on its disk, or repair it."
         ) from error
-    state.put(state.cluster.but(format=RECORDS_FORMAT))
     return _texts(state)
 
 

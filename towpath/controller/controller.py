@@ -10,18 +10,20 @@ import structlog
 
 from towpath.config.settings import ControllerSettings
 from towpath.controller import backup, tokens
-from towpath.controller.checks import Checks
 from towpath.controller.garbage import Collector
-from towpath.controller.key_delivery import KeyDelivery
-from towpath.controller.leader import RETRY_S, Leader
-from towpath.controller.metrics import Metrics
+from towpath.controller.loop.checks import Checks
+from towpath.controller.loop.editor import Editor
+from towpath.controller.loop.key_delivery import KeyDelivery
+from towpath.controller.loop.leader import RETRY_S, Leader
+from towpath.controller.loop.metrics import Metrics
+from towpath.controller.loop.resolver import follow_addresses
+from towpath.controller.loop.sampled import SampledFeeds
 from towpath.controller.nodes.shutdown import resume
-from towpath.controller.refusals import Refusal
-from towpath.controller.resolver import follow_addresses
-from towpath.controller.sampled import SampledFeeds
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent
 from towpath.controller.state.formats import FORMAT, UnreadableRecords, parse_records
 from towpath.controller.state.records import ClusterRecord
+from towpath.controller.state.refusals import Refusal
 from towpath.controller.store import LeadershipLost, Store, StoredTexts, StoreError, WriteRefused
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
@@ -76,27 +78,30 @@ class Controller:
         while self.leadership in (None, ended) and not self.store.leader:
             await asyncio.sleep(0.01)
 
-    async def _recover(self, texts: StoredTexts) -> ClusterState:
+    async def _recover(self, texts: StoredTexts) -> Editor:
         """Load the stored state. Until then nothing is served, or agents would see no apps."""
         self.collector.collect_frozen()  # The last term's state is one large cycle.
         settings = self.settings.cluster_settings
         state = await asyncio.to_thread(
             lambda: ClusterState(parse_records(texts), settings, time.monotonic(), time.time())
         )
-        if not texts:
+        editor = Editor(state)
+        if texts:
+            cluster = state.cluster
+        else:
             keys = ClusterKeys(peer=secrets.token_hex(24), client=secrets.token_hex(24))
-            state.put(ClusterRecord(format=FORMAT, id=secrets.token_hex(6), term=0, keys=keys))
-        state.put(state.cluster.but(term=max(state.cluster.term + 1, int(state.wall * 1000))))
-        state.note("lead", f"the controller at {self.url} leads now")
+            cluster = ClusterRecord(format=FORMAT, id=secrets.token_hex(6), term=0, keys=keys)
+        term = max(cluster.term + 1, int(state.wall * 1000))
+        event = AddEvent("lead", f"the controller at {self.url} leads now")
+        editor.apply([cluster.but(format=FORMAT, term=term), event])
         if (own := tokens.find(state, self.token)) is None or own.role != "admin":
-            tokens.add(state, self.token, "admin")
-        shut_down_at = state.cluster.shut_down_at
-        if state.cluster.shutdown == "done" and shut_down_at < self._started_at:
-            resume(state)
-        writes = state.writes()
+            editor.apply(tokens.add(state, self.token, "admin"))
+        if cluster.shutdown == "done" and cluster.shut_down_at < self._started_at:
+            editor.apply(resume(state))
+        writes = editor.writes()
         while True:
             try:
-                if state.cluster.format < FORMAT:
+                if cluster.format < FORMAT:
                     assert self.settings.state_dir
                     path = self.settings.state_dir / BACKUP_BEFORE_UPGRADE
                     writes |= await asyncio.to_thread(backup.migrate, state, texts, path)
@@ -110,11 +115,11 @@ class Controller:
                 await asyncio.sleep(RETRY_S)
             else:
                 self.trouble = None
-                return state
+                return editor
 
-    async def _lead(self, state: ClusterState) -> None:
+    async def _lead(self, editor: Editor) -> None:
         self.metrics.begin_leadership()
-        leader = Leader(self.store, state, self.metrics)
+        leader, state = Leader(self.store, editor, self.metrics), editor.state
         await leader.begin()
         leadership = Leadership(leader, SampledFeeds(leader), KeyDelivery(leader, self.session))
         log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))

@@ -5,9 +5,10 @@ import secrets
 from pathlib import Path
 
 from towpath.config.text import to_text
-from towpath.controller.refusals import Conflict, NotFound
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent, Drop, Effects, Outcome
 from towpath.controller.state.records import TokenRecord
+from towpath.controller.state.refusals import Conflict, NotFound
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
 from towpath.wire.status import Role, TokenInfo
@@ -39,14 +40,13 @@ def find(state: ClusterState, token: str) -> TokenRecord | None:
     return record if record and secrets.compare_digest(record.digest, hashed) else None
 
 
-def add(state: ClusterState, token: str, role: Role) -> TokenInfo:
+def add(state: ClusterState, token: str, role: Role) -> Outcome[TokenInfo]:
     record = TokenRecord(digest=digest(token), role=role, created_at=round(state.wall, 3))
-    state.put(record)
-    state.note("create token", f"{record.key} has the role {role}")
+    yield from (record, AddEvent("create token", f"{record.key} has the role {role}"))
     return TokenInfo(id=record.key, role=role, created_at=record.created_at, token=token)
 
 
-def create(state: ClusterState, role: Role) -> TokenInfo:
+def create(state: ClusterState, role: Role) -> Outcome[TokenInfo]:
     if len(state.tokens) >= MAX_TOKENS:
         raise Conflict(f"A cluster has at most {MAX_TOKENS} tokens; revoke some first.")
     return add(state, secrets.token_hex(24), role)
@@ -57,7 +57,7 @@ def listed(state: ClusterState) -> list[TokenInfo]:
     return [TokenInfo(id=r.key, role=r.role, created_at=r.created_at) for r in records]
 
 
-def revoke(state: ClusterState, token_id: str, own_token: str) -> None:
+def revoke(state: ClusterState, token_id: str, own_token: str) -> Effects:
     if (record := state.tokens.get(token_id)) is None:
         raise NotFound(f"There is no token {token_id[:40]!r}; `towpath token list` shows ids.")
     if record.digest == digest(own_token):
@@ -65,5 +65,4 @@ def revoke(state: ClusterState, token_id: str, own_token: str) -> None:
             "That is the controller's own token, which it would add again at its next start; "
             "first restart it with another TOWPATH_TOKEN.",
         )
-    state.drop(record)
-    state.note("revoke token", f"an operator revoked {token_id}")
+    yield from (Drop(record), AddEvent("revoke token", f"an operator revoked {token_id}"))

@@ -1,7 +1,7 @@
 """A lost node does not stop the cluster, and what it runs counts when it returns."""
 
 from tests.controller.world import World, spec
-from towpath.controller.apps import commands
+from towpath.controller.workloads import commands
 
 
 def with_a_lost_node():
@@ -49,7 +49,7 @@ def test_new_apps_come_and_go_on_the_ports_that_the_lost_node_never_knew():
         assert_no_port_leads_to_another_app(world, lost)
     lost.power_on()
     world.run(10)
-    assert not world.state.released_ports
+    assert not world.state.quarantined_ports
 
 
 def test_replicas_of_a_node_that_returns_keep_their_memory_until_they_have_stopped():

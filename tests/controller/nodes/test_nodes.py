@@ -3,10 +3,10 @@
 import pytest
 
 from tests.controller.world import World, spec
-from towpath.controller.apps import commands
 from towpath.controller.nodes import membership, shutdown
-from towpath.controller.nodes.proxies import record_check
-from towpath.controller.refusals import Refusal
+from towpath.controller.nodes.checks import take_checks
+from towpath.controller.state.refusals import Refusal
+from towpath.controller.workloads import commands
 
 
 def lost(world):
@@ -85,9 +85,9 @@ def test_a_proxy_that_came_back_during_a_pause_is_not_taken_for_dead():
 def test_only_three_failed_checks_in_a_row_restart_a_proxy():
     world = World(1)
     for check in ["refused", "silent", "answered", "refused", "silent"]:
-        world.command(record_check, "n1", check)
+        world.command(take_checks, "n1", check)
     assert (proxy(world).state, proxy(world).restarts) == ("HEALTHY", 0)
-    world.command(record_check, "n1", "refused")
+    world.command(take_checks, "n1", "refused")
     assert (proxy(world).state, proxy(world).restarts) == ("STARTING", 1)
     assert world.feeds.value("PROXIES")["http"] == {}
 

@@ -3,6 +3,7 @@
 import random
 
 from tests.controller.world import World, spec
+from towpath.controller.nodes.load import TOTALS
 from towpath.wire.report import AppTraffic, Counts
 
 
@@ -35,12 +36,12 @@ def test_each_request_counts_once_whichever_reports_and_receipts_are_lost():
         send(world, node, unacknowledged, acknowledged)
         if fate == "delivered":
             acknowledged, unacknowledged = node.sequence, 0
-        view = world.state.app_views["chat"]
-        assert view.total == view.revisions[1] == Counts(requests=served, errors=served)
+        totals = TOTALS.of(world.state, "chat")
+        assert totals.all == totals.revisions[1] == Counts(requests=served, errors=served)
 
 
 def test_counts_of_a_restarted_agent_are_all_new():
     world, node = serving_world()
     send(world, node, 7, node.sequence)
     send(world, node, 5, 0, session="restarted")
-    assert world.state.app_views["chat"].total.requests == 12
+    assert TOTALS.of(world.state, "chat").all.requests == 12

@@ -1,14 +1,13 @@
 """Status costs work only for the apps that have changed. The simulation checks that it is right."""
 
 from tests.controller.world import World, spec
-from towpath.controller.apps import commands
 from towpath.controller.publish import status_cache
 from towpath.controller.publish.status import status
-from towpath.controller.state.snapshot import snapshot
+from towpath.controller.workloads import commands
 
 
 def test_only_an_app_that_has_changed_is_drawn_again(monkeypatch):
-    world, cache = World(), status_cache.StatusCache(with_output=False)
+    world = World()
     world.apply(**{f"app{n}": spec() for n in range(20)})
     world.settle()
     drawn, draw = [], status_cache.app_status
@@ -19,8 +18,8 @@ def test_only_an_app_that_has_changed_is_drawn_again(monkeypatch):
 
     def drawn_for_a_document():
         drawn.clear()
-        found = cache.document(snapshot(world.state))
-        assert found == status(world.state, with_output=False).document()
+        found = status(state := world.state.copy(), with_output=False)
+        assert status_cache.status_document(state, found) == found.document()
         return drawn
 
     monkeypatch.setattr(status_cache, "app_status", counted)

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.controller.world import World, spec
-from towpath.controller import step
-from towpath.controller.apps import commands
+from towpath.controller.loop import step
 from towpath.controller.nodes import membership, shutdown
+from towpath.controller.workloads import commands
 
 
 @pytest.fixture
@@ -101,8 +101,8 @@ def test_an_app_is_no_longer_blocked_once_a_replica_begins_to_leave_it_room():
 def test_a_change_is_not_settled_while_it_cannot_be_stored(lone):
     lone.apply(a=spec(replicas=2))
     lone.exchange(lone.nodes["n1"])
-    step.decide(lone.state)
-    step.abandon(lone.state, lone.feeds)
+    step.decide(lone.editor)
+    step.abandon(lone.editor, lone.feeds)
     assert len(lone.targets("a")) == 1
     assert (lone.app("a").settled, lone.app("a").blocked) == (False, True)
     lone.settle()

@@ -6,10 +6,10 @@ import pytest
 
 from tests.controller.model_world import GIB, ModelWorld, gpus, model
 from tests.controller.world import spec
-from towpath.controller.apps import commands
-from towpath.controller.nodes import membership, reports
+from towpath.controller.nodes import load, membership
 from towpath.controller.publish.models import models
-from towpath.controller.refusals import Conflict, NotFound
+from towpath.controller.state.refusals import Conflict, NotFound
+from towpath.controller.workloads import commands
 
 
 def world_with(*nodes, **apps):
@@ -207,7 +207,7 @@ def test_a_client_of_the_python_api_gets_room_and_keeps_it_until_it_can_choose()
     world = world_with(gpus(24), a=model(min_uptime=0), b=model(min_uptime=0))
     world.use("a")
     while not world.targets("b"):
-        world.command(reports.wake, "b")
+        world.command(load.wake, "b")
         world.tick()
     world.send("a")
     world.run(2)
@@ -247,7 +247,7 @@ def test_a_model_that_cannot_start_is_listed_as_failed():
     world = ModelWorld(gpus(24))
     world.apply(broken=model(env={"BROKEN": "1"}, models=["org/name"]))
     world.run(10)
-    assert [each.state for each in models(world.state, world.status())] == ["FAILED"]
+    assert [each.state for each in models(world.state, with_output=True)] == ["FAILED"]
     with pytest.raises(NotFound, match="that is a model of app broken"):
         commands.find(world.state, "org/name")
 

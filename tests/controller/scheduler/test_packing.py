@@ -67,7 +67,7 @@ def test_a_reservation_is_planned_anew_if_another_program_takes_its_room():
     world.use("a", "b")
     request = world.send("c")
     world.tick()
-    world.nodes["n1"].foreign = {world.state.replicas_of("c")[0].gpus[0]: 10 * GIB}
+    world.nodes["n1"].foreign = {next(iter(world.state.replicas_of("c"))).gpus[0]: 10 * GIB}
     assert world.answer(request).replica
     assert world.evicted()[-2:] == ["a", "b"]
 

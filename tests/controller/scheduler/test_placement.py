@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.controller.world import World, spec
-from towpath.controller.apps import commands
 from towpath.controller.nodes import membership
+from towpath.controller.workloads import commands
 
 QUICK = settings(derandomize=True, max_examples=25, deadline=None)
 
@@ -60,7 +60,7 @@ def test_a_replica_gets_the_lowest_port_that_is_neither_used_nor_resting(changes
             ports = {name: each.ports["http"] for name, each in world.state.replicas.items()}
             taken = {
                 *ports.values(),
-                *(released.port for released in world.state.released_ports.values()),
+                *(released.port for released in world.state.quarantined_ports.values()),
             }
             assert len(set(ports.values())) == len(ports)
             for name in ports.keys() - before:
@@ -68,7 +68,7 @@ def test_a_replica_gets_the_lowest_port_that_is_neither_used_nor_resting(changes
                 assert set(range(30000, ports[name])) <= taken
             used_until |= dict.fromkeys(ports.values(), world.now)
     world.run(15)
-    assert not world.state.released_ports
+    assert not world.state.quarantined_ports
 
 
 def test_a_silent_node_holds_ports_back_until_it_is_forgotten():

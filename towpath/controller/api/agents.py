@@ -6,7 +6,6 @@ from typing import TypeVar
 import aiohttp
 from pydantic import ValidationError
 
-from towpath.config.units import join_address
 from towpath.controller.api.routing import Call
 from towpath.controller.state.records import NodeRecord
 from towpath.wire.base import Wire
@@ -31,7 +30,7 @@ async def ask_agents(
                 turn,
                 call.controller.session.request(
                     "POST" if body else "GET",
-                    f"http://{join_address(node.facts.address, node.facts.agent_port)}{path}",
+                    f"http://{node.agent_address}{path}",
                     json=body and body.document(),
                     headers={"Authorization": f"Bearer {state.cluster.keys.peer}"},
                     timeout=aiohttp.ClientTimeout(total=_DEADLINE_S),

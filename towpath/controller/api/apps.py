@@ -1,8 +1,7 @@
 """Routes about apps."""
 
 import asyncio
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from aiohttp import web
@@ -12,13 +11,13 @@ from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Promote, Rollback, Scale
 from towpath.controller.api.routing import Call, Routes
-from towpath.controller.apps import commands
-from towpath.controller.apps.static_targets import store_lookups, unresolved
-from towpath.controller.endpoint.keys import needs_key
-from towpath.controller.nodes import reports
-from towpath.controller.refusals import Forbidden, Invalid, Refusal
-from towpath.controller.resolver import look_up
+from towpath.controller.loop.resolver import look_up
+from towpath.controller.nodes import load
+from towpath.controller.serving.keys import needs_key
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import Outcome, collect
+from towpath.controller.state.refusals import Forbidden, Invalid, Refusal
+from towpath.controller.workloads import commands
 from towpath.spec.app import AppSpec
 from towpath.spec.run import RunSpec
 from towpath.wire.api import Apps, Done
@@ -29,40 +28,24 @@ T = TypeVar("T")
 R = TypeVar("R", bound=RunSpec)
 route = Routes()
 
-_FEW_APPS = 20
-
 
 def _visible(call: Call, run: R) -> R:
     return run if call.role == "admin" else run.without_secrets()
 
 
-async def _change(call: Call, command: Callable[[ClusterState], T], *, small: bool = True) -> T:
+async def _change(call: Call, command: Callable[[ClusterState], Outcome[T]]) -> T:
     if call.flag("dry_run"):
-        return await call.leader.read_all(command)
-    return await call.leader.command(command, small=small)
+        return await call.leader.read_all(lambda state: collect(command(state))[1])
+    return await call.leader.command(command)
 
 
-async def _change_runs(
-    call: Call, runs: Collection[RunSpec], command: Callable[[ClusterState], dict[str, Change]]
-) -> dict[str, Change]:
-    """For a command that may put these runs into service.
+async def _look_up(runs: Iterable[RunSpec]) -> commands.Lookups:
+    return await look_up(set().union(*(names_in(run.targets) for run in runs)))
 
-    The host names in their targets are looked up first, and the addresses are stored in the same
-    step, so that an app is never published without them.
-    """
-    lookups = await look_up(set().union(*(names_in(run.targets) for run in runs)))
 
-    def with_addresses(state: ClusterState) -> dict[str, Change]:
-        changes = command(state)
-        store_lookups(state, changes, lookups)
-        for name, change in changes.items():
-            if name in state.apps and (wait := unresolved(state.apps[name])):
-                warnings = [*change.warnings, wait.reason]
-                changes[name] = change.model_copy(update={"warnings": warnings})
-        return changes
-
-    small = len(runs) <= _FEW_APPS and not call.flag("prune")
-    return await _change(call, with_addresses, small=small)
+async def _apply(call: Call, specs: dict[str, AppSpec], *, prune: bool) -> dict[str, Change]:
+    lookups = await _look_up(specs.values())
+    return await _change(call, lambda state: commands.apply(state, specs, lookups, prune=prune))
 
 
 @route("GET /v1/apps", "reader", Apps)
@@ -82,10 +65,7 @@ async def apply(call: Call) -> Changes:
     """Apply an app file, all or nothing."""
     file, prune = await call.body(AppFile), call.flag("prune")
     specs = await asyncio.to_thread(file.to_specs)
-    changes = await _change_runs(
-        call, specs.values(), partial(commands.apply, specs=specs, prune=prune)
-    )
-    return Changes(apps=changes)
+    return Changes(apps=await _apply(call, specs, prune=prune))
 
 
 @route("GET /v1/apps/{name}", "reader", AppSpec)
@@ -104,7 +84,7 @@ async def put_app(call: Call) -> Change:
         raise Invalid(f"The app's name {error}.", "name") from None
     spec = (await call.body(AppInput)).to_spec()
     try:
-        return (await _change_runs(call, [spec], partial(commands.apply, specs={name: spec})))[name]
+        return (await _apply(call, {name: spec}, prune=False))[name]
     except Refusal as refusal:
         refusal.field = refusal.field and refusal.field.removeprefix(f"apps.{name}.")
         raise
@@ -134,12 +114,8 @@ async def rollback(call: Call) -> Change:
     """Return to an earlier revision."""
     number = (await call.body(Rollback)).revision
     app = await call.leader.read(lambda state: commands.find(state, call.name))
-    changes = await _change_runs(
-        call,
-        [revision.run for revision in app.revisions],
-        lambda state: {app.name: commands.rollback(state, app.name, number)},
-    )
-    return changes[app.name]
+    lookups = await _look_up(revision.run for revision in app.revisions)
+    return await _change(call, lambda state: commands.rollback(state, app.name, number, lookups))
 
 
 @route("POST /v1/apps/{name}/promote", "admin", Change, Promote, dry_run="boolean")
@@ -167,7 +143,7 @@ async def wake(call: Call) -> Done:
             f"A reader's token cannot wake {app.name}, whose models need a key; "
             "ask for one of them with a key, or use an admin token."
         )
-    call.leader.observe(lambda state: reports.wake(state, app.name))
+    call.leader.observe(lambda state: load.wake(state, app.name))
     return Done()
 
 

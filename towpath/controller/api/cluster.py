@@ -9,6 +9,8 @@ from towpath.controller import backup, tokens
 from towpath.controller.api.bodies import NewLogging, NewToken
 from towpath.controller.api.routing import Call, Routes, read
 from towpath.controller.nodes import shutdown
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import Effects
 from towpath.controller.state.records import AppRecord, ClusterRecord
 from towpath.system.tasks import wait_at_most
 from towpath.wire.api import Done, Restored, Tokens
@@ -71,7 +73,11 @@ async def get_logging(call: Call) -> Logging:
 async def put_logging(call: Call) -> Logging:
     """Set the log level and format of every daemon. An absent field resets it."""
     logging = Logging(**dict(await call.body(NewLogging)))
-    await call.leader.command(lambda state: state.put(state.cluster.but(logging=logging)))
+
+    def store(state: ClusterState) -> Effects:
+        yield state.cluster.but(logging=logging)
+
+    await call.leader.command(store)
     return logging
 
 

@@ -8,12 +8,14 @@ from pydantic import Field
 
 from towpath.config.app import AppInput
 from towpath.config.strict import Strict
-from towpath.config.units import join_address
 from towpath.controller.api.routing import Call, Routes, Stream, json_response
-from towpath.controller.publish.traffic import recent_traffic
-from towpath.controller.refusals import Invalid, NotFound, TryAgain
+from towpath.controller.nodes.reports import (
+    node_report,
+    silent,
+)
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord
+from towpath.controller.state.refusals import Invalid, NotFound, TryAgain
 from towpath.system.http import NOT_SENT, STREAM_TIMEOUT, send_once, stream_reply
 from towpath.wire.base import Wire
 from towpath.wire.history import Traffic
@@ -72,7 +74,7 @@ async def traffic(call: Call) -> Traffic:
     apps = call.request.query.getall("app", [])
     if len(apps) > MAX_PLOTTED_APPS:
         raise Invalid(f"This takes at most {MAX_PLOTTED_APPS} apps; name fewer at once.", "app")
-    return await call.leader.read(lambda state: recent_traffic(state, apps))
+    return await call.leader.read(lambda state: call.leader.intake.traffic.recent(state, apps))
 
 
 @route("POST /v1/chat", "admin", Stream, Chat)
@@ -85,7 +87,7 @@ async def chat(call: Call) -> web.StreamResponse:
     for node in (await call.leader.read(_with_gateway))[:_NODES_TO_TRY]:
         try:
             async with call.controller.session.post(
-                f"http://{join_address(node.facts.address, node.facts.agent_port)}/v1/chat",
+                f"http://{node.agent_address}/v1/chat",
                 json=wanted.model_dump() | {"stream": True},
                 headers={"Authorization": f"Bearer {state.cluster.keys.peer}"},
                 timeout=STREAM_TIMEOUT,
@@ -104,6 +106,6 @@ def _with_gateway(state: ClusterState) -> list[NodeRecord]:
     return [
         node
         for name, node in sorted(state.nodes.items())
-        if node.proxy is ProxyState.HEALTHY and not state.silent(name)
-        if (report := state.node_views[name].report) and report.gateway and report.gateway.pids
+        if node.proxy is ProxyState.HEALTHY and not silent(state, name)
+        if (report := node_report(state, name)) and report.gateway and report.gateway.pids
     ]

@@ -13,10 +13,10 @@ from towpath.config.units import join_address
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import PollReply, ScrapeTargets
 from towpath.controller.api.routing import Call, Routes
+from towpath.controller.loop.shared_state import NOT_LEADING
 from towpath.controller.publish.status import status
-from towpath.controller.refusals import Invalid, NotFound, TryAgain, Unauthenticated
-from towpath.controller.shared_state import NOT_LEADING
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.refusals import Invalid, NotFound, TryAgain, Unauthenticated
 from towpath.longpoll.publisher import PublisherClosed
 from towpath.wire import targets
 from towpath.wire.api import Findings
@@ -46,7 +46,7 @@ async def get_status(call: Call) -> Status | web.Response:
         return as_sent(
             await call.leader.read(lambda state: status(state, apps, nodes, with_output=admin))
         )
-    return await call.long_reply(lambda state: as_sent(call.status_cache.status(state)))
+    return await call.long_reply(lambda state: as_sent(status(state, with_output=admin)))
 
 
 @route(
@@ -105,9 +105,10 @@ def _seconds(text: str | float) -> float:
 @route("GET /metrics", "reader", str)
 async def metrics(call: Call) -> web.Response:
     """The leader's metrics, for Prometheus."""
-    subscribers, cache = call.leader.feeds.subscribers, call.leadership.sampled.status
+    subscribers, first_token = call.leader.feeds.subscribers, call.leader.intake.first_token
+    by_model = dict(first_token.by_model)
     body = await call.leader.read_all(
-        lambda state: call.controller.metrics.exposition(state, cache.status(state), subscribers)
+        lambda state: call.controller.metrics.exposition(state, subscribers, by_model)
     )
     return web.Response(body=body, content_type="text/plain", charset="utf-8")
 
@@ -133,7 +134,7 @@ async def discovery(call: Call) -> web.Response:
 def _agents_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
     return [
         ScrapeTargets(
-            targets=[join_address(node.facts.address, node.facts.agent_port)],
+            targets=[node.agent_address],
             labels={"role": "agent", "node": name, "__scheme__": "http"},
         )
         for name, node in sorted(state.nodes.items())
@@ -149,13 +150,12 @@ def _replicas_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
     for name in sorted(name for name, app in state.apps.items() if app.spec.metrics):
         for replica in state.replicas_of(name):
             if replica.ready and "http" in replica.ports:
-                facts = state.nodes[replica.node].facts
                 labels = {"role": "replica", "app": name, "replica": replica.id}
                 labels |= {"node": replica.node, "revision": str(replica.revision)}
                 labels["instance"] = join_address(replica.ip, replica.ports["http"])
                 labels["__metrics_path__"] = f"/v1/replicas/{replica.id}/metrics"
                 labels["__scheme__"] = "http"
-                address = join_address(facts.address, facts.agent_port)
+                address = state.nodes[replica.node].agent_address
                 found.append(ScrapeTargets(targets=[address], labels=labels))
     return found
 

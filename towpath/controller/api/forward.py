@@ -10,7 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from towpath.controller.controller import Controller
-from towpath.controller.refusals import TryAgain
+from towpath.controller.state.refusals import TryAgain
 from towpath.system.http import STREAM_TIMEOUT, send_once, stream_reply
 
 FORWARDED = "x-towpath-forwarded"

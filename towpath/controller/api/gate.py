@@ -6,9 +6,9 @@ from collections import Counter
 from aiohttp import web
 
 from towpath.controller import tokens
-from towpath.controller.refusals import RateLimited, Unauthenticated
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import TokenRecord
+from towpath.controller.state.refusals import RateLimited, Unauthenticated
 
 WINDOW_S = 10
 WRONG_PER_WINDOW = 20

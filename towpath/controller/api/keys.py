@@ -6,10 +6,10 @@ from aiohttp import web
 
 from towpath.config.units import parse_long_duration
 from towpath.controller.api.routing import Call, Routes
-from towpath.controller.endpoint import keys, usage
-from towpath.controller.endpoint.usage_history import usage_history
 from towpath.controller.publish.models import models
-from towpath.controller.refusals import Invalid, TryAgain
+from towpath.controller.serving import keys, usage
+from towpath.controller.serving.usage_history import usage_history
+from towpath.controller.state.refusals import Invalid, TryAgain
 from towpath.wire.gateway import DAY_S
 from towpath.wire.history import UsageHistory
 from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, RevokedKey, Usage
@@ -74,5 +74,5 @@ def _since_s(call: Call) -> float | None:
 @route("GET /v1/models", "reader", Models)
 async def list_models(call: Call) -> web.Response:
     """Each model, its app, and where it is loaded."""
-    cache = call.status_cache
-    return await call.long_reply(lambda state: Models(models=models(state, cache.status(state))))
+    admin = call.role == "admin"
+    return await call.long_reply(lambda state: Models(models=models(state, with_output=admin)))

@@ -3,10 +3,9 @@
 from pydantic import ValidationError
 
 from towpath.config.app import check_name
-from towpath.controller import intake
 from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, parsed, read
 from towpath.controller.nodes import membership
-from towpath.controller.refusals import Invalid
+from towpath.controller.state.refusals import Invalid
 from towpath.wire.api import Done
 from towpath.wire.report import Receipt, Report
 
@@ -25,7 +24,7 @@ async def report(call: Call) -> Receipt:
         raise Invalid(f"The report is not valid at {field}: {first['msg']}.", field) from None
     except ValueError as error:
         raise Invalid(f"The node's name {error}.", "name") from None
-    return await intake.receive(call.leader, name, body)
+    return await call.leader.receive(name, body)
 
 
 @route("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")

@@ -13,10 +13,9 @@ from pydantic import BaseModel
 
 from towpath.config.body import parse_body
 from towpath.controller.controller import Controller, Leadership
-from towpath.controller.leader import Leader
-from towpath.controller.publish.status_cache import StatusCache
-from towpath.controller.refusals import Forbidden, Invalid, TooLarge
+from towpath.controller.loop.leader import Leader
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.refusals import Forbidden, Invalid, TooLarge
 from towpath.wire.status import Role
 
 M = TypeVar("M", bound=BaseModel)
@@ -40,12 +39,6 @@ class Call:
     @property
     def leader(self) -> Leader:
         return self.leadership.leader
-
-    @property
-    def status_cache(self) -> StatusCache:
-        """For use inside `long_reply`. Only an admin's status has the output of replicas."""
-        sampled = self.leadership.sampled
-        return sampled.admin_status if self.role == "admin" else sampled.status
 
     @property
     def name(self) -> str:

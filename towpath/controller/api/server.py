@@ -8,7 +8,6 @@ from typing import Any
 from aiohttp import web
 
 from towpath.config.errors import ConfigError
-from towpath.controller import refusals
 from towpath.controller.api import apps, cluster, dashboard, feeds, keys, nodes
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
@@ -23,7 +22,8 @@ from towpath.controller.api.routing import (
     json_response,
 )
 from towpath.controller.controller import Controller, Leadership
-from towpath.controller.refusals import Refusal, TryAgain
+from towpath.controller.state import refusals
+from towpath.controller.state.refusals import Refusal, TryAgain
 from towpath.wire.status import Problem
 
 route = Routes()

@@ -1,1 +1,1 @@
-"""Decisions about nodes: membership, liveness, proxies, ports, home proxies and shutdown."""
+"""What nodes report, whether they are alive, and the states of their proxies and ports."""

@@ -4,73 +4,69 @@ If most nodes are silent at once, the controller's own network is the likelier f
 declares none lost for `SUSPICION_S`, or for as long as it hears from no node at all.
 """
 
+from towpath.controller.nodes.checks import CHECKS, most_are_silent
+from towpath.controller.nodes.load import forget_traffic
+from towpath.controller.nodes.reports import LISTENING_SINCE, node_report, overdue, silence, silent
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent, Await, AwaitTime, Effects, Memory
 
 SUSPICION_S = 60.0
+
+SUSPICIOUS_SINCE = Memory[float | None](None, None)
 
 
 def _present(state: ClusterState) -> list[str]:
     return [name for name, node in state.nodes.items() if not node.lost]
 
 
-def most_are_silent(state: ClusterState) -> bool:
-    present = _present(state)
-    return 2 * sum(state.silent(name) for name in present) > len(present)
+def excuse_silence(state: ClusterState) -> Effects:
+    """This process was paused, so nodes are not to blame for what it has not heard."""
+    yield LISTENING_SINCE.set("", state.now)
+    for name, checks in CHECKS.all(state).items():
+        yield CHECKS.set(name, checks._replace(failed=0))
 
 
-def reconcile_liveness(state: ClusterState, _: str = "") -> None:
-    if state.cluster.restored:
-        _await_reports(state)
-    if _suspects_itself(state):
-        state.agenda.add_at(state.now + state.settings.report_interval / 2, "liveness")
-        return
-    for name in _present(state):
-        if state.overdue(name):
-            _lose(state, name)
-    if present := _present(state):
-        left_s = state.settings.node_timeout - max(state.silence(name) for name in present)
-        state.agenda.add_at(state.now + max(left_s, 0.001), "liveness")
-
-
-def _await_reports(state: ClusterState) -> None:
+def finish_restore(state: ClusterState) -> Effects:
     """Keep a restored cluster marked as such until every live node has reported.
 
     The backup may name a port that has since gone to another app, which only its node knows.
     """
-    for name in _present(state):
-        if state.node_views[name].report is None and not state.overdue(name):
-            state.agenda.add_after(name, ("liveness", ""))
-            return
-    state.put(state.cluster.but(restored=False))
+    if state.cluster.restored:
+        unheard = (n for n in _present(state) if not (node_report(state, n) or overdue(state, n)))
+        yield Await(node) if (node := next(unheard, None)) else state.cluster.but(restored=False)
 
 
-def _suspects_itself(state: ClusterState) -> bool:
+def suspect_own_network(state: ClusterState) -> Effects:
+    since, present = SUSPICIOUS_SINCE.of(state), _present(state)
     if not most_are_silent(state):
-        if state.suspicious_since is not None:
+        if since is not None:
             # Nodes that are still silent get a full node_timeout from now to reconnect.
-            state.suspicious_since, state.listening_since = None, state.now
-            state.note("resume decisions", "most nodes report again")
-        return False
-    if state.suspicious_since is None:
-        if not any(map(state.overdue, _present(state))):
-            return False
-        state.suspicious_since = state.now
-        state.note("suspend decisions", "most nodes fell silent at once")
-    if all(state.silent(name) for name in _present(state)):
-        state.suspicious_since = state.now
-    if state.now < state.suspicious_since + SUSPICION_S:
-        return True
-    state.suspicious_since = None
-    return False
+            yield from (SUSPICIOUS_SINCE.forget(""), LISTENING_SINCE.set("", state.now))
+            yield AddEvent("resume decisions", "most nodes report again")
+    elif since is None:
+        if any(overdue(state, name) for name in present):
+            yield SUSPICIOUS_SINCE.set("", state.now)
+            yield AddEvent("suspend decisions", "most nodes fell silent at once")
+    elif all(silent(state, name) for name in present):
+        yield SUSPICIOUS_SINCE.set("", state.now)
+    elif state.now >= since + SUSPICION_S:
+        yield SUSPICIOUS_SINCE.forget("")
 
 
-def _lose(state: ClusterState, name: str) -> None:
-    node = state.nodes[name]
-    state.put(node.but(lost=True, routes_until_event=state.last_event))
-    state.note("lose node", f"it has been silent for {state.silence(name):.0f}s", node=name)
-    state.forget_traffic(name)
-    state.review(state.replicas_on(name))
-    state.agenda.add("node", name)
-    state.agenda.add("homes")
-    state.agenda.add("shutdown")
-    state.agenda.news_of(name)
+def lose_silent_nodes(state: ClusterState) -> Effects:
+    if SUSPICIOUS_SINCE.of(state) is not None:
+        yield AwaitTime(state.now + state.settings.report_interval / 2)
+        return
+    silences = {name: silence(state, name) for name in _present(state)}
+    for name, silent_s in silences.items():
+        if silent_s >= state.settings.node_timeout:
+            yield state.nodes[name].but(lost=True, routes_until_event=state.last_event)
+            yield AddEvent("lose node", f"it has been silent for {silent_s:.0f}s", node=name)
+    if silences:
+        left_s = state.settings.node_timeout - max(silences.values())
+        yield AwaitTime(state.now + max(left_s, 0.001))
+
+
+def forget_lost_traffic(state: ClusterState, name: str) -> Effects:
+    if state.nodes[name].lost:
+        yield from forget_traffic(state, name)

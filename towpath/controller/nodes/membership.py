@@ -2,16 +2,18 @@
 
 import ipaddress
 
-from towpath.controller.apps import replicas
-from towpath.controller.nodes.proxies import reconcile_proxy
-from towpath.controller.refusals import Conflict, NotFound
+from pydantic import ValidationError
+
+from towpath.controller.nodes.load import forget_traffic
+from towpath.controller.nodes.ports import remove_replicas
+from towpath.controller.nodes.reports import node_report, silent
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent, Drop, Effects
 from towpath.controller.state.records import NodeRecord
+from towpath.controller.state.refusals import Conflict, Invalid, NotFound
 from towpath.wire.report import NodeFacts
 
 MAX_NODES = 5000
-_GATHER_S = 0.5
-"""Nodes often join together, so rebalancing waits this long and then runs once for all."""
 
 
 def _node(state: ClusterState, name: str) -> NodeRecord:
@@ -22,7 +24,7 @@ def _node(state: ClusterState, name: str) -> NodeRecord:
 
 def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
     old = state.nodes.get(name)
-    if old and old.facts.agent_id != facts.agent_id and not state.silent(name):
+    if old and old.facts.agent_id != facts.agent_id and not silent(state, name):
         raise Conflict(
             f"The node name {name} is in use by the agent at {old.facts.address}; "
             "give this one another with --node.",
@@ -45,82 +47,57 @@ def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
         )
 
 
-def admit(state: ClusterState, name: str, facts: NodeFacts) -> None:
+def admit(state: ClusterState, name: str, facts: NodeFacts) -> Effects:
     """Register a node that is new, has returned, or has changed."""
     old = state.nodes.get(name)
     if old is None or old.facts != facts:
         _check_newcomer(state, name, facts)
-    state.put_checked((old or NodeRecord(name=name, facts=facts)).but(facts=facts, lost=False))
+    node = (old or NodeRecord(name=name, facts=facts)).but(facts=facts, lost=False)
+    try:
+        node.model_validate_json(node.text())  # An unreadable record would stop the next leader.
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][-1]
+        raise Invalid(
+            f"The {field} of {name} is too large or too precise to store; round it."
+        ) from None
+    yield node
     if old is None:
-        state.note("add node", f"its agent reported from {facts.address}", node=name)
+        yield AddEvent("add node", f"its agent reported from {facts.address}", node=name)
     elif old.lost:
-        state.note("readmit node", "it reports again", node=name)
-    state.node_views[name].seen_at = state.now
-    state.agenda.add("liveness")
-    state.agenda.add("homes")
-    state.agenda.news_of(name)
-    _review(state, name)
+        yield AddEvent("readmit node", "it reports again", node=name)
 
 
-def _review(state: ClusterState, name: str) -> None:
-    state.agenda.add("node", name)
-    state.review(state.replicas_on(name))
-    state.capacity_changed()
-    state.agenda.add_at(state.now + _GATHER_S, "spread")
-
-
-def review_spread(state: ClusterState, _: str = "") -> None:
-    for name, app in state.apps.items():
-        if app.count > 1:
-            state.app_views[name].may_be_uneven = True
-            state.agenda.add("app", name)
-
-
-def reconcile_node(state: ClusterState, name: str) -> None:
-    if node := state.nodes.get(name):
-        if not node.lost:
-            replicas.adopt_strays(state, name)
-        reconcile_proxy(state, node)
-
-
-def set_draining(state: ClusterState, name: str, draining: bool, *, force: bool = False) -> None:
+def set_draining(state: ClusterState, name: str, draining: bool, *, force: bool = False) -> Effects:
     node = _node(state, name)
     if (node.draining, node.drain_forced, node.drain_by_agent) != (draining, force, False):
-        state.put(node.but(draining=draining, drain_forced=force, drain_by_agent=False))
+        yield node.but(draining=draining, drain_forced=force, drain_by_agent=False)
         reason = "an operator asked, with --force" if force else "an operator asked"
-        state.note("drain node" if draining else "undrain node", reason, node=name)
-        _review(state, name)
+        yield AddEvent("drain node" if draining else "undrain node", reason, node=name)
 
 
-def agents_drain_changes(state: ClusterState, name: str) -> bool:
-    """Whether the node's last report begins or ends a drain. An operator's drain stays."""
-    node = state.nodes.get(name)
-    if node is None or (report := state.node_views[name].report) is None:
-        return False
-    return not node.draining if report.stopping else node.drain_by_agent
+def drain_for_agent(state: ClusterState, name: str) -> Effects:
+    """Drain a node that is about to stop, until it has started again. An operator's drain stays."""
+    node, report = state.nodes[name], node_report(state, name)
+    if report and report.stopping and not node.draining:
+        yield node.but(draining=True, drain_by_agent=True)
+        yield AddEvent("drain node", "it is about to stop", node=name)
+    elif report and not report.stopping and node.drain_by_agent:
+        yield node.but(draining=False, drain_by_agent=False)
+        yield AddEvent("undrain node", "it has started again", node=name)
 
 
-def change_agents_drain(state: ClusterState, name: str) -> None:
-    if agents_drain_changes(state, name):
-        draining = not state.nodes[name].draining
-        state.put(state.nodes[name].but(draining=draining, drain_by_agent=draining))
-        reason = "it is about to stop" if draining else "it has started again"
-        state.note("drain node" if draining else "undrain node", reason, node=name)
-        _review(state, name)
-
-
-def reload_proxy(state: ClusterState, name: str) -> None:
+def reload_proxy(state: ClusterState, name: str) -> Effects:
     node = _node(state, name)
     if not node.runs_proxy:
         raise Conflict(f"Node {name} runs no proxy, so there is nothing to reload.")
-    state.put(node.but(proxy_reloads=node.proxy_reloads + 1))
-    state.note("reload proxy", "an operator asked", node=name)
+    yield node.but(proxy_reloads=node.proxy_reloads + 1)
+    yield AddEvent("reload proxy", "an operator asked", node=name)
 
 
-def forget(state: ClusterState, name: str) -> None:
+def forget(state: ClusterState, name: str) -> Effects:
     node = _node(state, name)
-    if not state.silent(name):
-        if state.node_views[name].report is None:
+    if not silent(state, name):
+        if node_report(state, name) is None:
             raise Conflict(
                 f"Node {name} has not yet had time to report since the controller's start or "
                 "the restore; try again in a few seconds."
@@ -129,12 +106,7 @@ def forget(state: ClusterState, name: str) -> None:
             f"Node {name} still reports, and would join again; "
             "drain it, stop its agent, and try again in a few seconds.",
         )
-    for replica in state.replicas_on(name):
-        replicas.remove(state, replica)
-    state.drop(node)
-    state.forget_traffic(name)
-    state.note("forget node", "an operator asked", node=name)
-    state.agenda.add("homes")
-    state.agenda.add("shutdown")
-    state.agenda.news_of(name)
-    state.capacity_changed()
+    yield from remove_replicas(state, state.replicas_on(name))
+    yield from forget_traffic(state, name)
+    yield Drop(node)
+    yield AddEvent("forget node", "an operator asked", node=name)

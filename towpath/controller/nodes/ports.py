@@ -7,22 +7,26 @@ from itertools import filterfalse
 from towpath.config.settings import ClusterSettings
 from towpath.config.units import join_address, ports_in
 from towpath.controller.nodes.confirm import may_know, who_knows
+from towpath.controller.nodes.reports import silent
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import NodeRecord, ReleasedPort, ReplicaRecord
+from towpath.controller.state.effects import PUBLICATION, Await, AwaitTime, Drop, Effects, Memory
+from towpath.controller.state.records import NodeRecord, QuarantinedPort, ReplicaRecord
 from towpath.spec.run import Protocol
 
 BLOCKED_S = 60.0
 """How long a port that another program had is left untried."""
+
+HELD_BY = Memory[str | None](QuarantinedPort, None)
+"""A node that may still route to the port, although its quarantine is over."""
 
 
 def range_of(settings: ClusterSettings, protocol: Protocol) -> str:
     return settings.http_port_range if protocol == "http" else settings.grpc_port_range
 
 
-def _waits_for_silent_node(state: ClusterState, released: ReleasedPort) -> bool:
-    departure = state.departures.get(released.path)
-    blocker = departure.blocked_by if departure else None
-    return blocker is not None and blocker in state.nodes and state.silent(blocker)
+def _waits_for_silent_node(state: ClusterState, held: QuarantinedPort) -> bool:
+    holder = HELD_BY.of(state, held.key)
+    return holder is not None and holder in state.nodes and silent(state, holder)
 
 
 def free_port(
@@ -33,9 +37,9 @@ def free_port(
     taken = state.ports_used(node).union(planned)
     taken.update([facts.agent_port, facts.peer_port, *facts.public_ports.values()])
     taken.update(
-        released.port
-        for released in state.released_ports_at(facts.address)
-        if released.app != app or not _waits_for_silent_node(state, released)
+        held.port
+        for held in state.quarantined_at(facts.address)
+        if held.app != app or not _waits_for_silent_node(state, held)
     )
     return next(filterfalse(taken.__contains__, ports_in(range_of(state.settings, protocol))), None)
 
@@ -48,17 +52,14 @@ def why_no_port(state: ClusterState, node: NodeRecord, protocol: Protocol) -> tu
     passing = False
     if used := state.ports_used(node).intersection(ports):
         uses["in use"] = len(used)
-    for released in state.released_ports_at(node.facts.address):
-        if released.port not in ports or released.port in used:
+    for held in state.quarantined_at(node.facts.address):
+        if held.port not in ports or held.port in used:
             continue
-        departure = state.departures.get(released.path)
-        if released.blocked:
+        if held.blocked:
             uses["used by another program"] += 1
-        elif departure and (blocker := departure.blocked_by) in state.nodes:
-            gone = blocker is not None and state.silent(blocker)
-            uses[
-                f"held back until node {blocker} confirms{' or is forgotten' if gone else ''}"
-            ] += 1
+        elif (holder := HELD_BY.of(state, held.key)) in state.nodes:
+            gone = " or is forgotten" if _waits_for_silent_node(state, held) else ""
+            uses[f"held back until node {holder} confirms{gone}"] += 1
         else:
             uses["in quarantine"] += 1
             passing = True
@@ -75,13 +76,13 @@ def why_never_port(state: ClusterState, node: NodeRecord, app: str, port: int) -
     users = [each for each in state.replicas_on(node.name) if port in each.ports.values()]
     if not users and port in state.ports_used(node):
         return f"has a replica on port {port}, from an earlier node at its address"
-    released = state.released_ports.get(join_address(facts.address, port))
-    held = released and released.app != app and _waits_for_silent_node(state, released)
+    held = state.quarantined_ports.get(join_address(facts.address, port))
+    kept = held and held.app != app and _waits_for_silent_node(state, held)
     for user in users:
         if user.app != app and user.served:
-            silent = (each for name, each in state.nodes.items() if state.silent(name))
-            held = held or any(may_know(each, user.since_event) for each in silent)
-    return f"holds port {port} back until a silent node confirms or is forgotten" if held else None
+            unheard = (each for name, each in state.nodes.items() if silent(state, name))
+            kept = kept or any(may_know(each, user.since_event) for each in unheard)
+    return f"holds port {port} back until a silent node confirms or is forgotten" if kept else None
 
 
 def why_not_port(
@@ -94,41 +95,44 @@ def why_not_port(
     for user in state.replicas_on(node.name):
         if user.id != queued and port in user.ports.values():
             return f"has replica {user.id} on port {port}"
-    released = state.released_ports.get(join_address(node.facts.address, port))
-    if released is None or released.app == app:
+    held = state.quarantined_ports.get(join_address(node.facts.address, port))
+    if held is None or held.app == app:
         return None
     return why_never_port(state, node, app, port) or f"has port {port} in quarantine"
 
 
-def release_ports(state: ClusterState, replica: ReplicaRecord) -> None:
-    for port in replica.ports.values():
-        released = ReleasedPort(
-            ip=replica.ip,
-            port=port,
-            published=replica.served,
-            blocked=port == replica.taken_port,
-            app=replica.app,
-            since_event=replica.since_event,
-        )
-        if (earlier := state.released_ports.get(released.key)) and earlier.published:
-            # Some node may still route to the replica that had this port before this one.
-            app = replica.app if earlier.app == replica.app else None
-            released = released.but(published=True, app=app, since_event=earlier.since_event)
-        state.departures.pop(released.path, None)
-        state.put(released)
-    state.agenda.add("ports", replica.ip)
+def remove_replicas(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> Effects:
+    """Drop these records, and put their ports in quarantine."""
+    added: dict[str, QuarantinedPort] = {}
+    for replica in replicas:
+        yield Drop(replica)
+        for number in replica.ports.values():
+            port = QuarantinedPort(
+                ip=replica.ip,
+                port=number,
+                published=replica.served,
+                blocked=number == replica.taken_port,
+                app=replica.app,
+                since_event=replica.since_event,
+            )
+            if earlier := added.get(port.key) or state.quarantined_ports.get(port.key):
+                yield Drop(earlier)  # The quarantine begins again.
+                if earlier.published:  # A node may still route to the replica before this one.
+                    app = replica.app if earlier.app == replica.app else None
+                    port = port.but(published=True, app=app, since_event=earlier.since_event)
+            added[port.key] = port
+            yield port
 
 
-def reconcile_ports(state: ClusterState, ip: str) -> None:
-    for released in state.released_ports_at(ip):
-        departure = state.departure(released.path, ("ports", ip))
-        rest_s = max(state.settings.port_quarantine, BLOCKED_S if released.blocked else 0)
-        if state.now < departure.since + rest_s:
-            state.agenda.add_at(departure.since + rest_s, "ports", ip)
-        elif departure.position is not None:
-            blocker = who_knows(state, departure, released) if released.published else None
-            if blocker is None:
-                state.drop(released)
-            if blocker is None or blocker != departure.blocked_by:
-                state.capacity_changed()
-            departure.blocked_by = blocker
+def end_quarantines(state: ClusterState, ip: str) -> Effects:
+    for port in state.quarantined_at(ip):
+        since, position = state.stamp(port)
+        ends_at = since + max(state.settings.port_quarantine, BLOCKED_S if port.blocked else 0)
+        if state.now < ends_at:
+            yield AwaitTime(ends_at)
+        elif position is None:
+            yield Await(PUBLICATION)
+        elif port.published and (holder := who_knows(state, position, port)):
+            yield from (HELD_BY.set(port.key, holder), Await(holder))
+        else:
+            yield Drop(port)

@@ -1,6 +1,6 @@
 """Which agents a controller works with: those of its own release, and of the one before."""
 
-from towpath.controller.refusals import Conflict
+from towpath.controller.state.refusals import Conflict
 from towpath.wire.report import PROTOCOL, NodeFacts
 
 

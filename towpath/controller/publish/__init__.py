@@ -1,1 +1,1 @@
-"""Renders the state as long-poll documents and as status."""
+"""Renders what others read: the long-poll documents, and status."""

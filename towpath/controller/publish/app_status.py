@@ -4,22 +4,38 @@ from collections.abc import Iterable
 from typing import Literal
 
 from towpath.config.units import join_address
-from towpath.controller.apps import preparations
-from towpath.controller.apps.comparison import compared_counts
-from towpath.controller.apps.endpoint import endpoint_notes
-from towpath.controller.apps.failures import describe_failure, recent_failure, why_not_ready
-from towpath.controller.apps.features import unsupported
-from towpath.controller.apps.lifecycle import Life, life_of
-from towpath.controller.apps.node_history import failed_nodes
-from towpath.controller.apps.probation import error_warnings
-from towpath.controller.apps.revisions import lasting_failure, why_hopeless
-from towpath.controller.apps.routes import serving_meanwhile
-from towpath.controller.apps.static_targets import ALL_REFUSE, endpoints, lookup_notes, unresolved
+from towpath.controller.nodes.failures import describe_failure, recent_failure, why_not_ready
+from towpath.controller.nodes.load import LOAD, TOTALS, Totals
+from towpath.controller.nodes.reports import (
+    REPORTS,
+    overdue,
+    replica_report,
+    silent,
+)
 from towpath.controller.publish.documents import route_prefix
 from towpath.controller.publish.gpus import overuse_warnings
+from towpath.controller.rollouts import preparations
+from towpath.controller.rollouts.comparison import compared_period
+from towpath.controller.rollouts.node_history import failed_nodes
+from towpath.controller.rollouts.probation import error_warnings
+from towpath.controller.rollouts.revisions import lasting_failure, why_hopeless
+from towpath.controller.serving.endpoint import endpoint_notes
+from towpath.controller.serving.features import unsupported
+from towpath.controller.serving.routes import serving_meanwhile
+from towpath.controller.serving.static_targets import (
+    ALL_REFUSE,
+    lookup_notes,
+    static_addresses,
+    unresolved,
+)
+from towpath.controller.state import lifecycle
 from towpath.controller.state.cluster_state import ClusterState, Wait
+from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, ReplicaRecord
-from towpath.wire.report import Counts, Phase
+from towpath.controller.workloads.drains import PUBLISHED_AT, blocker
+from towpath.controller.workloads.other_nodes import RETRYING
+from towpath.controller.workloads.progress import PROGRESS
+from towpath.wire.report import Phase
 from towpath.wire.status import AppState, AppStatus, ReplicaState, ReplicaStatus, RevisionStatus
 
 _STATES: dict[Phase, ReplicaState] = {"unhealthy": "UNHEALTHY", "backoff": "BACKOFF"}
@@ -28,23 +44,22 @@ _STATES: dict[Phase, ReplicaState] = {"unhealthy": "UNHEALTHY", "backoff": "BACK
 def _replica(
     state: ClusterState, replica: ReplicaRecord, running: int, output: bool
 ) -> ReplicaStatus:
-    report = state.report_of(replica)
-    departure = state.departures.get(replica.path)
+    report = replica_report(state, replica)
     failure = recent_failure(report)
     shown: ReplicaState = _STATES.get(report.phase, "STARTING") if report else "STARTING"
     message = why_not_ready(report, with_output=output) if report else ""
     if state.nodes[replica.node].lost:
         shown, message = "LOST", "its node is lost" + ("; it still serves" if replica.ready else "")
-    elif replica.stage == "draining":
-        blocker = departure.blocked_by if departure else None
-        shown, message = "DRAINING", f"node {blocker} has not let go of it" if blocker else ""
-    elif replica.stage == "stopping":
+    elif replica.state in lifecycle.DRAINING:
+        node = blocker(state, replica)
+        shown, message = "DRAINING", f"node {node} has not let go of it" if node else ""
+    elif replica.state in lifecycle.STOPPING:
         shown, message = "STOPPING", ""
     elif replica.asleep:
         shown, message = "SLEEPING", "waits for room to wake" if replica.active else ""
-    elif replica.stage == "sleeping":
+    elif replica.state is Life.FALLING_ASLEEP:
         shown, message = "DRAINING", "is falling asleep"
-    elif replica.sleep:
+    elif replica.state is Life.WAKING:
         message = message or "is waking"
     elif replica.ready:
         shown, message = "RUNNING", ""
@@ -73,10 +88,10 @@ def _lag(state: ClusterState, position: int, slowest: tuple[int, str] | None) ->
     if slowest is None or slowest[0] >= position:
         return None
     node = slowest[1]
-    if state.silent(node):
+    if silent(state, node):
         remedy = f"restart its agent, or stop its proxy and run `towpath forget {node}`"
-        return Wait(f"node {node} is silent, and lacks the change; {remedy}", state.overdue(node))
-    if error := state.node_views[node].proxy.error:
+        return Wait(f"node {node} is silent, and lacks the change; {remedy}", overdue(state, node))
+    if error := REPORTS.of(state, node).proxy.error:
         return Wait(f"the proxy on node {node} cannot apply the change: {error}", True)
     return Wait(f"the proxy on node {node} has yet to apply the change")
 
@@ -84,7 +99,7 @@ def _lag(state: ClusterState, position: int, slowest: tuple[int, str] | None) ->
 def stranded(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> Wait | None:
     """Replicas that can be neither started nor stopped, on a node that is not declared lost."""
     for replica in replicas:
-        if state.overdue(node := replica.node) and not state.nodes[node].lost:
+        if overdue(state, node := replica.node) and not state.nodes[node].lost:
             remedy = f"restart its agent, or run `towpath forget {node}`"
             return Wait(f"node {node} is silent; {remedy}", True)
     return None
@@ -98,8 +113,8 @@ def _trouble(state: ClusterState, wanted: list[ReplicaRecord], output: bool) -> 
         return Wait(f"replica {replica.id} {describe_failure(failure, with_output=output)}", True)
     if wait := stranded(state, (each for each in wanted if not each.ready)):
         return wait
-    report = state.report_of(replica)
-    if state.silent(replica.node) and not recent_failure(report):
+    report = replica_report(state, replica)
+    if silent(state, replica.node) and not recent_failure(report):
         return Wait(f"node {replica.node} is silent")
     reason = why_not_ready(report, with_output=output) if report else ""
     return Wait(f"replica {replica.id} {reason}") if reason else None
@@ -109,12 +124,12 @@ def _worst(state: ClusterState, wanted: list[ReplicaRecord]) -> ReplicaRecord | 
     """Of the replicas that are not ready, the one that the app's message is about."""
 
     def badness(replica: ReplicaRecord) -> tuple[bool, ...]:
-        report = state.report_of(replica)
+        report = replica_report(state, replica)
         check = report.failed_check if report else None
         return (
             bool(lasting_failure(state, replica)),
             bool(recent_failure(report)),
-            state.silent(replica.node),
+            silent(state, replica.node),
             bool(check and check.listening),
             bool(report and why_not_ready(report, with_output=False)),
         )
@@ -126,7 +141,7 @@ def _last_output(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord
     """The output of the failure that the app's message names, unless the message has it all."""
     failure = app.failed.failure if app.failed else preparations.worst_failure(state, app, runs=1)
     if failure is None and (replica := _worst(state, wanted)):
-        failure = recent_failure(state.report_of(replica))
+        failure = recent_failure(replica_report(state, replica))
     return failure.output if failure and failure.output.strip() != failure.error_line else ""
 
 
@@ -137,13 +152,11 @@ def app_wait(
     *,
     with_output: bool = False,
 ) -> Wait | None:
-    view, replicas = state.app_views[name], state.replicas_of(name)
+    lag, replicas = _lag(state, PUBLISHED_AT.of(state, name) or 0, slowest), state.replicas_of(name)
     if name not in state.apps:
-        departure = state.departures.get(f"app/{name}")
-        lag = _lag(state, departure.position or 0, slowest) if departure else None
-        return lag or stranded(state, replicas) or Wait("its replicas are leaving")
-    wait = unresolved(state.apps[name]) or view.wait or _lag(state, view.position, slowest)
-    wanted = [replica for replica in replicas if replica.stage == "wanted"]
+        return (stranded(state, replicas) if replicas else lag) or Wait("its replicas are leaving")
+    wait = unresolved(state.apps[name]) or PROGRESS.of(state, name).wait or lag
+    wanted = [replica for replica in replicas if replica.started]
     if wait and (
         trouble := preparations.trouble(state, state.apps[name], with_output=with_output)
         or _trouble(state, wanted, with_output)
@@ -155,13 +168,13 @@ def app_wait(
 def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> AppState:
     if unresolved(app):
         return "DEGRADED"
-    wait = state.app_views[app.name].wait
+    wait, lacks_room, _ = PROGRESS.of(state, app.name)
     failing = any(why_hopeless(state, replica) for replica in wanted)
     failing |= preparations.worst_failure(state, app) is not None
     ready = sum(replica.ready for replica in wanted)
     if state.cluster.shutdown in ("replicas", "done"):
         return "STOPPED"
-    if app.failed and app.failed.number == app.current and not wanted:
+    if app.failed_to_start and not wanted:
         return "FAILED"
     if wait is None:
         if app.count == 0 and app.spec.targets is None:
@@ -169,10 +182,10 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
         return "CANARY" if app.in_canary else "RUNNING"
     if (failing and not ready) or wait == ALL_REFUSE:
         return "FAILED"
-    if not wanted and app.count and state.scheduling.lacks_room(app.name):
+    if not wanted and app.count and lacks_room:
         return "DEPLOYING" if preparations.under_way(state, app.name) else "PENDING"
-    broken = any(life_of(replica) is Life.UNREADY for replica in wanted)
-    retrying = state.app_views[app.name].retrying
+    broken = any(replica.state is Life.UNREADY for replica in wanted)
+    retrying = RETRYING.of(state, app.name)
     lacking = ready < app.count and (failing or broken or retrying or wait.blocked)
     return "DEGRADED" if lacking and not app.rolling else "DEPLOYING"
 
@@ -185,16 +198,15 @@ def _revisions(
             return "stable"
         return "old" if number != app.current else "canary" if app.in_canary else "new"
 
-    counts = state.app_views[app.name].revisions
+    now, then = TOTALS.of(state, app.name), Totals()
     numbers = {app.current, app.stable or app.current, *(each.revision for each in replicas)}
     if len(numbers) > 1:
-        compared = compared_counts(state, app)
-        counts = compared.revisions if compared else {}
+        then = period.at_start if (period := compared_period(state, app)) else now
     return {
         number: RevisionStatus(
             role=role(number),
             replicas=sum(each.revision == number and each.ready for each in replicas),
-            **dict(counts.get(number, Counts())),
+            **dict(now.since(then, number)),
         )
         for number in sorted(numbers)
     }
@@ -204,7 +216,7 @@ def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     notes = unsupported(state, app.spec) + endpoint_notes(state, app) + lookup_notes(app)
     if other := serving_meanwhile(state, app):
         notes.append(f"app {other} keeps the paths of its route until it can serve")
-    for node, failed in sorted(failed_nodes(state, app.name, app.current).items())[:3]:
+    for node, failed in sorted(failed_nodes(state, app, app.current).items())[:3]:
         notes.append(f"node {node} is avoided for now, as revision {app.current} {failed.cause}")
     if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:
         notes.append(f"all replicas share node {nodes.pop()}, so the app cannot outlive that node")
@@ -214,20 +226,20 @@ def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
 def app_status(
     state: ClusterState, name: str, slowest: tuple[int, str] | None, *, with_output: bool
 ) -> AppStatus:
-    app, view = state.apps.get(name), state.app_views[name]
-    running, replicas = view.running(), state.replicas_of(name)
+    app, load, totals = state.apps.get(name), LOAD.of(state, name), TOTALS.of(state, name).all
+    running = load.running()
     # A replica that is only queued has no process yet. The app's message says what it waits for.
-    replicas = [replica for replica in replicas if life_of(replica) is not Life.QUEUED]
+    replicas = [replica for replica in state.replicas_of(name) if replica.state is not Life.QUEUED]
     shown = {r.id: _replica(state, r, running.get(r.id, 0), with_output) for r in replicas}
     wait = app_wait(state, name, slowest, with_output=with_output)
     message, blocked = (wait.reason, wait.blocked) if wait else ("", False)
     if app is None:
         return AppStatus(state="DELETING", replicas=shown, message=message, blocked=blocked)
 
-    wanted = [replica for replica in replicas if replica.stage == "wanted"]
+    wanted = [replica for replica in replicas if replica.started]
     if app.failed:
         told = describe_failure(app.failed.failure, with_output=with_output)
-        outcome = "gave up its room" if app.failed.number == app.current else "was rolled back"
+        outcome = "gave up its room" if app.failed_to_start else "was rolled back"
         message = f"revision {app.failed.number} {outcome}, as it {told}"
     elif app.evicted_for and not wait and not wanted:
         message = f"evicted to make room for app {app.evicted_for}"
@@ -236,7 +248,7 @@ def app_status(
             f"revision {app.current} gets {app.spec.canary:g}% of requests "
             f"until `towpath promote {name} --revision {app.current}` or `towpath rollback {name}`"
         )
-    revisions, compared = _revisions(state, app, replicas), compared_counts(state, app)
+    revisions, compared = _revisions(state, app, replicas), compared_period(state, app)
     return AppStatus(
         state=_state(state, app, wanted),
         message=message,
@@ -251,13 +263,13 @@ def app_status(
         revisions=revisions,
         compared_since=compared.since if compared and len(revisions) > 1 else None,
         models=app.spec.models,
-        targets=[join_address(*each) for each in endpoints(app, app.run(app.current))],
-        lacks_room=state.scheduling.lacks_room(name),
+        targets=[join_address(*each) for each in static_addresses(app, app.run(app.current))],
+        lacks_room=PROGRESS.of(state, name).lacks_room,
         home=app.homes[0] if app.homes else None,
         running=sum(running.values()),
-        waiting=view.waiting,
-        requests=view.total.requests,
-        errors=view.total.errors,
+        waiting=load.waiting,
+        requests=totals.requests,
+        errors=totals.errors,
         notes=_notes(state, app, wanted),
         warnings=[*error_warnings(state, app), *overuse_warnings(state, replicas)],
         output=_last_output(state, app, wanted) if with_output else "",

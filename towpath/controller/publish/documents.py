@@ -1,14 +1,23 @@
 """Renders the long-poll documents from the stored records."""
 
+import math
+from functools import partial
 from typing import Any
 
+from pydantic import JsonValue
+
 from towpath.config.units import MAX_DURATION_S
-from towpath.controller.apps import preparations, static_targets
-from towpath.controller.apps.endpoint import hidden_paths
-from towpath.controller.apps.routes import serving_meanwhile
-from towpath.controller.endpoint.keys import key_ring, needs_key
+from towpath.controller.rollouts import preparations
+from towpath.controller.serving.endpoint import hidden_paths
+from towpath.controller.serving.keys import key_ring, needs_key
+from towpath.controller.serving.routes import serving_meanwhile
+from towpath.controller.serving.static_targets import static_addresses
+from towpath.controller.state import lifecycle
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import Memory
+from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
+from towpath.controller.workloads.progress import PROGRESS, STATS
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol
 from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
@@ -26,6 +35,13 @@ RESTART_HOLD_S = 5.0
 WAKE_S = 5.0
 """A request waits this much beyond `start_timeout`. The start that it causes begins after it, and
 the outcome, a target or the cause of a failure, has yet to reach its proxy."""
+STORE_GRACE_S = 2.0
+"""A fault of the store that passes within this time makes no held request fail."""
+
+UNSTORABLE_SINCE = Memory(None, math.inf)
+"""Since when the store has refused every step."""
+
+_TO_SLEEP = (Life.FALLING_ASLEEP, Life.ASLEEP, Life.QUEUED_TO_WAKE)
 
 
 def peer(node: NodeRecord) -> Peer:
@@ -58,7 +74,7 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         logging=state.cluster.logging,
         proxy=mode if node.runs_proxy else "off",
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
-        run={each.id: _order(state, each) for each in there if each.stage == "wanted"},
+        run={each.id: _order(state, each) for each in there if each.started},
         prepare={
             each.id: PreparationOrder(
                 app=each.app, revision=each.revision, run=app.run(each.revision)
@@ -66,13 +82,13 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
             for each in state.preparations_on(node.name)
             if not each.done and (app := state.apps.get(each.app))
         },
-        stop=sorted(each.id for each in there if each.stage == "stopping"),
-        sleep=sorted(each.id for each in there if _is_to_sleep(each)),
+        stop=sorted(each.id for each in there if each.state in lifecycle.STOPPING),
+        sleep=sorted(each.id for each in there if each.state in _TO_SLEEP),
     ).document() | {"key_ring": key_ring(state)}
 
 
-def _is_to_sleep(replica: ReplicaRecord) -> bool:
-    return replica.stage == "sleeping" or (replica.stage == "queued" and replica.asleep)
+def cannot_store(state: ClusterState) -> bool:
+    return state.now >= UNSTORABLE_SINCE.of(state) + STORE_GRACE_S
 
 
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
@@ -187,13 +203,13 @@ def _static_targets(app: AppRecord, protocol: Protocol) -> dict[str, Document]:
     if revision is None or (revision != app.current and app.count == 0):
         return {}
     run = app.run(revision)
-    endpoints = static_targets.endpoints(app, run) if protocol in run.protocols else ()
+    addresses = static_addresses(app, run) if protocol in run.protocols else ()
     limit = app.spec.max_ongoing_requests
     return {
         f"{ip}:{port}": Target(
             ip=ip, port=port, max_ongoing_requests=limit, served_model=run.served_model
         ).document()
-        for ip, port in endpoints
+        for ip, port in addresses
     }
 
 
@@ -201,36 +217,43 @@ def _replica_targets(
     state: ClusterState, app: AppRecord, protocol: Protocol
 ) -> dict[str, Document]:
     """A target is rendered again only when its inputs change, so one change is cheap."""
-    view, limit = state.app_views[app.name], app.spec.max_ongoing_requests
-    before, rendered = view.rendered.get(protocol, {}), {}
+    limit, stats = app.spec.max_ongoing_requests, STATS.of(state, app.name).by_replica
+    targets = {}
     for replica in state.replicas_of(app.name):
         if replica.ready and protocol in replica.ports:
-            zone, stats = state.nodes[replica.node].facts.zone, view.stats.get(replica.id)
-            sources, last = (replica, zone, limit, stats), before.get(replica.id)
-            if last is None or last[0] != sources:
-                target = Target(
-                    ip=replica.ip,
-                    port=replica.ports[protocol],
-                    node=replica.node,
-                    zone=zone,
-                    revision=replica.revision,
-                    max_ongoing_requests=limit,
-                    served_model=app.run(replica.revision).served_model,
-                    model_ids=replica.info.model_ids if replica.info else None,
-                    metadata=replica.info.metadata if replica.info else None,
-                    stats=stats,
-                )
-                last = sources, target.document()
-            rendered[replica.id] = last
-    view.rendered[protocol] = rendered
-    return {name: document for name, (_, document) in rendered.items()}
+            sources = state.nodes[replica.node].facts.zone, limit, stats.get(replica.id)
+            render = partial(_target, app, replica, protocol, *sources)
+            targets[replica.id] = state.cached(replica, protocol, sources, render)
+    return targets
+
+
+def _target(
+    app: AppRecord,
+    replica: ReplicaRecord,
+    protocol: Protocol,
+    zone: str | None,
+    limit: int | None,
+    stats: dict[str, JsonValue] | None,
+) -> Document:
+    return Target(
+        ip=replica.ip,
+        port=replica.ports[protocol],
+        node=replica.node,
+        zone=zone,
+        revision=replica.revision,
+        max_ongoing_requests=limit,
+        served_model=app.run(replica.revision).served_model,
+        model_ids=replica.info.model_ids if replica.info else None,
+        metadata=replica.info.metadata if replica.info else None,
+        stats=stats,
+    ).document()
 
 
 def _without_target(
     state: ClusterState, app: AppRecord, served: bool
 ) -> tuple[float | None, str | None]:
     """How long a request waits for a target, and what its 503 says if none comes."""
-    spec, wait = app.spec, state.app_views[app.name].wait
+    spec, (wait, lacks_room, failure) = app.spec, PROGRESS.of(state, app.name)
     wakes = isinstance(spec.replicas, Autoscaling) and spec.replicas.min == 0
     runs_models = bool(spec.models) and spec.targets is None
     hold_s = spec.start_timeout + WAKE_S if wakes or runs_models or app.route_pending else None
@@ -239,11 +262,10 @@ def _without_target(
         hold_s = min(stop_s + spec.start_timeout + WAKE_S, MAX_DURATION_S)
     if served:
         return hold_s or (state.settings.queue_timeout if spec.max_ongoing_requests else None), None
-    if state.cannot_store:
+    if cannot_store(state):
         return None, "the controller cannot store changes, so no replica can start; see its status"
-    wanted = [replica for replica in state.replicas_of(app.name) if replica.stage == "wanted"]
-    failure = state.app_views[app.name].cannot_start
-    if not wanted and wait and wait.blocked and app.failed and app.failed.number == app.current:
+    wanted = [replica for replica in state.replicas_of(app.name) if replica.started]
+    if not wanted and wait and wait.blocked and app.failed and app.failed_to_start:
         failure = app.failed.failure  # It gets no room because of that failure.
     if failure:
         cause = " ".join(failure.cause.encode("ascii", "replace").decode().split())
@@ -254,8 +276,8 @@ def _without_target(
         return None, "no node has room for the app"
     if not wanted and not wakes and app.count == 0:
         return None, "the app has no replicas"
-    if not wanted and state.scheduling.lacks_room(app.name):
+    if not wanted and lacks_room:
         return hold_s, f"the app is {wait.reason if wait else 'waiting for room'}"
-    if any(replica.served and not replica.sleep for replica in wanted):
+    if any(replica.state is Life.UNREADY or replica.ready for replica in wanted):
         return hold_s or RESTART_HOLD_S, "no replica of the app is healthy"
     return hold_s, "the app is starting"

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from towpath.config.units import format_size
+from towpath.controller.nodes.reports import (
+    node_report,
+)
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import NodeRecord, ReplicaRecord
 from towpath.wire.gpus import STEP, Gpu, GpuReplica, GpuStatus, GpuUse
 
@@ -12,7 +16,7 @@ def devices(state: ClusterState, node: NodeRecord) -> dict[str, GpuStatus]:
     on_device: dict[str, dict[str, GpuReplica]] = {gpu: {} for gpu in node.facts.gpus}
     for replica in state.replicas_on(node.name):
         for gpu in replica.gpus:
-            if gpu in on_device and (replica.stage != "queued" or replica.asleep):
+            if gpu in on_device and replica.state is not Life.QUEUED:
                 on_device[gpu][replica.id] = _on(state, replica, gpu)
     shown = {}
     for gpu, replicas in on_device.items():
@@ -41,7 +45,7 @@ def overuse_warnings(state: ClusterState, replicas: Iterable[ReplicaRecord]) -> 
 
 
 def _use(state: ClusterState, node: str, gpu: str) -> GpuUse | None:
-    report = state.node_views[node].report
+    report = node_report(state, node)
     return report.gpu_use.get(gpu) if report and not state.nodes[node].lost else None
 
 

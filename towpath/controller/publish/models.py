@@ -2,17 +2,16 @@
 
 from typing import Literal
 
+from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.keys import ModelStatus
-from towpath.wire.status import Status
 
 _Unloaded = Literal["WAITING", "ASLEEP", "IDLE", "FAILED"]
 
 
-def models(state: ClusterState, status: Status) -> list[ModelStatus]:
-    found = []
-    for name in state.apps_with_models():
-        app = status.apps[name]
+def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
+    found, names = [], state.apps_with_models()
+    for name, app in status(state, names, with_output=with_output).apps.items() if names else ():
         spec, replicas = state.apps[name].spec, app.replicas.values()
         loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")

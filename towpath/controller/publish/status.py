@@ -1,18 +1,28 @@
 """The status of nodes and of the whole cluster."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from typing import Literal
 
 from towpath.config.units import join_address
-from towpath.controller.nodes.confirm import may_route, slowest
-from towpath.controller.nodes.proxies import why_unwanted
+from towpath.controller.nodes.checks import may_route
+from towpath.controller.nodes.confirm import slowest
+from towpath.controller.nodes.liveness import SUSPICIOUS_SINCE
+from towpath.controller.nodes.ports import HELD_BY
+from towpath.controller.nodes.proxies import PROXY_WAIT, why_unwanted
+from towpath.controller.nodes.reports import (
+    REPORTS,
+    overdue,
+    silent,
+)
 from towpath.controller.nodes.shutdown import proxies_left
-from towpath.controller.publish.app_status import app_status, app_wait, stranded
+from towpath.controller.publish.app_status import app_wait, stranded
 from towpath.controller.publish.gpus import devices
+from towpath.controller.publish.status_cache import cached_app_status
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import NodeRecord
-from towpath.wire.status import AppStatus, NodeState, NodeStatus, ProxyState, ProxyStatus, Status
+from towpath.controller.workloads.drains import PUBLISHED_AT
+from towpath.wire.status import NodeState, NodeStatus, ProxyState, ProxyStatus, Status
 
 _CLUSTER_STATES: dict[str, Literal["RUNNING", "SHUT_DOWN"]] = {"no": "RUNNING", "done": "SHUT_DOWN"}
 
@@ -21,25 +31,27 @@ def _replicas_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
     there = state.replicas_on(node.name)
     if not there:
         return None
-    for app in sorted({replica.app for replica in there if replica.stage == "wanted"}):
+    for app in sorted({replica.app for replica in there if replica.started}):
         if (wait := app_wait(state, app)) and wait.blocked:
             return Wait(f"app {app}: {wait.reason}", True)
     return stranded(state, there) or Wait(f"replicas that have yet to leave it: {len(there)}")
 
 
 def _proxy_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
-    view, unwanted = state.node_views[node.name], why_unwanted(state, node)
+    last, unwanted = REPORTS.of(state, node.name), why_unwanted(state, node)
     if unwanted and not may_route(state, node):
-        if view.report or node.lost:
+        if last.report or node.lost:
             return None
-        return Wait("it has yet to report", state.overdue(node.name))
-    if unwanted and state.silent(node.name):
-        return Wait("its agent does not report, and its proxy may run", state.overdue(node.name))
+        return Wait("it has yet to report", overdue(state, node.name))
+    if unwanted and silent(state, node.name):
+        return Wait("its agent does not report, and its proxy may run", overdue(state, node.name))
     if not unwanted and node.proxy is ProxyState.HEALTHY:
-        return Wait("its proxy has yet to stop draining") if view.proxy.draining else None
-    if view.proxy.error:
-        return Wait(view.proxy.error, True)
-    return view.wait or Wait(f"its proxy has yet to {'stop' if unwanted else 'become healthy'}")
+        return Wait("its proxy has yet to stop draining") if last.proxy.draining else None
+    if last.proxy.error:
+        return Wait(last.proxy.error, True)
+    return PROXY_WAIT.of(state, node.name) or Wait(
+        f"its proxy has yet to {'stop' if unwanted else 'become healthy'}"
+    )
 
 
 def drain_is_over(state: ClusterState, name: str) -> bool:
@@ -49,25 +61,25 @@ def drain_is_over(state: ClusterState, name: str) -> bool:
         return False
     if not (there := state.replicas_on(name)):
         return _proxy_wait(state, node) is None
-    if any(replica.stage != "wanted" for replica in there):
+    if any(not replica.started for replica in there):
         return False
     waits = (app_wait(state, app) for app in {replica.app for replica in there})
     return all(wait and wait.blocked for wait in waits)
 
 
 def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStatus:
-    view, facts = state.node_views[node.name], node.facts
+    last, facts = REPORTS.of(state, node.name), node.facts
     wait = (_replicas_wait(state, node) if node.draining else None) or _proxy_wait(state, node)
     shown: NodeState = "ALIVE"
     if node.draining:
         shown = "DRAINING" if wait else "DRAINED"
-    elif state.silent(node.name):
+    elif silent(state, node.name):
         shown = "LOST" if node.lost else "SILENT"
-        wait = Wait("its agent does not report", state.overdue(node.name))
-    parts = [wait and wait.reason, view.report and view.report.error, view.proxy.error]
-    gateway = view.report.gateway if view.report else None
+        wait = Wait("its agent does not report", overdue(state, node.name))
+    parts = [wait and wait.reason, last.report and last.report.error, last.proxy.error]
+    gateway = last.report.gateway if last.report else None
     parts.append(gateway.error if gateway else None)
-    parts.append(view.report and view.report.gpu_error)
+    parts.append(last.report and last.report.gpu_error)
     if ports_blocked and node.lost:
         parts.append(f"it holds back {ports_blocked} ports until it returns or is forgotten")
     return NodeStatus(
@@ -80,12 +92,12 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
         labels=facts.labels,
         gpus=facts.gpus,
         devices=devices(state, node),
-        replicas=state.count_on(node.name),
+        replicas=len(state.replicas_on(node.name)),
         gateway_pids=gateway.pids if gateway else [],
         proxy=ProxyStatus(
             state=node.proxy or "DISABLED",
-            pid=view.proxy.pid,
-            reloads=view.proxy.reloads,
+            pid=last.proxy.pid,
+            reloads=last.proxy.reloads,
             restarts=node.proxy_restarts,
             kind=facts.proxy,
             listeners={
@@ -111,15 +123,10 @@ def _none_serves(state: ClusterState) -> tuple[int, str] | None:
     first = None
     for name, node in state.nodes.items():
         if node.runs_proxy and not node.lost:
-            if state.node_views[name].proxy.pid:
+            if REPORTS.of(state, name).proxy.pid:
                 return None
             first = first or (-1, name)
     return first
-
-
-def _ports_blocked(state: ClusterState) -> Mapping[str | None, int]:
-    departures = (state.departures.get(released.path) for released in state.released_ports.values())
-    return Counter(departure.blocked_by for departure in departures if departure)
 
 
 def status(
@@ -128,16 +135,15 @@ def status(
     nodes: Collection[str] = (),
     *,
     with_output: bool,
-    draw: Callable[..., AppStatus] = app_status,
 ) -> Status:
     """The status of everything, or of only the named apps and nodes."""
-    present = state.apps.keys() | state.app_views.keys()
+    present = state.apps.keys() | PUBLISHED_AT.all(state).keys()
     if not apps and not nodes:
         apps, nodes = present, state.nodes
-    behind, held = _none_serves(state) or slowest(state), _ports_blocked(state) if nodes else {}
+    behind, held = _none_serves(state) or slowest(state), Counter(HELD_BY.all(state).values())
     wait = _shutdown_wait(state)
-    notes = []
-    if state.suspicious_since is not None:
+    draw, notes = cached_app_status(state, behind, with_output=with_output), []
+    if SUSPICIOUS_SINCE.of(state) is not None:
         notes.append("most nodes fell silent at once, so nothing is moved; check this controller")
     if state.cluster.shutdown == "done":
         notes.append("the cluster is shut down; `towpath resume` or an apply starts it again")
@@ -150,10 +156,7 @@ def status(
         message=wait.reason if wait else "",
         settled=wait is None,
         blocked=bool(wait and wait.blocked),
-        apps={
-            name: draw(state, name, behind, with_output=with_output)
-            for name in sorted(present.intersection(apps))
-        },
+        apps={name: draw(name) for name in sorted(present.intersection(apps))},
         nodes={
             name: _node(state, state.nodes[name], held.get(name, 0))
             for name in sorted(state.nodes.keys() & set(nodes))

@@ -1,99 +1,64 @@
-"""The status of all apps, of which only those whose sources have changed are drawn anew.
+"""Draws an app's status again only when its sources have changed.
 
-The simulation compares it with a status drawn from nothing, so a source that is missing here fails
-a test.
+The simulation compares the result with a status drawn from nothing, so a source that is missing
+here fails a test.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-from towpath.controller.apps.probation import error_warnings
+from towpath.controller.nodes.load import LOAD, TOTALS
+from towpath.controller.nodes.reports import overdue, replica_report, silent
 from towpath.controller.publish.app_status import app_status, app_wait
-from towpath.controller.publish.status import status
+from towpath.controller.rollouts.comparison import compared_period
+from towpath.controller.rollouts.node_history import FAILED_NODES
+from towpath.controller.rollouts.probation import error_warnings
+from towpath.controller.serving.features import unsupported
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.workloads.drains import PUBLISHED_AT
+from towpath.controller.workloads.progress import PROGRESS
 from towpath.wire.status import AppStatus, Status
 
 
-class StatusCache:
-    """Only one thread may use it."""
+def cached_app_status(
+    state: ClusterState, slowest: tuple[int, str] | None, *, with_output: bool
+) -> Callable[[str], AppStatus]:
+    shared = state.cluster, bool(state.nodes), state.claims.get(state.settings.gateway_route)
 
-    def __init__(self, *, with_output: bool) -> None:
-        self._with_output = with_output
-        self._shared_sources: object = None
-        self._apps: dict[str, tuple[object, AppStatus]] = {}
-        self._documents: dict[str, tuple[AppStatus, dict[str, Any]]] = {}
+    @cache
+    def liveness(node: str) -> object:
+        return state.nodes[node].lost, silent(state, node), overdue(state, node)
 
-    def status(self, state: ClusterState) -> Status:
-        before, self._apps = self._apps, {}
-        if (shared := _shared_sources(state)) != self._shared_sources:
-            before, self._shared_sources = {}, shared
-        draw = partial(self._app, before, _node_sources(state))
-        return status(state, with_output=self._with_output, draw=draw)
+    def draw(name: str) -> AppStatus:
+        anew = partial(app_status, state, name, slowest, with_output=with_output)
+        app, replicas = state.apps.get(name), state.replicas_of(name)
+        # The status of these apps also depends on the time, or on other apps.
+        if app is None or app.route_pending or FAILED_NODES.of(state, name):
+            return anew()
+        if state.preparations_of(name) or any(each.gpus or not each.active for each in replicas):
+            return anew()
+        lags = slowest is not None and slowest[0] < (PUBLISHED_AT.of(state, name) or 0)
+        sources = (
+            shared,
+            [(each, replica_report(state, each), liveness(each.node)) for each in replicas],
+            [memory.of(state, name) for memory in (PROGRESS, LOAD, TOTALS)],
+            lags and app_wait(state, name, slowest),
+            compared_period(state, app),
+            error_warnings(state, app),
+            unsupported(state, app.spec),
+        )
+        return state.cached(app, f"status {with_output}", sources, anew)
 
-    def document(self, state: ClusterState) -> dict[str, Any]:
-        """An unchanged app keeps the same object, so a diff passes over it at once."""
-        found, before, self._documents = self.status(state), self._documents, {}
-        for name, app in found.apps.items():
-            last = before.get(name)
-            self._documents[name] = last if last and last[0] is app else (app, app.document())
-        apps = {name: document for name, (_, document) in self._documents.items()}
-        return found.model_copy(update={"apps": {}}).document() | {"apps": apps}
-
-    def _app(
-        self,
-        before: dict[str, tuple[object, AppStatus]],
-        nodes: dict[str, object],
-        state: ClusterState,
-        name: str,
-        slowest: tuple[int, str] | None,
-        *,
-        with_output: bool,
-    ) -> AppStatus:
-        sources, last = _sources(state, name, slowest, nodes), before.get(name)
-        if sources is None or last is None or last[0] != sources:
-            last = sources, app_status(state, name, slowest, with_output=with_output)
-        self._apps[name] = last
-        return last[1]
+    return draw
 
 
-def _shared_sources(state: ClusterState) -> object:
-    nodes = list(state.nodes.values())
-    # The note on what a built-in proxy lacks depends on every node.
-    builtin = nodes if any(node.facts.proxy == "builtin" for node in nodes) else None
-    owners = state.claims.get(state.settings.gateway_route)
-    return state.cluster, bool(nodes), builtin, owners
-
-
-def _node_sources(state: ClusterState) -> dict[str, object]:
-    """By node, what the status of its replicas is drawn from."""
-    return {
-        name: (node.lost, state.silent(name), state.overdue(name))
-        for name, node in state.nodes.items()
+def status_document(state: ClusterState, status: Status) -> dict[str, Any]:
+    """An unchanged app keeps the same object, so a diff passes over it at once."""
+    apps = {
+        name: state.cached(state.apps[name], "document", app, app.document)
+        if name in state.apps
+        else app.document()
+        for name, app in status.apps.items()
     }
-
-
-def _sources(
-    state: ClusterState, name: str, slowest: tuple[int, str] | None, nodes: dict[str, object]
-) -> object:
-    """All that an app's status is drawn from. None if it also depends on the time or on others."""
-    app, view = state.apps.get(name), state.app_views[name]
-    if app is None or app.route_pending or view.failed_nodes or state.preparations_of(name):
-        return None
-    replicas = []
-    for replica in state.replicas_of(name):
-        if replica.gpus or replica.stage == "draining":
-            return None
-        replicas.append((replica, state.report_of(replica), nodes[replica.node]))
-    lags = slowest is not None and slowest[0] < view.position
-    return (
-        app,
-        replicas,
-        view.wait,
-        app_wait(state, name, slowest) if lags and not view.wait else None,
-        error_warnings(state, app),
-        state.scheduling.lacks_room(name),
-        view.traffic.copy(),
-        view.total,
-        view.revisions,
-        view.compared and (view.compared.split, view.compared.since, {**view.compared.revisions}),
-    )
+    return status.model_copy(update={"apps": {}}).document() | {"apps": apps}

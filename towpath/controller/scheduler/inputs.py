@@ -1,17 +1,15 @@
 """What the scheduler is given: demands for replicas, and an inventory of the cluster."""
 
 import typing
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from towpath.controller.nodes.load import IN_USE_S
 from towpath.controller.scheduler.room import Footprint, Room
 from towpath.spec.run import Protocol
-
-IN_USE_S = 1.0
-"""An app counts as in use for this long after a request. Proxies report theirs twice a second."""
 
 Condition = Literal["trial", "retry", "loading", "starting", "ready", "failed", "asleep"]
 """A replica that does not pass its check yet is a `trial` if no request has asked for it, a `retry`
@@ -139,6 +137,9 @@ class Demand:
     """Its own sleeping replicas, which can be woken in place of a start."""
     awaits_sleeper: bool = False
     """One more is falling asleep, and waking that will be quicker than a start."""
+
+    def excluding(self, nodes: Iterable[str]) -> "Demand":
+        return replace(self, nodes=replace(self.nodes, excluded=self.nodes.excluded.union(nodes)))
 
     def fixed_port(self, protocol: Protocol) -> int | None:
         """An app's `port` is that of its HTTP server, or of its gRPC server if it has no other."""

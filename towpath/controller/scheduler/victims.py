@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from towpath.controller.nodes.load import IN_USE_S
 from towpath.controller.scheduler.inputs import (
-    IN_USE_S,
     Demand,
     Inventory,
     Occupant,

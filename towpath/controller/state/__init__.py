@@ -1,1 +1,1 @@
-"""The leader's state: stored records, their indexes and undo, and the agenda of work."""
+"""What a leader knows, and the effects by which decisions change it. It holds no decision."""

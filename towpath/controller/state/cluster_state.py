@@ -1,335 +1,212 @@
-"""All that a leader knows: the stored records, and what it has seen since it began to lead.
+"""All that a leader knows. Decisions only read it; `loop/editor.py` changes it.
 
 No time is stored. A new leader starts every timer afresh, which only ever makes it wait longer.
 """
 
+import copy
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
-
-from pydantic import JsonValue, ValidationError
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from towpath.config.settings import ClusterSettings
-from towpath.controller.apps.autoscale import Autoscaler
-from towpath.controller.refusals import Invalid
-from towpath.controller.scheduler.inputs import IN_USE_S
-from towpath.controller.state.agenda import Agenda, Topic
-from towpath.controller.state.gateway_reports import GatewayReports, SharedLimits
-from towpath.controller.state.records import EventRecord, NodeRecord, Record, ReplicaRecord
-from towpath.controller.state.scheduling import Scheduling
-from towpath.controller.state.tables import Tables
-from towpath.controller.state.traffic_history import RecentCounts, TrafficHistory
-from towpath.wire.report import AppTraffic, Counts, Failure, ProxyReport, ReplicaReport, Report
+from towpath.controller.state.records import (
+    AppRecord,
+    ClusterRecord,
+    CounterRecord,
+    EventRecord,
+    KeyRecord,
+    NodeRecord,
+    PreparationRecord,
+    QuarantinedPort,
+    Record,
+    ReplicaRecord,
+    SpentRecord,
+    TokenRecord,
+    UsageRecord,
+)
 
-MAX_EVENTS = 1000
-STORE_GRACE_S = 2.0
-MAX_STEP_GAP_S = 1.0
-"""The longest that a running controller goes without telling `ClusterState` the time."""
+T = TypeVar("T")
+Index = dict[str, Mapping[str, T]]
+"""A row is replaced and never edited, so copies of the state can share it."""
 
-Check = Literal["ready", "answered", "refused", "silent"]
-Measure = Literal["replica_start", "proxy_shutdown"]
+_TABLES: Mapping[type[Record], str] = {
+    ClusterRecord: "_clusters",
+    AppRecord: "apps",
+    ReplicaRecord: "replicas",
+    PreparationRecord: "preparations",
+    NodeRecord: "nodes",
+    TokenRecord: "tokens",
+    EventRecord: "events",
+    QuarantinedPort: "quarantined_ports",
+    KeyRecord: "keys",
+    UsageRecord: "usage",
+    CounterRecord: "counters",
+    SpentRecord: "spent",
+}
+_NO_ROW: Mapping[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class Wait:
+class Stamp(NamedTuple):
+    """When a record entered its present `phase`."""
+
+    at: float
+    position: int | None = None
+    """The first position of TARGET_GROUPS that shows it. None until its step has been stored."""
+
+
+class Wait(NamedTuple):
     """Why something has not happened yet."""
 
     reason: str
     blocked: bool = False
 
 
-@dataclass
-class NodeView:
-    seen_at: float
-    proxy_since: float
-    report: Report | None = None
-    counted_from: float = float("-inf")
-    """The start of the period that the request counts of its last report cover."""
-    applied: int = -1
-    """The position of TARGET_GROUPS that its proxy has; -1 for one from before this leader."""
-    saved: int = -1
-    busy: frozenset[str] = frozenset()
-    known: frozenset[str] = frozenset()
-    used_unreported: frozenset[str] | None = None
-    """While its agent is silent: the replicas that its proxy is using, if the proxy has said."""
-    check: Check | None = None
-    failed_checks: int = 0
-    replicas_answer: bool = True
-    """For a node without a proxy: a replica's port still accepted when last tried."""
-    wait: Wait | None = None
-
-    @property
-    def proxy(self) -> ProxyReport:
-        return self.report.proxy if self.report else ProxyReport(idle=False)
-
-
-@dataclass
-class RolloutCounts:
-    """What it takes to compare the requests of two revisions since a rollout began."""
-
-    stable: int
-    new: int
-    at_start: dict[int, Counts]
-    ended_at: float | None = None
-
-
-@dataclass
-class ComparedCounts:
-    """The counts of each revision since requests have been split in one way."""
-
-    split: tuple[int, float | None]
-    """The newest revision, and its percentage if it is a canary."""
-    since: float
-    revisions: dict[int, Counts] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class FailedNode:
-    """When and why a revision was given up on a node."""
-
-    at: float
-    event: int
-    """The sequence number of the last event before that."""
-    cause: str
-
-
-@dataclass
-class AppView:
-    position: int = 0
-    """The position of TARGET_GROUPS at which this app's last change was published."""
-    wait: Wait | None = field(default_factory=lambda: Wait("recovering"))
-    changed_replicas: set[str] = field(default_factory=set)
-    """Replicas whose report, node or spec has changed since the app was last reconciled."""
-    traffic: dict[str, AppTraffic] = field(default_factory=dict)
-    """By node."""
-    total: Counts = field(default_factory=Counts)
-    revisions: dict[int, Counts] = field(default_factory=dict)
-    compared: ComparedCounts | None = None
-    recent: RecentCounts = field(default_factory=RecentCounts)
-    cannot_start: Failure | None = None
-    """Why requests are refused and not held, once no other node is left to try."""
-    rollout: RolloutCounts | None = None
-    failed_nodes: dict[tuple[int, str], FailedNode] = field(default_factory=dict)
-    """By revision and node."""
-    retrying: bool = False
-    """A start was given up on one node, and the app has lacked replicas ever since."""
-    autoscaler: Autoscaler | None = None
-    woken: bool = False
-    woken_until: float = float("-inf")
-    """Until then, a client of the Python API counts as waiting for the app's first replica."""
-    used_at: float = float("-inf")
-    """When a report last showed a request."""
-    owed: int = 0
-    """Of the requests that waited for its first replica, those that have yet to reach it."""
-    tried: int | None = None
-    """The last revision that has had a proven replica while it was the current one."""
-    home_term: int = 0
-    """The highest `home_term` that any node has reported."""
-    may_be_uneven: bool = True
-    stats: dict[str, dict[str, JsonValue]] = field(default_factory=dict)
-    """As published, by replica."""
-    stats_at: float = float("-inf")
-    start_s: float | None = None
-    rendered: dict[str, dict[str, tuple[object, dict[str, Any]]]] = field(default_factory=dict)
-    """A cache by protocol and replica: the inputs of its target, and the rendered target."""
-
-    @property
-    def waiting(self) -> int:
-        return sum(traffic.waiting for traffic in self.traffic.values())
-
-    @property
-    def busy(self) -> bool:
-        return any(traffic.waiting or traffic.running for traffic in self.traffic.values())
-
-    def in_use(self, now: float) -> bool:
-        return self.busy or now < self.used_at + IN_USE_S
-
-    def awaited(self, now: float) -> bool:
-        return self.waiting > 0 or now < self.woken_until
-
-    def touch(self, now: float) -> None:
-        """Note activity at this time, which postpones scaling to zero."""
-        if self.autoscaler:
-            self.autoscaler = replace(self.autoscaler, active_at=now)
-
-    def running(self) -> dict[str, int]:
-        counts: dict[str, int] = defaultdict(int)
-        for traffic in self.traffic.values():
-            for target, count in traffic.running.items():
-                counts[target] += count
-        return dict(counts)
-
-
-@dataclass
-class Departure:
-    """Something that is leaving TARGET_GROUPS."""
-
-    since: float
-    topic: Topic
-    position: int | None = None
-    """The first position of TARGET_GROUPS known to lack it. None until this step is published."""
-    blocked_by: str | None = None
-
-
-class ClusterState(Tables):
+class ClusterState:
     def __init__(
         self, records: Iterable[Record], settings: ClusterSettings, now: float, wall: float
     ) -> None:
-        self.scheduling = Scheduling()
-        super().__init__(records)
-        self.began_at = now
         self.settings, self.now, self.wall = settings, now, wall
-        self.silent_after_s = 2.5 * settings.report_interval
-        self.agenda = Agenda()
-        self.node_views: defaultdict[str, NodeView] = defaultdict(
-            lambda: NodeView(self.now, self.now)
-        )
-        self.app_views: defaultdict[str, AppView] = defaultdict(AppView)
-        self.placed_at: dict[str, float] = {}
-        self.ready_at: dict[str, float] = {}
-        """By replica, when it first became ready or was last woken."""
-        self.healthy_since: dict[str, tuple[float, int]] = {}
-        """By replica, with its count of restarts then."""
-        self.departures: dict[str, Departure] = {}
-        self.unpublished_departures: list[str] = []
-        self.groups_to_republish: set[str] = set()
-        """Apps whose groups may differ though no record does."""
-        self.unstorable_since: float | None = None
-        """Since when the store has refused every step."""
-        self.incidents: list[tuple[ReplicaRecord, str, str]] = []
-        """Failures and restarts from reports, each with an event's action and reason. A report
-        tells of one only once, so it stays here until its event has been stored."""
-        self.incidents_in_step = 0
-        """How many of them the present step stores. More may come while it waits for the store."""
-        self.gateways = GatewayReports(SharedLimits(self.spent.values()))
-        self.traffic = TrafficHistory()
-        self.listening_since = now
-        self.suspicious_since: float | None = None
-        self.measurements: list[tuple[Measure, float]] = []
+        self._clusters: dict[str, ClusterRecord] = {}
+        self.apps: dict[str, AppRecord] = {}
+        self.replicas: dict[str, ReplicaRecord] = {}
+        self.preparations: dict[str, PreparationRecord] = {}
+        self.nodes: dict[str, NodeRecord] = {}
+        self.tokens: dict[str, TokenRecord] = {}
+        self.events: dict[str, EventRecord] = {}
+        self.quarantined_ports: dict[str, QuarantinedPort] = {}
+        self.keys: dict[str, KeyRecord] = {}
+        self.usage: dict[str, UsageRecord] = {}
+        self.counters: dict[str, CounterRecord] = {}
+        self.spent: dict[str, SpentRecord] = {}
+        self.claims: Index[None] = {}
+        """Apps by host and route. A row has two only in an apply that will be refused."""
+        self.models: Index[None] = {}
+        """Apps by the names in their `models`, likewise."""
+        self.replicas_by_node: Index[ReplicaRecord] = {}
+        self._replicas_by_app: Index[ReplicaRecord] = {}
+        self._preparations_by_node: Index[PreparationRecord] = {}
+        self._preparations_by_app: Index[PreparationRecord] = {}
+        self._quarantined_by_ip: Index[QuarantinedPort] = {}
+        self._ports: Index[int] = {}
+        self._pending_routes: Index[None] = {}
+        self.memory: dict[Any, dict[str, Any]] = {}
+        """The entries of each `Memory`."""
+        self.began = Stamp(now)
+        self.stamps: dict[str, Stamp] = {}
+        self._cache: dict[str, dict[str, tuple[object, Any]]] = {}
+        for record in records:
+            self.swap(None, record)
         self.last_event = max((event.sequence for event in self.events.values()), default=0)
-        self._made = 0
-
-    def advance(self, now: float, wall: float) -> None:
-        if now - self.now > MAX_STEP_GAP_S + self.settings.report_interval:
-            # This process was paused, so nodes are not to blame for the silence.
-            self.listening_since = now
-            for view in self.node_views.values():
-                view.failed_checks = 0
-        self.now, self.wall = now, wall
-        self.agenda.advance(now)
 
     @property
-    def cannot_store(self) -> bool:
-        """Whether the store has refused every step for longer than a passing fault would last."""
-        since = self.unstorable_since
-        return since is not None and self.now - since >= STORE_GRACE_S
+    def cluster(self) -> ClusterRecord:
+        return self._clusters["self"]
 
-    def silence(self, node: str) -> float:
-        return self.now - max(self.node_views[node].seen_at, self.listening_since)
+    def records(self) -> list[Record]:
+        return [record for table in _TABLES.values() for record in getattr(self, table).values()]
 
-    def silent(self, node: str) -> bool:
-        """Whether the node has missed two reports."""
-        return self.nodes[node].lost or self.silence(node) > self.silent_after_s
+    def current(self, record: Record) -> Record | None:
+        """What the state has in this record's place."""
+        table: dict[str, Record] = getattr(self, _TABLES[type(record)])
+        return table.get(record.key)
 
-    def heard(self, node: str) -> bool:
-        """Whether the node's last report is recent, even if this controller was itself paused."""
-        view = self.node_views[node]
-        recent = view.report is not None and self.now - view.seen_at <= self.silent_after_s
-        return recent and not self.nodes[node].lost
+    def stamp(self, record: Record) -> Stamp:
+        return self.stamps.get(record.path, self.began)
 
-    def overdue(self, node: str) -> bool:
-        """Whether the node has been silent for `node_timeout`, even if not yet declared lost."""
-        return self.nodes[node].lost or self.silence(node) >= self.settings.node_timeout
+    def replicas_of(self, app: str) -> Collection[ReplicaRecord]:
+        return self._replicas_by_app.get(app, _NO_ROW).values()
 
-    def put_checked(self, record: Record) -> None:
-        """Validate and store outside input. An unreadable record would stop the next leader."""
-        try:
-            record.model_validate_json(record.text())
-        except ValidationError as error:
-            name = error.errors()[0]["loc"][-1]
-            raise Invalid(
-                f"The {name} of {record.key} is too large or too precise to store; round it."
-            ) from None
-        self.put(record)
+    def replicas_on(self, node: str) -> Collection[ReplicaRecord]:
+        return self.replicas_by_node.get(node, _NO_ROW).values()
 
-    def report_of(self, replica: ReplicaRecord) -> ReplicaReport | None:
-        report = self.node_views[replica.node].report
-        return report.replicas.get(replica.id) if report else None
+    def preparations_of(self, app: str) -> Collection[PreparationRecord]:
+        return self._preparations_by_app.get(app, _NO_ROW).values()
 
-    def departure(self, key: str, topic: Topic) -> Departure:
-        if key not in self.departures:
-            self.departures[key] = Departure(self.now, topic)
-            self.unpublished_departures.append(key)
-        return self.departures[key]
+    def preparations_on(self, node: str) -> Collection[PreparationRecord]:
+        return self._preparations_by_node.get(node, _NO_ROW).values()
 
-    def review(self, replicas: Iterable[ReplicaRecord]) -> None:
-        """Put their apps on the agenda, and have these replicas compared with their reports."""
-        for replica in replicas:
-            self.app_views[replica.app].changed_replicas.add(replica.id)
-            self.agenda.add("app", replica.app)
+    def quarantined_at(self, ip: str) -> Collection[QuarantinedPort]:
+        return self._quarantined_by_ip.get(ip, _NO_ROW).values()
 
-    def capacity_changed(self) -> None:
-        """Give the apps that lack room another chance."""
-        if self.scheduling.demands:
-            self.scheduling.capacity_changed = True
-            self.agenda.add("schedule")
-        for app in sorted(self.scheduling.queued):
-            self.agenda.add("app", app)
+    def ports_used(self, node: NodeRecord) -> set[int]:
+        """The ports of the node's replicas, and of those of an earlier node at its address."""
+        here, at_address = (self._ports.get(at, _NO_ROW) for at in (node.name, node.facts.address))
+        return {*here.values(), *at_address.values()}
 
-    def _swap(self, old: Record | None, new: Record | None) -> None:
-        super()._swap(old, new)
-        match old or new:
-            case ReplicaRecord(node=node) | NodeRecord(name=node):
-                self.scheduling.rooms.pop(node, None)
+    def pending_routes(self) -> Collection[str]:
+        return self._pending_routes.get("", _NO_ROW).keys()
 
-    def forget_traffic(self, node: str) -> None:
-        for app, view in self.app_views.items():
-            if view.traffic.pop(node, None):
-                self.agenda.add("app", app)
+    def apps_with_models(self) -> set[str]:
+        return {app for apps in self.models.values() for app in apps}
 
-    def new_replica_id(self, app: str) -> str:
+    def new_id(self, prefix: str, node: str) -> str:
+        """An id for a replica or a preparation. The caller adds an event, so the next differs."""
+        seed = f"{self.cluster.term}/{self.last_event}/{node}"
         while True:
-            self._made += 1
-            suffix = hashlib.sha256(f"{self.cluster.term}/{self._made}".encode()).hexdigest()[:6]
-            if (name := f"{app[:56]}-{suffix}") not in self.replicas:
+            seed = hashlib.sha256(seed.encode()).hexdigest()
+            if (name := f"{prefix[:56]}-{seed[:6]}") not in self.replicas:
                 return name
 
-    def note(
-        self,
-        action: str,
-        reason: str,
-        *,
-        app: str | None = None,
-        node: str | None = None,
-        replica: ReplicaRecord | None = None,
-    ) -> None:
-        """Add a decision to the history of events."""
-        self.last_event += 1
-        self.put(
-            EventRecord(
-                sequence=self.last_event,
-                time=round(self.wall, 3),
-                action=action,
-                reason=reason,
-                app=replica.app if replica else app,
-                node=replica.node if replica else node,
-                replica=replica.id if replica else None,
-            )
-        )
+    def cached(self, record: Record, name: str, sources: object, make: Callable[[], T]) -> T:
+        """What `make` gave the last time, if the record and the other sources are the same."""
+        entries, sources = self._cache.setdefault(record.path, {}), (record, sources)
+        if (entry := entries.get(name)) is None or entry[0] != sources:
+            entry = entries[name] = sources, make()
+        value: T = entry[1]
+        return value
 
-    def note_incidents(self) -> None:
-        del self.incidents[:-MAX_EVENTS]
-        for replica, action, reason in self.incidents:
-            self.note(action, reason, replica=replica)
-        self.incidents_in_step = len(self.incidents)
+    def copy(self) -> "ClusterState":
+        """Every value is immutable, so only the tables are copied. The cache is shared."""
+        other = copy.copy(self)
+        for name, table in vars(self).items():
+            if isinstance(table, dict) and table is not self._cache:
+                setattr(other, name, table.copy())
+        other.memory = {memory: entries.copy() for memory, entries in self.memory.items()}
+        return other
 
-    def forget_stored_incidents(self) -> None:
-        del self.incidents[: self.incidents_in_step]
-        self.incidents_in_step = 0
+    def after(self, records: Iterable[Record], dropped: Iterable[Record] = ()) -> "ClusterState":
+        """A copy with other records, from which a decision can learn what its effects lead to."""
+        other = self.copy()
+        for record in dropped:
+            other.swap(record, None)
+        for record in records:
+            other.swap(other.current(record), record)
+        return other
 
-    def trim_events(self) -> None:
-        if len(self.events) > MAX_EVENTS:
-            for key in sorted(self.events, key=int)[:-MAX_EVENTS]:
-                self.drop(self.events[key])
+    def swap(self, old: Record | None, new: Record | None) -> None:
+        """Put `new` in the place of `old`. Only the editor does so to the real state."""
+        if old:
+            for index, row, key, _ in self._index_entries(old):
+                rest = dict(index[row])
+                del rest[key]
+                if rest:
+                    index[row] = rest
+                else:
+                    del index[row]
+        if new:
+            getattr(self, _TABLES[type(new)])[new.key] = new
+            for index, row, key, value in self._index_entries(new):
+                index[row] = {**index.get(row, _NO_ROW), key: value}
+        elif old:
+            del getattr(self, _TABLES[type(old)])[old.key]
+            self._cache.pop(old.path, None)
+
+    def _index_entries(self, record: Record) -> Iterator[tuple[Index[Any], str, str, object]]:
+        key = record.key
+        match record:
+            case ReplicaRecord():
+                yield self._replicas_by_app, record.app, key, record
+                yield self.replicas_by_node, record.node, key, record
+                for protocol, port in record.ports.items():
+                    for place in {record.node, record.ip}:
+                        yield self._ports, place, f"{key}/{protocol}", port
+            case PreparationRecord():
+                yield self._preparations_by_app, record.app, key, record
+                yield self._preparations_by_node, record.node, key, record
+            case QuarantinedPort():
+                yield self._quarantined_by_ip, record.ip, key, record
+            case AppRecord():
+                yield from ((self.claims, claim, key, None) for claim in set(record.claims))
+                yield from ((self.models, name, key, None) for name in set(record.spec.models))
+                if record.route_pending:
+                    yield self._pending_routes, "", key, None

@@ -4,6 +4,8 @@ import hashlib
 from typing import Any, ClassVar, Literal, Self
 
 from towpath.config.units import join_address
+from towpath.controller.state import lifecycle
+from towpath.controller.state.lifecycle import Life
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.assignment import ClusterKeys, Logging
@@ -27,6 +29,11 @@ class Record(Wire):
     @property
     def path(self) -> str:
         return f"{self.TABLE}/{self.key}"
+
+    @property
+    def phase(self) -> object:
+        """A record gets a new `Stamp` when this changes. One whose phase is None gets none."""
+        return None
 
     def but(self, **fields: Any) -> Self:
         return self.model_copy(update=fields)
@@ -121,6 +128,10 @@ class AppRecord(Record):
     def key(self) -> str:
         return self.name
 
+    @property
+    def phase(self) -> object:
+        return self.homes[0] if self.homes else None
+
     def run(self, revision: int) -> RunSpec:
         for kept in self.revisions:
             if kept.number == revision:
@@ -132,10 +143,14 @@ class AppRecord(Record):
         return self.stable not in (None, self.current)
 
     @property
+    def failed_to_start(self) -> bool:
+        """Whether the current revision gave up its room as failed, and has not run since."""
+        return self.failed is not None and self.failed.number == self.current
+
+    @property
     def untried(self) -> bool:
         """Whether the current revision has yet to prove itself or fail."""
-        failed = self.failed is not None and self.failed.number == self.current
-        return self.stable != self.current and not failed
+        return self.stable != self.current and not self.failed_to_start
 
     @property
     def in_canary(self) -> bool:
@@ -180,15 +195,7 @@ class ReplicaRecord(Record):
     memory: int = 0
     asleep_gpu_memory: int | None = None
     """What it keeps on each of its GPUs while it sleeps. None if its revision has no `sleep`."""
-    # `apps/lifecycle.py` reads a replica's state from the next six fields, and writes them.
-    stage: Literal["queued", "wanted", "draining", "sleeping", "stopping"] = "wanted"
-    sleep: Literal["due", "asleep", "waking"] | None = None
-    ready: bool = False
-    """It is published as a target."""
-    served: bool = False
-    """It has been published, so a proxy may know it."""
-    moving: bool = False
-    """It is being replaced on a node where the app has fewer replicas."""
+    state: Life
     dismissed: Dismissal | None = None
     """Why it drains, if Towpath itself decided so. Its requests then have no time limit."""
     since_event: int = 0
@@ -203,26 +210,54 @@ class ReplicaRecord(Record):
         return self.id
 
     @property
+    def phase(self) -> object:
+        if self.state in (Life.READY, Life.MOVING, Life.UNREADY):
+            return "serving"
+        return "leaving" if self.state in (Life.DRAINING, Life.STOPPING) else self.state
+
+    def become(self, state: Life, **fields: Any) -> Self:
+        assert state in lifecycle.TRANSITIONS[self.state], f"{self.state} cannot become {state}"
+        return self.but(**{"state": state, "dismissed": None, **fields})
+
+    @property
+    def ready(self) -> bool:
+        return self.state in lifecycle.READY
+
+    @property
+    def started(self) -> bool:
+        """Whether its node is told to run it, awake."""
+        return self.state in lifecycle.STARTED
+
+    @property
+    def queued(self) -> bool:
+        return self.state in lifecycle.QUEUED
+
+    @property
     def active(self) -> bool:
         """Whether it counts toward its app's replicas: it serves, or is on its way to serving."""
-        return self.stage in ("wanted", "queued")
+        return self.state in lifecycle.ACTIVE
+
+    @property
+    def served(self) -> bool:
+        """Whether it has been a target, so that a proxy may know it."""
+        return self.state not in lifecycle.UNUSED
 
     @property
     def resting(self) -> bool:
         """Whether it is asleep or on its way to sleep, and is not about to be woken."""
-        return self.stage == "sleeping" or (self.stage == "draining" and self.sleep == "due")
+        return self.state in lifecycle.RESTING
 
     @property
     def asleep(self) -> bool:
         """Whether its node has confirmed that it has given up its GPU memory."""
-        return self.sleep == "asleep"
+        return self.state in lifecycle.ASLEEP
 
     @property
     def booked_gpu_memory(self) -> int:
         """The declared memory that its processes may now use on each of its GPUs."""
         if self.asleep:
             return self.asleep_gpu_memory or 0
-        return 0 if self.stage == "queued" else self.gpu_memory
+        return 0 if self.queued else self.gpu_memory
 
     @property
     def addresses(self) -> list[str]:
@@ -271,15 +306,23 @@ class NodeRecord(Record):
         return self.name
 
     @property
+    def phase(self) -> object:
+        return self.proxy or "no proxy"
+
+    @property
     def runs_proxy(self) -> bool:
         return self.proxy not in (None, ProxyState.DRAINED)
+
+    @property
+    def agent_address(self) -> str:
+        return join_address(self.facts.address, self.facts.agent_port)
 
     @property
     def peer_address(self) -> str:
         return join_address(self.facts.address, self.facts.peer_port)
 
 
-class ReleasedPort(Record):
+class QuarantinedPort(Record):
     """A port that no replica has, and that cannot be given out yet."""
 
     TABLE = "port"
@@ -297,6 +340,10 @@ class ReleasedPort(Record):
     @property
     def key(self) -> str:
         return join_address(self.ip, self.port)
+
+    @property
+    def phase(self) -> object:
+        return self
 
 
 class EventRecord(Record, Event):
@@ -356,6 +403,10 @@ class CounterRecord(Record):
     def key(self) -> str:
         return f"{self.counter}/{_row_id(self.row)}"
 
+    @property
+    def phase(self) -> object:
+        return self.row
+
 
 class SpentRecord(Record):
     """The tokens of a key's daily limit that one machine has counted. It outlives the machine."""
@@ -371,3 +422,7 @@ class SpentRecord(Record):
     def key(self) -> str:
         agent = hashlib.sha256(self.agent_id.encode()).hexdigest()[:20]
         return f"{self.day}/{self.key_name}/{agent}"
+
+    @property
+    def phase(self) -> object:
+        return self.tokens

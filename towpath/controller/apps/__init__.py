@@ -1,1 +1,0 @@
-"""Decisions about one app: commands, revisions, rollouts, autoscaling and replicas' lives."""

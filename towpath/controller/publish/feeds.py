@@ -1,0 +1,97 @@
+"""Works out which long-poll documents some edits have touched, and publishes those."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Protocol
+
+from towpath.controller.publish import documents
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import (
+    AppRecord,
+    ClusterRecord,
+    EventRecord,
+    KeyRecord,
+    NodeRecord,
+    PreparationRecord,
+    Record,
+    ReplicaRecord,
+    TokenRecord,
+)
+from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
+
+Edit = tuple[Record | None, Record | None]
+"""A record before and after."""
+
+
+class Feeds(Protocol):
+    def update(self, key: str, members: Mapping[str, Any]) -> object: ...
+    def replace(self, key: str, value: dict[str, Any]) -> object: ...
+    def remove(self, key: str) -> object: ...
+    def value(self, key: str) -> Mapping[str, Any]: ...
+    def position(self, key: str) -> int: ...
+
+
+def edited_apps(state: ClusterState, edits: Iterable[Edit]) -> set[str]:
+    """The apps whose groups these edits may have changed."""
+    apps: set[str] = set()
+    for old, new in edits:
+        match record := new or old:
+            case ReplicaRecord():
+                apps.add(record.app)
+            case AppRecord():
+                apps.add(record.name)
+                same = isinstance(old, AppRecord) and new and old.claims == record.claims
+                # A pending route is published by what other apps claim.
+                apps.update(() if same else state.pending_routes())
+    return apps
+
+
+def publish_groups(state: ClusterState, feeds: Feeds, apps: Iterable[str]) -> None:
+    members: dict[str, Any] = {}
+    for name in sorted(apps):
+        members |= (groups := documents.groups(state, name))
+        if name in state.apps:
+            feeds.update(f"{TARGET_GROUPS}/{name}", groups)
+        else:
+            feeds.remove(f"{TARGET_GROUPS}/{name}")
+    feeds.update(TARGET_GROUPS, members)
+
+
+def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -> None:
+    assigned: set[str] = set()
+    listed: set[str] = set()
+    events = {}
+    for old, new in edits:
+        match record := new or old:
+            case ReplicaRecord():
+                if not (isinstance(old, ReplicaRecord) and new and old.started and record.started):
+                    assigned.add(record.node)
+            case PreparationRecord():
+                assigned.add(record.node)
+            case AppRecord() if not isinstance(old, AppRecord) or old.spec != record.spec:
+                assigned.update(replica.node for replica in state.replicas_of(record.name))
+            case NodeRecord():
+                listed.add(record.name)
+            case TokenRecord() | KeyRecord() | ClusterRecord():
+                assigned.update(state.nodes)
+            case EventRecord():
+                events[record.key] = new and new.document()
+    for name in sorted(assigned | listed):
+        if node := state.nodes.get(name):
+            feeds.replace(f"{ASSIGNMENT}/{name}", documents.assignment(state, node))
+        else:
+            feeds.remove(f"{ASSIGNMENT}/{name}")
+    if listed:
+        _publish_nodes(state, feeds, listed)
+    feeds.update(EVENTS, events)
+
+
+def _publish_nodes(state: ClusterState, feeds: Feeds, names: Collection[str]) -> None:
+    nodes = {name: state.nodes.get(name) for name in sorted(names)}
+    feeds.update(NODES, {name: n and documents.peer(n).document() for name, n in nodes.items()})
+    proxies: dict[str, Any] = {}
+    for listener in documents.LISTENERS:
+        merged = dict(feeds.value(PROXIES).get(listener, {}))
+        merged |= {name: n and documents.public_address(n, listener) for name, n in nodes.items()}
+        addresses = {name: address for name, address in merged.items() if address}
+        proxies[listener] = addresses if addresses or listener in documents.PROTOCOLS else None
+    feeds.update(PROXIES, proxies)

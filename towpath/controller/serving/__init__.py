@@ -1,0 +1,1 @@
+"""Decides how requests reach apps: routes, models, static targets, homes, keys and usage."""

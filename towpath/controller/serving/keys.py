@@ -1,0 +1,132 @@
+"""Keys to the one endpoint. Only their hashes are stored."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from towpath.config.units import join_address
+from towpath.controller.serving.endpoint import grpc_warnings
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent, Drop, Effects, Outcome
+from towpath.controller.state.records import AppRecord, ClusterRecord, KeyRecord
+from towpath.controller.state.refusals import Conflict, NotFound
+from towpath.wire.gateway import MAX_REVOKED, KeyGrant, KeyRing, key_hash, key_id
+from towpath.wire.keys import CreatedKey, KeyInfo, NewKey
+
+MAX_KEYS = 10_000
+_MOST_WARNINGS = 20
+
+
+def create(state: ClusterState, wanted: NewKey, secret: str) -> Outcome[CreatedKey]:
+    names = {record.grant.name for record in state.keys.values() if record.revoked_at is None}
+    if wanted.name in names:
+        raise Conflict(
+            f"There is already a key {wanted.name}; revoke it first, or choose another name.",
+            "name",
+        )
+    if len(names) >= MAX_KEYS:
+        raise Conflict(f"A cluster has at most {MAX_KEYS:,} keys; revoke some first.")
+    now = round(state.wall, 3)
+    grant = KeyGrant(
+        expires_at=None if wanted.expires is None else now + wanted.expires,
+        **wanted.model_dump(exclude={"expires"}),
+    )
+    record = KeyRecord(digest=key_hash(secret.encode()), grant=grant, created_at=now)
+    yield from (record, _after_change(state))
+    yield AddEvent("create key", f"an operator made {wanted.name}")
+    info, warnings = _info(state, record), _warnings(state, wanted)
+    return CreatedKey(**dict(info), secret=secret, url=_url(state), warnings=warnings)
+
+
+def _after_change(state: ClusterState) -> ClusterRecord:
+    """The first change closes the endpoint to requests without a key. Nothing opens it again."""
+    return state.cluster.but(keys_required=True, key_changes=state.cluster.key_changes + 1)
+
+
+def _url(state: ClusterState) -> str | None:
+    serving = [n for n in state.nodes.values() if n.runs_proxy and not (n.draining or n.lost)]
+    if not serving:
+        return None
+    facts = min(serving, key=lambda node: node.name).facts
+    address = join_address(facts.reachable_ip, facts.public_ports["http"])
+    return f"http://{address}{state.settings.gateway_route}"
+
+
+def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
+    warnings = []
+    if state.models and not state.cluster.keys_required:
+        warnings.append("this is the first key, so every request for a model now needs one")
+    for name in sorted(state.apps_with_models()):
+        warnings += grpc_warnings(state.apps[name])
+    for model in wanted.models or ():
+        if model not in state.models:
+            warnings.append(
+                f"no app has the model {model!r}; `towpath models` lists those that exist"
+            )
+    return warnings[:_MOST_WARNINGS]
+
+
+def needs_key(state: ClusterState, app: AppRecord) -> bool:
+    """Whether only a key opens this app, so that a reader's token must not."""
+    return state.cluster.keys_required and bool(app.spec.models)
+
+
+def revoke(state: ClusterState, name: str) -> Effects:
+    named = [r for r in state.keys.values() if r.grant.name == name and r.revoked_at is None]
+    if not named:
+        raise NotFound(
+            f"There is no key {name[:100]!r} to revoke; `towpath key list` shows the keys."
+        )
+    yield from _revoke(state, named, "an operator revoked {}")
+
+
+def revoke_again(state: ClusterState, ids: Iterable[str]) -> Effects:
+    """Take in what a node remembers and a restored backup does not: that keys are required, and
+    that these were revoked."""
+    revived = [r for r in map(state.keys.get, ids) if r and r.revoked_at is None]
+    if revived or not state.cluster.keys_required:
+        yield from _revoke(state, revived, "{} had been revoked before the restore")
+
+
+def _revoke(state: ClusterState, records: list[KeyRecord], reason: str) -> Effects:
+    yield _after_change(state)
+    revoked = [record.but(revoked_at=round(state.wall, 3)) for record in records]
+    for record in revoked:
+        yield from (record, AddEvent("revoke key", reason.format(record.grant.name)))
+    yield from map(Drop, _revoked([*state.keys.values(), *revoked])[:-MAX_REVOKED])
+
+
+def _revoked(records: Iterable[KeyRecord]) -> list[KeyRecord]:
+    """Oldest first."""
+    found = [record for record in records if record.revoked_at is not None]
+    return sorted(found, key=lambda record: (record.revoked_at, record.key))
+
+
+def listed(state: ClusterState) -> list[KeyInfo]:
+    records = sorted(state.keys.values(), key=lambda record: (record.created_at, record.key))
+    return [_info(state, record) for record in records]
+
+
+def _info(state: ClusterState, record: KeyRecord) -> KeyInfo:
+    expires_at = record.grant.expires_at
+    expired = expires_at is not None and expires_at <= state.wall
+    return KeyInfo(
+        **dict(record.grant),
+        state="REVOKED" if record.revoked_at is not None else "EXPIRED" if expired else "ACTIVE",
+        created_at=record.created_at,
+        revoked_at=record.revoked_at,
+    )
+
+
+def key_ring(state: ClusterState) -> dict[str, Any]:
+    """The `KeyRing` for gateways. It is made once for all nodes, until a key changes."""
+
+    def make() -> dict[str, Any]:
+        records = state.keys.values()
+        return KeyRing(
+            required=state.cluster.keys_required,
+            grants={each.digest: each.grant for each in records if each.revoked_at is None},
+            revoked=[key_id(each.digest) for each in _revoked(records)],
+            version=(state.cluster.term, state.cluster.key_changes),
+        ).document()
+
+    return state.cached(state.cluster, "key ring", None, make)

@@ -1,0 +1,20 @@
+"""What a restore keeps of the records that it replaces."""
+
+from towpath.controller.serving.usage import with_reported
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import ClusterRecord, CounterRecord, Record, UsageRecord
+
+
+def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list[Record]:
+    """A backup's records, less what would reopen the endpoint, revive a key or lower the totals."""
+    state = with_reported(state)
+    cluster = next(record for record in backup if isinstance(record, ClusterRecord))
+    kept: list[Record] = [key for key in state.keys.values() if key.revoked_at is not None]
+    backed_up = sum(record.row.requests for record in backup if isinstance(record, UsageRecord))
+    counted = sum(record.row.requests for record in state.usage.values())
+    if cluster.id == state.cluster.id and counted >= backed_up:
+        backup = [each for each in backup if not isinstance(each, UsageRecord | CounterRecord)]
+        kept += [*state.usage.values(), *state.counters.values()]
+    kept += state.spent.values()
+    kept.append(cluster.but(keys_required=cluster.keys_required or state.cluster.keys_required))
+    return list({record.path: record for record in [*backup, *kept]}.values())

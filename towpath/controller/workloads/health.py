@@ -1,0 +1,91 @@
+"""Publishes, withdraws or retires replicas by what their nodes report."""
+
+from dataclasses import replace
+
+from towpath.controller.nodes.checks import REPLICAS_ANSWER, answers, has_proxy
+from towpath.controller.nodes.failures import why_not_ready
+from towpath.controller.nodes.load import LOAD
+from towpath.controller.nodes.reports import node_report
+from towpath.controller.scheduler.inventory import has_lost_its_gpu
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import AddEvent, Effects
+from towpath.controller.state.lifecycle import Life
+from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.controller.workloads import replicas
+from towpath.wire.report import ReplicaReport
+from towpath.wire.targets import ReplicaInfo
+
+_TAKEN = {"app", "revision", "ports", "gpus", "gpu_share", "gpu_memory", "cpus", "memory"}
+
+
+def follow_reports(state: ClusterState, app: AppRecord) -> Effects:
+    for replica in state.replicas_of(app.name):
+        if not replica.started:
+            continue
+        node = state.nodes[replica.node]
+        if replica.ip != node.facts.address:
+            # Its agent now checks it at the new address, so its report says nothing of the old one.
+            yield from replicas.stop(app, replica, "its node has another address")
+        elif node.lost:
+            # Perhaps only the agent died, so it serves until it is replaced or unreachable.
+            if has_proxy(state, node):
+                alive = answers(state, node)
+            else:
+                alive = REPLICAS_ANSWER.of(state, node.name)
+            if replica.ready and not alive:
+                yield replica.become(Life.UNREADY)
+        elif whole := node_report(state, node.name):
+            report = whole.replicas.get(replica.id)
+            if whole.gpu_lost and has_lost_its_gpu(state, replica):
+                yield from replicas.stop(app, replica, "its GPU is lost")
+            elif report is None or report.phase != "healthy":
+                yield from _while_down(app, replica, report)
+            elif not replica.ready or app.spec.info or replica.info:
+                yield from _publish(state, app, replica, report)
+
+
+def _while_down(app: AppRecord, replica: ReplicaRecord, report: ReplicaReport | None) -> Effects:
+    if report and report.phase == "port_taken":
+        reason = f"another program uses port {report.taken_port}"
+        yield from replicas.stop(app, replica.but(taken_port=report.taken_port), reason)
+    elif report and report.phase == "stopped":
+        failure = report.failure if replica.state is Life.WAKING else None
+        reason = f"it {failure.cause}" if failure else "its node has already stopped it"
+        yield from replicas.stop(app, replica, reason)
+    elif replica.ready:
+        reason = "its node no longer runs it"
+        if report:
+            reason = f"it {why_not_ready(report, with_output=False) or 'is starting again'}"
+        yield from (replica.become(Life.UNREADY), AddEvent("withdraw replica", reason, replica))
+
+
+def _publish(
+    state: ClusterState, app: AppRecord, replica: ReplicaRecord, report: ReplicaReport
+) -> Effects:
+    info = replica.info if app.spec.info else None
+    if app.spec.info and report.info:
+        info = ReplicaInfo(model_ids=report.info.model_ids, metadata=report.info.metadata)
+    if replica.ready:
+        yield replica.but(info=info)
+        return
+    yield replica.become(Life.READY, info=info)
+    yield AddEvent("publish replica", "it passed its health check", replica)
+    if app.failed_to_start:
+        yield app.but(failed=None)
+    load = LOAD.of(state, app.name)
+    is_new = replica.state is not Life.UNREADY
+    if is_new and load.waiting and not any(each.ready for each in state.replicas_of(app.name)):
+        yield LOAD.set(app.name, replace(load, owed=load.waiting))
+
+
+def drain_strays(state: ClusterState, name: str) -> Effects:
+    """Drain what a node runs and no record names, such as what was replaced while it was lost."""
+    node, report = state.nodes[name], node_report(state, name)
+    for id_, stray in report.replicas.items() if report and not node.lost else ():
+        if id_ not in state.replicas and stray.phase != "stopped":
+            taken = stray.model_dump(include=_TAKEN)
+            replica = ReplicaRecord(
+                id=id_, node=name, ip=node.facts.address, state=Life.UNREADY, **taken
+            )
+            reason = "its node runs it, and it is no longer wanted"
+            yield from replicas.stop(state.apps.get(stray.app), replica, reason)
