@@ -14,11 +14,11 @@ pytest_plugins = ["tests.harness.browser", "tests.harness.shared"]
 
 # Each worker takes whole files, so a long file that began last would leave the others idle.
 LONGEST_FIRST = [
-    "tests/e2e/test_soak.py",
+    "tests/e2e/faults/test_soak.py",
     "tests/real/",
-    "tests/e2e/test_agent_faults.py",
-    "tests/e2e/test_controller",
-    "tests/e2e/test_partitions.py",
+    "tests/e2e/faults/test_agent_faults.py",
+    "tests/e2e/faults/test_controller",
+    "tests/e2e/faults/test_partitions.py",
     "tests/e2e/",
     "tests/deploy/",
     "tests/haproxy/",
@@ -26,8 +26,8 @@ LONGEST_FIRST = [
 # scripts/test runs these a second time, on HAProxy 3.
 PROXY_TESTS = (
     "tests/haproxy/",
-    "tests/e2e/test_from_zero.py",
-    "tests/e2e/test_limits.py",
+    "tests/e2e/routing/test_from_zero.py",
+    "tests/e2e/routing/test_limits.py",
     "tests/real/test_llama_server.py",
 )
 TIMEOUT = pytest.StashKey()

@@ -11,7 +11,7 @@ import pytest
 
 from towpath.agent.link import state_file
 from towpath.gateway import files
-from towpath.gateway.limits import LimitFiles
+from towpath.gateway.counting.limits import LimitFiles
 from towpath.wire.gateway import key_hash
 
 SAMPLES = Path(__file__).parent / "endpoint-2"

@@ -11,7 +11,8 @@ import pytest
 
 from tests.formats.stores import SOURCES, opened
 from towpath.agent.link import state_file
-from towpath.agent.replicas import preparations, saved
+from towpath.agent.replicas.preparations import SavedPreparation
+from towpath.agent.replicas.saved import SavedReplica
 
 SAMPLES = Path(__file__).parent / "features-2"
 
@@ -39,7 +40,7 @@ def test_the_controllers_state_opens(cluster, source):
 def test_an_agents_files_open():
     assignment = state_file.load(SAMPLES / "agent.json").assignment
     assert [each.partition("-")[0] for each in assignment.sleep] == ["asleep"]
-    replica = saved.load(SAMPLES / "replica.json")
+    replica = SavedReplica.load(SAMPLES / "replica.json")
     assert (replica.phase, replica.sleep_state) == ("sleeping", "asleep")
-    preparation = preparations.load(SAMPLES / "preparation.json")
+    preparation = SavedPreparation.load(SAMPLES / "preparation.json")
     assert [preparation.order] == list(assignment.prepare.values())

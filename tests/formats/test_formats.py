@@ -10,7 +10,7 @@ import pytest
 
 from tests.formats.stores import SOURCES, opened
 from towpath.agent.link import state_file
-from towpath.agent.replicas import saved as saved_replica
+from towpath.agent.replicas.saved import SavedReplica
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name)
@@ -44,6 +44,6 @@ def test_an_agents_files_open(samples):
     saved = state_file.load(samples / "agent.json")
     assert saved.groups["web/http"]["targets"].keys() == saved.assignment.run.keys()
     assert (saved.identity.node, len(saved.assignment.run)) == ("n1", 2)
-    replica = saved_replica.load(samples / "replica.json")
+    replica = SavedReplica.load(samples / "replica.json")
     assert (replica.order.app, replica.phase) == ("web", "healthy")
     assert replica.order in saved.assignment.run.values()

@@ -193,7 +193,7 @@ def test_commands_reach_the_routes_and_are_safe_at_every_step(seed):
 async def test_haproxy_holds_just_what_the_diff_believes(new_node, monkeypatch):
     monkeypatch.setattr(proxy_module, "AUDIT_INTERVAL_S", 0)
     monkeypatch.setattr(proxy_module, "UPKEEP_SHARE", 1000)
-    monkeypatch.setattr("towpath.haproxy.workers.DELETE_AFTER_S", 0)
+    monkeypatch.setattr("towpath.haproxy.processes.workers.DELETE_AFTER_S", 0)
     node, rng, routes = new_node(spare_backends=2), random.Random(0), {}
     with capture_logs() as logs:
         for step in range(40):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.haproxy.rig import BINARY, route, until
-from towpath.haproxy.program import find_program
+from towpath.haproxy.processes.program import find_program
 from towpath.wire.request_limits import MAX_HEADERS, MAX_HOPS
 from towpath.wire.targets import Target
 

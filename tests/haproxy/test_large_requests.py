@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.haproxy.rig import BINARY, route, until
-from towpath.haproxy.program import find_program
+from towpath.haproxy.processes.program import find_program
 from towpath.wire.targets import Target
 
 SIZE = 900_000

@@ -13,7 +13,7 @@ import pytest
 from tests.haproxy.rig import load, route, until
 from towpath.config.settings import ClusterSettings
 from towpath.haproxy import proxy as proxy_module
-from towpath.haproxy.workers import Workers
+from towpath.haproxy.processes.workers import Workers
 from towpath.wire.proxy import ProxyError
 
 

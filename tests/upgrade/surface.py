@@ -11,8 +11,10 @@ from towpath import client
 from towpath.cli.program import towpath
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.up import UpSettings
+from towpath.controller.api import server
 from towpath.controller.api.openapi import describe
-from towpath.controller.api.server import ROUTES
+
+OPERATIONS = getattr(server, "OPERATIONS", None) or server.ROUTES  # The earlier name.
 
 
 def commands(command, path):
@@ -48,10 +50,10 @@ def members(schema, schemas, path):
 
 
 def routes():
-    for route in ROUTES:
+    for route in OPERATIONS:
         yield f"route {route.method} {route.path} for the role {route.role}"
         yield from (f"parameter {route.method} {route.path} {name}" for name in route.query)
-    description = describe(ROUTES)
+    description = describe(OPERATIONS)
     schemas = description["components"]["schemas"]
     for path, operations in description["paths"].items():
         for method, operation in operations.items():

@@ -15,8 +15,8 @@ from towpath.agent.doctor import examine
 from towpath.agent.gateway.relay import relay_chat
 from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
+from towpath.agent.probes.sender import ProbeFailed
 from towpath.agent.replicas.client import refusal as unwanted_status
-from towpath.agent.replicas.probes import ProbeFailed
 from towpath.config.app import check_name
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError

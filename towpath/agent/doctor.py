@@ -53,7 +53,10 @@ def kernel() -> Finding:
 
 
 def haproxy_version(binary: str) -> Finding:
-    from towpath.haproxy.program import Unfit, find_program  # The built-in proxy never needs it.
+    from towpath.haproxy.processes.program import (
+        Unfit,
+        find_program,
+    )  # The built-in proxy never needs it.
 
     remedy = "Install HAProxy 2.6 or later, or name it with --haproxy-binary."
     try:

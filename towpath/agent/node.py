@@ -77,7 +77,13 @@ class Node:
             gpus=self.gpus,
             notify=self._replicas_changed.set,
         )
-        self.gateway = Gateway(state_path.parent, view, settings.gateway_workers, self.report_due)
+        self.gateway = Gateway(
+            state_path.parent,
+            view,
+            settings.gateway_workers,
+            self.replicas.launcher,
+            self.report_due,
+        )
         self._logging = Logging()
         self._stopping = self._may_stop = self._stopped = False
 

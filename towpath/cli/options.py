@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic import BaseModel, ByteSize, PlainSerializer
 
-from towpath.config.shapes import kinds_at, shapes_at
+from towpath.config.reading.shapes import kinds_at, shapes_at
 from towpath.config.sources import flag_of, load_settings
 from towpath.config.units import format_size
 from towpath.config.validation import M
@@ -75,7 +75,7 @@ def _is_duration(model: type[BaseModel], name: str) -> bool:
 
 
 def _option(model: type[BaseModel], name: str) -> click.Option:
-    """Make a setting's flag. Click does not validate it, so a flag and a variable fail alike."""
+    """Make a setting's flag. The settings model checks its value, as it does a variable's."""
     flag, kinds = flag_of(name), kinds_at(model, (name,))
     description = model.model_fields[name].description or ""
     if default := default_of(model, name):

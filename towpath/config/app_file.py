@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from towpath.config.app import COMMANDS, AppFile, AppInput
-from towpath.config.document import Document, read_document
 from towpath.config.errors import ConfigError
+from towpath.config.reading.document import Document, read_document
 from towpath.config.shell import folded_into_a_comment
 from towpath.config.validation import validate
 

@@ -3,7 +3,7 @@
 import json
 
 from towpath.config.errors import ConfigError
-from towpath.config.json_tree import parse_json
+from towpath.config.reading.json_tree import parse_json
 from towpath.config.text import to_text
 from towpath.config.validation import M, validate
 

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from towpath.config.scalars import with_json_types
+from towpath.config.reading.scalars import with_json_types
 from towpath.config.strict import Strict
 from towpath.config.units import PositiveDuration, Size
 

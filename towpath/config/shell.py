@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from towpath.config.scalars import Folded
+from towpath.config.reading.scalars import Folded
 
 _HERE_DOCUMENT = re.compile(r"""<<(-?)[ \t]*((?:[^\s;&|()<>'"]|'[^']*'|"[^"]*")+)""")
 _CLOSERS = {"$((": "))", "${": "}", "'": "'", '"': '"', "`": "`"}

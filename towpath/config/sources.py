@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from towpath.config.document import read_document
 from towpath.config.errors import ConfigError
-from towpath.config.shapes import kinds_at, shapes_at
+from towpath.config.reading.document import read_document
+from towpath.config.reading.shapes import kinds_at, shapes_at
 from towpath.config.validation import M, validate
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from towpath.config.errors import ConfigError, Location, nearest
-from towpath.config.shapes import fields_at
+from towpath.config.reading.shapes import fields_at
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -8,7 +8,7 @@ from towpath.config.settings import ClusterSettings
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
 from towpath.haproxy.directory import Directory
-from towpath.haproxy.process import ACCESS_LOG, OWN_LOG
+from towpath.haproxy.processes.process import ACCESS_LOG, OWN_LOG
 from towpath.haproxy.render import CONFIG, BaseConfig
 from towpath.system.logfile import rotate
 from towpath.wire.proxy import ProxyError, ProxySetup

@@ -16,12 +16,12 @@ from towpath.haproxy.diff import Differ
 from towpath.haproxy.entries import Site
 from towpath.haproxy.files import Files
 from towpath.haproxy.layout import FINGERPRINT, OWNERS, PINS, STATE, Layout
-from towpath.haproxy.process import Master
-from towpath.haproxy.program import check_ports, find_program
+from towpath.haproxy.processes.process import Master
+from towpath.haproxy.processes.program import check_ports, find_program
+from towpath.haproxy.processes.workers import Workers
 from towpath.haproxy.render import BaseConfig, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
-from towpath.haproxy.workers import Workers
 from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
 
 log = structlog.get_logger()

@@ -13,7 +13,7 @@ from towpath.system.syscalls import pidfd_open, pidfd_send_signal
 
 
 @cache
-def _boot_id() -> str:
+def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -48,7 +48,7 @@ class ProcessId:
 
     @classmethod
     def from_stat(cls, pid: int, fields: list[bytes]) -> "ProcessId":
-        return cls(pid, int(fields[19]), _boot_id())
+        return cls(pid, int(fields[19]), boot_id())
 
     @property
     def alive(self) -> bool:
@@ -59,6 +59,11 @@ class ProcessId:
                 raise
             # This test needs no descriptor. It may wrongly say "alive", which restarts nothing.
             return Path(f"/proc/{self.pid}").exists()
+
+    @property
+    def unreaped(self) -> bool:
+        """For a process that has exited: whether its parent may not have collected it yet."""
+        return self.boot_id == boot_id() and Path(f"/proc/{self.pid}").exists()
 
     @property
     def frozen(self) -> bool:

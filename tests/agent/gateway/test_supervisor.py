@@ -13,6 +13,7 @@ from tests.harness.waiting import wait_for
 from towpath.agent.gateway import Gateway, workers
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View
+from towpath.agent.processes.run import Launcher
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.wakeup import Wakeup
 from towpath.gateway import files
@@ -45,7 +46,7 @@ async def start(tmp_path):
     def start(view, size=1):
         for _, task in running:
             task.cancel()
-        gateway = Gateway(tmp_path, view, size, Wakeup())
+        gateway = Gateway(tmp_path, view, size, Launcher(), Wakeup())
         gateway.adopt()
         running.append((gateway, asyncio.create_task(gateway.run())))
         return gateway

@@ -2,7 +2,6 @@ import importlib.util
 
 import pytest
 
-from tests.agent.replicas.conftest import bench  # noqa: F401
 from tests.harness.gpus import HERE, FakeGpus
 from towpath.agent.gpus import nvidia
 

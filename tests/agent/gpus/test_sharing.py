@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.agent.replicas.bench import eventually
+from tests.agent.bench import eventually
 from tests.harness.gpus import GIB, SLEEP
 from towpath.agent.gpus import accounting
 from towpath.agent.replicas import gpu_access

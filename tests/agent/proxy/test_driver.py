@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.agent.replicas.bench import eventually
+from tests.agent.bench import eventually
 from tests.agent.samples import group
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View

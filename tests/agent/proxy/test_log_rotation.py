@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.agent.replicas.bench import eventually
+from tests.agent.bench import eventually
 from towpath.agent.daemon import run_agent
 from towpath.config.settings import AgentSettings
 from towpath.system import logfile

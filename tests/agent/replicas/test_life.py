@@ -1,6 +1,5 @@
 """Starting, checking, restarting and stopping."""
 
-import asyncio
 import os
 import signal
 import socket
@@ -10,7 +9,7 @@ import grpc
 import psutil
 import pytest
 
-from tests.agent.replicas.bench import GRPC_SERVER, SERVER, eventually
+from tests.agent.bench import GRPC_SERVER, SERVER, eventually
 from tests.harness.processes import alive
 
 
@@ -86,7 +85,7 @@ async def test_killed_replica_is_restarted_on_its_port(bench):
 
 
 async def test_lasting_health_clears_failures(bench, monkeypatch):
-    monkeypatch.setattr("towpath.agent.replicas.health.STABLE_AFTER_S", 0.1)
+    monkeypatch.setattr("towpath.agent.probes.health.STABLE_AFTER_S", 0.1)
     os.kill((await bench.serve()).pid, signal.SIGKILL)
     await bench.until(failures=1)
     await bench.until(phase="healthy", failures=0, failure=None, restarts=1)
@@ -193,11 +192,14 @@ async def test_descendants_end_with_their_replica(bench, ending):
 
 
 async def test_draining_replica_is_left_alone_until_it_ends(bench):
-    report = await bench.serve(health="/health", order={"unhealthy_after_s": 0.01})
+    quick = {"health": "/health", "order": {"unhealthy_after_s": 0.01}}
+    report = await bench.serve(**quick)
+    await bench.serve(name="r2", **quick)
     bench.drain()
     bench.set(healthy=False)
     await bench.until(phase="unhealthy")
-    await asyncio.sleep(0.3)  # No event tells that nothing happens.
+    bench.request("POST", "/_set", "r2", json={"healthy": False})
+    await bench.until("r2", restarts=1)  # One that fails later, and does not drain, is restarted.
     assert bench.request("GET", "/")["pid"] == report.pid
     os.kill(report.pid, signal.SIGKILL)
     await bench.until(phase="stopped", restarts=0)

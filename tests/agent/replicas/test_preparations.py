@@ -1,11 +1,8 @@
 """`prepare` on one node, with real child processes."""
 
-import os
-import signal
-
 import pytest
 
-from tests.agent.replicas.bench import eventually
+from tests.agent.bench import eventually
 from towpath.spec.run import RunSpec
 from towpath.wire.assignment import PreparationOrder
 
@@ -62,9 +59,7 @@ async def test_it_runs_again_after_a_reboot_and_after_a_failure(bench, tmp_path)
     order(bench, command, cwd=str(tmp_path))
     await eventually((tmp_path / "starts").exists)
     await bench.replicas.close()
-    for pid in sorted(bench.pids())[:2]:  # The two shells, the outer one first.
-        os.kill(pid, signal.SIGKILL)
-    await eventually(lambda: not bench.pids())
+    bench.reboot()
     (tmp_path / "go").touch()
     await bench.open()
     order(bench, command, cwd=str(tmp_path))

@@ -1,12 +1,11 @@
 """Sleep and wake on one node, with real processes."""
 
-import asyncio
 import os
 import signal
 
 import pytest
 
-from tests.agent.replicas.bench import eventually
+from tests.agent.bench import eventually
 from tests.harness.gpus import SLEEP, FakeGpus
 
 
@@ -49,9 +48,10 @@ async def test_hooks_run_in_order_with_their_json_and_the_process_is_kept(bench,
 async def test_a_sleeper_outlives_its_agent_and_an_old_assignment_does_not_wake_it(bench, server):
     asleep = await put_to_sleep(bench, server.app(0, sleep=SLEEP))
     await bench.reopen()
+    bench.run(name="r2")
     bench.sleeping.clear()
     bench.assign(from_disk=True)
-    await asyncio.sleep(0.2)  # A wake would change the report within one turn of the loop.
+    await bench.until("r2", phase="healthy")  # A wake would have begun long before this.
     assert (bench.report(), server.journal("wake")) == (asleep, [])
     bench.assign()
     await bench.until(phase="healthy", pid=asleep.pid)

@@ -11,6 +11,7 @@ from towpath.agent.gateway.delivery import Delivery
 from towpath.agent.gateway.generations import Generations
 from towpath.agent.gateway.workers import SCAN_S, Workers
 from towpath.agent.link.view import View
+from towpath.agent.processes.run import Launcher
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.gateway import files
 from towpath.gateway.counting.limits import LimitFiles, is_limited
@@ -27,11 +28,13 @@ RETIRE_AFTER_S = 2.0
 
 
 class Gateway:
-    def __init__(self, state_dir: Path, view: View, size: int, report_due: Wakeup) -> None:
+    def __init__(
+        self, state_dir: Path, view: View, size: int, launcher: Launcher, report_due: Wakeup
+    ) -> None:
         self._directory, proxy_directory = state_dir / "gateway", state_dir / "proxy"
         self._return_socket = os.path.relpath(proxy_directory / RETURN_SOCKET, self._directory)
         self._view, self._report_due, self._wakeup = view, report_due, Wakeup()
-        self._workers = Workers(self._directory, self._wakeup.set)
+        self._workers = Workers(self._directory, launcher, self._wakeup.set)
         self.socket = proxy_directory / GATEWAY_SOCKET
         self._generations = Generations(self._directory, self.socket, self._workers, size)
         self._limits = LimitFiles(self._directory / files.LIMITS)

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -14,9 +13,8 @@ from pathlib import Path
 
 import structlog
 
+from towpath.agent.processes.run import Launcher, Run, own_variables
 from towpath.gateway import files
-from towpath.system import systemd
-from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId
 from towpath.wire.gateway import UsageCounter
 
@@ -31,10 +29,9 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20), "MALLOC_TRIM_THRESHOLD_": s
 
 
 @dataclass
-class Worker:
+class GatewayProcess:
     process: ProcessId
     watcher: asyncio.Task[None]
-    child: subprocess.Popen[bytes] | None = None
     counter: UsageCounter | None = None
     """None until the worker has written its file, which shows that it serves."""
     ended: bool = False
@@ -45,12 +42,12 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, directory: Path, on_exit: Callable[[], None]) -> None:
-        self.by_id: dict[str, Worker] = {}
-        self._directory, self._on_exit = directory, on_exit
+    def __init__(self, directory: Path, launcher: Launcher, on_exit: Callable[[], None]) -> None:
+        self.by_id: dict[str, GatewayProcess] = {}
+        self._directory, self._launcher, self._on_exit = directory, launcher, on_exit
         self._scanned_at = time.monotonic()
 
-    def running(self, generation: str | None) -> list[Worker]:
+    def running(self, generation: str | None) -> list[GatewayProcess]:
         return [
             worker
             for name, worker in self.by_id.items()
@@ -58,27 +55,18 @@ class Workers:
         ]
 
     def start(self, worker_id: str, listener: socket.socket) -> None:
-        # The gateway gets no token, and cannot speak to systemd in the agent's name.
-        withheld = ("TOWPATH_", *systemd.VARIABLES)
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(withheld)}
-        output = open_log(self._directory / files.LOG)
-        try:
-            child = subprocess.Popen(
-                [sys.executable, "-m", "towpath.gateway", worker_id, str(listener.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[listener.fileno()],
-                cwd=self._directory,
-                env=_MALLOC | inherited,
-                start_new_session=True,
-            )
-        finally:
-            os.close(output)
-        if process := ProcessId.of(child.pid):
-            self._add(worker_id, process).child = child
-        else:
-            child.wait()
+        run = self._launcher.start(
+            [sys.executable, "-m", "towpath.gateway", worker_id],
+            cwd=self._directory,
+            variables=_MALLOC | own_variables(),
+            log=self._directory / files.LOG,
+            exit_link=self._exit_link(worker_id),
+            listener=listener,
+        )
+        self._add(worker_id, run.process)
+
+    def _exit_link(self, worker_id: str) -> Path:
+        return files.worker_path(self._directory, worker_id).with_suffix(".exit")
 
     def scan(self) -> None:
         """Read the workers' files, take note of exits, and kill a worker that is stuck."""
@@ -120,12 +108,16 @@ class Workers:
         for worker in self.by_id.values():
             worker.watcher.cancel()
 
-    def _add(self, worker_id: str, process: ProcessId) -> Worker:
+    def _add(self, worker_id: str, process: ProcessId) -> GatewayProcess:
         async def watch() -> None:
-            await process.exited()
+            run = Run(process, self._exit_link(worker_id))
+            ending = await run.ended()
+            log.info("gateway worker ended", pid=process.pid, cause=ending.cause)
+            with suppress(OSError):
+                run.exit_link.unlink()
             self._on_exit()
 
-        worker = self.by_id[worker_id] = Worker(process, asyncio.create_task(watch()))
+        worker = self.by_id[worker_id] = GatewayProcess(process, asyncio.create_task(watch()))
         return worker
 
     def _adopt(self, path: Path) -> None:
@@ -137,7 +129,7 @@ class Workers:
         else:
             self._add(path.stem, saved.process).counter = saved.counter
 
-    def _refresh(self, worker_id: str, worker: Worker, passed_s: float) -> None:
+    def _refresh(self, worker_id: str, worker: GatewayProcess, passed_s: float) -> None:
         # Check for the exit before reading, so that an ended worker's totals are its final ones.
         ended = not worker.process.alive
         path = files.worker_path(self._directory, worker_id)
@@ -149,9 +141,6 @@ class Workers:
                 worker.counter = files.SavedWorker.model_validate_json(data).counter
                 worker.file_content = data
         worker.ended = ended
-        if ended:
-            code = worker.child.poll() if worker.child else None
-            log.info("gateway worker ended", pid=worker.process.pid, exit_code=code)
-        elif worker.silent_s > STUCK_S:
+        if not ended and worker.silent_s > STUCK_S:
             log.warning("killing a gateway worker that is stuck", pid=worker.process.pid)
             worker.process.send(signal.SIGKILL)

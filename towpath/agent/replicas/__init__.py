@@ -1,8 +1,7 @@
-"""Runs this node's replicas: starts, adopts, checks, logs, restarts and stops them.
+"""Runs this node's replicas, and the `prepare` commands that come before them.
 
 The controller decides which replicas a node has, and the rest of the agent decides where requests
-go. `supervisor.py` compares the assignment with what runs, and `replica.py` looks after one
-replica. A *run* is one execution of a replica's command; a restart begins a new run.
+go. `supervisor.py` compares the assignment with what runs, and `replica.py` looks after one.
 """
 
 from towpath.agent.replicas.supervisor import Replicas

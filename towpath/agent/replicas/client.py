@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from yarl import URL
 
-from towpath.agent.replicas.probes import KEY_REMEDY, ProbeFailed, Probes, Reply
+from towpath.agent.probes.sender import KEY_REMEDY, ProbeFailed, Probes, Reply
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.config.units import join_address
 from towpath.spec.run import GRPC_HEALTH, Request

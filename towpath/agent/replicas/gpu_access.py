@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from towpath.agent.gpus.accounting import RELEASE_S
 from towpath.agent.gpus.booking import booked_memory
 from towpath.agent.gpus.monitor import Occupant
-from towpath.agent.replicas.context import NodeContext
+from towpath.agent.processes.context import NodeContext
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.config.units import format_size
 from towpath.spec.units import format_duration

@@ -4,18 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from towpath.agent.replicas.client import ReplicaClient, refusal
-from towpath.agent.replicas.context import NodeContext
-from towpath.agent.replicas.health import Health
-from towpath.agent.replicas.info import MAX_REPLY_BYTES, BadInfo, parse_info
-from towpath.agent.replicas.listeners import (
+from towpath.agent.logs.mask import Mask
+from towpath.agent.probes.health import Health
+from towpath.agent.probes.info import MAX_REPLY_BYTES, BadInfo, parse_info
+from towpath.agent.probes.listeners import (
     Address,
     listener_remedy,
     listening_addresses,
     on_wrong_ip,
 )
-from towpath.agent.replicas.mask import Mask
-from towpath.agent.replicas.probes import ProbeFailed
+from towpath.agent.probes.sender import ProbeFailed
+from towpath.agent.processes.context import NodeContext
+from towpath.agent.replicas.client import ReplicaClient, refusal
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.spec.units import format_duration
 from towpath.wire.report import FailedCheck, Failure

@@ -2,7 +2,7 @@
 
 import errno
 
-from towpath.agent.replicas.errors import CannotStart
+from towpath.agent.processes.errors import CannotStart
 from towpath.system.network import try_bind
 from towpath.wire.assignment import ReplicaOrder
 

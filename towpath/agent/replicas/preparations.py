@@ -1,107 +1,114 @@
-"""Keeps this node's `prepare` commands in line with the controller's assignment."""
+"""Runs each `prepare` command in the node's assignment until it succeeds."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
-from pydantic import ValidationError
-
-from towpath.agent.replicas.context import NodeContext
-from towpath.agent.replicas.preparation import STOP_GRACE_S, VERSION, Preparation, SavedPreparation
-from towpath.agent.replicas.process_tree import ProcessTree
+from towpath.agent.processes.context import NodeContext
+from towpath.agent.processes.environment import app_environment, working_directory
+from towpath.agent.processes.process_tree import ProcessTree
+from towpath.agent.processes.record import Record
+from towpath.agent.processes.run import Run
+from towpath.agent.processes.supervised import Supervised
+from towpath.agent.processes.supervisor import Supervisor
+from towpath.spec.run import RunSpec
+from towpath.system.errors import DaemonError
 from towpath.wire.assignment import PreparationOrder
-from towpath.wire.report import PreparationReport
+from towpath.wire.report import Failure, PreparationReport
 
-log = structlog.get_logger(__name__)
+STOP_GRACE_S = 5
 
 
-class Preparations:
+class SavedPreparation(Record):
+    order: PreparationOrder
+    done: bool = False
+
+
+class Preparation(Supervised[SavedPreparation]):
+    restart, noun = "on failure", "prepare command"
+
+    def __init__(
+        self,
+        path: Path,
+        saved: SavedPreparation,
+        context: NodeContext,
+        siblings: Callable[[str], list["Preparation"]],
+    ) -> None:
+        super().__init__(path, saved, saved.order.app, context)
+        self._siblings = siblings
+
+    @property
+    def spec(self) -> RunSpec:
+        return self._saved.order.run
+
+    @property
+    def report(self) -> PreparationReport:
+        saved = self._saved
+        return PreparationReport(done=saved.done, failures=saved.failures, failure=saved.failure)
+
+    def _environment(self, from_file: Mapping[str, str]) -> dict[str, str]:
+        return app_environment(self.app, self.spec, self._context, from_file)
+
+    def _may_start(self) -> bool:
+        # Two revisions of one app often write to the same directory, so they take turns.
+        busy = any(other._has_processes for other in self._siblings(self.app))
+        return self.desired == "run" and not self._saved.done and not busy
+
+    async def _start(self) -> None:
+        with suppress(OSError):  # The `cwd` need not exist yet, as the command may fill it.
+            working_directory(self.spec).mkdir(parents=True, exist_ok=True)
+        prepare = self.spec.prepare or ""
+        # Without `set -e`, a failed download on any line but the last would count as a success.
+        command = f"set -e; {prepare}" if isinstance(prepare, str) else prepare
+        self._spawn(command, self._read_variables())
+        self._save()
+
+    async def _conclude(self, run: Run, ending: Failure) -> None:
+        await super()._conclude(run, ending)
+        if ending.exit_code == 0:
+            self._saved.done, self._saved.failures, self._saved.failure = True, 0, None
+            self._publish()
+
+    async def _end_run(self) -> None:
+        await self._saved.tree.end(self._context.lister, self._saved.process, STOP_GRACE_S)
+
+    def _publish(self) -> None:
+        self._save()
+        self._context.changed()
+        for other in self._siblings(self.app):
+            other._changed.set()
+
+
+class Preparations(Supervisor[Preparation]):
     """A finished preparation leaves the assignment, because the controller records its success."""
 
-    def __init__(self, directory: Path, context: NodeContext) -> None:
-        self._directory, self._context = directory, context
-        self._wanted: dict[str, tuple[Preparation, asyncio.Task[None]]] = {}
-        self._discarding: dict[str, asyncio.Task[None]] = {}
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        """By app. Two revisions of one app often write to the same directory."""
-        self._closed = False
-
-    async def adopt(self) -> None:
-        found = {}
-        for path in sorted(self._directory.glob("*.json")):
-            if saved := load(path):
-                found[path.stem] = Preparation(path, saved, self._context)
-                continue
-            log.warning("unreadable preparation is stopped, and runs again if needed", path=path)
-            await ProcessTree.named_after(path).end(self._context.lister, None, STOP_GRACE_S)
-            with suppress(OSError):
-                path.unlink()
-        # Commands that are still running must get their app's lock before any that would start.
-        for key in sorted(found, key=lambda key: not found[key].running):
-            self._supervise(key, found[key])
+    _orders: Mapping[str, PreparationOrder] = {}
 
     def assign(self, orders: Mapping[str, PreparationOrder]) -> None:
-        if self._closed:
+        if self._closing:
             return
-        for key in self._wanted.keys() - orders.keys():
-            self._discarding[key] = asyncio.create_task(self._discard(key, *self._wanted.pop(key)))
-        for key, order in orders.items():
-            if key not in self._wanted:
-                saved = SavedPreparation(version=VERSION, order=order)
-                path = self._directory / f"{key}.json"
-                self._supervise(key, Preparation(path, saved, self._context))
-            self._wanted[key][0].ordered.set()
+        self._orders = orders
+        for key in orders.keys() - self._members.keys():
+            path = self._directory / f"{key}.json"
+            saved = SavedPreparation(tree=ProcessTree.named_after(path), order=orders[key])
+            self._supervise(key, Preparation(path, saved, self._context, self._of_app))
+        for key, preparation in self._members.items():
+            preparation.want("run" if key in orders else "stop")
 
     def reports(self) -> dict[str, PreparationReport]:
-        return {key: preparation.report for key, (preparation, _) in self._wanted.items()}
+        return {key: each.report for key, each in self._members.items() if each.desired != "stop"}
 
-    async def stop_all(self) -> None:
-        self.assign({})
-        self._closed = True
-        await asyncio.gather(*self._discarding.values())
+    def _of_app(self, app: str) -> list[Preparation]:
+        return [each for each in self._members.values() if each.app == app]
 
-    async def close(self) -> None:
-        """Stop supervising. The commands go on, for the next agent to adopt."""
-        self._closed = True
-        tasks = [*(task for _, task in self._wanted.values()), *self._discarding.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _supervise(self, key: str, preparation: Preparation) -> None:
-        self._wanted[key] = preparation, asyncio.create_task(self._try_until_done(preparation))
-
-    async def _try_until_done(self, preparation: Preparation) -> None:
-        while not preparation.report.done:
-            if not preparation.running:
-                await preparation.ordered.wait()
-            async with self._locks[preparation.app]:
-                # An earlier revision's command, which is being stopped, may still write files.
-                if self._discarding:
-                    await asyncio.wait(self._discarding.values())
-                try:
-                    delay_s = await preparation.try_once()
-                except Exception:
-                    log.exception("preparation's supervision failed", app=preparation.app)
-                    delay_s = 1
-            await asyncio.sleep(delay_s)
-
-    async def _discard(self, key: str, preparation: Preparation, task: asyncio.Task[None]) -> None:
+    async def _load(self, path: Path) -> Preparation | None:
         try:
-            task.cancel()
-            await asyncio.wait([task])
-            await preparation.discard()
-        finally:
-            self._discarding.pop(key, None)
+            saved = SavedPreparation.load(path)
+        except DaemonError:  # Unlike a replica, it can safely be stopped and run again.
+            await ProcessTree.named_after(path).end(self._context.lister, None, STOP_GRACE_S)
+            return None
+        return Preparation(path, saved, self._context, self._of_app) if saved else None
 
-
-def load(path: Path) -> SavedPreparation | None:
-    """Return None for a file that is damaged or from a later release."""
-    try:
-        saved = SavedPreparation.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
-    return saved if saved.version <= VERSION else None
+    def _stopped(self, key: str, member: Preparation) -> None:
+        if key in self._orders:  # It was wanted again while it stopped.
+            self.assign(self._orders)

@@ -1,57 +1,49 @@
-"""The life of one replica: its command is started, checked and restarted until it must stop."""
+"""What a replica adds to a supervised command: ports, GPUs, checks and sleep."""
 
-import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
-import structlog
-
-from towpath.agent.replicas.adoption import find_process, find_secrets
+from towpath.agent.processes.context import NodeContext
+from towpath.agent.processes.environment import environment, probe_headers
+from towpath.agent.processes.errors import CannotStart
+from towpath.agent.processes.run import Run
+from towpath.agent.processes.supervised import DesiredState, Supervised
 from towpath.agent.replicas.client import ReplicaClient
-from towpath.agent.replicas.context import NodeContext
-from towpath.agent.replicas.environment import environment, probe_headers, read_env_file
-from towpath.agent.replicas.error_line import with_output
-from towpath.agent.replicas.errors import CannotStart
 from towpath.agent.replicas.gpu_access import GpuAccess
-from towpath.agent.replicas.health import restart_delay_s
-from towpath.agent.replicas.mask import Mask
 from towpath.agent.replicas.monitor import Monitor
 from towpath.agent.replicas.ports import taken_port
-from towpath.agent.replicas.process_list import MARKER
 from towpath.agent.replicas.report import describe, worth_saving
-from towpath.agent.replicas.run import Run
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.agent.replicas.sleep import SleepHooks
-from towpath.agent.replicas.stopping import end_run
+from towpath.agent.replicas.stopping import ask_to_stop
+from towpath.spec.run import RunSpec
+from towpath.system.tasks import first_of
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
-Goal = Literal["unknown", "run", "drain", "sleep", "stop"]
-"""What the assignment wants of a replica. It is `unknown` from adoption to the first assignment."""
-
-Work = Coroutine[None, None, Failure | None]
-
 PORT_RETRY_S = 1
+LEFTOVER_GRACE_S = 1
+"""The time between SIGTERM and SIGKILL for what is left after the command itself has exited."""
 FOREGROUND_REMEDY = "if it went into the background, remove its & or daemon setting"
 
 
-class Replica:
+class Replica(Supervised[SavedReplica]):
+    restart, noun = "always", "replica"
+
     def __init__(self, path: Path, saved: SavedReplica, context: NodeContext) -> None:
-        self._path, self._saved, self._context = path, saved, context
+        super().__init__(path, saved, saved.order.app, context)
         self._order = saved.order
-        self._output = context.logs.open(saved.order.app, path.stem)
-        self._log = structlog.get_logger(__name__).bind(app=saved.order.app, replica=path.stem)
-        self._goal: Goal = "unknown"
-        self._goal_changed = asyncio.Event()
-        self._run: Run | None = None
         self._monitor: Monitor | None = None
         self._taken_port: int | None = None
         self._gpus = GpuAccess(path.stem, saved, context, self._publish)
         self._sleep = SleepHooks(saved, self._gpus, self._sleep_state_changed)
         self.report = self._describe()
+
+    @property
+    def spec(self) -> RunSpec:
+        return self._saved.order.run
 
     @property
     def has_slept(self) -> bool:
@@ -62,116 +54,89 @@ class Replica:
     def client(self) -> ReplicaClient | None:
         return self._monitor.client if self._monitor and not self.has_slept else None
 
-    def set_goal(self, goal: Goal, order: ReplicaOrder | None = None) -> None:
-        """Tell the replica what the assignment wants. Once the goal is `stop`, it stays so."""
-        order = order or self._order
-        if self._goal == "stop" or (goal, order) == (self._goal, self._order):
+    def want(self, desired: DesiredState, order: ReplicaOrder | None = None) -> None:
+        super().want(desired)
+        if self.desired == "stop" or order is None or order == self._order:
             return
-        self._goal, self._order = goal, order
-        self._goal_changed.set()
+        self._order = order
         if self._monitor:  # A process keeps the command and the devices that it began with.
             fixed = {name: getattr(self._saved.order, name) for name in ("run", "ports", "gpus")}
             self._saved.order = order.model_copy(update=fixed)
             self._save()
 
     async def adopt(self) -> None:
-        """Take over whatever an earlier agent left of this replica."""
-        saved = self._saved
-        process = await find_process(saved, self._context.lister)
-        in_use, from_file = find_secrets(saved, process)
-        self._output.mask = Mask([*in_use.values(), *from_file.values()])
-        variables = self._variables(from_file | in_use)
-        self._run = Run(process, variables | {MARKER: saved.marker or saved.tree.new_marker()})
+        saved, saved_process = self._saved, self._saved.process
+        await super().adopt()
+        alive = saved.process and saved.process.alive
+        if alive and saved.process != saved_process:  # Its agent died as it started this run.
+            saved.phase, saved.started_s, saved.info = "starting", time.monotonic(), None
         if saved.phase == "stopping":
-            self._goal = "stop"
-        elif self.has_slept and not (process and saved.sleep_state == "asleep"):
+            self.desired = "stop"
+        elif self.has_slept and not (alive and saved.sleep_state == "asleep"):
             # An interrupted sleep or wake leaves the server in an unknown state, so it is ended.
             lost = f"was {saved.sleep_state} when its agent restarted"
-            self._fail(Failure(cause=lost if process else "exited while it was asleep"))
-        elif process:
-            self._log.info("replica adopted", pid=process.pid)
-            headers = {}
-            with suppress(CannotStart):
-                headers = probe_headers(saved.order.run, variables)
-            self._monitor = self._new_monitor(headers)
-            if not self.has_slept:
-                # A warmup could take minutes, and the agent's own start waits for this check.
-                if saved.phase != "healthy" and not saved.order.run.warmup:
-                    await self._monitor.check()
-                saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
-            if saved.phase == "starting":
-                self._gpus.try_take_turn()
+            self._fail(Failure(cause=lost if alive else "exited while it was asleep"))
+            self._run = None
+        elif saved.phase == "backoff":
+            self._run = None  # Its failure has been counted.
+        elif alive:
+            await self._resume_checks()
         else:
-            # It is no fault of the app's if the machine went down, so no failure is counted.
-            saved.phase, saved.process, saved.info = "starting", None, None
+            saved.phase, saved.info = "starting", None
         self._publish()
 
-    def _variables(self, from_file: Mapping[str, str]) -> dict[str, str]:
+    async def _resume_checks(self) -> None:
+        saved, headers = self._saved, {}
+        self._log.info("replica adopted", pid=saved.process and saved.process.pid)
+        with suppress(CannotStart):
+            headers = probe_headers(self.spec, self._variables)
+        self._monitor = self._new_monitor(headers)
+        if not self.has_slept:
+            # A warmup could take minutes, and the agent's own start waits for this check.
+            if saved.phase != "healthy" and not self.spec.warmup:
+                await self._monitor.check()
+            saved.phase, saved.info = self._monitor.health.phase, self._monitor.info
+        if saved.phase == "starting":
+            self._gpus.try_take_turn()
+
+    def _environment(self, from_file: Mapping[str, str]) -> dict[str, str]:
         return environment(self._path.stem, self._saved.order, self._context, from_file)
 
     def _new_monitor(self, headers: Mapping[str, str]) -> Monitor:
         return Monitor(self._context, self._saved, self._output.mask, headers, self._take_findings)
 
-    async def supervise(self) -> None:
-        """Returns once the replica has stopped. Cancelling it leaves the processes running."""
-        while self._saved.phase != "stopped":
-            try:
-                await self._step()
-            except Exception:
-                self._log.exception("replica supervision failed")
-                await asyncio.sleep(1)
-
-    async def _step(self) -> None:
-        if self._goal == "stop" or (self._goal in ("drain", "sleep") and not self._run):
-            await self._stop()
-        elif self._run and self._monitor:
-            await self._supervise_run(self._run, self._monitor)
-        elif self._run:
-            await self._end_processes()
-        elif self._goal == "unknown":
-            await self._until(lambda: self._goal != "unknown")
-        else:
-            await self._start()
-
-    async def _until(self, condition: Callable[[], bool], timeout_s: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                while not condition():
-                    self._goal_changed.clear()
-                    await self._goal_changed.wait()
-
     def _start_is_outdated(self) -> bool:
-        return self._goal != "run" or self._order != self._saved.order
+        return self.desired != "run" or self._order != self._saved.order
 
     async def _back_off(self, delay_s: float) -> None:
         self._gpus.end_turn()
-        await self._until(self._start_is_outdated, delay_s)
+        await super()._back_off(delay_s)
 
     async def _start(self) -> None:
-        self._saved.order = self._order
-        try:
-            if not await self._wait_for_gpus():
-                return
-            self._taken_port = taken_port(self._context.address, self._order)
-            if self._taken_port is None:
-                self._spawn()
-                return
-        except CannotStart as error:
-            self._fail(error.failure)
-            self._output.note(error.failure.output)
-            await self._back_off(restart_delay_s(self._saved.failures))
+        saved = self._saved
+        saved.order = self._order
+        if not await self._wait_for_gpus():
             return
-        if self.report.taken_port != self._taken_port:
-            self._log.warning("replica's port is taken", port=self._taken_port)
-        self._saved.phase = "port_taken"
+        self._taken_port = taken_port(self._context.address, self._order)
+        if self._taken_port is not None:
+            if self.report.taken_port != self._taken_port:
+                self._log.warning("replica's port is taken", port=self._taken_port)
+            saved.phase = "port_taken"
+            self._publish()
+            await self._back_off(PORT_RETRY_S)
+            return
+        variables = self._read_variables()
+        headers = probe_headers(self.spec, variables)
+        saved.phase, saved.sleep_state, saved.started_s = "starting", "awake", time.monotonic()
+        self._spawn(self.spec.command or "", variables)
+        self._monitor = self._new_monitor(headers)
         self._publish()
-        await self._back_off(PORT_RETRY_S)
 
     async def _wait_for_gpus(self) -> bool:
-        """Return False if the goal or the order has changed meanwhile."""
+        """Return False if the desired state or the order has changed meanwhile."""
         if not self._order.gpus:
             return True
-        failure = await _first(self._until(self._start_is_outdated), self._gpus.wait_for_room())
+        failure = await first_of(self._until(self._start_is_outdated), self._gpus.wait_for_room())
         if failure:
             raise CannotStart(failure.cause, f"The replica {failure.cause}; {failure.remedy}.")
         if self._start_is_outdated():
@@ -179,63 +144,26 @@ class Replica:
             return False
         return True
 
-    def _spawn(self) -> None:
-        saved, order = self._saved, self._order
-        from_file = read_env_file(order.run)
-        self._output.mask = Mask(from_file.values())
-        variables = self._variables(from_file)
-        headers = probe_headers(order.run, variables)
-        again = saved.marker is not None
-        saved.secret_names, saved.output_from = sorted(from_file), self._output.end()
-        saved.phase, saved.sleep_state, saved.started_s = "starting", "awake", time.monotonic()
-        self._save_before_start()
-        variables[MARKER] = saved.tree.new_marker()
-        command = order.run.command or ""
-        self._run = run = Run.start(command, order.run, variables, self._output.path, saved.tree)
-        saved.process, saved.marker = run.process, variables[MARKER]
-        saved.restarts += again
-        self._monitor = self._new_monitor(headers)
-        self._log.info("replica started", pid=run.process and run.process.pid, **order.ports)
-        self._publish()
-
-    def _save_before_start(self) -> None:
-        """Leave a file, so that a later agent looks for the process. An outdated one will do."""
-        try:
-            self._saved.save(self._path)
-        except OSError as error:
-            if not self._path.is_file():
-                raise CannotStart(
-                    f"cannot be recorded on disk ({error.strerror})",
-                    f"Cannot write {self._path} ({error.strerror}); "
-                    "make room there or fix its permissions.",
-                ) from error
-
-    async def _supervise_run(self, run: Run, monitor: Monitor) -> None:
-        """Do what the goal asks of a live run. If the run ends or fails meanwhile, clean up."""
-        work, interrupted_by = self._next_work(monitor)
-        failure = await _first(self._until(lambda: self._goal in interrupted_by), run.ended(), work)
-        if failure is None:
-            return
-        if failure.exit_code == 0:
-            failure = failure.model_copy(update={"remedy": FOREGROUND_REMEDY})
-        self._monitor = None
-        log, cursor = self._output, self._saved.output_from
-        exited = not (run.process and run.process.alive)
-        self._fail(await asyncio.to_thread(with_output, failure, log, cursor, exited=exited))
-        await self._end_processes()
-        self._output.note(f"The replica {failure.cause}.")
-        await self._back_off(restart_delay_s(self._saved.failures))
-
-    def _next_work(self, monitor: Monitor) -> tuple[Work, tuple[Goal, ...]]:
-        """What to do with a live run, and the goals that interrupt it."""
+    async def _attend(self) -> Failure | None:
+        if not (monitor := self._monitor):  # The run ended while no agent was there.
+            await super()._attend()
+            return None
         asleep = self._saved.sleep_state == "asleep"
-        if asleep and self._goal == "run":
-            return self._sleep.wake(monitor), ("stop",)
-        if asleep:
-            return self._gpus.until_evicted(), ("stop", "run")
-        if self._goal == "sleep":
-            return self._sleep.fall_asleep(monitor), ("stop",)
-        return monitor.watch(lambda: self._goal == "run"), ("stop", "sleep")
+        if asleep and self.desired == "run":
+            work, interrupted_by = self._sleep.wake(monitor), ["stop"]
+        elif asleep:
+            work, interrupted_by = self._gpus.until_evicted(), ["stop", "run"]
+        elif self.desired == "sleep":
+            work, interrupted_by = self._sleep.fall_asleep(monitor), ["stop"]
+        else:
+            work, interrupted_by = monitor.watch(lambda: self.desired == "run"), ["stop", "sleep"]
+        return await first_of(self._until(lambda: self.desired in interrupted_by), work)
+
+    async def _conclude(self, run: Run, ending: Failure) -> None:
+        if ending.exit_code == 0:
+            ending = ending.model_copy(update={"remedy": FOREGROUND_REMEDY})
+        self._monitor = None
+        await super()._conclude(run, ending)
 
     def _take_findings(self) -> None:
         if not (monitor := self._monitor):
@@ -258,39 +186,35 @@ class Replica:
         self._publish()
 
     def _fail(self, failure: Failure) -> None:
-        saved = self._saved
-        saved.phase, saved.failure, saved.info = "backoff", failure, None
-        saved.failures += 1
-        self._log.warning("replica failed", cause=failure.cause, failures=saved.failures)
-        self._publish()
+        self._saved.phase, self._saved.info = "backoff", None
+        super()._fail(failure)
+
+    async def _end_run(self) -> None:
+        """Use `stop_command` or SIGTERM first, and SIGKILL after `stop_timeout`."""
+        await self._gpus.take_turn()
+        process, timeout_s = self._saved.process, self._order.stop_timeout_s
+        deadline_s, alive, asked = time.monotonic() + timeout_s, process and process.alive, False
+        if command := self.spec.stop_command:
+            # It carries the run's marker, so the final SIGKILL reaches it too.
+            def launch(more: dict[str, str]) -> Run:
+                return self._launch(command, self._variables | more, ".stop")
+
+            asked = await ask_to_stop(command, process, timeout_s, launch, self._output)
+        grace_s = deadline_s - time.monotonic()
+        if not alive:
+            grace_s, asked = min(grace_s, LEFTOVER_GRACE_S), False
+        await self._saved.tree.end(self._context.lister, process, grace_s, terminate=not asked)
+        self._monitor = self._saved.info = None
 
     async def _end_processes(self) -> None:
-        """End every process of the last run."""
-        if self._run:
-            await self._gpus.take_turn()
-            spec, tree, timeout_s = (
-                self._saved.order.run,
-                self._saved.tree,
-                self._order.stop_timeout_s,
-            )
-            await end_run(self._run, spec, timeout_s, tree, self._context.lister, self._output)
-            limit = self._context.settings.log_file_size
-            await asyncio.to_thread(self._output.rotate_if_large, limit)
-            await asyncio.to_thread(self._output.scrub)
-        self._run = self._monitor = self._saved.process = self._saved.info = None
+        await super()._end_processes()
         self._gpus.end_turn()
-        self._publish()
 
     async def _stop(self) -> None:
-        if self._run:
+        if self._has_processes:
             self._saved.phase = "stopping"
             self._publish()
-            await self._end_processes()
-            self._output.note("The replica was stopped.")
-        with suppress(OSError):  # The next agent would find no process, and try again.
-            self._path.unlink()
-        self._context.logs.close(self._output)
-        self._log.info("replica stopped")
+        await super()._stop()
         self._saved.phase = "stopped"
         self._publish()
 
@@ -310,19 +234,3 @@ class Replica:
         self._log.info("replica's sleep state changed", state=self._saved.sleep_state)
         self._save()
         self._publish()
-
-    def _save(self) -> None:
-        try:
-            self._saved.save(self._path)
-        except OSError as error:
-            self._log.warning("replica's record not saved", reason=error.strerror)
-
-
-async def _first(*works: Work) -> Failure | None:
-    """The result of the first to end; in a tie, the earlier argument. The rest are cancelled."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(work) for work in works]
-        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
-    return next(task.result() for task in tasks if task in done)

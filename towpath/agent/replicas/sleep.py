@@ -7,9 +7,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from towpath.agent.probes.sender import ProbeFailed
 from towpath.agent.replicas.gpu_access import GpuAccess
 from towpath.agent.replicas.monitor import Monitor
-from towpath.agent.replicas.probes import ProbeFailed
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.spec.run import Request
 from towpath.spec.units import format_duration

@@ -3,21 +3,20 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-import structlog
-
 from towpath.agent.gpus.monitor import GpuMonitor
+from towpath.agent.logs.node_logs import NodeLogs
+from towpath.agent.probes.sender import Probes
+from towpath.agent.processes.context import NodeContext
+from towpath.agent.processes.process_list import ProcessLister
+from towpath.agent.processes.process_tree import ProcessTree
+from towpath.agent.processes.run import Launcher
+from towpath.agent.processes.supervisor import Supervisor
 from towpath.agent.replicas.client import ReplicaClient
-from towpath.agent.replicas.context import NodeContext
-from towpath.agent.replicas.node_logs import NodeLogs
 from towpath.agent.replicas.preparations import Preparations
-from towpath.agent.replicas.probes import Probes
-from towpath.agent.replicas.process_list import ProcessLister
-from towpath.agent.replicas.process_tree import ProcessTree
 from towpath.agent.replicas.replica import Replica
-from towpath.agent.replicas.saved import VERSION, SavedReplica, load
+from towpath.agent.replicas.saved import SavedReplica
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogPage, LogQuery, ReplicaReport
@@ -27,10 +26,8 @@ PRUNE_INTERVAL_S = 3600
 UNCLAIMED_FOR_S = 600
 """How long to go on reporting a replica that exited during its drain and is in no assignment."""
 
-log = structlog.get_logger(__name__)
 
-
-class Replicas:
+class Replicas(Supervisor[Replica]):
     """Call `adopt` first. `notify` is called whenever `reports` would give something new."""
 
     def __init__(
@@ -42,46 +39,37 @@ class Replicas:
         gpus: GpuMonitor,
         notify: Callable[[], object],
     ) -> None:
-        self._saved_directory = directory.absolute() / "replicas"
-        self._logs = NodeLogs(directory.absolute() / "logs", node)
-        self._notify = notify
-        self._context = NodeContext(
+        directory = directory.absolute()
+        self.launcher = Launcher()
+        self._logs, self._notify = NodeLogs(directory / "logs", node), notify
+        context = NodeContext(
             node,
             address,
             Probes(address),
             self._logs,
             ProcessLister(),
+            self.launcher,
             gpus,
             ClusterSettings(),
             notify,
         )
-        self.preparations = Preparations(directory.absolute() / "preparations", self._context)
-        self._replicas: dict[str, Replica] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        super().__init__(directory / "replicas", context)
+        self.preparations = Preparations(directory / "preparations", context)
         self._run: Mapping[str, ReplicaOrder] = {}
         self._stop: set[str] = set()
         self._sleep: set[str] = set()
         self._told_to_stop: set[str] = set()
         self._ended: dict[str, tuple[ReplicaReport, float]] = {}
         self._maintenance: asyncio.Task[None] | None = None
-        self._closing = False
 
     async def adopt(self) -> None:
-        """Take over what an earlier agent left. Raises `DaemonError` if that is not safe."""
-        loaded = {path: load(path) for path in sorted(self._saved_directory.glob("*.json"))}
-        found = {}
-        for path, saved in loaded.items():
-            if saved:
-                found[path.stem] = Replica(path, saved, self._context)
-                continue
-            log.warning("damaged record of an ended replica removed", path=str(path))
-            with suppress(OSError):
-                path.unlink()
-        await asyncio.gather(*(replica.adopt() for replica in found.values()))
-        for replica_id, replica in found.items():
-            self._supervise(replica_id, replica)
+        await super().adopt()
         await self.preparations.adopt()
         self._maintenance = asyncio.create_task(self._maintain())
+
+    async def _load(self, path: Path) -> Replica | None:
+        saved = SavedReplica.load(path)
+        return Replica(path, saved, self._context) if saved else None
 
     def assign(
         self,
@@ -100,18 +88,18 @@ class Replicas:
         if from_disk:
             # A saved assignment may be older than a sleep, after which the replica's room was given
             # to another. So only the controller can wake or restart a sleeper.
-            self._sleep |= {key for key, replica in self._replicas.items() if replica.has_slept}
+            self._sleep |= {key for key, replica in self._members.items() if replica.has_slept}
         not_to_run = self._stop | self._sleep
         self._run = {key: order for key, order in run.items() if key not in not_to_run}
-        for replica_id in self._run.keys() - self._replicas.keys():
+        for replica_id in self._run.keys() - self._members.keys():
             self._create(replica_id)
-        for replica_id, replica in self._replicas.items():
+        for replica_id, replica in self._members.items():
             if replica_id in self._stop:
-                replica.set_goal("stop")
+                replica.want("stop")
             elif order := self._run.get(replica_id):
-                replica.set_goal("run", order)
+                replica.want("run", order)
             else:
-                replica.set_goal("sleep" if replica_id in self._sleep else "drain")
+                replica.want("sleep" if replica_id in self._sleep else "drain")
         self._told_to_stop |= self._stop
         self._forget()
         if self.reports() != before:
@@ -122,12 +110,12 @@ class Replicas:
         return (
             dict.fromkeys(self._stop | self._sleep, unknown)
             | {key: report for key, (report, _) in self._ended.items()}
-            | {key: replica.report for key, replica in self._replicas.items()}
+            | {key: replica.report for key, replica in self._members.items()}
         )
 
     def client_of(self, replica_id: str) -> ReplicaClient | None:
         """A client that sends the replica its `probe_headers`, or None if no process runs."""
-        replica = self._replicas.get(replica_id)
+        replica = self._members.get(replica_id)
         return replica.client if replica else None
 
     def logs(self, app: str, query: LogQuery) -> LogPage:
@@ -135,44 +123,28 @@ class Replicas:
         return self._logs.page(app, query)
 
     async def stop_all(self) -> None:
-        """Stop every replica now, and take no further assignment."""
-        self._closing = True
-        for replica in self._replicas.values():
-            replica.set_goal("stop")
-        await self.preparations.stop_all()
-        if self._tasks:
-            await asyncio.wait(self._tasks.values())
+        await asyncio.gather(super().stop_all(), self.preparations.stop_all())
 
     async def close(self) -> None:
-        """Stop supervising. The processes go on, for the next agent to adopt."""
-        self._closing = True
-        tasks = [*self._tasks.values(), *filter(None, [self._maintenance])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self.preparations.close()
+        if self._maintenance:
+            self._maintenance.cancel()
+        await asyncio.gather(super().close(), self.preparations.close())
         await self._context.probes.close()
+        self.launcher.close()
 
     def _create(self, replica_id: str) -> None:
-        path, order = self._saved_directory / f"{replica_id}.json", self._run[replica_id]
-        tree = ProcessTree.named_after(path)
-        saved = SavedReplica(version=VERSION, tree=tree, order=order)
+        path = self._directory / f"{replica_id}.json"
+        saved = SavedReplica(tree=ProcessTree.named_after(path), order=self._run[replica_id])
         replica = Replica(path, saved, self._context)
-        replica.set_goal("run")
+        replica.want("run")
         self._ended.pop(replica_id, None)
         self._told_to_stop.discard(replica_id)
         self._supervise(replica_id, replica)
 
-    def _supervise(self, replica_id: str, replica: Replica) -> None:
-        self._replicas[replica_id] = replica
-        self._tasks[replica_id] = asyncio.create_task(self._run_until_stopped(replica_id, replica))
-
-    async def _run_until_stopped(self, replica_id: str, replica: Replica) -> None:
-        await replica.supervise()
-        del self._replicas[replica_id], self._tasks[replica_id]
-        self._ended[replica_id] = replica.report, time.monotonic()
-        if replica_id in self._run and not self._closing:
-            self._create(replica_id)  # It was wanted again while it stopped.
+    def _stopped(self, key: str, member: Replica) -> None:
+        self._ended[key] = member.report, time.monotonic()
+        if key in self._run and not self._closing:
+            self._create(key)  # It was wanted again while it stopped.
         self._forget()
         self._notify()
 
@@ -184,7 +156,7 @@ class Replicas:
             for key, (report, ended_s) in self._ended.items()
             if key in self._stop or (key not in self._told_to_stop and ended_s > recent_s)
         }
-        self._told_to_stop &= self._replicas.keys() | self._ended.keys()
+        self._told_to_stop &= self._members.keys() | self._ended.keys()
 
     async def _maintain(self) -> None:
         while True:

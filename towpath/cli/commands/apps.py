@@ -16,8 +16,8 @@ from towpath.client.api import Api, path_of
 from towpath.client.errors import ApiError
 from towpath.config.app import AppFile
 from towpath.config.app_file import read_app_file
-from towpath.config.document import Document
 from towpath.config.errors import ConfigError
+from towpath.config.reading.document import Document
 from towpath.spec.run import RunSpec
 from towpath.wire.status import Change, Changes, Revisions
 

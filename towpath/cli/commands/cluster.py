@@ -9,7 +9,7 @@ from towpath.cli.commands.files import FILE
 from towpath.cli.connection import connected
 from towpath.cli.output import counted, note, say
 from towpath.client.api import Api
-from towpath.config.document import read_limited
+from towpath.config.reading.document import read_limited
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.system.files import write_private
 from towpath.wire.api import Restored

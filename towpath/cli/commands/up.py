@@ -24,7 +24,7 @@ from towpath.client.errors import TowpathError
 from towpath.client.local import pointer_path, remove_pointer, write_pointer
 from towpath.config.app import AppFile
 from towpath.config.app_file import read_app_file
-from towpath.config.document import Document
+from towpath.config.reading.document import Document
 from towpath.config.up import UpSettings
 from towpath.system import systemd
 from towpath.system.tasks import first_of, wait_at_most

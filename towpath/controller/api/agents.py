@@ -6,7 +6,7 @@ from typing import TypeVar
 import aiohttp
 from pydantic import ValidationError
 
-from towpath.controller.api.routing import Call
+from towpath.controller.api.operations import Call
 from towpath.controller.state.records import NodeRecord
 from towpath.wire.base import Wire
 

@@ -1,4 +1,4 @@
-"""Routes about apps."""
+"""Operations about apps."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from towpath.config.app import AppFile, AppInput, check_name
 from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Promote, Rollback, Scale
-from towpath.controller.api.routing import Call, Routes
+from towpath.controller.api.operations import Call, Operations
 from towpath.controller.loop.resolver import look_up
 from towpath.controller.nodes import load
 from towpath.controller.serving.keys import needs_key
@@ -26,7 +26,7 @@ from towpath.wire.status import Change, Changes, Revisions
 
 T = TypeVar("T")
 R = TypeVar("R", bound=RunSpec)
-route = Routes()
+operation = Operations()
 
 
 def _visible(call: Call, run: R) -> R:
@@ -48,7 +48,7 @@ async def _apply(call: Call, specs: dict[str, AppSpec], *, prune: bool) -> dict[
     return await _change(call, lambda state: commands.apply(state, specs, lookups, prune=prune))
 
 
-@route("GET /v1/apps", "reader", Apps)
+@operation("GET /v1/apps", "reader", Apps)
 async def list_apps(call: Call) -> web.Response:
     """Every app's spec."""
 
@@ -60,7 +60,7 @@ async def list_apps(call: Call) -> web.Response:
     return await call.long_reply(specs)
 
 
-@route("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
+@operation("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
 async def apply(call: Call) -> Changes:
     """Apply an app file, all or nothing."""
     file, prune = await call.body(AppFile), call.flag("prune")
@@ -68,14 +68,14 @@ async def apply(call: Call) -> Changes:
     return Changes(apps=await _apply(call, specs, prune=prune))
 
 
-@route("GET /v1/apps/{name}", "reader", AppSpec)
+@operation("GET /v1/apps/{name}", "reader", AppSpec)
 async def get_app(call: Call) -> AppSpec:
     """An app's spec."""
     app = await call.leader.read(lambda state: commands.find(state, call.name))
     return _visible(call, app.spec)
 
 
-@route("PUT /v1/apps/{name}", "admin", Change, AppInput, dry_run="boolean")
+@operation("PUT /v1/apps/{name}", "admin", Change, AppInput, dry_run="boolean")
 async def put_app(call: Call) -> Change:
     """Create or change one app."""
     try:
@@ -90,26 +90,26 @@ async def put_app(call: Call) -> Change:
         raise
 
 
-@route("DELETE /v1/apps/{name}", "admin", Change, dry_run="boolean")
+@operation("DELETE /v1/apps/{name}", "admin", Change, dry_run="boolean")
 async def delete_app(call: Call) -> Change:
     """Remove an app's routes, then drain and stop its replicas."""
     return await _change(call, lambda state: commands.delete(state, call.name))
 
 
-@route("POST /v1/apps/{name}/scale", "admin", Change, Scale, dry_run="boolean")
+@operation("POST /v1/apps/{name}/scale", "admin", Change, Scale, dry_run="boolean")
 async def scale(call: Call) -> Change:
     """Set a fixed count of replicas."""
     count = (await call.body(Scale)).replicas
     return await _change(call, lambda state: commands.scale(state, call.name, count))
 
 
-@route("POST /v1/apps/{name}/restart", "admin", Change, dry_run="boolean")
+@operation("POST /v1/apps/{name}/restart", "admin", Change, dry_run="boolean")
 async def restart(call: Call) -> Change:
     """Replace every replica in a rollout."""
     return await _change(call, lambda state: commands.restart(state, call.name))
 
 
-@route("POST /v1/apps/{name}/rollback", "admin", Change, Rollback, dry_run="boolean")
+@operation("POST /v1/apps/{name}/rollback", "admin", Change, Rollback, dry_run="boolean")
 async def rollback(call: Call) -> Change:
     """Return to an earlier revision."""
     number = (await call.body(Rollback)).revision
@@ -118,14 +118,14 @@ async def rollback(call: Call) -> Change:
     return await _change(call, lambda state: commands.rollback(state, app.name, number, lookups))
 
 
-@route("POST /v1/apps/{name}/promote", "admin", Change, Promote, dry_run="boolean")
+@operation("POST /v1/apps/{name}/promote", "admin", Change, Promote, dry_run="boolean")
 async def promote(call: Call) -> Change:
     """Give a canary all requests."""
     number = (await call.body(Promote)).revision
     return await _change(call, lambda state: commands.promote(state, call.name, number))
 
 
-@route("GET /v1/apps/{name}/revisions", "reader", Revisions)
+@operation("GET /v1/apps/{name}/revisions", "reader", Revisions)
 async def revisions(call: Call) -> Revisions:
     """The revisions that are kept."""
     app = await call.leader.read(lambda state: commands.find(state, call.name))
@@ -133,7 +133,7 @@ async def revisions(call: Call) -> Revisions:
     return Revisions(current=app.current, stable=app.stable, revisions=kept)
 
 
-@route("POST /v1/apps/{name}/wake", "reader", Done)
+@operation("POST /v1/apps/{name}/wake", "reader", Done)
 async def wake(call: Call) -> Done:
     """Count one request, which wakes an app that is at zero."""
     app = call.leader.state.apps.get(call.name)
@@ -147,7 +147,7 @@ async def wake(call: Call) -> Done:
     return Done()
 
 
-@route("POST /v1/apps/{name}/logs", "admin", LogPage, LogQuery)
+@operation("POST /v1/apps/{name}/logs", "admin", LogPage, LogQuery)
 async def logs(call: Call) -> LogPage:
     """The output of an app's replicas, from every node."""
     app = await call.leader.read(lambda state: commands.find(state, call.name))

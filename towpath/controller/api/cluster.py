@@ -1,4 +1,4 @@
-"""Routes about the cluster as a whole: shutdown, tokens, logging and backups."""
+"""Operations about the cluster as a whole: shutdown, tokens, logging and backups."""
 
 import asyncio
 from functools import partial
@@ -7,7 +7,7 @@ from aiohttp import web
 
 from towpath.controller import backup, tokens
 from towpath.controller.api.bodies import NewLogging, NewToken
-from towpath.controller.api.routing import Call, Routes, read
+from towpath.controller.api.operations import Call, Operations, read
 from towpath.controller.nodes import shutdown
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Effects
@@ -17,59 +17,59 @@ from towpath.wire.api import Done, Restored, Tokens
 from towpath.wire.assignment import Logging
 from towpath.wire.status import ClientKey, TokenInfo
 
-route = Routes()
+operation = Operations()
 
 _RECOVERY_S = 20
 
 
-@route("POST /v1/shutdown", "admin", Done)
+@operation("POST /v1/shutdown", "admin", Done)
 async def shut_down(call: Call) -> Done:
     """Drain every proxy, then stop every replica. Specs are kept."""
     await call.leader.command(shutdown.shut_down)
     return Done()
 
 
-@route("POST /v1/resume", "admin", Done)
+@operation("POST /v1/resume", "admin", Done)
 async def resume(call: Call) -> Done:
     """Start again after a shutdown."""
     await call.leader.command(shutdown.resume)
     return Done()
 
 
-@route("GET /v1/tokens", "admin", Tokens)
+@operation("GET /v1/tokens", "admin", Tokens)
 async def list_tokens(call: Call) -> Tokens:
     """The id and role of every token."""
     return Tokens(tokens=await call.leader.read(tokens.listed))
 
 
-@route("POST /v1/tokens", "admin", TokenInfo, NewToken)
+@operation("POST /v1/tokens", "admin", TokenInfo, NewToken)
 async def create_token(call: Call) -> TokenInfo:
     """Make a token. Only this reply has it."""
     role = (await call.body(NewToken)).role
     return await call.leader.command(lambda state: tokens.create(state, role))
 
 
-@route("DELETE /v1/tokens/{name}", "admin", Done)
+@operation("DELETE /v1/tokens/{name}", "admin", Done)
 async def revoke_token(call: Call) -> Done:
     """Revoke a token by its id."""
     await call.leader.command(lambda state: tokens.revoke(state, call.name, call.controller.token))
     return Done()
 
 
-@route("GET /v1/client-key", "reader", ClientKey)
+@operation("GET /v1/client-key", "reader", ClientKey)
 async def client_key(call: Call) -> ClientKey:
     """The key with which the Python client reserves slots and pins requests."""
     keys = call.leader.state.cluster.keys
     return ClientKey(key=keys.client, models_key=None if call.role == "reader" else keys.models)
 
 
-@route("GET /v1/logging", "reader", Logging)
+@operation("GET /v1/logging", "reader", Logging)
 async def get_logging(call: Call) -> Logging:
     """The log level and format that override the daemons' own."""
     return await call.leader.read(lambda state: state.cluster.logging)
 
 
-@route("PUT /v1/logging", "admin", Logging, NewLogging)
+@operation("PUT /v1/logging", "admin", Logging, NewLogging)
 async def put_logging(call: Call) -> Logging:
     """Set the log level and format of every daemon. An absent field resets it."""
     logging = Logging(**dict(await call.body(NewLogging)))
@@ -81,13 +81,13 @@ async def put_logging(call: Call) -> Logging:
     return logging
 
 
-@route("GET /v1/backup", "admin", backup.Backup)
+@operation("GET /v1/backup", "admin", backup.Backup)
 async def back_up(call: Call) -> web.Response:
     """Every record of the cluster."""
     return await call.long_reply(backup.back_up)
 
 
-@route("POST /v1/restore", "admin", Restored, backup.Backup, force="boolean")
+@operation("POST /v1/restore", "admin", Restored, backup.Backup, force="boolean")
 async def restore(call: Call) -> Restored:
     """Replace every record with those of a backup."""
     data = await read(call.request, backup.MAX_BYTES)

@@ -1,4 +1,4 @@
-"""Routes that exist for the dashboard: what it needs to know, and the chat box's relay."""
+"""Operations that exist for the dashboard: what it needs to know, and the chat box's relay."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from towpath.config.app import AppInput
 from towpath.config.strict import Strict
-from towpath.controller.api.routing import Call, Routes, Stream, json_response
+from towpath.controller.api.operations import Call, Operations, Stream, json_response
 from towpath.controller.nodes.reports import (
     node_report,
     silent,
@@ -21,7 +21,7 @@ from towpath.wire.base import Wire
 from towpath.wire.history import Traffic
 from towpath.wire.status import ProxyState, Role
 
-route = Routes()
+operation = Operations()
 
 MAX_PLOTTED_APPS = 100
 _NODES_TO_TRY = 3
@@ -31,7 +31,7 @@ class Identity(Wire):
     role: Role
 
 
-class Endpoint(Wire):
+class ModelEndpoint(Wire):
     route: str
     needs_key: bool
 
@@ -46,29 +46,29 @@ class Chat(Strict):
     messages: list[ChatMessage] = Field(min_length=1)
 
 
-@route("GET /v1/whoami", "reader", Identity)
+@operation("GET /v1/whoami", "reader", Identity)
 async def whoami(call: Call) -> Identity:
     """The role of the caller's token."""
     return Identity(role=call.role)
 
 
-@route("GET /v1/endpoint", "reader", Endpoint)
-async def endpoint(call: Call) -> Endpoint:
+@operation("GET /v1/endpoint", "reader", ModelEndpoint)
+async def endpoint(call: Call) -> ModelEndpoint:
     """The route of the endpoint for models, and whether a request there needs a key."""
     return await call.leader.read(
-        lambda state: Endpoint(
+        lambda state: ModelEndpoint(
             route=state.settings.gateway_route, needs_key=state.cluster.keys_required
         )
     )
 
 
-@route("GET /v1/defaults", "reader", dict[str, Any])
+@operation("GET /v1/defaults", "reader", dict[str, Any])
 async def defaults(call: Call) -> web.Response:
     """The default of each field of a spec, written as the API writes specs."""
     return json_response(AppInput.model_construct())
 
 
-@route("GET /v1/traffic", "reader", Traffic, app="string")
+@operation("GET /v1/traffic", "reader", Traffic, app="string")
 async def traffic(call: Call) -> Traffic:
     """Requests and errors of the last five minutes, in all and for each app that is named."""
     apps = call.request.query.getall("app", [])
@@ -77,7 +77,7 @@ async def traffic(call: Call) -> Traffic:
     return await call.leader.read(lambda state: call.leader.intake.traffic.recent(state, apps))
 
 
-@route("POST /v1/chat", "admin", Stream, Chat)
+@operation("POST /v1/chat", "admin", Stream, Chat)
 async def chat(call: Call) -> web.StreamResponse:
     """Stream a chat completion from any model, without a key. The reply is the endpoint's."""
     wanted, state = await call.body(Chat), call.leader.state

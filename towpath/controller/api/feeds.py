@@ -1,4 +1,4 @@
-"""Routes that tell what the cluster is doing."""
+"""Operations that tell what the cluster is doing."""
 
 import asyncio
 import gzip
@@ -12,7 +12,7 @@ from yarl import URL
 from towpath.config.units import join_address
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import PollReply, ScrapeTargets
-from towpath.controller.api.routing import Call, Routes
+from towpath.controller.api.operations import Call, Operations
 from towpath.controller.loop.shared_state import NOT_LEADING
 from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState
@@ -22,7 +22,7 @@ from towpath.wire import targets
 from towpath.wire.api import Findings
 from towpath.wire.status import Finding, Status
 
-route = Routes()
+operation = Operations()
 
 _KEYS = (targets.TARGET_GROUPS, targets.PROXIES, targets.NODES, targets.EVENTS, targets.STATUS)
 _FAMILIES = (targets.TARGET_GROUPS, targets.LOAD, targets.ASSIGNMENT)
@@ -31,7 +31,7 @@ _LONGEST_NAME = 63
 _COMPRESS_BYTES = 16 * 1024
 
 
-@route("GET /v1/status", "reader", Status, app="string", node="string")
+@operation("GET /v1/status", "reader", Status, app="string", node="string")
 async def get_status(call: Call) -> Status | web.Response:
     """The state of every app and node, or of only those named."""
     apps, nodes = (call.request.query.getall(name, []) for name in ("app", "node"))
@@ -49,7 +49,7 @@ async def get_status(call: Call) -> Status | web.Response:
     return await call.long_reply(lambda state: as_sent(status(state, with_output=admin)))
 
 
-@route(
+@operation(
     "GET /v1/watch/{key:.+}",
     "reader",
     PollReply,
@@ -102,7 +102,7 @@ def _seconds(text: str | float) -> float:
     raise Invalid("The parameter wait takes seconds, like 30; correct it.", "wait")
 
 
-@route("GET /metrics", "reader", str)
+@operation("GET /metrics", "reader", str)
 async def metrics(call: Call) -> web.Response:
     """The leader's metrics, for Prometheus."""
     subscribers, first_token = call.leader.feeds.subscribers, call.leader.intake.first_token
@@ -113,7 +113,7 @@ async def metrics(call: Call) -> web.Response:
     return web.Response(body=body, content_type="text/plain", charset="utf-8")
 
 
-@route("GET /v1/sd/prometheus", "reader", list[ScrapeTargets])
+@operation("GET /v1/sd/prometheus", "reader", list[ScrapeTargets])
 async def discovery(call: Call) -> web.Response:
     """Every address to scrape, for Prometheus's HTTP service discovery."""
     url = URL(call.controller.url)
@@ -160,7 +160,7 @@ def _replicas_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
     return found
 
 
-@route("GET /v1/doctor", "reader", Findings)
+@operation("GET /v1/doctor", "reader", Findings)
 async def doctor(call: Call) -> Findings:
     """Every agent's checks of its node."""
     findings: list[Finding] = []

@@ -1,11 +1,11 @@
-"""Routes about the one endpoint: its keys, its usage and its models."""
+"""Operations about the one endpoint: its keys, its usage and its models."""
 
 import secrets
 
 from aiohttp import web
 
 from towpath.config.units import parse_long_duration
-from towpath.controller.api.routing import Call, Routes
+from towpath.controller.api.operations import Call, Operations
 from towpath.controller.publish.models import models
 from towpath.controller.serving import keys, usage
 from towpath.controller.serving.usage_history import usage_history
@@ -14,17 +14,17 @@ from towpath.wire.gateway import DAY_S
 from towpath.wire.history import UsageHistory
 from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, RevokedKey, Usage
 
-route = Routes()
+operation = Operations()
 
 
-@route("GET /v1/keys", "admin", Keys)
+@operation("GET /v1/keys", "admin", Keys)
 async def list_keys(call: Call) -> web.Response:
     """Every key to the endpoint for models, without its secret."""
     warnings = await call.leadership.keys.warnings()
     return await call.long_reply(lambda state: Keys(keys=keys.listed(state), warnings=warnings))
 
 
-@route("POST /v1/keys", "admin", CreatedKey, NewKey)
+@operation("POST /v1/keys", "admin", CreatedKey, NewKey)
 async def create_key(call: Call) -> CreatedKey:
     """Make a key. Only this reply has its secret. From the first key on, the endpoint needs one."""
     wanted, secret = await call.body(NewKey), f"sk-tp-{secrets.token_hex(24)}"
@@ -32,7 +32,7 @@ async def create_key(call: Call) -> CreatedKey:
     return made.model_copy(update={"warnings": await _delivered(call) + made.warnings})
 
 
-@route("DELETE /v1/keys/{name}", "admin", RevokedKey)
+@operation("DELETE /v1/keys/{name}", "admin", RevokedKey)
 async def revoke_key(call: Call) -> RevokedKey:
     """Revoke a key by its name."""
     await call.leader.command(lambda state: keys.revoke(state, call.name))
@@ -47,14 +47,14 @@ async def _delivered(call: Call) -> list[str]:
         return ["the leader changed; `towpath key list` warns of nodes that lack this change"]
 
 
-@route("GET /v1/usage", "reader", Usage, since="string")
+@operation("GET /v1/usage", "reader", Usage, since="string")
 async def get_usage(call: Call) -> web.Response:
     """Requests and tokens by key and model: in all, or in a recent time such as 24h."""
     since_s = _since_s(call)
     return await call.long_reply(lambda state: usage.totals(state, since_s))
 
 
-@route("GET /v1/usage/history", "reader", UsageHistory, since="string", by="string")
+@operation("GET /v1/usage/history", "reader", UsageHistory, since="string", by="string")
 async def get_usage_history(call: Call) -> web.Response:
     """Requests and tokens for each hour or day, by `model` or by `key`."""
     since_s, by = _since_s(call) or DAY_S, call.request.query.get("by", "model")
@@ -71,7 +71,7 @@ def _since_s(call: Call) -> float | None:
         raise Invalid(f"The parameter since is wrong: {error}.", "since") from None
 
 
-@route("GET /v1/models", "reader", Models)
+@operation("GET /v1/models", "reader", Models)
 async def list_models(call: Call) -> web.Response:
     """Each model, its app, and where it is loaded."""
     admin = call.role == "admin"

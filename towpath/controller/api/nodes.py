@@ -1,18 +1,18 @@
-"""Routes about nodes."""
+"""Operations about nodes."""
 
 from pydantic import ValidationError
 
 from towpath.config.app import check_name
-from towpath.controller.api.routing import MAX_BODY_BYTES, Call, Routes, parsed, read
+from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, parsed, read
 from towpath.controller.nodes import membership
 from towpath.controller.state.refusals import Invalid
 from towpath.wire.api import Done
 from towpath.wire.report import Receipt, Report
 
-route = Routes()
+operation = Operations()
 
 
-@route("POST /v1/nodes/{name}/report", "agent", Receipt, Report)
+@operation("POST /v1/nodes/{name}/report", "agent", Receipt, Report)
 async def report(call: Call) -> Receipt:
     """An agent's report. The first one registers its node."""
     try:
@@ -27,7 +27,7 @@ async def report(call: Call) -> Receipt:
     return await call.leader.receive(name, body)
 
 
-@route("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")
+@operation("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")
 async def drain(call: Call) -> Done:
     """Move a node's replicas elsewhere, and drain its proxy.
 
@@ -40,21 +40,21 @@ async def drain(call: Call) -> Done:
     return Done()
 
 
-@route("POST /v1/nodes/{name}/undrain", "admin", Done)
+@operation("POST /v1/nodes/{name}/undrain", "admin", Done)
 async def undrain(call: Call) -> Done:
     """Take a node back into service."""
     await call.leader.command(lambda state: membership.set_draining(state, call.name, False))
     return Done()
 
 
-@route("POST /v1/nodes/{name}/reload", "admin", Done)
+@operation("POST /v1/nodes/{name}/reload", "admin", Done)
 async def reload(call: Call) -> Done:
     """Replace the worker of a node's proxy."""
     await call.leader.command(lambda state: membership.reload_proxy(state, call.name))
     return Done()
 
 
-@route("DELETE /v1/nodes/{name}", "admin", Done)
+@operation("DELETE /v1/nodes/{name}", "admin", Done)
 async def forget(call: Call) -> Done:
     """Remove a node that has gone."""
     await call.leader.command(lambda state: membership.forget(state, call.name))

@@ -1,4 +1,4 @@
-"""Builds `/openapi.json` from the table of routes."""
+"""Builds `/openapi.json` from the table of operations."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from towpath.controller.api.bodies import Health
-from towpath.controller.api.routing import Route, Stream
+from towpath.controller.api.operations import Operation, Stream
 from towpath.wire.status import Problem
 
 _TEXT_TYPES = {str: "text/plain", Stream: "text/event-stream"}
@@ -18,8 +18,8 @@ def _json(schema: dict[str, Any]) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def describe(routes: Sequence[Route]) -> dict[str, Any]:
-    used = (kind for route in routes for kind in (route.reply, route.body))
+def describe(operations: Sequence[Operation]) -> dict[str, Any]:
+    used = (kind for operation in operations for kind in (operation.reply, operation.body))
     kinds = dict.fromkeys([Problem, Health, *(k for k in used if k and k not in _TEXT_TYPES)])
     found, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
@@ -45,18 +45,18 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
             }
         },
     }
-    for route in routes:
-        path = re.sub(r":[^}]*}", "}", route.path)
-        operation = {
-            "operationId": route.handler.__name__,
-            "summary": route.handler.__doc__,
-            "description": f"Least role: {route.role}.",
-            "parameters": _parameters(path, route),
-            "responses": responses(content(route.reply)),
+    for operation in operations:
+        path = re.sub(r":[^}]*}", "}", operation.path)
+        described = {
+            "operationId": operation.handler.__name__,
+            "summary": operation.handler.__doc__,
+            "description": f"Least role: {operation.role}.",
+            "parameters": _parameters(path, operation),
+            "responses": responses(content(operation.reply)),
         }
-        if route.body:
-            operation["requestBody"] = _json(schemas[route.body])
-        paths.setdefault(path, {})[route.method.lower()] = operation
+        if operation.body:
+            described["requestBody"] = _json(schemas[operation.body])
+        paths.setdefault(path, {})[operation.method.lower()] = described
     return {
         "openapi": "3.1.0",
         "info": {"title": "Towpath controller", "version": version("towpath")},
@@ -69,12 +69,12 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
     }
 
 
-def _parameters(path: str, route: Route) -> list[dict[str, Any]]:
+def _parameters(path: str, operation: Operation) -> list[dict[str, Any]]:
     in_path = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", path)
     ]
     return in_path + [
         {"name": name, "in": "query", "schema": {"type": kind}}
-        for name, kind in route.query.items()
+        for name, kind in operation.query.items()
     ]

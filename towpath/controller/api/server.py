@@ -1,4 +1,4 @@
-"""The way of a request: to the leader, past the token check, to its route, and back."""
+"""The way of a request: to the leader, past the token check, to its operation, and back."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -13,11 +13,11 @@ from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
 from towpath.controller.api.openapi import describe
-from towpath.controller.api.routing import (
+from towpath.controller.api.operations import (
     MAX_BODY_BYTES,
     Call,
-    Route,
-    Routes,
+    Operation,
+    Operations,
     Stream,
     json_response,
 )
@@ -26,7 +26,7 @@ from towpath.controller.state import refusals
 from towpath.controller.state.refusals import Refusal, TryAgain
 from towpath.wire.status import Problem
 
-route = Routes()
+operation = Operations()
 
 _DASHBOARD = Path(__file__).parent.parent / "dashboard"
 _PAGE_HEADERS = {
@@ -87,17 +87,17 @@ class _Server:
         trouble = self._controller.trouble or self._controller.store.trouble
         return TryAgain(trouble or "No controller leads yet; try again in a moment.")
 
-    async def serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def serve(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         if (leadership := self._leadership) is None:
             bearer(request)
             if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
-                streams = route.reply is Stream
+                streams = operation.reply is Stream
                 return await forward(request, self._controller, leader, streams=streams)
             raise self._leaderless()
         token = self._gate.admit(request, leadership.leader.state)
         call = Call(request, self._controller, leadership, token.role, token.key)
-        call.require(route.role)
-        reply = await route.handler(call)
+        call.require(operation.role)
+        reply = await operation.handler(call)
         return reply if isinstance(reply, web.StreamResponse) else json_response(reply)
 
     async def health(self, request: web.Request) -> web.Response:
@@ -106,20 +106,20 @@ class _Server:
         return json_response(Health(status="leader" if self._leadership else "follower"))
 
 
-@route("GET /openapi.json", "reader", dict[str, Any])
+@operation("GET /openapi.json", "reader", dict[str, Any])
 async def openapi(call: Call) -> web.Response:
     """This description."""
-    return web.json_response(describe(ROUTES))
+    return web.json_response(describe(OPERATIONS))
 
 
-ROUTES = [
-    *apps.route.table,
-    *nodes.route.table,
-    *feeds.route.table,
-    *cluster.route.table,
-    *keys.route.table,
-    *dashboard.route.table,
-    *route.table,
+OPERATIONS = [
+    *apps.operation.table,
+    *nodes.operation.table,
+    *feeds.operation.table,
+    *cluster.operation.table,
+    *keys.operation.table,
+    *dashboard.operation.table,
+    *operation.table,
 ]
 
 
@@ -145,7 +145,7 @@ async def _unknown(request: web.Request) -> web.Response:
 
 def make_app(controller: Controller) -> web.Application:
     app, server = web.Application(client_max_size=MAX_BODY_BYTES), _Server(controller)
-    for each in ROUTES:
+    for each in OPERATIONS:
         app.router.add_route(each.method, each.path, _explained(partial(server.serve, each)))
     app.router.add_get("/healthz", _explained(server.health))
     app.router.add_get("/", partial(_page, _DASHBOARD / "index.html"))

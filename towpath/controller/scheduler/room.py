@@ -8,9 +8,9 @@ from typing import NamedTuple
 from towpath.wire.gpus import SLEEPERS_SHARE
 
 _UNSIZED_REMAINDER = 0.01
-"""The part of a device of unknown size that a sleeping replica's `gpu_memory` counts as."""
+"""On a device of unknown size, a sleeping replica is taken to use this fraction."""
 _MINOR_FOREIGN = 0.1
-"""Other programs may use this part of a device, as a desktop does, without being in the way."""
+"""A device still counts as free while other programs, such as a desktop, use this fraction."""
 _ROUNDING = 1e-9
 
 

@@ -1,0 +1,71 @@
+"""The logs of all replicas of a node, those that have stopped included."""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from towpath.agent.logs.replica_log import MAX_LINE_BYTES, ReplicaLog
+from towpath.system.logfile import rotated
+from towpath.wire.report import LogLine, LogPage, LogQuery
+
+MAX_PAGE_BYTES = 2**20
+MAX_FOLLOW_BYTES = 2**18
+KEPT_PER_APP = 5
+KEPT_PER_NODE = 50
+KEPT_FOR_S = 7 * 86400
+
+
+class NodeLogs:
+    def __init__(self, directory: Path, node: str) -> None:
+        self._directory, self._node = directory, node
+        self._open: dict[Path, ReplicaLog] = {}
+
+    def open(self, app: str, replica_id: str) -> ReplicaLog:
+        path = self._directory / app / f"{replica_id}.log"
+        return self._open.setdefault(path, ReplicaLog(path))
+
+    def close(self, output: ReplicaLog) -> None:
+        """Mark the log as a stopped replica's. It is kept until newer logs displace it."""
+        self._open.pop(output.path, None)
+        with suppress(OSError):
+            os.utime(output.path)
+        self.prune()
+
+    def rotate_if_large(self, limit: int) -> None:
+        for output in list(self._open.values()):  # Replicas come and go while this thread runs.
+            output.rotate_if_large(limit)
+
+    def prune(self) -> None:
+        closed = (path for path in self._directory.glob("*/*.log") if path not in self._open)
+        kept: Counter[Path] = Counter()
+        for path in sorted(closed, key=_changed_s, reverse=True):
+            recent = time.time() - _changed_s(path) < KEPT_FOR_S
+            if recent and kept[path.parent] < KEPT_PER_APP and kept.total() < KEPT_PER_NODE:
+                kept[path.parent] += 1
+                continue
+            with suppress(OSError):
+                rotated(path).unlink(missing_ok=True)
+                path.unlink()
+                path.parent.rmdir()  # This fails unless that was the app's last log.
+
+    def page(self, app: str, query: LogQuery) -> LogPage:
+        # The name comes from a request, so it is compared and never joined to a path.
+        folders = (folder for folder in self._directory.glob("*") if folder.name == app)
+        paths = [path for folder in folders for path in folder.glob("*.log")]
+        share = max(2 * MAX_LINE_BYTES, MAX_PAGE_BYTES // max(1, len(paths)))
+        lines, cursors = [], {}
+        for path in sorted(paths, key=lambda path: (path in self._open, _changed_s(path))):
+            output, cursor = self._open.get(path) or ReplicaLog(path), query.cursor.get(path.stem)
+            limit = min(share, MAX_FOLLOW_BYTES) if cursor else share
+            texts, cursors[path.stem] = output.page(cursor, query.tail, limit)
+            lines += [LogLine(node=self._node, replica=path.stem, text=text) for text in texts]
+        return LogPage(lines=lines, cursor=cursors)
+
+
+def _changed_s(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0

@@ -1,0 +1,1 @@
+"""Sends checks and other requests to replicas, and interprets the answers."""

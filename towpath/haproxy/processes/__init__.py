@@ -1,0 +1,1 @@
+"""HAProxy's program, its master process, and its workers."""
