@@ -26,7 +26,9 @@ class Served:
         sock, server = socket.create_server(("127.0.0.1", 0)), web.Server(self._handle)
         self._address = sock.getsockname()
         share = (most + 0.5) / file_limit()
-        listener = Listener(sock, server, share=share, tls=tls, timeouts=lambda: timeouts)
+        listener = Listener(
+            sock, server, share=share, tls=tls and (lambda: tls), timeouts=lambda: timeouts
+        )
         self._stack.push_async_callback(server.shutdown, 0.1)
         self._stack.push_async_callback(listener.close)
 

@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import hmac
+import ssl
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import aiohttp
@@ -18,6 +20,8 @@ from towpath.agent.node import Node
 from towpath.agent.probes.sender import ProbeFailed
 from towpath.agent.replicas.client import refusal as unwanted_status
 from towpath.config.app import check_name
+from towpath.system.tls import NEEDS_TLS, caller, is_safe, server_context
+from towpath.system.trust import token_digest
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError
 from towpath.wire.report import LogQuery, Reservation
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-Credential = Literal["peer key", "client key", "token"]
+Credential = Literal["peer key", "controller's key", "client key", "token"]
 Body = TypeVar("Body", bound=Wire)
 
 MAX_BODY = 2**20
@@ -40,6 +44,8 @@ REFUSALS = {
     Outcome.UNKNOWN_TARGET: (404, "That replica is not a target of that group; choose again."),
     Outcome.NOT_HOME: (421, "This node is not that app's home; try the next in its homes."),
 }
+
+_server_context = lru_cache(maxsize=1)(server_context)
 
 
 class _Refusal(Exception):
@@ -78,6 +84,10 @@ class Api:
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    def tls(self) -> ssl.SSLContext | None:
+        own = self._node.view.credentials
+        return _server_context(own.certificate, own.ca) if own else None
+
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY)
         app.add_routes(
@@ -86,9 +96,9 @@ class Api:
                 web.get("/metrics", self._needing("token", self._metrics)),
                 web.get("/v1/replicas/{id}/metrics", self._needing("token", self._replica_metrics)),
                 web.get("/v1/gossip", self._needing("peer key", self._gossip)),
-                web.get("/v1/doctor", self._needing("peer key", self._doctor)),
-                web.post("/v1/logs/{app}", self._needing("peer key", self._logs)),
-                web.post("/v1/chat", self._needing("peer key", self._chat)),
+                web.get("/v1/doctor", self._needing("controller's key", self._doctor)),
+                web.post("/v1/logs/{app}", self._needing("controller's key", self._logs)),
+                web.post("/v1/chat", self._needing("controller's key", self._chat)),
                 web.put(RESERVATION, self._needing("client key", self._reserve)),
                 web.delete(RESERVATION, self._needing("client key", self._release)),
             ]
@@ -97,6 +107,11 @@ class Api:
 
     def _needing(self, credential: Credential, handler: Handler) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
+            node = self._node
+            if node.view.encryption == "required" and not is_safe(
+                request, node.settings.plain_http
+            ):
+                return _reply(Problem(error=NEEDS_TLS), HTTPStatus.UPGRADE_REQUIRED)
             if not self._authorized(request, credential):
                 response = _reply(
                     Problem(error=f"Send this cluster's {credential} as a bearer."), 401
@@ -115,8 +130,15 @@ class Api:
             return False
         shown, keys = _bearer(request), assignment.keys
         if credential == "token":
-            return hashlib.sha256(shown).hexdigest() in assignment.token_hashes
-        accepted = [keys.peer] if credential == "peer key" else [keys.client, keys.models]
+            return token_digest(hashlib.sha256(shown).hexdigest()) in assignment.token_hashes
+        accepted = [keys.client, keys.models] if credential == "client key" else [keys.peer]
+        if request.secure and credential != "client key":
+            # Every node has the peer key, and keeps it when it is forgotten.
+            daemon = caller(request)
+            if daemon is None or daemon.id in assignment.revoked_nodes:
+                return False
+            if credential == "controller's key" and not daemon.is_controller:
+                return False
         return any(hmac.compare_digest(shown, key.encode()) for key in accepted)
 
     async def _healthz(self, request: web.Request) -> web.Response:

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -15,10 +14,10 @@ from pydantic import ValidationError
 
 from towpath.agent import doctor, listen_address
 from towpath.agent.api import Api
-from towpath.agent.link import state_file
+from towpath.agent.link import credentials, state_file
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View
-from towpath.agent.node import Node
+from towpath.agent.node import CREDENTIALS_FILE, Node
 from towpath.agent.proxy.frozen import killing_if_frozen
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.resources import discover
@@ -27,10 +26,11 @@ from towpath.config.units import join_address
 from towpath.system.descriptors import raise_file_limit
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import client_tls
 from towpath.system.listener import Listener
 from towpath.system.network import try_bind
 from towpath.system.tasks import wait_at_most
+from towpath.system.tls import upgrading
+from towpath.system.trust import ControllerConnector
 from towpath.wire.proxy import Proxy, ProxyError, ProxySetup
 from towpath.wire.report import PROTOCOL, NodeFacts
 
@@ -104,8 +104,15 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
     saved = state_file.load(path)
     view = _restore(settings, saved, path)
     before = saved.identity if saved else None
-    controller_session = await stack.enter_async_context(_controller_session(settings))
-    peer_session = await stack.enter_async_context(_session())
+    view.credentials = credentials.load(directory / CREDENTIALS_FILE, settings.node)
+    controller_session = await stack.enter_async_context(_controller_session(settings, view))
+    peer_session = await stack.enter_async_context(
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            request_class=upgrading(view.tls_toward_nodes),
+        )
+    )
     address = await listen_address.find_address(settings, before)
     listener = stack.enter_context(
         listen_address.listen(address, settings.agent_port, before.agent_port if before else None)
@@ -131,11 +138,13 @@ async def _assemble(settings: AgentSettings, directory: Path, stack: AsyncExitSt
             raise DaemonError(trouble)
     stack.push_async_callback(node.replicas.close)
     await node.adopt()
-    runner = web.AppRunner(Api(node).application(), shutdown_timeout=1)
+    api = Api(node)
+    runner = web.AppRunner(api.application(), shutdown_timeout=1)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     assert runner.server is not None
-    stack.push_async_callback(Listener(listener, runner.server, share=API_SHARE_OF_FILES).close)
+    accepting = Listener(listener, runner.server, share=API_SHARE_OF_FILES, tls=api.tls)
+    stack.push_async_callback(accepting.close)
     return node
 
 
@@ -158,29 +167,33 @@ def _restore(settings: AgentSettings, saved: state_file.SavedState | None, path:
     return view
 
 
-def _session(tls: ssl.SSLContext | bool = True, token: str | None = None) -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=tls, limit=0),
-        headers={"Authorization": f"Bearer {token}"} if token else None,
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )
-
-
-def _controller_session(settings: AgentSettings) -> aiohttp.ClientSession:
-    token = (settings.token or "").strip()
-    if not token or not token.isprintable():
+def _controller_session(settings: AgentSettings, view: View) -> aiohttp.ClientSession:
+    given, own = (settings.token or "").strip(), view.credentials
+    if not (given or own) or not given.isprintable():
         raise DaemonError(
             "The agent has no usable token; set TOWPATH_TOKEN to the controller's admin token, "
             "or to an agent token from `towpath token`."
         )
-    https = any(url.startswith("https") for url in settings.controller)
     try:
-        return _session(client_tls(settings.ca_file, needed=https), token)
+        connector = ControllerConnector(
+            settings.controller,
+            given,
+            settings.ca_file,
+            own.ca if own else None,
+            relearn=settings.cluster is not None,
+            other_ca_remedy="it is not of this node's cluster, so the node keeps serving as it "
+            "was; restore the cluster's backup there, or restart this agent with --cluster ID",
+        )
     except OSError as error:
         raise DaemonError(
             f"Cannot load certificates from {settings.ca_file} ({error.strerror}); "
             "give --ca-file a PEM file."
         ) from error
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"Authorization": f"Bearer {own.token if own else given}"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 async def _adopt_proxy(

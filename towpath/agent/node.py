@@ -33,8 +33,9 @@ from towpath.system.logs import configure_logging
 from towpath.wire.assignment import Logging
 from towpath.wire.proxy import Proxy
 from towpath.wire.report import NodeFacts, Receipt, Report
-from towpath.wire.targets import NODES, TARGET_GROUPS
+from towpath.wire.targets import NODES, TARGET_GROUPS, group_key
 
+CREDENTIALS_FILE = "credentials.json"
 CATCH_UP_S = 2.0
 DRAIN_POLL_S = 0.25
 
@@ -57,12 +58,19 @@ class Node:
         self.traffic = Traffic()
         self.state_file = StateFile(state_path, Identity.of(name, facts), view)
         self.connection = Connection(
-            controller_session, Controllers(settings.controller), name, view, self.state_file
+            controller_session,
+            Controllers(settings.controller),
+            name,
+            view,
+            self.state_file,
+            (settings.token or "").strip(),
+            state_path.with_name(CREDENTIALS_FILE),
+            lambda: self.driver.wakeup.set(),
         )
         self.reporter = Reporter(self.connection, self.traffic, self.report_due)
         self.feeds = Feeds(self.connection)
         probe = OwnProxyProbe(peer_session, facts.address, facts.peer_port)
-        self.driver = Driver(proxy, view, self.traffic, probe, self.report_due)
+        self.driver: Driver = Driver(proxy, view, self.traffic, probe, self.report_due)
         self.reservations = Reservations(
             name, view.routing, self.driver, self.traffic.waiting_clients
         )
@@ -94,7 +102,7 @@ class Node:
         self.reporter.inherited = bool(self.driver.proxy.pid or self.replicas.reports())
         await self.gpus.refresh()
         self._apply_assignment(from_disk=True)
-        self.failover.take_own_replicas(self.replicas.reports())
+        self._take_replicas()
 
     def loops(self) -> list[Coroutine[None, None, None]]:
         return [
@@ -149,7 +157,20 @@ class Node:
         while True:
             await self._replicas_changed.rest()
             self.report_due.set()
-            self.failover.take_own_replicas(self.replicas.reports())
+            self._take_replicas()
+
+    def _take_replicas(self) -> None:
+        reports = self.replicas.reports()
+        self.failover.take_own_replicas(reports)
+        guarded = {
+            port: group_key(report.app, protocol)
+            for report in reports.values()
+            if report.guarded and report.phase not in ("stopped", "port_taken")
+            for protocol, port in report.ports.items()
+        }
+        if guarded != self.view.guarded:
+            self.view.guarded = guarded
+            self.driver.wakeup.set()
 
     async def _serve(self) -> None:
         # The saved routes may be older than those of an adopted proxy. So the peers and the
@@ -192,13 +213,16 @@ class Node:
         self._may_stop = receipt is not None and receipt.may_stop
 
     def _report(self) -> Report:
-        gpus = {"gpus": list(self.gpus.devices), "gpu_devices": self.gpus.devices}
+        facts: dict[str, object] = {"gpus": list(self.gpus.devices)}
+        facts["gpu_devices"] = self.gpus.devices
+        if self.driver.report.tls.issued:
+            facts["public_ports"] = self.facts.public_ports | {"https": self.settings.https_port}
         return Report(
             cluster=self.view.membership.claim,
             session=self.reporter.session_id,
             sequence=self.reporter.sequence,
             acknowledged=self.reporter.acknowledged,
-            facts=self.facts.model_copy(update=gpus),
+            facts=self.facts.model_copy(update=facts),
             applied=self.driver.applied,
             saved=self.state_file.cursor,
             proxy=self.driver.report,

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from towpath.wire.proxy import Way
+
 
 @dataclass(eq=False)
 class Attempt:
@@ -13,6 +15,7 @@ class Attempt:
     target: str | None
     """None when the server is the app's home proxy."""
     silence_s: float
+    way: Way | None = None
     was_cut: bool = False
     is_websocket: bool = False
     _deadline: asyncio.Timeout | None = field(default=None, init=False)

@@ -16,11 +16,14 @@ from towpath.wire.proxy import ProxyOptions, ServedGroup
 IDLE_CONNECTION_S = 1
 """How long an idle connection to a replica is kept. uvicorn closes one after 5 s, and a POST that
 is sent at that moment would fail."""
+IDLE_TLS_CONNECTION_S = 10
 
 
 class Context:
-    def __init__(self, options: ProxyOptions, peer_address: str, notify: Callable[[], None]):
-        self.options = options
+    def __init__(
+        self, options: ProxyOptions, node: str, peer_address: str, notify: Callable[[], None]
+    ) -> None:
+        self.options, self.node, self.peer_address = options, node, peer_address
         self.notify = notify
         self.stopping = False
         self.table = RouteTable()
@@ -32,7 +35,9 @@ class Context:
             aiohttp.TCPConnector(limit=0, force_close=True)
         )
         """Opens a new connection for each request."""
-        self._peer_address = peer_address
+        self.tls_session = transparent_session(
+            aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_TLS_CONNECTION_S)
+        )
         self._changes: dict[str, asyncio.Event] = {}
         self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -42,7 +47,7 @@ class Context:
 
     def home_of(self, route: ServedGroup) -> str | None:
         """The home proxy to forward a limited app's request to, unless that is this proxy."""
-        return route.home if self.options.keys and route.home != self._peer_address else None
+        return route.home if self.options.keys and route.home != self.peer_address else None
 
     def set_route(self, key: str, route: ServedGroup | None) -> None:
         self.table.set(key, route)

@@ -15,7 +15,7 @@ from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
 from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
 from towpath.wire.hidden_paths import is_hidden
-from towpath.wire.proxy import ServedGroup
+from towpath.wire.proxy import ServedGroup, way_to_home, way_to_target
 from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
@@ -38,7 +38,11 @@ class Exchange:
         entry: LogEntry,
         *,
         from_gateway: bool = False,
+        rerouted: Relay | None = None,
     ) -> None:
+        """`rerouted` has another node's request, which a guarded replica here has refused."""
+        from_gateway = from_gateway or rerouted is not None  # Its path and headers are final too.
+        self._rerouted = rerouted is not None
         self._context = context
         self._request = request
         self._key = key
@@ -49,7 +53,7 @@ class Exchange:
         self._affinity = request.headers.get(AFFINITY_HEADER) if from_gateway else None
         self._prefix = "" if from_gateway else stripped_prefix(context.table.routes[key].group)
         self._tried: set[str] = set()
-        self._relay = Relay(context, request, entry)
+        self._relay = rerouted or Relay(context, request, entry)
 
     async def run(self) -> web.StreamResponse:
         with self._context.traffic.serving():
@@ -140,13 +144,17 @@ class Exchange:
     def _choose(self) -> Attempt | None:
         context, route, usual_s = self._context, self._route(), self._settings.request_timeout
         silence_s = route.group.request_timeout_s or usual_s
-        if home := context.home_of(route):
+        # A rerouted request already has a slot at its home, and must not wait there for another.
+        if not self._rerouted and (home := context.home_of(route)):
+            way = way_to_home(home, context.peer_address, context.options)
             # The home enforces a shorter timeout itself, and does not count time in its queue.
-            return Attempt(self._key, home, None, max(silence_s, usual_s))
+            return Attempt(self._key, home, None, max(silence_s, usual_s), way)
         running = context.traffic.running.get(self._key, Counter())
         named = serving(route, self._model) if self._model else route
         if target := choose(named, self._tried, running, random.random, self._affinity):
-            return Attempt(self._key, route.group.targets[target].address, target, silence_s)
+            chosen = route.group.targets[target]
+            way = way_to_target(chosen, context.node)
+            return Attempt(self._key, chosen.address, target, silence_s, way)
         if (
             route.group.targets.keys() - route.avoid
             and not named.group.targets.keys() - route.avoid
@@ -183,6 +191,8 @@ class Exchange:
         """Some servers close a connection just after a reply without saying so, and the next
         request on it fails. So only a first try that can be repeated risks a shared connection."""
         context = self._context
+        if attempt.way and attempt.way.tls_name:
+            return context.tls_session
         if attempt.target is None:
             return context.session
         trusted = context.table.routes[self._key].group.reuse_connections

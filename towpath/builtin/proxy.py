@@ -9,7 +9,8 @@ from towpath.builtin.context import Context
 from towpath.builtin.server import Server
 from towpath.config.units import join_address, split_address
 from towpath.system.network import try_bind
-from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup, tls_report
+from towpath.wire.security import TlsReport
 
 
 class BuiltinProxy:
@@ -36,6 +37,10 @@ class BuiltinProxy:
             return "The built-in proxy has no TLS, so --tls-cert is unused; use --proxy haproxy."
         return self._access_log.trouble
 
+    @property
+    def tls(self) -> TlsReport | None:
+        return tls_report(self._server.context.options) if self._server else None
+
     async def adopt(self) -> dict[str, tuple[str, str]]:
         return {}
 
@@ -51,8 +56,11 @@ class BuiltinProxy:
     async def sync(
         self, options: ProxyOptions, routes: Mapping[str, ServedGroup], changed: set[str] | None
     ) -> None:
+        if self._server and self._server.context.options.public != options.public:
+            await self.stop()
+        agent, notify = self._setup.agent, self._setup.notify
         server = self._server or Server(
-            Context(options, join_address(*self._peer), self._setup.notify), self._access_log
+            Context(options, agent.node, join_address(*self._peer), notify), self._access_log, agent
         )
         context = server.context
         context.options, context.table.endpoint_route = options, options.settings.gateway_route
@@ -101,7 +109,8 @@ class BuiltinProxy:
         await self.stop()
 
     async def _start(self, server: Server) -> None:
-        for address, handler in ((self._public, server.public), (self._peer, server.peer)):
+        public = [(self._public, server.public)] if server.context.options.public else []
+        for address, handler in (*public, (self._peer, server.peer)):
             try:
                 await server.listen(*address, handler)
             except OSError as error:

@@ -15,7 +15,9 @@ from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
 from towpath.builtin.redirects import REDIRECTS, with_host, with_prefix
 from towpath.builtin.tunnel import tunnel
+from towpath.system.tls import client_context
 from towpath.wire.endpoint import MODEL_HOST
+from towpath.wire.proxy import Way
 
 
 class OwnReply(Exception):
@@ -97,9 +99,11 @@ class Relay:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a reply whose head has arrived, and can be passed on."""
         request, began = self._request, time.monotonic()
+        way, own = attempt.way or Way(attempt.address), self._context.options.credentials
+        tls = client_context(own.ca, own.certificate) if own and way.tls_name else True
         url = URL.build(
-            scheme="http",
-            authority=attempt.address,
+            scheme="https" if way.tls_name else "http",
+            authority=way.address,
             path=path,
             query_string=request.rel_url.raw_query_string,
             encoded=True,
@@ -110,6 +114,8 @@ class Relay:
             headers=outgoing,
             data=self._upload(attempt) if self._body is None else self._body or None,
             allow_redirects=False,
+            ssl=tls,
+            server_hostname=way.tls_name or None,
             timeout=aiohttp.ClientTimeout(sock_connect=self._settings.connect_timeout),
         ) as reply:
             if reply.status == 101 and not headers.wants_websocket(request.headers):

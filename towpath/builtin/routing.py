@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+from towpath.spec.hosts import wildcard_of
 from towpath.wire.affinity import first_within_bound
 from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
 from towpath.wire.proxy import ServedGroup
@@ -46,7 +47,8 @@ class RouteTable:
             return None
         depth = max(self._depth, self.endpoint_route.count("/"))
         segments = path.split("/", depth + 1)[: depth + 1]
-        for host in (host_header.partition(":")[0].lower().removesuffix("."), ""):
+        name = host_name(host_header)
+        for host in (name, wildcard_of(name), ""):
             for length in range(len(segments), 0, -1):
                 prefix = "/".join(segments[:length])
                 if key := self._keys.get((host, prefix)):
@@ -61,6 +63,10 @@ class RouteTable:
             host + (prefix or "/"): self.routes[key].group.app_name
             for (host, prefix), key in sorted(self._keys.items())
         }
+
+
+def host_name(host_header: str) -> str:
+    return host_header.partition(":")[0].lower().removesuffix(".")
 
 
 def _claims(group: TargetGroup) -> list[tuple[str, str]]:

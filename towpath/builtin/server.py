@@ -1,6 +1,7 @@
 """The listeners of a running proxy, and the pages that it answers itself."""
 
 import asyncio
+import re
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -13,11 +14,15 @@ from towpath.builtin.access_log import AccessLog
 from towpath.builtin.context import Context
 from towpath.builtin.endpoint import GatewayError, GatewayLink
 from towpath.builtin.exchange import Exchange, Renamed
+from towpath.builtin.guarded import Guarded
 from towpath.builtin.headers import LARGE_HEAD, REQUEST_ID, is_too_large, request_id
 from towpath.builtin.relay import LogEntry, OwnReply
-from towpath.builtin.routing import ENDPOINT
+from towpath.builtin.routing import ENDPOINT, host_name
+from towpath.config.settings import AgentSettings
 from towpath.system.listener import Listener, Timeouts
+from towpath.system.tls import NEEDS_TLS, is_safe
 from towpath.wire.endpoint import ERROR_HEADER, KEYS_PATH, RELAY_HEADER, RENAMED
+from towpath.wire.security import ACME_PATH
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
 
 HEALTH_PATH = "/-/healthz"
@@ -29,12 +34,14 @@ PUBLIC_SHARE_OF_FILES, PEER_SHARE_OF_FILES = 0.3, 0.1
 UNKNOWN_GROUP_S = 2.0
 """The gateway may learn of a new app a moment before the proxy, so its request waits this long."""
 
+_ACME_TOKEN = re.compile(r"[A-Za-z0-9_-]+")
 _Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class Server:
-    def __init__(self, context: Context, access_log: AccessLog) -> None:
-        self.context = context
+    def __init__(self, context: Context, access_log: AccessLog, settings: AgentSettings) -> None:
+        self.context, self._plain_networks = context, settings.plain_http
+        self._guarded = Guarded(context)
         self._access_log = access_log
         self._listeners: list[Listener] = []
         self._gateway: GatewayLink | None = None
@@ -58,8 +65,11 @@ class Server:
 
     def _serve(self, sock: socket.socket, handler: _Handler, share: float) -> None:
         server = web.Server(handler, handler_cancellation=True)
+        tls = self._guarded.tls if handler == self.peer else None
         self._listeners.append(
-            Listener(sock, server, share=share, timeouts=self._timeouts, large_head=LARGE_HEAD)
+            Listener(
+                sock, server, share=share, tls=tls, timeouts=self._timeouts, large_head=LARGE_HEAD
+            )
         )
 
     def _timeouts(self) -> Timeouts:
@@ -82,6 +92,7 @@ class Server:
             await server.shutdown(STOP_GRACE_S)
         await self.context.session.close()
         await self.context.single_use_session.close()
+        await self.context.tls_session.close()
         if self._gateway:
             await self._gateway.close()
 
@@ -120,9 +131,22 @@ class Server:
             self._access_log.write(request, entry)
 
     async def peer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self.context.options.encryption == "required" and not is_safe(
+            request, self._plain_networks
+        ):
+            return web.Response(status=426, text=f"{NEEDS_TLS}\n")
+        if port := self._guarded.port_of(request):
+            entry = LogEntry(request_id(request.headers), time.monotonic())
+            try:
+                return await self._guarded.pass_on(request, port, entry)
+            except OwnReply as own_reply:
+                response = self._own(own_reply.response(), entry)
+                response.headers[ERROR_HEADER] = "proxy"
+                return response
         if request.rel_url.raw_path == HEALTH_PATH and GROUP_HEADER not in request.headers:
             return self._health()
-        if request.rel_url.raw_path == KEYS_PATH:  # The gateway checks who has sent them.
+        from_daemon = not request.secure or self._guarded.is_from_daemon(request)
+        if request.rel_url.raw_path == KEYS_PATH and from_daemon:  # The gateway checks the secret.
             secret = {RELAY_HEADER: request.headers.get(RELAY_HEADER, "")}
             sized = secret | {"content-length": str(request.content_length or 0)}
             status = await self._ask_gateway("PUT", KEYS_PATH, data=request.content, headers=sized)
@@ -149,7 +173,11 @@ class Server:
             raise OwnReply(503, "This proxy has not received its routes yet.")
         if path == ROUTES_PATH:
             return self._own(web.json_response(table.listing()), entry)
-        key = table.match(request.headers.get("host", ""), path)
+        host, https = request.headers.get("host", ""), self.context.options.https
+        token = path.removeprefix(ACME_PATH)
+        if https.thumbprint and host_name(host) in https.hosts and _ACME_TOKEN.fullmatch(token):
+            return self._own(web.Response(text=f"{token}.{https.thumbprint}"), entry)
+        key = table.match(host, path)
         if key is None:
             text = f"No app has this route. {ROUTES_PATH} lists those that exist."
             if table.has_models:

@@ -14,7 +14,7 @@ def loading() -> Iterator[None]:
     """Objects made by an import are never freed, so the garbage collector is told to skip them.
 
     Importing aiohttp would also read the system's CA certificates, which costs 0.1 s and 2 MiB.
-    Most clusters need none; `towpath.system.http.client_tls` reads them for those that do.
+    Most clusters need none; `ControllerConnector` reads them for those that do.
     Importing structlog would load rich wherever that is installed, which costs 3.6 MiB. No log of
     ours uses it.
     """

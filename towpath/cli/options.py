@@ -25,6 +25,8 @@ _METAVARS = {
     "bind": "IP",
     "gpus": "ID[=SIZE],...",
     "trusted_proxies": "CIDR[,CIDR]",
+    "plain_http": "CIDR[,CIDR]",
+    "acme_directory": "URL",
     "http_port_range": "FIRST-LAST",
     "grpc_port_range": "FIRST-LAST",
 }

@@ -17,6 +17,8 @@ from towpath.system.errors import ExplainedError
 # The commands, by their heading in --help and by module. A module is imported only when needed.
 _SECTIONS = {
     "Run": {"up": ["up"], "daemons": ["controller", "agent"]},
+    "Set up machines": {"setup": ["setup"], "install": ["install"]},
+    "Connect": {"access": ["login", "logout", "dashboard", "ca"]},
     "Change apps": {
         "files": ["check"],
         "apps": ["apply", "scale", "restart", "rollback", "promote", "delete", "revisions"],

@@ -16,6 +16,7 @@ from towpath.client.http import FAILED, cause
 from towpath.config.app import AppFile, check_name
 from towpath.longpoll.client import Controllers, Subscription
 from towpath.system.http import NOT_SENT, send_once
+from towpath.system.trust import Untrusted
 from towpath.wire.status import Changes, ClientKey, Problem, Status
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -48,36 +49,36 @@ class Api:
         token: str | None = None,
         ca_file: str | Path | None = None,
     ) -> None:
-        self._access = find_access(controller, token, ca_file)
+        self.access = find_access(controller, token, ca_file)
         self._opened: aiohttp.ClientSession | None = None
-        self.url = self._access.urls[0]
+        self.url = self.access.urls[0]
         """The controller that answered last."""
 
     async def __aenter__(self) -> Self:
         self._opened = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._access.tls(), limit=0),
-            headers={"Authorization": f"Bearer {self._access.token}"},
+            connector=self.access.connector(),
+            headers={"Authorization": f"Bearer {self.access.token}"},
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        session, self._opened = self._session, None
+        session, self._opened = self.session, None
         await session.close()
 
     @property
-    def _session(self) -> aiohttp.ClientSession:
+    def session(self) -> aiohttp.ClientSession:
         if self._opened is None:
             raise TowpathError("The client is not open; use it inside `async with`.")
         return self._opened
 
     @property
     def _urls(self) -> list[str]:
-        return sorted(self._access.urls, key=lambda url: url != self.url)
+        return sorted(self.access.urls, key=lambda url: url != self.url)
 
     def subscribe(self, key: str, **options: Any) -> Subscription:
         """Follow a feed. It retries even a refused token, so check that with a call first."""
-        return Subscription(self._session, Controllers(self._urls), key, **options)
+        return Subscription(self.session, Controllers(self._urls), key, **options)
 
     async def client_key(self) -> ClientKey:
         return await self.get(ClientKey, CLIENT_KEY)
@@ -147,6 +148,10 @@ class Api:
                     data = await self._ask(url, method, path, body, **options)
                 except FAILED as error:
                     failures[url] = error
+                    if isinstance(error, Untrusted) and error.status == 401:
+                        raise ApiError(str(error), 401) from error
+                    if isinstance(error, Untrusted) and error.status == 503:
+                        refusal = ApiError(str(error), 503)
                 except ApiError as error:
                     if error.status not in (502, 503, 504):
                         raise
@@ -170,7 +175,7 @@ class Api:
         timeout_s: float = REQUEST_TIMEOUT_S,
         **options: Any,
     ) -> bytes:
-        async with self._session.request(
+        async with self.session.request(
             method,
             url + path,
             data=_encode(body),
@@ -208,13 +213,8 @@ def _refusal(url: str, status: int, body: bytes) -> ApiError:
 
 
 def _unreachable(failures: Mapping[str, Exception]) -> TowpathError:
+    if untrusted := [error for error in failures.values() if isinstance(error, Untrusted)]:
+        return Unreachable(str(untrusted[0]))
     where = " or ".join(f"{url} ({cause(error)})" for url, error in failures.items())
-    untrusted = any(
-        isinstance(error, aiohttp.ClientConnectorCertificateError) for error in failures.values()
-    )
-    remedy = (
-        "set TOWPATH_CA_FILE to the CA that signed it, and use a name that it covers"
-        if untrusted
-        else "check that it runs, and that TOWPATH_CONTROLLER names it"
-    )
+    remedy = "check that it runs, and that TOWPATH_CONTROLLER names it"
     return Unreachable(f"Cannot reach the controller at {where}; {remedy}.")

@@ -104,6 +104,10 @@ class Choice:
                 "its limit needs a healthy HAProxy, and none runs; see `towpath status`"
             )
             return None
+        guarded = any(target.peer_port for target in group.targets.values())
+        if guarded and not any(peer.can_pin for peer in (self.connection.nodes or {}).values()):
+            self._obstacle = "they are reached only through HAProxy, and none is healthy"
+            return None
         if not (limited and self.reserve):
             min_age_s = GRPC_MIN_AGE_S if group.protocol == "grpc" else 0
             replica = self._pick(group, min_age_s)
@@ -157,8 +161,9 @@ class Choice:
         for home in self._cache.homes(group):
             if connection.closed:
                 return None
+            ca = connection.ca_for(home)
             lease = Lease(
-                connection.session, connection.releases, self._client_key, home, reservation
+                connection.session, connection.releases, self._client_key, home, ca, reservation
             )
             try:
                 status = await lease.take()
@@ -210,6 +215,7 @@ class Choice:
             replica=replica,
             via=via or [replica.address],
             pin=pin if via else None,
+            ca=self.connection.ca_for(proxies[0]) if via else None,
             reserved=lease is not None,
             model_id=self.model_id,
             trace=self.trace,

@@ -66,6 +66,10 @@ class Connection:
             )
         return key
 
+    def ca_for(self, peer: Peer) -> str | None:
+        """The CA to verify this node with, if it is to be called with TLS."""
+        return self._client_key.ca if peer.tls else None
+
     def wake(self, app: str) -> None:
         """Tell the controller that someone waits for this app, at most once a second."""
         if app not in self._waking:

@@ -2,10 +2,12 @@
 
 import os
 import ssl
+from typing import Any
 
 import aiohttp
 
 from towpath.system.http import MAX_HEADER_BYTES, send_once
+from towpath.system.tls import NODE_NAME, client_context
 
 FAILED = (aiohttp.ClientError, TimeoutError)
 
@@ -36,3 +38,10 @@ def node_session() -> aiohttp.ClientSession:
         middlewares=[send_once],
         max_field_size=MAX_HEADER_BYTES,
     )
+
+
+def node_url(address: str, path: str, ca: str | None) -> tuple[str, dict[str, Any]]:
+    """The URL of a node's port, and the options that verify it."""
+    if ca is None:
+        return f"http://{address}{path}", {}
+    return f"https://{address}{path}", {"ssl": client_context(ca), "server_hostname": NODE_NAME}

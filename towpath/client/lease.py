@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from towpath.client.http import FAILED
+from towpath.client.http import FAILED, node_url
 from towpath.config.units import join_address
 from towpath.system.http import NOT_SENT
 from towpath.wire.report import Reservation
@@ -25,10 +25,11 @@ class Lease:
         releases: set[asyncio.Task[None]],
         client_key: str,
         home: Peer,
+        ca: str | None,
         reservation: Reservation,
     ) -> None:
         self.pin = secrets.token_hex(16)
-        self.home = home
+        self.home, self._ca = home, ca
         self._session = session
         self._releases = releases
         self._client_key = client_key
@@ -77,9 +78,11 @@ class Lease:
 
     async def _ask(self, method: str) -> int:
         agent = join_address(self.home.ip, self.home.agent_port)
+        url, tls = node_url(agent, f"/v1/reservations/{self.pin}", self._ca)
         async with self._session.request(
             method,
-            f"http://{agent}/v1/reservations/{self.pin}",
+            url,
+            **tls,
             json=self._reservation.document() if method == "PUT" else None,
             headers={"Authorization": f"Bearer {self._client_key}"},
             allow_redirects=False,

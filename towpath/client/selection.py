@@ -70,9 +70,14 @@ class Selection:
 
     @property
     def grpc_address(self) -> str:
-        """Where to open a channel, without TLS."""
+        """Where to open a channel. If `ca` is set, the channel needs TLS."""
         self._need_protocol("grpc")
         return self._ticket.via[0]
+
+    @property
+    def ca(self) -> str | None:
+        """The PEM of the CA that verifies `grpc_address` as `node.towpath`. None on loopback."""
+        return self._ticket.ca
 
     @property
     def grpc_metadata(self) -> tuple[tuple[str, str], ...]:

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 from pydantic import Field
 
 from towpath.client.errors import ReplyLost, SelectionError, Unreachable
-from towpath.client.http import FAILED, cause
+from towpath.client.http import FAILED, cause, node_url
 from towpath.client.policy import Replica
 from towpath.client.trace import current_trace
 from towpath.config.app import Name
@@ -36,6 +36,8 @@ class Ticket(Wire):
     via: list[IpAndPort] = Field(min_length=1, max_length=8)
     """Peer ports to try in order; or, with no pin, the replica's own address."""
     pin: str | None = Field(None, pattern="^[0-9a-f]{32}$", repr=False)
+    ca: str | None = Field(None, repr=False)
+    """Set if the peer ports are to be called with TLS."""
     reserved: bool = False
     model_id: str | None = None
     trace: dict[str, str] = {}
@@ -72,8 +74,10 @@ async def send(
         unreached: dict[str, str] = {}
         for address in ticket.via:
             try:
-                url = f"http://{address}{path}"
-                response = await session.request(method, url, allow_redirects=False, **options)
+                url, tls = node_url(address, path, ticket.ca)
+                response = await session.request(
+                    method, url, allow_redirects=False, **tls, **options
+                )
             except NOT_SENT as error:
                 unreached[address] = cause(error)
                 continue

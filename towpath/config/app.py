@@ -42,8 +42,8 @@ _check_route = _matching(
     "start with '/', and use up to 200 letters, digits and . _ ~ @ : + = - between single slashes",
 )
 _check_host = _matching(
-    r"(?=.{1,253}$)[a-z0-9_-]+(\.[a-z0-9_-]+)*",
-    "write a plain host name like chat.example.com, with no scheme, port or wildcard",
+    r"(?=.{1,253}$)(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*",
+    "write a plain host name like chat.example.com or *.example.com, with no scheme or port",
 )
 _check_variable = _matching(
     r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", "use letters, digits and '_', and start with no digit"
@@ -188,6 +188,7 @@ class AppInput(Strict):
     hosts: Annotated[list[HostName], AfterValidator(_distinct)] = Field(
         [], max_length=64, description="Host names that the route is limited to."
     )
+    https: bool = Field(False, description="Get a certificate for each host, and redirect HTTP.")
     models: ModelNames = Field([], description="Names by which clients ask for it at /v1.")
     needs_key: bool = Field(
         True, description="With models: whether its own route, hosts and gRPC ask for a key."
@@ -250,6 +251,8 @@ class AppInput(Strict):
             self._check_gpus_and_sleep()
         else:
             self._check_static()
+        if self.https and not (self.hosts and "http" in self.protocols):
+            raise ValueError("https needs hosts that are served by HTTP; add hosts, or remove it")
         if self.balance == "prefix" and not self.models:
             raise ValueError(
                 "balance: prefix works only for requests to /v1; give the app models, or remove it"

@@ -52,6 +52,9 @@ class ClusterSettings(Strict):
     proxy_location: Literal["every-node", "head-only", "disabled"] = Field(
         "every-node", description="Which nodes run a proxy."
     )
+    encrypt: Literal["guarded", "all"] = Field(
+        "guarded", description="Which apps' traffic between nodes is encrypted."
+    )
     http_port_range: PortRange = Field("30000-31000", description="Replicas' HTTP ports.")
     grpc_port_range: PortRange = Field("31500-32500", description="Replicas' gRPC ports.")
     port_quarantine: Duration = Field(10, description="Least rest for a freed port.")
@@ -126,7 +129,10 @@ class ClusterSettings(Strict):
 class DaemonSettings(Strict):
     state_dir: Path | None = Field(None, description="Where state, sockets and logs are kept.")
     token: str | None = Field(None, repr=False, description="Prefer the variable to the flag.")
-    ca_file: Path | None = Field(None, description="CA that signed the controllers' certificates.")
+    ca_file: Path | None = Field(None, description="CA that signed the controllers' api_cert.")
+    plain_http: list[IPvAnyNetwork] = Field(
+        [], max_length=50, description="Networks that may call without TLS, as loopback may."
+    )
     log_level: LogLevel = Field("info", description="Least level that is logged.")
     log_format: LogFormat = Field("auto", description="auto is text on a terminal, else JSON.")
 
@@ -140,6 +146,15 @@ class ControllerSettings(ClusterSettings, DaemonSettings):
     )
     api_cert: Path | None = Field(None, description="PEM certificate chain for the API.")
     api_key: Path | None = Field(None, description="Its key, if not in the same file.")
+    acme_directory: str = Field(
+        "https://acme-v02.api.letsencrypt.org/directory",
+        pattern="^https://",
+        description="URL of the CA that issues certificates for apps with https.",
+    )
+    acme_email: str | None = Field(None, description="Address at which that CA may write to you.")
+    acme_ca_file: Path | None = Field(
+        None, description="CA of that URL, if it is not a public one."
+    )
     store: str = Field("sqlite", description="sqlite, or etcd://HOST:PORT[,HOST:PORT][/PREFIX].")
     etcd_ca_file: Path | None = Field(None, description="CA of etcd's certificates; turns TLS on.")
     etcd_cert: Path | None = Field(None, description="Client certificate for etcd.")
@@ -168,8 +183,12 @@ class AgentSettings(DaemonSettings):
     bind: IpAddress | None = Field(None, description="IP of the public listeners alone.")
     http_port: Port = Field(8000, ge=1, description="Public HTTP port.")
     grpc_port: Port = Field(9000, description="Public gRPC port; 0 for none.")
-    https_port: Port = Field(8443, description="Public HTTPS port, with tls_cert; 0 for none.")
-    grpc_tls_port: Port = Field(9443, description="The same for gRPC.")
+    https_port: Port = Field(
+        8443, description="Public HTTPS port, once there is a certificate; 0 for none."
+    )
+    grpc_tls_port: Port = Field(
+        9443, description="Public gRPC port with TLS, with tls_cert; 0 for none."
+    )
     tls_cert: list[Path] = Field(
         [], max_length=64, description="PEM files, each a chain and its key; chosen by SNI."
     )

@@ -19,6 +19,9 @@ from towpath.controller.loop.metrics import Metrics
 from towpath.controller.loop.resolver import follow_addresses
 from towpath.controller.loop.sampled import SampledFeeds
 from towpath.controller.nodes.shutdown import resume
+from towpath.controller.security.authority import new_authority
+from towpath.controller.security.identity import Identity, Shared
+from towpath.controller.security.orders import keep_certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent
 from towpath.controller.state.formats import FORMAT, UnreadableRecords, parse_records
@@ -48,11 +51,14 @@ class Controller:
         settings: ControllerSettings,
         store: Store,
         session: aiohttp.ClientSession,
+        identity: Identity,
         token: str,
         url: str,
     ) -> None:
         self.settings, self.store, self.session = settings, store, session
-        self.token, self.url = token, url
+        self.token, self.url, self._identity = token, url, identity
+        self._shared_text: str | None = None
+        self._must_share = asyncio.Event()
         self.metrics, self.collector = Metrics(), Collector()
         self.leadership: Leadership | None = None
         self.trouble: str | None = None
@@ -60,6 +66,19 @@ class Controller:
         """Set while this controller leads, or has failed to store the start of its term."""
         self._logging = Logging()
         self._started_at = time.time()
+
+    @property
+    def identity(self) -> Identity:
+        """While another controller leads, this follows what that one has shared."""
+        text = self.store.shared if self.store.leader else None
+        if text and text != self._shared_text:
+            self._identity.shared, self._shared_text = Shared.model_validate_json(text), text
+        return self._identity
+
+    @property
+    def requires_tls(self) -> bool:
+        follows_last_release = self.store.leader is not None and self.store.shared is None
+        return self.identity.requires_tls and not follows_last_release
 
     async def run(self) -> None:
         try:
@@ -93,7 +112,8 @@ class Controller:
             cluster = ClusterRecord(format=FORMAT, id=secrets.token_hex(6), term=0, keys=keys)
         term = max(cluster.term + 1, int(state.wall * 1000))
         event = AddEvent("lead", f"the controller at {self.url} leads now")
-        editor.apply([cluster.but(format=FORMAT, term=term), event])
+        authority = cluster.authority or new_authority(cluster.id, state.wall)
+        editor.apply([cluster.but(format=FORMAT, term=term, authority=authority), event])
         if (own := tokens.find(state, self.token)) is None or own.role != "admin":
             editor.apply(tokens.add(state, self.token, "admin"))
         if cluster.shutdown == "done" and cluster.shut_down_at < self._started_at:
@@ -126,8 +146,10 @@ class Controller:
         try:
             async with asyncio.TaskGroup() as tasks:
                 leader.on_node = Checks(leader, self.session, tasks).check_soon
-                leader.on_cluster = self._follow_logging
-                self._follow_logging(state.cluster)
+                leader.on_cluster = self._follow_cluster
+                self._follow_cluster(state.cluster)
+                tasks.create_task(self._share_with_followers())
+                tasks.create_task(keep_certificates(leader, self.settings))
                 for name in state.nodes:
                     leader.on_node(name)
                 tasks.create_task(leadership.sampled.run())
@@ -153,7 +175,16 @@ class Controller:
             await asyncio.sleep(DAY_S)
             self.collector.collect_frozen()
 
-    def _follow_logging(self, cluster: ClusterRecord) -> None:
+    async def _share_with_followers(self) -> None:
+        while shared := self._identity.shared:
+            self._must_share.clear()
+            await self.store.share(shared.model_dump_json())
+            await self._must_share.wait()
+
+    def _follow_cluster(self, cluster: ClusterRecord) -> None:
+        if (shared := Shared.of(cluster)) != self._identity.shared:
+            self._identity.shared, self._shared_text = shared, None
+            self._must_share.set()
         if cluster.logging != self._logging:
             self._logging = wanted = cluster.logging
             settings = self.settings

@@ -12,20 +12,22 @@ from dataclasses import dataclass
 import aiohttp
 import structlog
 from aiohttp import web
+from yarl import URL
 
 from towpath.config.settings import ControllerSettings
 from towpath.config.units import join_address, split_address
 from towpath.controller import tokens
 from towpath.controller.api.server import make_app
 from towpath.controller.controller import Controller
+from towpath.controller.security.identity import Identity
 from towpath.controller.store import StoreError, open_store
 from towpath.system.descriptors import raise_file_limit
 from towpath.system.errors import DaemonError
 from towpath.system.files import own_directory
-from towpath.system.http import client_tls
 from towpath.system.listener import Listener
 from towpath.system.network import listen, own_end
 from towpath.system.tasks import first_of
+from towpath.system.tls import upgrading
 
 log = structlog.get_logger(__name__)
 
@@ -65,8 +67,13 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
             raise DaemonError(str(error)) from error
         # There is no limit, because a follower needs a connection for each forwarded poll.
         connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
-        session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
-        controller = Controller(settings, store, session, token, shared_url)
+        identity = Identity([URL(shared_url).raw_host or ""])
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(
+                connector=connector, request_class=upgrading(identity.toward_nodes)
+            )
+        )
+        controller = Controller(settings, store, session, identity, token, shared_url)
         stack.enter_context(controller.collector.keeping_pauses_short())
         runner = web.AppRunner(
             make_app(controller), handler_cancellation=True, shutdown_timeout=0.5
@@ -79,7 +86,12 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         if not shared:
             await first_of(asyncio.shield(task), controller.settled.wait())
         assert runner.server is not None
-        accepting = Listener(listener, runner.server, share=API_SHARE_OF_FILES, tls=server_tls)
+        accepting = Listener(
+            listener,
+            runner.server,
+            share=API_SHARE_OF_FILES,
+            tls=lambda: server_tls or controller.identity.server(),
+        )
         stack.push_async_callback(accepting.close)
         log.info("controller listening", url=local_url, state_dir=str(settings.state_dir))
         yield RunningController(local_url, token, task)
@@ -92,7 +104,7 @@ async def _end(task: asyncio.Task[None]) -> None:
 
 
 def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | bool]:
-    """The TLS contexts for serving the API, and for reaching the leader."""
+    """The contexts for serving `--api-cert`, and for reaching a leader that serves one."""
     server = None
     try:
         if settings.api_cert:
@@ -104,7 +116,10 @@ def _tls(settings: ControllerSettings) -> tuple[ssl.SSLContext | None, ssl.SSLCo
             "give --api-cert a PEM chain and --api-key its unencrypted key."
         ) from error
     try:
-        client = client_tls(settings.ca_file, needed=settings.store != "sqlite")
+        needed = settings.ca_file or settings.store != "sqlite"
+        client: ssl.SSLContext | bool = True
+        if needed:
+            client = ssl.create_default_context(cafile=settings.ca_file)
     except OSError as error:
         raise DaemonError(
             f"Cannot use {settings.ca_file} ({error.strerror}); give --ca-file a PEM certificate."
@@ -126,8 +141,6 @@ def _urls(settings: ControllerSettings, listener: socket.socket) -> tuple[str, s
     """The URL of the API for this machine, and its URL for other controllers."""
     host, port = listener.getsockname()[:2]
     ip, scheme = ipaddress.ip_address(host), "https" if settings.api_cert else "http"
-    if not ip.is_loopback and not settings.api_cert:
-        log.warning("the API listens beyond loopback without TLS", remedy="give --api-cert")
     local = shared = split_address(settings.listen)[0]
     if ip.is_unspecified:
         local = shared = "::1" if ip.version == 6 else "127.0.0.1"

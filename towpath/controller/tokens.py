@@ -1,6 +1,5 @@
 """Tokens. Only their hashes are stored; they are long and random, so a plain hash is enough."""
 
-import hashlib
 import secrets
 from pathlib import Path
 
@@ -11,13 +10,10 @@ from towpath.controller.state.records import TokenRecord
 from towpath.controller.state.refusals import Conflict, NotFound
 from towpath.system.errors import DaemonError
 from towpath.system.files import write_private
+from towpath.system.trust import TOKEN_ID_LENGTH, token_digest
 from towpath.wire.status import Role, TokenInfo
 
 MAX_TOKENS = 1000
-
-
-def digest(token: str) -> str:
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def saved_admin_token(directory: Path) -> str:
@@ -35,13 +31,13 @@ def saved_admin_token(directory: Path) -> str:
 
 
 def find(state: ClusterState, token: str) -> TokenRecord | None:
-    hashed = digest(token)
-    record = state.tokens.get(hashed[: TokenRecord.ID_LENGTH])
+    hashed = token_digest(token)
+    record = state.tokens.get(hashed[:TOKEN_ID_LENGTH])
     return record if record and secrets.compare_digest(record.digest, hashed) else None
 
 
 def add(state: ClusterState, token: str, role: Role) -> Outcome[TokenInfo]:
-    record = TokenRecord(digest=digest(token), role=role, created_at=round(state.wall, 3))
+    record = TokenRecord(digest=token_digest(token), role=role, created_at=round(state.wall, 3))
     yield from (record, AddEvent("create token", f"{record.key} has the role {role}"))
     return TokenInfo(id=record.key, role=role, created_at=record.created_at, token=token)
 
@@ -60,7 +56,7 @@ def listed(state: ClusterState) -> list[TokenInfo]:
 def revoke(state: ClusterState, token_id: str, own_token: str) -> Effects:
     if (record := state.tokens.get(token_id)) is None:
         raise NotFound(f"There is no token {token_id[:40]!r}; `towpath token list` shows ids.")
-    if record.digest == digest(own_token):
+    if record.digest == token_digest(own_token):
         raise Conflict(
             "That is the controller's own token, which it would add again at its next start; "
             "first restart it with another TOWPATH_TOKEN.",

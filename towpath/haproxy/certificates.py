@@ -5,11 +5,12 @@ import os
 import re
 import ssl
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.directory import Directory
-from towpath.system.syscalls import memfd_create
+from towpath.system.tls import load_certificate
 from towpath.wire.proxy import ProxyError
 
 MAX_BYTES = 2**18
@@ -24,6 +25,14 @@ class Certificate:
         self._source, self._copy = source, directory.path / self.name
         self._directory = directory
         self._seen: bytes | None = None
+
+    @property
+    def ends(self) -> dict[str, float]:
+        """By each host name in the copy that HAProxy has: when it ends."""
+        try:
+            return _ends(self._copy.read_bytes())
+        except (OSError, ValueError):
+            return {}
 
     def prepare(self) -> None:
         """Copy the file for a worker that is about to start. If it is bad, keep the last copy."""
@@ -75,21 +84,26 @@ class Certificate:
         return None if self.fault or same else pem
 
     def _check(self, pem: str) -> None:
-        descriptor = memfd_create("certificate")
-        with os.fdopen(descriptor, "w") as file:
-            file.write(pem)
-            file.flush()
-            try:
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                context.load_cert_chain(f"/proc/self/fd/{descriptor}", password="")
-            except ssl.SSLError as error:
-                self._refuse((error.reason or "no usable PEM").lower().replace("_", " "))
+        try:
+            load_certificate(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), pem)
+        except ssl.SSLError as error:
+            self._refuse((error.reason or "no usable PEM").lower().replace("_", " "))
 
     def _refuse(self, cause: str) -> None:
         self.fault = (
             f"Cannot use the certificate {self._source} ({cause}); "
             "give a PEM file that contains a chain and its unencrypted key."
         )
+
+
+@lru_cache(maxsize=64)
+def _ends(pem: bytes) -> dict[str, float]:
+    from cryptography import x509  # Most agents have no certificate to read, and save its memory.
+
+    leaf = x509.load_pem_x509_certificate(pem)
+    lists = (e.value for e in leaf.extensions if isinstance(e.value, x509.SubjectAlternativeName))
+    names = (name.lower() for each in lists for name in each.get_values_for_type(x509.DNSName))
+    return dict.fromkeys(names, leaf.not_valid_after_utc.timestamp())
 
 
 def certificates(sources: Sequence[Path], directory: Directory) -> list[Certificate]:

@@ -20,6 +20,12 @@ POOLING = {
 # with a large body blocks the others. global.cfg.j2 sets the keyword, which `pool_naming` explains.
 OWN_CONNECTION = '"$POOL_KEYWORD" uuid'
 
+NODE_PEM, CA_PEM = "node.pem", "ca.pem"
+# Connections with TLS are kept for longer, since the other side is a proxy too.
+MUTUAL_TLS = (
+    f"ssl crt {NODE_PEM} ca-file {CA_PEM} verify required pool-max-conn -1 pool-purge-delay 5s"
+)
+
 _WORD = re.compile(r'[\w.:/|,~@+=%*"\[\]-]{1,8000}', re.ASCII)
 _NAME = re.compile(r"[\w.:-]{1,200}", re.ASCII)
 
@@ -87,10 +93,13 @@ def health_checks(server: Server) -> str:
 
 def add_server(path: str, server: Server, major_version: int, *, checked: bool) -> list[Command]:
     """An added server inherits nothing from `default-server`, so every option is repeated here."""
-    line = (
-        f"add server {path} {server.address} minconn {server.maxconn} maxconn {server.maxconn} "
-        f"{POOLING['http']} {pool_naming(major_version)}"
-    )
+    options = f"{POOLING['http']} {pool_naming(major_version)}"
+    if server.way and server.has_tls:
+        options = f"{MUTUAL_TLS} sni str({name(server.way.tls_name)})"
+    elif server.fresh:
+        options = "pool-max-conn 0"
+    limits = f"minconn {server.maxconn} maxconn {server.maxconn}"
+    line = f"add server {path} {server.connects_to} {limits} {options}"
     registered = r".*New server registered.*"
     if not checked:
         return [Command(line, registered)]

@@ -7,6 +7,7 @@ They are ordered so that a request that arrives between any two of them is serve
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from towpath.config.units import split_address
 from towpath.haproxy import commands
 from towpath.haproxy.commands import Command
 from towpath.haproxy.edits import Edits
@@ -16,6 +17,7 @@ from towpath.haproxy.entries import (
     GroupEntries,
     Site,
     digest,
+    guarded_entries,
     pin_key,
     role_of,
     wanted_servers,
@@ -23,7 +25,6 @@ from towpath.haproxy.entries import (
 from towpath.haproxy.layout import (
     FINGERPRINT,
     FORMAT,
-    NAMES,
     OWNERS,
     PINS,
     PLACEHOLDER,
@@ -38,7 +39,7 @@ from towpath.haproxy.layout import (
     pool_of,
 )
 from towpath.haproxy.replies import BackendRows
-from towpath.wire.proxy import ProxyOptions, ServedGroup
+from towpath.wire.proxy import ProxyOptions, ServedGroup, way_to_target
 
 _WHOLE_PROXY = ""
 
@@ -77,7 +78,7 @@ class Differ:
         for key in [*sorted(changed), _WHOLE_PROXY]:
             stale.update(self._entries.pop(key, ()))
             if key == _WHOLE_PROXY:
-                entries = self._proxy_wide(options)
+                entries = self._proxy_wide(options) | guarded_entries(options, routes)
             else:
                 entries = self._group(key, routes.get(key), options, surplus)
             if entries:
@@ -114,7 +115,7 @@ class Differ:
     def deleted(self, backend: str, name: str) -> list[Command]:
         """Note that the worker has deleted this server."""
         del self.layout.backends[backend][name]
-        self.edits.delete_entry(NAMES, f"{backend}/{name}")
+        self.edits.forget_server(backend, name)
         self._update_leaving(backend)
         return self.edits.take()
 
@@ -137,7 +138,7 @@ class Differ:
             servers = self.layout.backends[backend]
             for name, server in list(servers.items()):
                 if server.state != "ready" or backend in self._closed:
-                    self.edits.delete_entry(NAMES, f"{backend}/{name}")
+                    self.edits.forget_server(backend, name)
                     if pool_of(backend).placeholders:
                         servers[name] = PLACEHOLDER
                     else:
@@ -162,6 +163,7 @@ class Differ:
             state[FINGERPRINT] = fingerprint
         if options.keys:
             state |= {"key": options.keys.peer, digest(options.keys.peer): "peer"}
+        state |= {f"revoked/{id_}": "yes" for id_ in options.revoked_nodes}
         if len(self._grpc_groups) == 1:
             state["grpc"] = min(self._grpc_groups)
         flags = {"synced": options.synced, "draining": options.draining}
@@ -181,7 +183,8 @@ class Differ:
         Servers that it no longer needs go into `surplus`, to be drained after the maps change.
         """
         owned = self.layout.backends_of(key)
-        wanted = wanted_servers(route, self._withheld(route, owned)) if route else {}
+        withheld = self._withheld(route, owned) if route else ()
+        wanted = wanted_servers(route, withheld, options, self._site) if route else {}
         for role in owned.keys() - wanted.keys():
             self._closed.add(owned[role])
             self._retired.add(owned[role])
@@ -232,13 +235,11 @@ class Differ:
     ) -> dict[str, str]:
         """Make the `wanted` servers ready in a backend. Returns their names by target."""
         servers = self.layout.backends[backend]
-        present = {(server.target, server.address): name for name, server in servers.items()}
+        present = {server.identity: name for name, server in servers.items()}
         names: dict[str, str] = {}
         # Existing servers come first, so that a new server cannot be given one of their names.
-        for server in sorted(wanted, key=lambda s: (s.target, s.address) not in present):
-            name = present.get((server.target, server.address)) or self.edits.create_server(
-                backend, server
-            )
+        for server in sorted(wanted, key=lambda s: s.identity not in present):
+            name = present.get(server.identity) or self.edits.create_server(backend, server)
             if servers[name].maxconn != server.maxconn:
                 self.edits.commands.append(
                     commands.set_maxconn(f"{backend}/{name}", server.maxconn)
@@ -256,9 +257,10 @@ class Differ:
         """Store each reservation's address, which must stay known after its target has left."""
         for pin, id_ in sorted(route.reservations.items()):
             if target := route.group.targets.get(id_):
-                self.edits.put_entry(
-                    PINS, commands.name(pin), f"{key}|{id_}|{target.ip}|{target.port}"
-                )
+                fields = [key, id_, target.ip, target.port]
+                if way := way_to_target(target, self._site.node):
+                    fields += [*split_address(way.address), way.tls_name]
+                self.edits.put_entry(PINS, commands.name(pin), "|".join(map(str, fields)))
         pins = self.layout.maps[PINS]
         return {pin: id_ for pin, id_ in route.reservations.items() if pin in pins}
 

@@ -14,6 +14,7 @@ from towpath.haproxy.layout import (
     ROUTE_ENTRIES,
     ROUTES,
     ROUTING_MAPS,
+    WAYS,
     Layout,
     Server,
     pool_of,
@@ -31,9 +32,9 @@ class Edits:
         """Add a server that is still switched off, and return its name."""
         servers = self._layout.backends[backend]
         if pool_of(backend).placeholders:
-            name = self._layout.free_placeholder(backend)
-            self.commands.append(commands.set_address(f"{backend}/{name}", server.address))
-            servers[name] = replace(servers[name], target=server.target, address=server.address)
+            name = self._layout.free_placeholder(backend, tls=server.has_tls)
+            self.commands.append(commands.set_address(f"{backend}/{name}", server.connects_to))
+            servers[name] = replace(server, maxconn=servers[name].maxconn, state="maint")
         else:
             # A target that has moved may still be draining under its own name.
             choices = (f"{server.target}:{n}" if n else server.target for n in count())
@@ -46,7 +47,16 @@ class Edits:
             self.put_entry(NAMES, f"{backend}/{name}", server.target)
         else:
             self.delete_entry(NAMES, f"{backend}/{name}")
+        if server.way:
+            value = f"{server.address}|{server.way.tls_name}|{'fresh' * server.fresh}"
+            self.put_entry(WAYS, f"{backend}/{name}", value)
+        else:
+            self.delete_entry(WAYS, f"{backend}/{name}")
         return name
+
+    def forget_server(self, backend: str, name: str) -> None:
+        for map_name in (NAMES, WAYS):
+            self.delete_entry(map_name, f"{backend}/{name}")
 
     def switch_entries(self, wanted: Entries, stale: Collection[tuple[str, str]]) -> None:
         """Set the `wanted` map entries, and then delete the `stale` ones.

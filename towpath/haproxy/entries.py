@@ -5,6 +5,7 @@ import ipaddress
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -23,7 +24,7 @@ from towpath.haproxy.layout import (
 )
 from towpath.haproxy.route_entry import RouteEntry
 from towpath.wire.affinity import target_hash
-from towpath.wire.proxy import ProxyError, ProxyOptions, ServedGroup
+from towpath.wire.proxy import ProxyError, ProxyOptions, ServedGroup, way_to_home, way_to_target
 from towpath.wire.targets import TargetGroup, standing_pin
 
 Entries = dict[tuple[str, str], str]
@@ -58,25 +59,42 @@ def role_of(group: TargetGroup, target: str) -> Role:
     return "canary" if canary else "main"
 
 
-def wanted_servers(route: ServedGroup, withheld: Collection[str]) -> dict[Role, list[Server]]:
+def wanted_servers(
+    route: ServedGroup, withheld: Collection[str], options: ProxyOptions, site: Site
+) -> dict[Role, list[Server]]:
     """The servers that should take requests, for each role that the group needs a backend for."""
     group = route.group
     wanted: dict[Role, list[Server]] = {"main": []}
     if group.canary:
         wanted["canary"] = []
     if route.home:
-        wanted["home"] = [Server("home", _checked(route.home))]
+        way = way_to_home(route.home, site.peer_address, options)
+        wanted["home"] = [Server("home", _checked(route.home), way=way)]
     reserved = Counter(route.reservations.values())
     for id_, target in sorted(group.targets.items()):
         limit = target.max_ongoing_requests or group.max_ongoing_requests
         room = limit - reserved[id_] if limit else UNLIMITED
         # A maxconn of 0 would mean no limit, so a target without room is left out.
         if room > 0 and id_ not in route.avoid and id_ not in withheld:
-            server = Server(
-                commands.name(id_), _checked(target.address), room, polled=not target.node
-            )
-            wanted[role_of(group, id_)].append(server)
+            way = way_to_target(target, site.node)
+            # Requests for a guarded group do not ask the server to close, as a peer must not.
+            shares = group.reuse_connections or group.protocol == "grpc"
+            fresh = way is not None and not (way.tls_name or shares)
+            name, address = commands.name(id_), _checked(target.address)
+            server = Server(name, address, room, polled=not target.node, way=way, fresh=fresh)
+            if options.credentials or not server.has_tls:
+                wanted[role_of(group, id_)].append(server)
     return wanted
+
+
+def guarded_entries(options: ProxyOptions, routes: Mapping[str, ServedGroup]) -> Entries:
+    """What other nodes may reach through the peer port, by the first label of their TLS name."""
+    entries = {}
+    for port, key in options.guarded.items():
+        reuse = "yes" if key in routes and routes[key].group.reuse_connections else ""
+        entry = RouteEntry("-", f"guarded_{key.rpartition('/')[2]}", "", key, reuse=reuse)
+        entries[ROUTE_ENTRIES, f"{port}/guarded"] = str(entry)
+    return entries
 
 
 def _checked(address: str) -> str:
@@ -103,7 +121,7 @@ class GroupEntries:
             public = public._replace(keyless="closed" if self._group.needs_key else "open")
         from_peer = local._replace(down_hold_ms=self._down_hold_ms())
         by_key = {f"{self._key}/peer": from_peer, self._key: public, **self._pins()}
-        entries = {(ROUTE_ENTRIES, key): self._guarded(entry) for key, entry in by_key.items()}
+        entries = {(ROUTE_ENTRIES, key): self._value(entry) for key, entry in by_key.items()}
         entries |= _listed(f"{self._key}/hidden", self._group.hidden_paths or ())
         for name, items in self._choices():
             entries |= _listed(name, items)
@@ -113,7 +131,7 @@ class GroupEntries:
             entries |= self._routes(public)
         return entries
 
-    def _guarded(self, entry: RouteEntry) -> str:
+    def _value(self, entry: RouteEntry) -> str:
         """The entry as a map value. It passes through Lua if guarding.lua may have to refuse."""
         if self._group.hidden_paths:
             entry = entry._replace(hides="yes")
@@ -134,7 +152,14 @@ class GroupEntries:
         )
 
     def _to_replica(self, mode: str, backend: str) -> RouteEntry:
-        return self._entry(mode, backend)._replace(has_models="yes" if self._group.models else "")
+        return self._entry(mode, backend)._replace(
+            has_models="yes" if self._group.models else "", guarded=self._guarded_targets
+        )
+
+    @cached_property
+    def _guarded_targets(self) -> str:
+        kinds = {target.peer_port is not None for target in self._group.targets.values()}
+        return "" if True not in kinds else "some" if False in kinds else "all"
 
     def _local(self) -> RouteEntry:
         """The entry for a request that this proxy hands to a replica itself."""
@@ -252,11 +277,13 @@ class GroupEntries:
         key, entries, stripped = self._key, Entries(), prefix if group.strip_prefix else ""
         if group.route_needs_key:
             public = RouteEntry("-", GATEWAY, "", self._key)
-        if stripped or group.route_needs_key:
+        if group.https:
+            public = public._replace(https="yes")
+        if stripped or group.route_needs_key or group.https:
             # The key includes the prefix, so a route that is moving never leads to an entry that
             # strips another prefix than the one that matched.
             key = f"{self._key}@{stripped}"
-            entries[ROUTE_ENTRIES, key] = self._guarded(public._replace(prefix=stripped))
+            entries[ROUTE_ENTRIES, key] = self._value(public._replace(prefix=stripped))
         entries |= {(HOSTS if host else ROUTES, f"{host}{prefix}/"): key for host in hosts}
         app = json.dumps(group.app_name)
         shown = (f"{json.dumps(host + group.route_prefix)}:{app}" for host in hosts)

@@ -4,14 +4,13 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from towpath.config.settings import ClusterSettings
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
 from towpath.haproxy.directory import Directory
 from towpath.haproxy.processes.process import ACCESS_LOG, OWN_LOG
-from towpath.haproxy.render import CONFIG, BaseConfig
+from towpath.haproxy.render import CONFIG, ISSUED_PREFIX, BaseConfig
 from towpath.system.logfile import rotate
-from towpath.wire.proxy import ProxyError, ProxySetup
+from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup
 
 CANDIDATE = "candidate.cfg"
 
@@ -22,7 +21,9 @@ class Files:
         self._setup = setup
         self._writer = Directory(self.directory)
         self._certificates = certificates(setup.agent.tls_cert, self._writer)
-        self._base_config: tuple[ClusterSettings, BaseConfig] | None = None
+        self._base_config: tuple[ProxyOptions, dict[str, float], BaseConfig] | None = None
+        self.own_ends: dict[str, float] = {}
+        self._read_ends()
 
     @property
     def faults(self) -> list[str]:
@@ -34,14 +35,26 @@ class Files:
             )
         return faults
 
-    def base_config(self, settings: ClusterSettings) -> BaseConfig:
-        if not self._base_config or (
-            self._base_config[0] is not settings and self._base_config[0] != settings
-        ):
+    def base_config(self, options: ProxyOptions) -> BaseConfig:
+        last = self._base_config
+        if not last or last[0] != options or last[1] != self.own_ends:
             threads = self._setup.agent.threads or min(len(os.sched_getaffinity(0)), 8)
             names = [certificate.name for certificate in self._certificates]
-            self._base_config = settings, BaseConfig.of(self._setup, settings, names, threads)
-        return self._base_config[1]
+            config = BaseConfig.of(self._setup, options, names, self.own_ends, threads)
+            last = self._base_config = options, self.own_ends, config
+        return last[2]
+
+    def remove_unused_certificates(self, config: BaseConfig) -> None:
+        with self.writing():
+            for path in self.directory.glob(f"{ISSUED_PREFIX}*.pem"):
+                if path.name not in config.files:
+                    path.unlink()
+
+    def _read_ends(self) -> None:
+        """Of two certificates for one name, HAProxy serves the first."""
+        self.own_ends = {
+            n: end for each in self._certificates[::-1] for n, end in each.ends.items()
+        }
 
     def write(self, contents: Mapping[str, str]) -> None:
         with self.writing():
@@ -68,11 +81,14 @@ class Files:
         for certificate in self._certificates:
             with self.writing():
                 certificate.prepare()
+        self._read_ends()
 
     async def renew_certificates(self, admin: Admin) -> bool:
         """Give the worker the certificates that have changed. True if one needs a reload."""
         with self.writing():
-            return any([await certificate.renew(admin) for certificate in self._certificates])
+            needs_reload = any([await each.renew(admin) for each in self._certificates])
+        self._read_ends()
+        return needs_reload
 
     def rotate_logs(self, limit: int) -> bool:
         """Whether the access log was rotated, in which case HAProxy must be told to rewind it."""

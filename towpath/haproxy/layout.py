@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from towpath.spec.run import Protocol
+from towpath.wire.proxy import Way
 
 Role = Literal["main", "canary", "home"]
 """What a group uses a backend for: its targets, its canary's targets, or its home proxy."""
@@ -17,13 +18,14 @@ ROUTES = "routes.map"  # /prefix/ -> key of its route entry
 ROUTE_ENTRIES = "records.map"  # group or pin -> `RouteEntry`
 LISTS = "lists.map"  # name/1, name/2... -> pieces of a list that Lua reads
 STATE = "state.map"  # flags and keys that concern the whole proxy
-# An entry of the next three maps stays after its route has gone, until the last request has ended.
+# An entry of the next four maps stays after its route has gone, until the last request has ended.
 OWNERS = "owners.map"  # backend -> group
 NAMES = "names.map"  # backend/server -> target, where a server is not named after its target
-PINS = "pins.map"  # reservation -> group|target|ip|port
+WAYS = "ways.map"  # backend/server -> target's address|TLS name|fresh, for a server with a `Way`
+PINS = "pins.map"  # reservation -> group|target|ip|port, and then the ip|port|TLS name of its `Way`
 ROUTING_MAPS = (LISTS, ROUTE_ENTRIES, HOSTS, ROUTES, STATE)
 """The order to add entries in: each refers only to maps before its own, and HOSTS beats ROUTES."""
-MAPS = (*ROUTING_MAPS, OWNERS, NAMES, PINS)
+MAPS = (*ROUTING_MAPS, OWNERS, NAMES, WAYS, PINS)
 HELD = "held.map"
 """Lua writes this map, so it is no part of a layout: group -> counter id, held now, refused."""
 
@@ -39,6 +41,8 @@ FORMAT = "1"
 """The version of the maps' format. A worker that has another version is replaced by a reload."""
 UNLIMITED = 1_000_000
 """The `maxconn` for no limit. A server without any would not take requests that are queued."""
+TLS_PLACEHOLDER = "t"
+"""How the name of a placeholder with TLS begins. These cost memory, so none is declared unasked."""
 NOWHERE = "127.0.0.1:1"
 """The address of an unused placeholder server, which is switched off and never connected to."""
 
@@ -88,6 +92,22 @@ class Server:
     state: ServerState = "ready"
     polled: bool = field(default=False, compare=False)
     """No agent watches this target, so HAProxy checks it even while it is up."""
+    way: Way | None = None
+    fresh: bool = False
+    """Each request gets a connection of its own."""
+
+    @property
+    def has_tls(self) -> bool:
+        return bool(self.way and self.way.tls_name)
+
+    @property
+    def connects_to(self) -> str:
+        return self.way.address if self.way else self.address
+
+    @property
+    def identity(self) -> object:
+        """What no command can change in a server that is in use."""
+        return self.target, self.address, self.way, self.fresh
 
 
 PLACEHOLDER = Server("", NOWHERE, state="maint")
@@ -133,14 +153,16 @@ class Layout:
         self._owned.pop((group, pool.role), None)
         self._free[pool].append(backend)
 
-    def free_placeholder(self, backend: str) -> str:
-        """The name of an unused placeholder. If there is none, their number doubles."""
-        servers = self.backends[backend]
-        if all(server.state != "maint" for server in servers.values()):
-            count = len(servers)
-            servers |= {f"s{count + n}": PLACEHOLDER for n in range(1, max(count, 1) + 1)}
-            self.outgrown = True
-        return next(name for name, server in servers.items() if server.state == "maint")
+    def free_placeholder(self, backend: str, *, tls: bool) -> str:
+        """The name of an unused placeholder. If none of that kind is left, they double."""
+        servers, prefix = self.backends[backend], TLS_PLACEHOLDER if tls else "s"
+        names = [name for name in servers if name.startswith(prefix)]
+        if free := next((name for name in names if servers[name].state == "maint"), None):
+            return free
+        added = [f"{prefix}{len(names) + n + 1}" for n in range(len(names) or 4)]
+        servers |= dict.fromkeys(added, PLACEHOLDER)
+        self.outgrown = True
+        return added[0]
 
     def servers(self) -> Iterator[tuple[str, str, Server]]:
         """The servers that are not switched off, each with its backend and name."""

@@ -23,6 +23,7 @@ from towpath.haproxy.render import BaseConfig, listeners, render
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
+from towpath.wire.security import TlsReport
 
 log = structlog.get_logger()
 
@@ -65,6 +66,10 @@ class HAProxy:
     def warning(self) -> str | None:
         return " ".join([*self._upkeep.faults.values(), *self._files.faults]) or None
 
+    @property
+    def tls(self) -> TlsReport | None:
+        return self._wanted_base_config.tls if self._options and not self._outdated else None
+
     async def adopt(self) -> dict[str, tuple[str, str]]:
         if not self._master.adopt():
             return {}
@@ -79,7 +84,7 @@ class HAProxy:
         _ = self._program
         if self.pid is None:
             self._files.prepare_certificates()
-            check_ports(listeners(self._setup))
+            check_ports(listeners(self._setup, self._options))
 
     async def sync(
         self, options: ProxyOptions, routes: Mapping[str, ServedGroup], changed: set[str] | None
@@ -220,6 +225,8 @@ class HAProxy:
         self._differ.layout.outgrown = self._unsaved = False
         self._layout_known = True
         self._upkeep.faults.pop("reload", None)
+        with self._upkeep.noting("files"):
+            self._files.remove_unused_certificates(self._wanted_base_config)
         self._upkeep.postpone("audit", AUDIT_INTERVAL_S)
 
     async def _converge(self, changed: set[str] | None) -> None:
@@ -284,7 +291,7 @@ class HAProxy:
     @property
     def _wanted_base_config(self) -> BaseConfig:
         assert self._options is not None
-        return self._files.base_config(self._options.settings)
+        return self._files.base_config(self._options)
 
     @property
     def _outdated(self) -> bool:
@@ -301,7 +308,7 @@ class HAProxy:
     async def _check_new_ports(self) -> None:
         """Try new ports first: while a reload fails to bind one, HAProxy closes all the others."""
         own = await self._workers.current.read_ports()
-        wanted = listeners(self._setup)
+        wanted = listeners(self._setup, self._options)
         check_ports({name: end for name, end in wanted.items() if end[1] not in own})
 
     @contextmanager

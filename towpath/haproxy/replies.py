@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,13 +14,14 @@ from towpath.haproxy.layout import (
     NOWHERE,
     PLACEHOLDER,
     REQUEUE,
+    WAYS,
     Layout,
     Server,
     ServerState,
     in_pool,
     pool_of,
 )
-from towpath.wire.proxy import ProxyError
+from towpath.wire.proxy import ProxyError, Way
 
 CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
 _ENDED = [f"hrsp_{name}" for name in CLASSES]
@@ -112,6 +113,8 @@ def ports(reply: str) -> set[int]:
 def entries(reply: str) -> dict[str, str]:
     """From `show map`. Of two entries with one key, HAProxy uses the older."""
     found: dict[str, str] = {}
+    if reply.startswith("Unknown map"):  # The last release started this worker.
+        return found
     for line in reply.splitlines():
         if not line.startswith("0x"):
             raise unexpected("show map", reply)
@@ -136,6 +139,9 @@ def layout(backends: str, servers: Iterable[str], maps: Mapping[str, str]) -> La
             f"{backend}/{name}", "" if pool_of(backend).placeholders else name
         )
         server = Server(target, address or NOWHERE, int(maxconn or 0), state)
+        if way := found[WAYS].get(f"{backend}/{name}"):
+            own, tls_name, fresh = way.split("|")
+            server = replace(server, address=own, way=Way(address, tls_name), fresh=bool(fresh))
         pools[backend][name] = PLACEHOLDER if server == PLACEHOLDER else server
     return Layout(pools, found)
 
@@ -162,15 +168,6 @@ def pid(reply: str) -> int:
 def held_counts(reply: str) -> dict[str, tuple[int, ...]]:
     """From `show map` of the Lua script's counts, by group."""
     return {group: tuple(map(int, value.split())) for group, value in entries(reply).items()}
-
-
-def held(reply: str) -> dict[str, Held]:
-    """From `show held`, by group. Only workers that an early release started have that command."""
-    first, *lines = reply.splitlines() or [""]
-    if first != "# group waiting refused":
-        raise unexpected("show held", reply)
-    rows = (line.split() for line in lines if line)
-    return {group: Held(int(waiting), int(refused)) for group, waiting, refused in rows}
 
 
 def used_pins(reply: str) -> dict[str, bool]:
@@ -200,10 +197,15 @@ def uploads(reply: str) -> dict[str, int]:
     return dict(+awaited)
 
 
-def websockets(reply: str) -> Counter[str]:
+def websockets(reply: str, layout: Layout) -> Counter[str]:
     """From `show table websockets`: the open WebSockets, by their replica's address."""
-    found = re.findall(r"key=(\S+)/(\d+) .*conn_cur=(\d+)", reply)
-    return Counter({join_address(ip, int(port)): int(now) for ip, port, now in found})
+    found: Counter[str] = Counter()
+    for first, second, now in re.findall(r"key=(\S+)/(\S+) .*conn_cur=(\d+)", reply):
+        if server := layout.backends.get(first, {}).get(second):
+            found[server.address] += int(now)
+        elif second.isdigit():
+            found[join_address(first, int(second))] += int(now)
+    return found
 
 
 def add_grpc_errors(reply: str, rows: Mapping[str, BackendRows]) -> None:

@@ -50,6 +50,10 @@ class RouteEntry(NamedTuple):
     """Set if the app has paths that are never routed."""
     keyless: str = ""
     """Set for a way to a model that checks no key: `open` until a key exists, and then `closed`."""
+    guarded: str = ""
+    """Whether `some` or `all` of the targets are guarded."""
+    https: str = ""
+    """Set if a request in plain HTTP is redirected, once its host has a certificate."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

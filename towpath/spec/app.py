@@ -39,6 +39,7 @@ class Serving(Tolerant):
 
     route: str | None = None
     hosts: list[str] = []
+    https: bool = False
     models: list[str] = []
     needs_key: bool = True
     strip_prefix: bool = True
@@ -91,7 +92,7 @@ class AppSpec(Pace, Workload, Serving, RunSpec):
         if run.targets is not None:
             fields |= NEED_COMMAND
         if "http" not in run.protocols:
-            fields |= {"info": None, "metrics": None, "models": []}
+            fields |= {"info": None, "metrics": None, "models": [], "https": False}
             if self.balance == "prefix":
                 fields["balance"] = "least_requests"
         return self.model_copy(update=fields)

@@ -1,27 +1,22 @@
 """Where aiohttp's defaults do not suit Towpath."""
 
 import logging
-import ssl
 from contextlib import suppress
-from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from towpath.system.trust import Untrusted
+
 BACKLOG = 4096
 """Connections that may wait to be accepted."""
 MAX_HEADER_BYTES = 16 * 1024
 """The longest header to accept. HAProxy passes this much, but aiohttp's default is half of it."""
-NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, Untrusted)
 """Failures that come before the first byte of a request."""
 STREAM_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=2)
 """For a relayed chat. A model may take minutes to wake, and the proxy bounds that wait."""
-
-
-def client_tls(ca_file: Path | None, *, needed: bool) -> ssl.SSLContext | bool:
-    """The `ssl` argument of a connector. Without a file, it trusts the system's authorities."""
-    return ssl.create_default_context(cafile=ca_file) if ca_file or needed else True
 
 
 async def send_once(

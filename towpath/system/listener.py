@@ -26,6 +26,7 @@ log = structlog.get_logger(__name__)
 LEAST_IDLE_S = 0.25
 """A connection that has been idle for less than this may be about to send its request."""
 WARN_EVERY_S = 60.0
+_TLS_HANDSHAKE = b"\x16"
 LARGE_HEAD = "The request has too many headers, or too long a URL or header; send less."
 
 
@@ -88,6 +89,8 @@ class Listener:
 
     At that limit, a new connection takes the place of the one that has been idle for longest. If
     all have a request, it waits in the kernel's backlog.
+
+    With `tls`, the port takes both TLS and plain HTTP, and `server` decides who may use the latter.
     """
 
     def __init__(
@@ -96,7 +99,7 @@ class Listener:
         server: web.Server,
         *,
         share: float,
-        tls: ssl.SSLContext | None = None,
+        tls: Callable[[], ssl.SSLContext | None] | None = None,
         timeouts: Callable[[], Timeouts] = Timeouts,
         large_head: str = LARGE_HEAD,
     ) -> None:
@@ -121,7 +124,7 @@ class Listener:
     async def _accept_all(self) -> None:
         async with asyncio.TaskGroup() as handshakes:
             while True:
-                await self._until_one_waits()
+                await self._until_readable(self._socket)
                 most = max(int(self._share * file_limit()), 1)
                 if len(self._open) >= most:
                     await self._make_room(f"{len(self._open)} connections are open")
@@ -137,8 +140,8 @@ class Listener:
                 except OSError as error:
                     await self._make_room(str(error.strerror))
 
-    async def _until_one_waits(self) -> None:
-        readable, descriptor = asyncio.Event(), self._socket.fileno()
+    async def _until_readable(self, sock: socket.socket) -> None:
+        readable, descriptor = asyncio.Event(), sock.fileno()
         self._loop.add_reader(descriptor, readable.set)
         try:
             await readable.wait()
@@ -147,9 +150,25 @@ class Listener:
 
     async def _start(self, connection: _Connection, sock: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: connection, sock, ssl=self._tls)
+            tls = await self._context_for(sock)
+            await self._loop.connect_accepted_socket(lambda: connection, sock, ssl=tls)
         except OSError:  # The client hung up, or failed the TLS handshake.
             self._closed(connection)
+
+    async def _context_for(self, sock: socket.socket) -> ssl.SSLContext | None:
+        """None for a client that speaks plain HTTP."""
+        if self._tls is None:
+            return None
+        try:
+            await self._until_readable(sock)
+            if sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) != _TLS_HANDSHAKE:
+                return None
+            if context := self._tls():
+                return context
+            raise ConnectionError("There is no certificate yet.")
+        except BaseException:
+            sock.close()
+            raise
 
     async def _make_room(self, cause: str) -> None:
         now = self._loop.time()

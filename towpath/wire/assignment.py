@@ -9,6 +9,7 @@ from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
 from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyRing
+from towpath.wire.security import Encryption, Https
 from towpath.wire.targets import TargetGroup
 
 ProxyMode = Literal["serve", "drain", "off"]
@@ -24,6 +25,8 @@ class ReplicaOrder(Wire):
     run: _SparseRun
     ports: dict[Protocol, int]
     gpus: list[str] = []
+    guarded: bool = False
+    """It listens on loopback, and other nodes reach it through this node's peer port."""
     # These may change while the replica runs.
     info: str | None = None
     metrics: str | None = None
@@ -75,7 +78,12 @@ class Assignment(Wire):
     settings: ClusterSettings
     keys: ClusterKeys
     token_hashes: list[str]
-    """SHA-256, in hex, of each token that may read this agent's metrics."""
+    """For each token that may read this agent's metrics, the hash of its hash. With the hash
+    itself, a node could pose as a controller."""
+    encryption: Encryption = "off"
+    revoked_nodes: list[str] = []
+    """The ids in the certificates of nodes that were forgotten or replaced."""
+    https: Https = Https()
     key_ring: KeyRing = KeyRing()
     logging: Logging
     proxy: ProxyMode

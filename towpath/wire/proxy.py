@@ -4,11 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from towpath.config.settings import AgentSettings, ClusterSettings
+from towpath.config.units import join_address
+from towpath.spec.hosts import is_wildcard
+from towpath.system.tls import NODE_NAME, replica_name
 from towpath.wire.assignment import ClusterKeys
-from towpath.wire.targets import TargetGroup
+from towpath.wire.security import Credentials, Encryption, Https, TlsReport
+from towpath.wire.targets import Target, TargetGroup
+
+GUARDED_HOST = "127.0.0.1"
 
 
 class ProxyError(Exception):
@@ -50,6 +56,49 @@ class ProxyOptions:
     synced: bool = False
     """The routes are known. Until then every request gets a 503, never a 404."""
     draining: bool = False
+    public: bool = True
+    """If not, the proxy has only its peer port."""
+    credentials: Credentials | None = None
+    """None if the peer port has no TLS: before the node has joined, or on a loopback address."""
+    encryption: Encryption = "required"
+    revoked_nodes: frozenset[str] = frozenset()
+    https: Https = field(default_factory=Https)
+    wildcards: bool = False
+    """Some app has a host like `*.example.com`."""
+    guarded: Mapping[int, str] = field(default_factory=dict, compare=False)
+    """The group of each port on which a guarded replica of this node listens."""
+
+
+def tls_report(options: ProxyOptions) -> TlsReport:
+    """What any proxy with these options does. One that serves HTTPS adds its certificates."""
+    if options.encryption == "off" and options.credentials is None:
+        return TlsReport()
+    hosts = options.https.hosts if options.https.thumbprint and options.public else ()
+    return TlsReport(
+        peers="takes" if options.encryption == "off" else "sends",
+        challenges=sorted(host for host in hosts if not is_wildcard(host)),
+    )
+
+
+class Way(NamedTuple):
+    """Where to connect in order to reach a server, if that is not plainly its own address."""
+
+    address: str
+    tls_name: str = ""
+    """If set, the connection has mutual TLS, and the other node must have this name."""
+
+
+def way_to_target(target: Target, own_node: str) -> Way | None:
+    if not (target.peer_port and target.node):
+        return None
+    if target.node == own_node:
+        return Way(join_address(GUARDED_HOST, target.port))
+    return Way(join_address(target.ip, target.peer_port), replica_name(target.node, target.port))
+
+
+def way_to_home(home: str, own_address: str, options: ProxyOptions) -> Way | None:
+    encrypts = options.credentials and options.encryption != "off" and home != own_address
+    return Way(home, NODE_NAME) if encrypts else None
 
 
 @dataclass(frozen=True)
@@ -121,6 +170,10 @@ class Proxy(Protocol):
     @property
     def warning(self) -> str | None:
         """A lasting fault that does not stop traffic, such as a refused certificate."""
+
+    @property
+    def tls(self) -> TlsReport | None:
+        """What it has applied of the last `sync`. None while a reload for that is outstanding."""
 
     async def adopt(self) -> dict[str, tuple[str, str]]:
         """Take over a proxy that an earlier agent left running, if any, and change nothing.

@@ -10,6 +10,7 @@ from towpath.spec.run import Protocol
 from towpath.wire.base import Wire
 from towpath.wire.gateway import GatewayReport, LimitUse
 from towpath.wire.gpus import Gpu, GpuUse
+from towpath.wire.security import TlsReport
 from towpath.wire.targets import ReplicaInfo
 
 PROTOCOL = 3
@@ -22,7 +23,7 @@ Phase = Literal[
 
 
 class NodeFacts(Wire):
-    """What a node is and offers. Only its GPUs can change while its agent runs."""
+    """What a node is and offers. Only its GPUs and HTTPS port change while its agent runs."""
 
     agent_id: str
     """A random id for each state directory. It tells apart two machines that claim one name."""
@@ -86,6 +87,9 @@ class ReplicaReport(Wire):
     cpus: float = 0
     memory: int = 0
     """This and the four fields above say what the replica takes, in case its record was lost."""
+    guarded: bool = False
+    exposed: bool = False
+    """It is guarded, and yet listens on the node's own address."""
     pid: int | None = None
     restarts: int = 0
     failures: int = 0
@@ -136,6 +140,9 @@ class ProxyReport(Wire):
     pid: int | None = None
     reloads: int = 0
     draining: bool = False
+    peer_only: bool = False
+    """It has no public port, and runs only so that other nodes can reach guarded replicas."""
+    tls: TlsReport = TlsReport()
     idle: bool = True
     """No request is in flight, and none has come for a moment."""
     busy: list[str] = []

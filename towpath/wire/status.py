@@ -181,6 +181,8 @@ class ClientKey(Wire):
     key: str
     models_key: str | None = None
     """Used in place of `key` for a group that has `needs_key`. Readers do not get it."""
+    ca: str | None = None
+    """The cluster's CA, for nodes that have `tls`."""
 
 
 class Finding(Wire):

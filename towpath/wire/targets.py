@@ -24,6 +24,8 @@ KEY_HEADER = "x-towpath-key"
 PIN_HEADER = "x-towpath-pin"
 # A proxy sets this header when it refuses a pin, to say that the request reached no replica.
 REFUSED_HEADER = "x-towpath-refused"
+# This marks a pinned request on its way to a guarded replica, so that no other replica gets it.
+ONLY_HEADER = "x-towpath-only"
 
 
 def group_key(app: str, protocol: Protocol) -> str:
@@ -61,6 +63,9 @@ class Target(ReplicaInfo, Address):
     revision: int | None = None
     max_ongoing_requests: int | None = None
     served_model: str | None = None
+    peer_port: int | None = None
+    """Set for a guarded replica, which listens on loopback. It is reached through this port of its
+    node, with the cluster's mutual TLS."""
 
 
 class Peer(Wire):
@@ -74,6 +79,8 @@ class Peer(Wire):
     """Set while the node runs a proxy."""
     can_pin: bool = False
     """Its proxy is healthy, and takes pinned requests."""
+    tls: bool | None = None
+    """Its two ports are to be called with TLS, under the cluster's CA."""
 
 
 class Canary(Wire):
@@ -87,6 +94,8 @@ class TargetGroup(Wire):
     route_prefix: str
     targets: dict[str, Target]
     hosts: list[str] | None = None
+    https: bool | None = None
+    """A proxy that has a certificate for the host redirects HTTP."""
     strip_prefix: bool = True
     models: list[str] | None = None
     """The names by which clients ask for this app at the one endpoint."""

@@ -10,6 +10,7 @@ from tests.agent.samples import group
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View
 from towpath.agent.peers.health import Outage
+from towpath.agent.peers.probes import OwnProxyProbe
 from towpath.agent.proxy.driver import Driver
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.proxy.traffic import Traffic
@@ -22,7 +23,7 @@ GONE = Peer(node="n2", ip="10.0.0.2", agent_port=7401)
 
 class FlakyProxy:
     def __init__(self):
-        self.pid, self.reloads, self.warning = None, {}, None
+        self.pid, self.reloads, self.warning, self.tls = None, {}, None, None
         self.calls = Counter()
         self.failing_cuts = 0
         self.cuts, self.routes = [], {}
@@ -54,7 +55,7 @@ def view():
 
 @pytest.fixture
 async def driver(view):
-    driver = Driver(FlakyProxy(), view, Traffic(), None, Wakeup())
+    driver = Driver(FlakyProxy(), view, Traffic(), OwnProxyProbe(None, "127.0.0.1", 1), Wakeup())
     task = asyncio.create_task(driver.run())
     yield driver
     task.cancel()

@@ -1,14 +1,18 @@
 """What reports and feeds share: the controllers' URLs, and whether each side accepts the other."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import aiohttp
 import structlog
 
+from towpath.agent.link import credentials
 from towpath.agent.link.state_file import StateFile
 from towpath.agent.link.view import View
 from towpath.longpoll.client import Controllers
+from towpath.wire.security import Credentials
 
 log = structlog.get_logger()
 
@@ -20,8 +24,18 @@ class Connection:
     node: str
     view: View
     state_file: StateFile
+    join_token: str
+    """The agent or admin token that the agent was given. It is empty if there is none."""
+    credentials_path: Path
+    on_credentials: Callable[[], None]
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     """Set while the controller accepts this agent as the node whose name it gives."""
+
+    def take_credentials(self, given: Credentials) -> None:
+        credentials.save(self.credentials_path, self.node, given)
+        self.view.credentials = given
+        self.session.headers["Authorization"] = f"Bearer {given.token}"
+        self.on_credentials()
 
     def accept_controller(self, cluster: str, term: int) -> str | None:
         """Follow the controller that has answered, or return the reason not to."""

@@ -4,8 +4,10 @@ import asyncio
 import os
 import random
 import secrets
+import time
 from collections.abc import Callable
 from http import HTTPStatus
+from typing import TypeVar
 
 import aiohttp
 from pydantic import ValidationError
@@ -14,11 +16,18 @@ from towpath.agent.link.connection import Connection
 from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.system.errors import DaemonError
+from towpath.system.trust import Untrusted
+from towpath.wire.base import Wire
 from towpath.wire.report import Receipt, Report
+from towpath.wire.security import Credentials, Join
 from towpath.wire.status import Problem
 
 FIRST_RETRY_S = 0.05
 LONGEST_RETRY_S = 1.0
+LEAST_RENEWAL_GAP_S = 3600
+"""A clock that is far ahead must not renew the certificate at every report."""
+
+W = TypeVar("W", bound=Wire)
 
 
 class _Undelivered(Exception):
@@ -26,6 +35,10 @@ class _Undelivered(Exception):
         super().__init__(sentence)
         self.refused = refused
         """The controller answered and said no, which only an operator can change."""
+
+
+class _WrongToken(_Undelivered):
+    pass
 
 
 class Reporter:
@@ -43,6 +56,7 @@ class Reporter:
         self._connection, self._view = connection, connection.view
         self._traffic, self._report_due = traffic, report_due
         self._term: int | None = None
+        self._may_renew_at = 0.0
 
     @property
     def _newcomer(self) -> bool:
@@ -74,7 +88,7 @@ class Reporter:
     async def _deliver(self, report: Report) -> Receipt | None:
         link, url = self._connection, self._connection.controllers.url
         try:
-            receipt = await self._send(url, report)
+            receipt = await self._exchange(url, report)
             if reason := link.accept_controller(receipt.cluster, receipt.term):
                 raise _Undelivered(reason, refused=True)
         except _Undelivered as error:
@@ -94,29 +108,45 @@ class Reporter:
         link.admitted.set()
         return receipt
 
-    async def _send(self, url: str, report: Report) -> Receipt:
+    async def _exchange(self, url: str, report: Report) -> Receipt:
+        """Join first if the node has no token of its own, or the controller does not know it."""
+        if own := self._view.credentials:
+            try:
+                if time.time() >= own.renew_at and time.monotonic() >= self._may_renew_at:
+                    await self._join(url, report, own.token)
+                    self._may_renew_at = time.monotonic() + LEAST_RENEWAL_GAP_S
+                return await self._post(url, "report", report, Receipt)
+            except _WrongToken:
+                if not self._connection.join_token:
+                    raise
+        await self._join(url, report, self._connection.join_token)
+        return await self._post(url, "report", report, Receipt)
+
+    async def _join(self, url: str, report: Report, token: str) -> None:
+        asked = Join(agent_id=report.facts.agent_id, cluster=report.cluster)
+        given = await self._post(url, "join", asked, Credentials, Authorization=f"Bearer {token}")
+        self._connection.take_credentials(given)
+
+    async def _post(self, url: str, action: str, sent: Wire, reply: type[W], **headers: str) -> W:
         # The deadline leaves time to try another controller before this node counts as lost.
         deadline = aiohttp.ClientTimeout(total=max(1, self._view.settings.node_timeout / 4))
         try:
             async with self._connection.session.post(
-                f"{url}/v1/nodes/{self._connection.node}/report",
-                data=report.model_dump_json().encode(),
-                headers={"Content-Type": "application/json"},
+                f"{url}/v1/nodes/{self._connection.node}/{action}",
+                data=sent.model_dump_json().encode(),
+                headers={"Content-Type": "application/json", **headers},
                 timeout=deadline,
                 allow_redirects=False,
             ) as response:
                 body = await response.read()
-        except aiohttp.ClientSSLError as error:
-            raise _Undelivered(
-                f"Cannot set up TLS with the controller at {url} ({error.__cause__}); "
-                "check the URL, and name its CA with --ca-file."
-            ) from error
+        except Untrusted as error:
+            raise _Undelivered(str(error), refused=error.status == 401) from error
         except (aiohttp.ClientError, OSError) as error:
             raise _Undelivered(
                 f"Cannot reach the controller at {url} ({_cause(error)}), so the agent keeps "
                 "trying; check that it runs, and that --controller names it."
             ) from error
-        return _receipt(url, response.status, body, newcomer=self._newcomer)
+        return _parsed(url, response.status, body, reply, newcomer=self._newcomer)
 
 
 def _cause(error: Exception) -> str:
@@ -127,25 +157,25 @@ def _cause(error: Exception) -> str:
     return "the connection broke"
 
 
-def _receipt(url: str, status: int, body: bytes, *, newcomer: bool) -> Receipt:
+def _parsed(url: str, status: int, body: bytes, reply: type[W], *, newcomer: bool) -> W:
     # A controller with a new, empty store rejects the token before it can notice that the node
     # belongs to another cluster, so the message names both causes.
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS) and not newcomer:
-        raise _Undelivered(
+        raise _WrongToken(
             f"The controller at {url} does not know this agent's token, so the node keeps serving "
             "as it was; if that controller has a new store, restore the cluster's backup there, "
             "and otherwise set TOWPATH_TOKEN to an agent or admin token.",
             refused=True,
         )
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.TOO_MANY_REQUESTS):
-        raise _Undelivered(
+        raise _WrongToken(
             f"The controller at {url} refused this agent's token; "
             "set TOWPATH_TOKEN to an agent or admin token of that cluster.",
             refused=True,
         )
     try:
         if status == HTTPStatus.OK:
-            return Receipt.model_validate_json(body)
+            return reply.model_validate_json(body)
         problem = Problem.model_validate_json(body)
     except ValidationError:
         raise _Undelivered(

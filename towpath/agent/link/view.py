@@ -1,5 +1,6 @@
 """The node's copy of what the controller has published."""
 
+import ssl
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -7,8 +8,10 @@ from towpath.agent.link.membership import Membership
 from towpath.agent.link.revocations import with_memory
 from towpath.agent.proxy.routes import Routing
 from towpath.config.settings import ClusterSettings
+from towpath.system.tls import client_context
 from towpath.wire.assignment import Assignment, ClusterKeys
 from towpath.wire.gateway import KeyRing
+from towpath.wire.security import Credentials, Encryption
 from towpath.wire.targets import Peer, TargetGroup
 
 Document = dict[str, Any]
@@ -27,6 +30,9 @@ class View:
         self.groups_document: Document = {}
         self.nodes: dict[str, Peer] = {}
         self.assignment: Assignment | None = None
+        self.credentials: Credentials | None = None
+        self.guarded: dict[int, str] = {}
+        """The group of each port on which one of this node's guarded replicas listens."""
         self.revoked_keys: list[str] | None = None
         """What the controller has forgotten of revocations; see `Report.revoked_keys`."""
         self._defaults = ClusterSettings()
@@ -40,6 +46,14 @@ class View:
     @property
     def keys(self) -> ClusterKeys | None:
         return self.assignment.keys if self.assignment else None
+
+    @property
+    def encryption(self) -> Encryption:
+        return self.assignment.encryption if self.assignment else "required"
+
+    def tls_toward_nodes(self) -> ssl.SSLContext | None:
+        own = self.credentials
+        return client_context(own.ca, own.certificate) if own and self.encryption != "off" else None
 
     def is_down(self, ip: str) -> bool:
         """Whether probes fail for every node at this IP, which several nodes may share."""

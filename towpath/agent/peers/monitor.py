@@ -128,7 +128,7 @@ class PeerMonitor:
         return await probes.proxy_answers(self._session, peer.ip, peer.peer_port, timeout_s)
 
     def _replica_ports(self, peer: Peer) -> list[int]:
-        """The ports of a few of that node's replicas."""
+        """The ports that lead to a few of that node's replicas."""
         groups = self._view.routing.groups.values()
-        ports = (t.port for group in groups for t in group.targets.values() if t.node == peer.node)
-        return list(islice(ports, REPLICAS_TRIED))
+        there = (t for group in groups for t in group.targets.values() if t.node == peer.node)
+        return [target.peer_port or target.port for target in islice(there, REPLICAS_TRIED)]

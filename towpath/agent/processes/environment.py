@@ -67,7 +67,7 @@ def environment(
     replica_id: str, order: ReplicaOrder, context: NodeContext, from_file: Mapping[str, str]
 ) -> dict[str, str]:
     variables = app_environment(order.app, order.run, context, from_file) | {
-        "HOST": context.address,
+        "HOST": context.host_of(order),
         "PORT": str(order.ports.get("http") or order.ports["grpc"]),
         "TOWPATH_REPLICA": replica_id,
     }

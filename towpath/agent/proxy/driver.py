@@ -14,8 +14,10 @@ from towpath.agent.proxy.sampling import Sampling
 from towpath.agent.proxy.sync_state import SyncEvent, SyncPhase, SyncState
 from towpath.agent.proxy.traffic import Traffic
 from towpath.agent.wakeup import Trouble, Wakeup
-from towpath.wire.proxy import Proxy, ProxyError, ProxyOptions, Sample
+from towpath.system.tls import is_loopback
+from towpath.wire.proxy import Proxy, ProxyError, ProxyOptions, Sample, tls_report
 from towpath.wire.report import ProxyReport
+from towpath.wire.security import Https, TlsReport
 
 log = structlog.get_logger()
 
@@ -72,8 +74,11 @@ class Driver:
 
     @property
     def wanted(self) -> bool:
-        assignment = self._view.assignment
-        return not self._halted and (assignment is None or assignment.proxy != "off")
+        return not self._halted and (self._public or bool(self._view.guarded))
+
+    @property
+    def _public(self) -> bool:
+        return self._view.assignment is None or self._view.assignment.proxy != "off"
 
     @property
     def _serving(self) -> bool:
@@ -178,7 +183,8 @@ class Driver:
             state.pending = None
         if state.pending is None:
             self._note_removal(SyncEvent.OUTDATED)
-        if state.pending is None or state.pending:
+        ports_changed = state.options is not None and options.guarded != state.options.guarded
+        if state.pending is None or state.pending or ports_changed:
             try:
                 await self.proxy.sync(options, dict(self._view.routing.routes), state.pending)
             except Exception:
@@ -192,12 +198,22 @@ class Driver:
         state.synced(options, cursor)
 
     def _wanted_options(self) -> ProxyOptions:
-        view = self._view
+        view, assignment = self._view, self._view.assignment
+        # A node on loopback never uses TLS, so it need not follow the stages of an upgrade.
+        on_loopback = is_loopback(self._probe.ip)
+        encryption = view.encryption if view.credentials else "off"
         return ProxyOptions(
             view.settings,
             view.keys,
-            synced=view.assignment is not None and view.cursor is not None,
-            draining=view.assignment is not None and view.assignment.proxy == "drain",
+            synced=assignment is not None and view.cursor is not None,
+            draining=assignment is not None and assignment.proxy == "drain",
+            public=self._public,
+            credentials=None if on_loopback else view.credentials,
+            encryption="required" if on_loopback else encryption,
+            revoked_nodes=frozenset(assignment.revoked_nodes if assignment else ()),
+            https=assignment.https if assignment else Https(),
+            wildcards=bool(view.routing.with_wildcards),
+            guarded=view.guarded,
         )
 
     def _refresh_routes(self) -> None:
@@ -245,11 +261,14 @@ class Driver:
         if self.proxy.pid is None:
             # A stopped proxy has no requests, and would start with the routes received so far.
             self._take(Sample(), time.monotonic())
-            applied, report = self._view.cursor, ProxyReport()
+            tls = TlsReport() if self.wanted else tls_report(self._wanted_options())
+            applied, report = self._view.cursor, ProxyReport(tls=tls)
         elif state.phase is SyncPhase.CONFIRMED and state.options:
             applied = state.cursor
             report = ProxyReport(
                 draining=state.options.draining,
+                peer_only=not state.options.public,
+                tls=self.proxy.tls or report.tls,
                 idle=self._sampling.idle,
                 busy=sorted(self._sampling.last.busy),
                 only_websockets=sorted(self._sampling.last.busy - self._sampling.last.requested),

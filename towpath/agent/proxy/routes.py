@@ -7,6 +7,7 @@ from towpath.agent.limits.homes import Homes
 from towpath.agent.limits.reserved_slots import ReservedSlots
 from towpath.agent.peers.health import Outage
 from towpath.config.units import join_address
+from towpath.spec.hosts import is_wildcard
 from towpath.wire.proxy import ServedGroup
 from towpath.wire.targets import Peer, Target, TargetGroup, group_key
 
@@ -46,6 +47,7 @@ class Routing:
         self.outage = Outage()
         self.homes = Homes(home_terms)
         self.reserved_slots = ReservedSlots()
+        self.with_wildcards: set[str] = set()
         self._limited: set[str] = set()
         self._stale: set[str] = set()
 
@@ -60,10 +62,13 @@ class Routing:
     def publish(self, changes: Mapping[str, TargetGroup | None]) -> None:
         for key, group in changes.items():
             self._limited.discard(key)
+            self.with_wildcards.discard(key)
             if group is None:
                 self.groups.pop(key, None)
                 continue
             self.groups[key] = group
+            if any(map(is_wildcard, group.hosts or ())):
+                self.with_wildcards.add(key)
             if group.homes:
                 self._limited.add(key)
         for app in {key.partition("/")[0] for key in changes}:

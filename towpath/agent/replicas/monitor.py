@@ -40,7 +40,7 @@ class Monitor:
         found: Callable[[], None],
     ) -> None:
         self._context, self._saved, self._mask, self._found = context, saved, mask, found
-        self.client = ReplicaClient(context.probes, saved, headers)
+        self.client = ReplicaClient(context.probes[context.host_of(saved.order)], saved, headers)
         self.health = (
             Health(saved.phase, time.monotonic())
             if saved.phase in ("healthy", "unhealthy")
@@ -49,6 +49,7 @@ class Monitor:
         self.failed_check: FailedCheck | None = None
         self.misconfigured = False
         self.warming_up = False
+        self.exposed: bool | None = None
         self.info = saved.info
         self.info_error: str | None = None
         self._info_path = saved.order.info
@@ -104,6 +105,9 @@ class Monitor:
             return
         if self.health.phase == "starting":
             await self._ask_info(timeout_s)  # A replica is never published without its models.
+        if self.exposed is None and self._saved.order.guarded:
+            outside = self._context.probes[self._context.address]
+            self.exposed = any(map(outside.is_bound, self._saved.order.ports.values()))
         self.health.passed_check(time.monotonic())
         self.failed_check, self.misconfigured = None, False
 
@@ -153,7 +157,7 @@ class Monitor:
         if result is None or result.listening:
             return result, bool(result and result.remedy)
         found = await self._listeners()
-        address, ports = self._context.address, self._saved.order.ports.values()
+        address, ports = self._context.host_of(self._saved.order), self._saved.order.ports.values()
         if remedy := listener_remedy(found, address, ports):
             result = FailedCheck(reason=result.reason, remedy=remedy, listening=True)
         # Another port proves nothing, because a server may open internal ones while it loads.

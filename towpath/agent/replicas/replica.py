@@ -23,6 +23,7 @@ from towpath.system.tasks import first_of
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
+_FIXED = ("run", "ports", "gpus", "guarded")
 PORT_RETRY_S = 1
 LEFTOVER_GRACE_S = 1
 """The time between SIGTERM and SIGKILL for what is left after the command itself has exited."""
@@ -60,7 +61,7 @@ class Replica(Supervised[SavedReplica]):
             return
         self._order = order
         if self._monitor:  # A process keeps the command and the devices that it began with.
-            fixed = {name: getattr(self._saved.order, name) for name in ("run", "ports", "gpus")}
+            fixed = {name: getattr(self._saved.order, name) for name in _FIXED}
             self._saved.order = order.model_copy(update=fixed)
             self._save()
 
@@ -117,7 +118,7 @@ class Replica(Supervised[SavedReplica]):
         saved.order = self._order
         if not await self._wait_for_gpus():
             return
-        self._taken_port = taken_port(self._context.address, self._order)
+        self._taken_port = taken_port(self._context.host_of(self._order), self._order)
         if self._taken_port is not None:
             if self.report.taken_port != self._taken_port:
                 self._log.warning("replica's port is taken", port=self._taken_port)

@@ -18,6 +18,8 @@ def describe(
         gpu_memory=saved.order.run.gpu_memory,
         cpus=saved.order.run.cpus,
         memory=saved.order.run.memory,
+        guarded=saved.order.guarded,
+        exposed=bool(monitor and monitor.exposed),
         pid=saved.process.pid if saved.process else None,
         restarts=saved.restarts,
         failures=saved.failures,

@@ -19,6 +19,7 @@ from towpath.agent.replicas.replica import Replica
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.proxy import GUARDED_HOST
 from towpath.wire.report import LogPage, LogQuery, ReplicaReport
 
 MAINTENANCE_INTERVAL_S = 1
@@ -45,7 +46,7 @@ class Replicas(Supervisor[Replica]):
         context = NodeContext(
             node,
             address,
-            Probes(address),
+            {host: Probes(host) for host in (address, GUARDED_HOST)},
             self._logs,
             ProcessLister(),
             self.launcher,
@@ -129,7 +130,8 @@ class Replicas(Supervisor[Replica]):
         if self._maintenance:
             self._maintenance.cancel()
         await asyncio.gather(super().close(), self.preparations.close())
-        await self._context.probes.close()
+        for probes in self._context.probes.values():
+            await probes.close()
         self.launcher.close()
 
     def _create(self, replica_id: str) -> None:

@@ -12,6 +12,7 @@ from towpath.cli.output import counted, say, say_json
 from towpath.client.api import Api
 from towpath.client.errors import ApiError, TowpathError
 from towpath.client.local import read_pointer
+from towpath.client.login import read_login
 from towpath.config.sources import flag_of
 from towpath.config.units import join_address, split_address
 from towpath.config.up import UpSettings
@@ -30,6 +31,11 @@ def doctor(config: Path | None, as_json: bool, **access: str | None) -> None:
     findings = asyncio.run(_of_cluster(**access))
     if not findings:
         findings = _of_this_machine(settings_from(UpSettings, {"config": config}))
+    show_findings(findings, as_json=as_json)
+
+
+def show_findings(findings: list[Finding], *, as_json: bool = False) -> None:
+    """Raises if any check has failed."""
     if as_json:
         say_json(Findings(findings=findings).document())
     else:
@@ -52,7 +58,7 @@ async def _of_cluster(
     """Return the cluster's findings, or none if no cluster is named and no local one runs."""
     named = controller or token or any(map(os.environ.get, ("TOWPATH_CONTROLLER", "TOWPATH_TOKEN")))
     try:
-        if not named and read_pointer() is None:
+        if not named and read_pointer() is None and read_login() is None:
             return []
         async with Api(controller, token, ca_file) as api:
             findings = (await api.get(Findings, "/v1/doctor")).findings

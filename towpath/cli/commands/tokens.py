@@ -11,6 +11,7 @@ from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json, say_table
 from towpath.client.api import Api, path_of
 from towpath.client.local import read_pointer
+from towpath.client.login import read_login
 from towpath.config.text import to_text
 from towpath.wire.api import Done, Tokens
 from towpath.wire.status import Role, TokenInfo
@@ -33,8 +34,8 @@ def token(context: click.Context, state_dir: Path | None) -> None:
 def _local_token() -> str:
     if given := os.environ.get("TOWPATH_TOKEN", "").strip():
         return given
-    pointer = read_pointer()
-    return pointer.token if pointer else _made_token(default_state_dir("controller"))
+    saved = read_pointer() or read_login()
+    return saved.token if saved else _made_token(default_state_dir("controller"))
 
 
 def _made_token(state_dir: Path) -> str:

@@ -15,6 +15,7 @@ from towpath.controller.state.records import AppRecord, ClusterRecord
 from towpath.system.tasks import wait_at_most
 from towpath.wire.api import Done, Restored, Tokens
 from towpath.wire.assignment import Logging
+from towpath.wire.security import Ca
 from towpath.wire.status import ClientKey, TokenInfo
 
 operation = Operations()
@@ -60,7 +61,20 @@ async def revoke_token(call: Call) -> Done:
 async def client_key(call: Call) -> ClientKey:
     """The key with which the Python client reserves slots and pins requests."""
     keys = call.leader.state.cluster.keys
-    return ClientKey(key=keys.client, models_key=None if call.role == "reader" else keys.models)
+    models_key = None if call.role == "reader" else keys.models
+    return ClientKey(key=keys.client, models_key=models_key, ca=_ca(call))
+
+
+@operation("GET /v1/ca", "reader", Ca)
+async def get_ca(call: Call) -> Ca:
+    """The certificate of the cluster's own CA."""
+    return Ca(ca=_ca(call))
+
+
+def _ca(call: Call) -> str:
+    authority = call.leader.state.cluster.authority
+    assert authority is not None  # A leader makes it before it serves.
+    return authority.certificate
 
 
 @operation("GET /v1/logging", "reader", Logging)

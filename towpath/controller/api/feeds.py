@@ -12,12 +12,16 @@ from yarl import URL
 from towpath.config.units import join_address
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import PollReply, ScrapeTargets
+from towpath.controller.api.gate import caller_of
 from towpath.controller.api.operations import Call, Operations
 from towpath.controller.loop.shared_state import NOT_LEADING
+from towpath.controller.nodes.encryption import uses_tls
 from towpath.controller.publish.status import status
+from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.refusals import Invalid, NotFound, TryAgain, Unauthenticated
 from towpath.longpoll.publisher import PublisherClosed
+from towpath.system.tls import is_loopback
 from towpath.wire import targets
 from towpath.wire.api import Findings
 from towpath.wire.status import Finding, Status
@@ -66,7 +70,7 @@ async def watch(call: Call) -> web.Response:
         keys = ", ".join([*_KEYS, f"{targets.TARGET_GROUPS}/APP", f"{targets.LOAD}/APP"])
         raise NotFound(f"There is no key {key[:100]!r}; use one of {keys}.")
     if family == targets.ASSIGNMENT:
-        call.require("agent")
+        call.require_node(name)
     if family == targets.TARGET_GROUPS and not call.leader.routes_known:
         raise TryAgain("A backup was restored, and nodes have yet to report; try again.")
     wait_s = _seconds(query.get("wait", _DEFAULT_WAIT_S))
@@ -78,7 +82,7 @@ async def watch(call: Call) -> web.Response:
     if query.get("node") in call.leader.lost_nodes:
         # A lost node is sent no new targets, so ports can be reused without its confirmation.
         raise TryAgain("This node is lost, and gets its routes again once it has reported.")
-    if call.token_id not in call.leader.state.tokens:
+    if caller_of(call.request, call.leader.state) is None:
         raise Unauthenticated("The token has been revoked; use another.")
     if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):
         headers = {"Content-Encoding": "gzip"}
@@ -120,9 +124,10 @@ async def discovery(call: Call) -> web.Response:
     # The URL that reached a lone controller is known to work; its own may be on loopback.
     alone = call.controller.settings.store == "sqlite" and not call.controller.settings.advertise
     address = call.request.host if alone else join_address(url.host or "", url.port or 0)
-    found = [
-        ScrapeTargets(targets=[address], labels={"role": "controller", "__scheme__": url.scheme})
-    ]
+    remote = not is_loopback(URL(f"//{address}").host or "")
+    secure = url.scheme == "https" or (call.request.secure if alone else remote)
+    labels = {"role": "controller", "__scheme__": "https" if secure else "http"}
+    found = [ScrapeTargets(targets=[address], labels=labels)]
 
     def listing(state: ClusterState) -> str:
         scraped = [*found, *_agents_to_scrape(state), *_replicas_to_scrape(state)]
@@ -131,11 +136,15 @@ async def discovery(call: Call) -> web.Response:
     return web.json_response(text=await call.leader.read_all(listing))
 
 
+def _scheme(state: ClusterState, node: str) -> str:
+    return "https" if uses_tls(state, state.nodes[node]) else "http"
+
+
 def _agents_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
     return [
         ScrapeTargets(
             targets=[node.agent_address],
-            labels={"role": "agent", "node": name, "__scheme__": "http"},
+            labels={"role": "agent", "node": name, "__scheme__": _scheme(state, name)},
         )
         for name, node in sorted(state.nodes.items())
     ]
@@ -154,7 +163,7 @@ def _replicas_to_scrape(state: ClusterState) -> list[ScrapeTargets]:
                 labels |= {"node": replica.node, "revision": str(replica.revision)}
                 labels["instance"] = join_address(replica.ip, replica.ports["http"])
                 labels["__metrics_path__"] = f"/v1/replicas/{replica.id}/metrics"
-                labels["__scheme__"] = "http"
+                labels["__scheme__"] = _scheme(state, replica.node)
                 address = state.nodes[replica.node].agent_address
                 found.append(ScrapeTargets(targets=[address], labels=labels))
     return found
@@ -177,4 +186,4 @@ async def doctor(call: Call) -> Findings:
         )
         for finding in answer.findings if answer else ():
             findings.append(finding.model_copy(update={"node": node}))
-    return Findings(findings=findings)
+    return Findings(findings=findings + await call.leader.read(certificates.findings))

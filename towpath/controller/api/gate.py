@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter
+from typing import NamedTuple, NoReturn
 
 from aiohttp import web
 
 from towpath.controller import tokens
+from towpath.controller.security import credentials
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import TokenRecord
 from towpath.controller.state.refusals import RateLimited, Unauthenticated
+from towpath.wire.status import Role
 
 WINDOW_S = 10
 WRONG_PER_WINDOW = 20
@@ -21,6 +23,20 @@ def bearer(request: web.Request) -> str:
     return token.strip()
 
 
+class Caller(NamedTuple):
+    role: Role
+    node: str | None = None
+    """Set for a node's own token."""
+
+
+def caller_of(request: web.Request, state: ClusterState) -> Caller | None:
+    token = bearer(request)
+    if node := credentials.node_of(state, token):
+        return Caller("agent", node)
+    record = tokens.find(state, token)
+    return Caller(record.role) if record else None
+
+
 class Gate:
     """Only wrong tokens are counted, so they cannot lock out a right one from the same address."""
 
@@ -28,9 +44,10 @@ class Gate:
         self._wrong: Counter[str | None] = Counter()
         self._window_ends = 0.0
 
-    def admit(self, request: web.Request, state: ClusterState) -> TokenRecord:
-        if record := tokens.find(state, bearer(request)):
-            return record
+    def admit(self, request: web.Request, state: ClusterState) -> Caller:
+        return caller_of(request, state) or self.refuse(request)
+
+    def refuse(self, request: web.Request) -> NoReturn:
         if (now := time.monotonic()) >= self._window_ends:
             self._wrong, self._window_ends = Counter(), now + WINDOW_S
         self._wrong[request.remote] += 1

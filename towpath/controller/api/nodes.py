@@ -3,28 +3,51 @@
 from pydantic import ValidationError
 
 from towpath.config.app import check_name
-from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, parsed, read
+from towpath.controller.api.gate import bearer
+from towpath.controller.api.operations import MAX_BODY_BYTES, Call, M, Operations, parsed, read
 from towpath.controller.nodes import membership
+from towpath.controller.security import credentials
 from towpath.controller.state.refusals import Invalid
 from towpath.wire.api import Done
 from towpath.wire.report import Receipt, Report
+from towpath.wire.security import Credentials, Join
 
 operation = Operations()
+
+
+@operation("POST /v1/nodes/{name}/join", "agent", Credentials, Join)
+async def join(call: Call) -> Credentials:
+    """Get a node's own token and certificate. With that token, it renews the certificate."""
+    name, asked, token = _name(call), await _body(call, Join), bearer(call.request)
+    if call.node is None:
+        admin = call.role == "admin"
+        return await call.leader.command(lambda s: credentials.join(s, name, asked, by_admin=admin))
+    call.require_node(name)
+    return await call.leader.command(lambda state: credentials.renew(state, name, token))
 
 
 @operation("POST /v1/nodes/{name}/report", "agent", Receipt, Report)
 async def report(call: Call) -> Receipt:
     """An agent's report. The first one registers its node."""
+    call.require_node(name := _name(call))
+    return await call.leader.receive(name, await _body(call, Report))
+
+
+def _name(call: Call) -> str:
     try:
-        name = check_name(call.name)
-        body = await parsed(Report.model_validate_json, await read(call.request, MAX_BODY_BYTES))
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise Invalid(f"The report is not valid at {field}: {first['msg']}.", field) from None
+        return check_name(call.name)
     except ValueError as error:
         raise Invalid(f"The node's name {error}.", "name") from None
-    return await call.leader.receive(name, body)
+
+
+async def _body(call: Call, model: type[M]) -> M:
+    """Unlike what users send, an agent's body may have members that this release does not know."""
+    try:
+        return await parsed(model.model_validate_json, await read(call.request, MAX_BODY_BYTES))
+    except ValidationError as error:
+        first, kind = error.errors()[0], model.__name__.lower()
+        field = ".".join(map(str, first["loc"]))
+        raise Invalid(f"The {kind} is not valid at {field}: {first['msg']}.", field) from None
 
 
 @operation("POST /v1/nodes/{name}/drain", "admin", Done, force="boolean")

@@ -34,7 +34,8 @@ class Call:
     controller: Controller
     leadership: Leadership
     role: Role
-    token_id: str
+    node: str | None
+    """Set for a node's own token."""
 
     @property
     def leader(self) -> Leader:
@@ -48,6 +49,18 @@ class Call:
         if RANKS[self.role] < RANKS[role]:
             raise Forbidden(
                 f"This needs the role {role}, and the token has {self.role}; use another token.",
+            )
+
+    def require_node(self, name: str) -> None:
+        """Only a node itself, or an admin, may report as that node or read its assignment."""
+        self.require("agent")
+        state = self.leader.state
+        # An agent of the last release has no token of its own.
+        is_old = state.cluster.encryption == "off" and name not in state.credentials
+        if not (self.role == "admin" or self.node == name or (is_old and self.node is None)):
+            raise Forbidden(
+                f"Only the own token of node {name} may do this; an agent of this release gets "
+                "that token when it joins, so upgrade an older one."
             )
 
     def flag(self, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from towpath.controller.api.operations import (
 from towpath.controller.controller import Controller, Leadership
 from towpath.controller.state import refusals
 from towpath.controller.state.refusals import Refusal, TryAgain
+from towpath.system.tls import NEEDS_TLS, is_safe
+from towpath.system.trust import TRUST_PATH, ca_mac
 from towpath.wire.status import Problem
 
 operation = Operations()
@@ -90,15 +93,43 @@ class _Server:
     async def serve(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         if (leadership := self._leadership) is None:
             bearer(request)
-            if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
-                streams = operation.reply is Stream
-                return await forward(request, self._controller, leader, streams=streams)
-            raise self._leaderless()
-        token = self._gate.admit(request, leadership.leader.state)
-        call = Call(request, self._controller, leadership, token.role, token.key)
+            return await self._forward(request, streams=operation.reply is Stream)
+        caller = self._gate.admit(request, leadership.leader.state)
+        call = Call(request, self._controller, leadership, *caller)
         call.require(operation.role)
         reply = await operation.handler(call)
         return reply if isinstance(reply, web.StreamResponse) else json_response(reply)
+
+    async def _forward(self, request: web.Request, *, streams: bool = False) -> web.StreamResponse:
+        if (leader := self._controller.store.leader) and FORWARDED not in request.headers:
+            return await forward(request, self._controller, leader, streams=streams)
+        raise self._leaderless()
+
+    async def trust(self, request: web.Request) -> web.StreamResponse:
+        """Show the CA to the holder of a token; `system/trust.py` is the other side."""
+        if (leadership := self._leadership) is None:
+            return await self._forward(request)
+        state = leadership.leader.state
+        token, authority = state.tokens.get(request.query.get("id", "")), state.cluster.authority
+        if token is None or authority is None:
+            self._gate.refuse(request)
+        ca = authority.certificate
+        return web.Response(text=f"{ca_mac(token.digest, ca)}\n{ca}")
+
+    def protected(self, handler: Handler) -> Handler:
+        """Refuse plain HTTP from other machines, and turn each refusal into a reply."""
+        controller, explained = self._controller, _explained(handler)
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            settings = controller.settings
+            needs_tls = settings.api_cert or controller.requires_tls
+            if not needs_tls or is_safe(request, settings.plain_http):
+                return await explained(request)
+            if not (settings.api_cert or controller.identity.shared):
+                return _problem(503, str(self._leaderless()))  # The store may yet allow it.
+            return _problem(HTTPStatus.UPGRADE_REQUIRED, NEEDS_TLS)
+
+        return handle
 
     async def health(self, request: web.Request) -> web.Response:
         if self._leadership is None and self._controller.store.leader is None:
@@ -146,9 +177,10 @@ async def _unknown(request: web.Request) -> web.Response:
 def make_app(controller: Controller) -> web.Application:
     app, server = web.Application(client_max_size=MAX_BODY_BYTES), _Server(controller)
     for each in OPERATIONS:
-        app.router.add_route(each.method, each.path, _explained(partial(server.serve, each)))
+        app.router.add_route(each.method, each.path, server.protected(partial(server.serve, each)))
     app.router.add_get("/healthz", _explained(server.health))
-    app.router.add_get("/", partial(_page, _DASHBOARD / "index.html"))
+    app.router.add_get(TRUST_PATH, _explained(server.trust))
+    app.router.add_get("/", server.protected(partial(_page, _DASHBOARD / "index.html")))
     for path in _DASHBOARD.rglob("*.*"):
         app.router.add_get(f"/dashboard/{path.relative_to(_DASHBOARD)}", partial(_page, path))
     app.router.add_route("*", "/{path:.*}", _unknown, name="unknown")

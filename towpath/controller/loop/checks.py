@@ -96,12 +96,14 @@ class Checks:
                 raise_for_status=True,
             ) as response:
                 rows = csv.DictReader((await response.text()).splitlines())
-                return {row["addr"] for row in rows if row["addr"] and _is_in_use(row)}
+                used = [row for row in rows if row["addr"] and _is_in_use(row)]
+                return {row[column] for row in used for column in ("addr", "svname")}
         except (aiohttp.ClientError, TimeoutError, KeyError, ValueError):
             return None  # An HAProxy that the last release started has no such page.
 
     async def _one_accepts(self, node: NodeRecord) -> bool:
         for replica in self._leader.state.replicas_on(node.name):
             if replica.ready:
-                return await accepts(replica.ip, min(replica.ports.values()), self._interval_s)
+                port = node.facts.peer_port if replica.guarded else min(replica.ports.values())
+                return await accepts(replica.ip, port, self._interval_s)
         return False

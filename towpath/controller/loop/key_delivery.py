@@ -13,9 +13,7 @@ import aiohttp
 
 from towpath.controller.loop.leader import Leader
 from towpath.controller.nodes.checks import has_proxy, may_route
-from towpath.controller.nodes.reports import (
-    heard,
-)
+from towpath.controller.nodes.reports import REPORTS, heard
 from towpath.controller.serving.keys import key_ring
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord
@@ -56,7 +54,11 @@ class KeyDelivery:
     def _lacking(self, state: ClusterState) -> tuple[dict[str, Any], list[tuple[NodeRecord, bool]]]:
         """The keys, and each node that lacks them, with whether its proxy may answer."""
         ring = key_ring(state)
-        nodes = state.nodes.values() if state.cluster.keys_required else ()
+        nodes = [
+            node
+            for node in (state.nodes.values() if state.cluster.keys_required else ())
+            if node.runs_proxy or not REPORTS.of(state, node.name).proxy.peer_only
+        ]
         lacking = [node for node in nodes if has_proxy(state, node) and not self._has(node, ring)]
         return ring, [(node, may_route(state, node)) for node in lacking]
 

@@ -112,7 +112,7 @@ class Leader:
 
     async def receive(self, name: str, report: Report) -> Receipt:
         """Answer an agent's report."""
-        protocol.check_agent(name, report.facts)
+        protocol.check_agent(self.state, name, report.facts)
         state, take = self.state, partial(self._take_report, name, report)
         if reports.needs_admission(state, name, report):
             # In one step, so that a returning node gets no replica before its own are known.

@@ -15,6 +15,7 @@ from towpath.controller.nodes.reports import (
 )
 from towpath.controller.publish.gpus import devices
 from towpath.controller.publish.status import status
+from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, EventRecord, NodeRecord, ReplicaRecord
@@ -86,6 +87,7 @@ class Metrics:
             GaugeMetricFamily("towpath_subscribers", "Polls that wait.", subscribers),
             *_node_gauges(state),
             *_gpu_gauges(state),
+            *_certificate_gauges(state),
             *_app_gauges(state, self._start_s, self._evictions),
             *endpoint_metrics(state, first_token),
         ]
@@ -123,6 +125,19 @@ def _node_gauges(state: ClusterState) -> list[Metric]:
         ports.add_metric([name, "http"], used["http"])
         ports.add_metric([name, "grpc"], used["grpc"])
     return [proxies, restarts, up, draining, ports, held]
+
+
+def _certificate_gauges(state: ClusterState) -> list[Metric]:
+    end = _gauge(
+        "certificate_end_seconds", "When a certificate ends, in Unix time.", "node", "host"
+    )
+    missing = _gauge("certificate_missing", "1 if only other nodes have one.", "node", "host")
+    for node, report in certificates.proxies(state).items():
+        for host, ends_at in certificates.ends(state, report).items():
+            end.add_metric([node, host], ends_at)
+    for labels in certificates.lacking(state):
+        missing.add_metric(labels, 1)
+    return [end, missing]
 
 
 def _gpu_gauges(state: ClusterState) -> list[Metric]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 from towpath.controller.loop.agenda import Kind, Topic
 from towpath.controller.loop.editor import Editor
-from towpath.controller.nodes import liveness, membership, ports, proxies, shutdown
+from towpath.controller.nodes import encryption, liveness, membership, ports, proxies, shutdown
 from towpath.controller.publish.documents import UNSTORABLE_SINCE, cannot_store
 from towpath.controller.publish.feeds import (
     Edit,
@@ -85,6 +85,7 @@ _WITH_THE_PLAN = (
     retirement.leave_draining_nodes,
     placement.advance_queued,
     spreading.spread,
+    spreading.guard,
     offers.declare_offer,
     progress.record_progress,
 )
@@ -94,6 +95,7 @@ def _judge_liveness(editor: Editor, _: str) -> None:
     editor.apply(liveness.finish_restore(editor.state))
     editor.apply(liveness.suspect_own_network(editor.state))
     editor.apply(liveness.lose_silent_nodes(editor.state))
+    editor.apply(encryption.advance_encryption(editor.state))
 
 
 def _reconcile_node(editor: Editor, name: str) -> None:

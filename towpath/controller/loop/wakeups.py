@@ -104,7 +104,9 @@ class Wakeups:
                 self._node(record.name, old, new)
             case QuarantinedPort():
                 add("ports", record.ip) if new else self._room()
-            case ClusterRecord() if old and old.shutdown != record.shutdown:
+            case ClusterRecord() if old and (
+                old.shutdown != record.shutdown or old.encryption != record.encryption
+            ):
                 self.everything()
             case ClusterRecord() if old and old.keys_required != record.keys_required:
                 self._apps(sorted(self._state.apps_with_models()))

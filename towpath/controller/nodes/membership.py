@@ -4,6 +4,7 @@ import ipaddress
 
 from pydantic import ValidationError
 
+from towpath.controller.nodes.encryption import revoke_credentials
 from towpath.controller.nodes.load import forget_traffic
 from towpath.controller.nodes.ports import remove_replicas
 from towpath.controller.nodes.reports import node_report, silent
@@ -22,13 +23,19 @@ def _node(state: ClusterState, name: str) -> NodeRecord:
     return state.nodes[name]
 
 
-def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
+def check_name_is_free(state: ClusterState, name: str, agent_id: str) -> None:
+    """Another machine may take the name of a silent node."""
     old = state.nodes.get(name)
-    if old and old.facts.agent_id != facts.agent_id and not silent(state, name):
+    if old and old.facts.agent_id != agent_id and not silent(state, name):
         raise Conflict(
             f"The node name {name} is in use by the agent at {old.facts.address}; "
             "give this one another with --node.",
         )
+
+
+def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
+    old = state.nodes.get(name)
+    check_name_is_free(state, name, facts.agent_id)
     if old is None and len(state.nodes) >= MAX_NODES:
         raise Conflict(f"A cluster has at most {MAX_NODES} nodes; forget some first.")
     others = [node for node in state.nodes.values() if node.name != name]
@@ -108,5 +115,6 @@ def forget(state: ClusterState, name: str) -> Effects:
         )
     yield from remove_replicas(state, state.replicas_on(name))
     yield from forget_traffic(state, name)
-    yield Drop(node)
+    yield from revoke_credentials(state, name)
+    yield from map(Drop, filter(None, (node, state.credentials.get(name))))
     yield AddEvent("forget node", "an operator asked", node=name)

@@ -75,14 +75,18 @@ def overdue(state: ClusterState, node: str) -> bool:
     return state.nodes[node].lost or silence(state, node) >= state.settings.node_timeout
 
 
-def needs_admission(state: ClusterState, name: str, report: Report) -> bool:
-    """Whether the node's record must change before its report can be taken in."""
-    if report.cluster not in (None, state.cluster.id):
+def check_cluster(state: ClusterState, name: str, cluster: str | None) -> None:
+    if cluster not in (None, state.cluster.id):
         raise Conflict(
             f"This controller leads cluster {state.cluster.id}, and node {name} belongs to "
-            f"{report.cluster}; restore that cluster's backup here, or restart the agent with "
+            f"{cluster}; restore that cluster's backup here, or restart the agent with "
             f"--cluster {state.cluster.id} to move it and stop its replicas.",
         )
+
+
+def needs_admission(state: ClusterState, name: str, report: Report) -> bool:
+    """Whether the node's record must change before its report can be taken in."""
+    check_cluster(state, name, report.cluster)
     node = state.nodes.get(name)
     differs = node is None or node.lost or node.facts != report.facts
     return differs and not is_outdated(state, name, report)

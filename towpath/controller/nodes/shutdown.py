@@ -1,6 +1,6 @@
 """Stopping the whole cluster: first the proxies drain, then the replicas stop."""
 
-from towpath.controller.nodes.checks import may_route
+from towpath.controller.nodes.checks import serves_clients
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent, Await, Effects
 
@@ -18,7 +18,7 @@ def resume(state: ClusterState) -> Effects:
 
 
 def proxies_left(state: ClusterState) -> list[str]:
-    return sorted(name for name, node in state.nodes.items() if may_route(state, node))
+    return sorted(name for name, node in state.nodes.items() if serves_clients(state, node))
 
 
 def advance_shutdown(state: ClusterState) -> Effects:

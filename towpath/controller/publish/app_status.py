@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from towpath.config.units import join_address
+from towpath.controller.nodes.encryption import can_guard, needs_guard
 from towpath.controller.nodes.failures import describe_failure, recent_failure, why_not_ready
 from towpath.controller.nodes.load import LOAD, TOTALS, Totals
 from towpath.controller.nodes.reports import (
@@ -19,6 +20,7 @@ from towpath.controller.rollouts.comparison import compared_period
 from towpath.controller.rollouts.node_history import failed_nodes
 from towpath.controller.rollouts.probation import error_warnings
 from towpath.controller.rollouts.revisions import lasting_failure, why_hopeless
+from towpath.controller.serving import certificates
 from towpath.controller.serving.endpoint import endpoint_notes
 from towpath.controller.serving.features import unsupported
 from towpath.controller.serving.routes import serving_meanwhile
@@ -223,6 +225,24 @@ def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     return notes
 
 
+def _open_replicas(state: ClusterState, app: AppRecord, replicas: list[ReplicaRecord]) -> list[str]:
+    """Warnings about replicas that other machines can reach, though they should not."""
+    remedies = {}
+    for replica in (each for each in replicas if each.state in (Life.READY, Life.ASLEEP)):
+        node, report = state.nodes[replica.node], replica_report(state, replica)
+        if replica.guarded and report and report.exposed:
+            remedies["listens on all addresses; make it listen on $HOST alone"] = replica
+        elif not replica.guarded and can_guard(state, app, node):
+            remedy = f"add room, or raise max_unavailable and run `towpath restart {app.name}`"
+            remedies[f"has no room for a successor on loopback; {remedy}"] = replica
+        elif not replica.guarded and needs_guard(state, app, node) and "grpc" in replica.ports:
+            remedies["serves gRPC, which only HAProxy can encrypt; run that on its node"] = replica
+    return [
+        f"replica {replica.id} is open to its network, as it {remedy}"
+        for remedy, replica in remedies.items()
+    ]
+
+
 def app_status(
     state: ClusterState, name: str, slowest: tuple[int, str] | None, *, with_output: bool
 ) -> AppStatus:
@@ -271,6 +291,11 @@ def app_status(
         requests=totals.requests,
         errors=totals.errors,
         notes=_notes(state, app, wanted),
-        warnings=[*error_warnings(state, app), *overuse_warnings(state, replicas)],
+        warnings=[
+            *error_warnings(state, app),
+            *overuse_warnings(state, replicas),
+            *_open_replicas(state, app, replicas),
+            *certificates.warnings(state, app),
+        ],
         output=_last_output(state, app, wanted) if with_output else "",
     )

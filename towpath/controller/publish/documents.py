@@ -7,7 +7,10 @@ from typing import Any
 from pydantic import JsonValue
 
 from towpath.config.units import MAX_DURATION_S
+from towpath.controller.nodes.encryption import uses_tls
+from towpath.controller.nodes.protocol import token_hashes
 from towpath.controller.rollouts import preparations
+from towpath.controller.serving.certificates import https
 from towpath.controller.serving.endpoint import hidden_paths
 from towpath.controller.serving.keys import key_ring, needs_key
 from towpath.controller.serving.routes import serving_meanwhile
@@ -22,6 +25,7 @@ from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol
 from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
 from towpath.wire.endpoint import MODEL_HOST
+from towpath.wire.security import Https
 from towpath.wire.status import ProxyState
 from towpath.wire.targets import Address, Canary, Peer, Target, TargetGroup, group_key
 
@@ -44,7 +48,7 @@ UNSTORABLE_SINCE = Memory(None, math.inf)
 _TO_SLEEP = (Life.FALLING_ASLEEP, Life.ASLEEP, Life.QUEUED_TO_WAKE)
 
 
-def peer(node: NodeRecord) -> Peer:
+def peer(state: ClusterState, node: NodeRecord) -> Peer:
     facts = node.facts
     return Peer(
         node=node.name,
@@ -53,6 +57,7 @@ def peer(node: NodeRecord) -> Peer:
         agent_port=facts.agent_port,
         peer_port=facts.peer_port if node.runs_proxy else None,
         can_pin=node.proxy is ProxyState.HEALTHY and facts.proxy == "haproxy" and not node.lost,
+        tls=uses_tls(state, node) or None,
     )
 
 
@@ -70,7 +75,10 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
     return Assignment(
         settings=state.settings,
         keys=state.cluster.keys,
-        token_hashes=sorted(token.digest for token in state.tokens.values()),
+        token_hashes=token_hashes(state, node.facts),
+        encryption=state.cluster.encryption,
+        revoked_nodes=sorted(state.cluster.revoked_nodes),
+        https=https(state) if node.runs_proxy else Https(),
         logging=state.cluster.logging,
         proxy=mode if node.runs_proxy else "off",
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
@@ -100,9 +108,10 @@ def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
         run=app.run(replica.revision),
         ports=replica.ports,
         gpus=replica.gpus,
+        guarded=replica.guarded,
         info=app.spec.info if "http" in replica.ports else None,
         metrics=app.spec.metrics if "http" in replica.ports else None,
-        hosts=[MODEL_HOST] if app.spec.models else app.spec.hosts,
+        hosts=[MODEL_HOST] if app.spec.models else [h.replace("*", "www") for h in app.spec.hosts],
         stripped_prefix=prefix if app.spec.strip_prefix and not app.spec.endpoint_only else "",
         start_timeout_s=app.spec.start_timeout,
         unhealthy_after_s=app.spec.unhealthy_after,
@@ -131,13 +140,14 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
     spec, limit = app.spec, app.spec.max_ongoing_requests
     targets = _static_targets(app, protocol) | _replica_targets(state, app, protocol)
     hold_s, unavailable = _without_target(state, app, bool(targets))
-    homes = [peer(state.nodes[node]) for node in app.homes if node in state.nodes]
+    homes = [peer(state, state.nodes[node]) for node in app.homes if node in state.nodes]
     group = TargetGroup(
         app_name=app.name,
         protocol=protocol,
         route_prefix=_published_route(state, app),
         targets={},
         hosts=spec.hosts or None,
+        https=spec.https or None,
         strip_prefix=spec.strip_prefix and not spec.endpoint_only,
         models=(spec.models or None) if protocol == "http" else None,
         served_model=spec.served_model,
@@ -221,7 +231,8 @@ def _replica_targets(
     targets = {}
     for replica in state.replicas_of(app.name):
         if replica.ready and protocol in replica.ports:
-            sources = state.nodes[replica.node].facts.zone, limit, stats.get(replica.id)
+            facts = state.nodes[replica.node].facts
+            sources = facts.zone, facts.peer_port, limit, stats.get(replica.id)
             render = partial(_target, app, replica, protocol, *sources)
             targets[replica.id] = state.cached(replica, protocol, sources, render)
     return targets
@@ -232,6 +243,7 @@ def _target(
     replica: ReplicaRecord,
     protocol: Protocol,
     zone: str | None,
+    peer_port: int,
     limit: int | None,
     stats: dict[str, JsonValue] | None,
 ) -> Document:
@@ -240,6 +252,7 @@ def _target(
         port=replica.ports[protocol],
         node=replica.node,
         zone=zone,
+        peer_port=peer_port if replica.guarded else None,
         revision=replica.revision,
         max_ongoing_requests=limit,
         served_model=app.run(replica.revision).served_model,

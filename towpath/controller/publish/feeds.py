@@ -7,6 +7,7 @@ from towpath.controller.publish import documents
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import (
     AppRecord,
+    CertificateRecord,
     ClusterRecord,
     EventRecord,
     KeyRecord,
@@ -61,6 +62,8 @@ def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -
     listed: set[str] = set()
     events = {}
     for old, new in edits:
+        if _https_hosts(old) != _https_hosts(new):
+            assigned.update(state.nodes)
         match record := new or old:
             case ReplicaRecord():
                 if not (isinstance(old, ReplicaRecord) and new and old.started and record.started):
@@ -71,7 +74,9 @@ def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -
                 assigned.update(replica.node for replica in state.replicas_of(record.name))
             case NodeRecord():
                 listed.add(record.name)
-            case TokenRecord() | KeyRecord() | ClusterRecord():
+            case ClusterRecord():
+                listed.update(state.nodes)
+            case TokenRecord() | KeyRecord() | CertificateRecord():
                 assigned.update(state.nodes)
             case EventRecord():
                 events[record.key] = new and new.document()
@@ -85,9 +90,15 @@ def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -
     feeds.update(EVENTS, events)
 
 
+def _https_hosts(record: Record | None) -> list[str]:
+    return record.spec.hosts if isinstance(record, AppRecord) and record.spec.https else []
+
+
 def _publish_nodes(state: ClusterState, feeds: Feeds, names: Collection[str]) -> None:
     nodes = {name: state.nodes.get(name) for name in sorted(names)}
-    feeds.update(NODES, {name: n and documents.peer(n).document() for name, n in nodes.items()})
+    feeds.update(
+        NODES, {name: n and documents.peer(state, n).document() for name, n in nodes.items()}
+    )
     proxies: dict[str, Any] = {}
     for listener in documents.LISTENERS:
         merged = dict(feeds.value(PROXIES).get(listener, {}))

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Literal
 
 from towpath.config.units import join_address
-from towpath.controller.nodes.checks import may_route
+from towpath.controller.nodes.checks import serves_clients
 from towpath.controller.nodes.confirm import slowest
+from towpath.controller.nodes.encryption import delaying_nodes
 from towpath.controller.nodes.liveness import SUSPICIOUS_SINCE
 from towpath.controller.nodes.ports import HELD_BY
 from towpath.controller.nodes.proxies import PROXY_WAIT, why_unwanted
@@ -19,6 +20,7 @@ from towpath.controller.nodes.shutdown import proxies_left
 from towpath.controller.publish.app_status import app_wait, stranded
 from towpath.controller.publish.gpus import devices
 from towpath.controller.publish.status_cache import cached_app_status
+from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.records import NodeRecord
 from towpath.controller.workloads.drains import PUBLISHED_AT
@@ -39,7 +41,7 @@ def _replicas_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
 
 def _proxy_wait(state: ClusterState, node: NodeRecord) -> Wait | None:
     last, unwanted = REPORTS.of(state, node.name), why_unwanted(state, node)
-    if unwanted and not may_route(state, node):
+    if unwanted and not serves_clients(state, node):
         if last.report or node.lost:
             return None
         return Wait("it has yet to report", overdue(state, node.name))
@@ -138,13 +140,20 @@ def status(
 ) -> Status:
     """The status of everything, or of only the named apps and nodes."""
     present = state.apps.keys() | PUBLISHED_AT.all(state).keys()
-    if not apps and not nodes:
+    if everything := not apps and not nodes:
         apps, nodes = present, state.nodes
     behind, held = _none_serves(state) or slowest(state), Counter(HELD_BY.all(state).values())
     wait = _shutdown_wait(state)
     draw, notes = cached_app_status(state, behind, with_output=with_output), []
     if SUSPICIOUS_SINCE.of(state) is not None:
         notes.append("most nodes fell silent at once, so nothing is moved; check this controller")
+    if delaying := delaying_nodes(state):
+        notes.append(
+            f"traffic between nodes may be unencrypted until {', '.join(delaying[:10])} "
+            "run this release and report, or are forgotten"
+        )
+    if everything:
+        notes += [f"{each.detail} {each.remedy}" for each in certificates.findings(state)[:10]]
     if state.cluster.shutdown == "done":
         notes.append("the cluster is shut down; `towpath resume` or an apply starts it again")
         if lost := sorted(name for name, node in state.nodes.items() if node.lost):

@@ -34,7 +34,7 @@ def cached_app_status(
         anew = partial(app_status, state, name, slowest, with_output=with_output)
         app, replicas = state.apps.get(name), state.replicas_of(name)
         # The status of these apps also depends on the time, or on other apps.
-        if app is None or app.route_pending or FAILED_NODES.of(state, name):
+        if app is None or app.route_pending or app.spec.https or FAILED_NODES.of(state, name):
             return anew()
         if state.preparations_of(name) or any(each.gpus or not each.active for each in replicas):
             return anew()

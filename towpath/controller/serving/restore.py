@@ -2,11 +2,17 @@
 
 from towpath.controller.serving.usage import with_reported
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.records import ClusterRecord, CounterRecord, Record, UsageRecord
+from towpath.controller.state.records import (
+    ClusterRecord,
+    CounterRecord,
+    CredentialRecord,
+    Record,
+    UsageRecord,
+)
 
 
 def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list[Record]:
-    """A backup's records, less what would reopen the endpoint, revive a key or lower the totals."""
+    """A backup's records, less what would reopen the endpoint, revive a secret or lower totals."""
     state = with_reported(state)
     cluster = next(record for record in backup if isinstance(record, ClusterRecord))
     kept: list[Record] = [key for key in state.keys.values() if key.revoked_at is not None]
@@ -16,5 +22,12 @@ def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list
         backup = [each for each in backup if not isinstance(each, UsageRecord | CounterRecord)]
         kept += [*state.usage.values(), *state.counters.values()]
     kept += state.spent.values()
+    if cluster.authority is None:  # The backup is from before clusters had a CA.
+        cluster = cluster.but(authority=state.cluster.authority)
+    if cluster.id == state.cluster.id and cluster.authority == state.cluster.authority:
+        revoked = cluster.revoked_nodes | state.cluster.revoked_nodes
+        cluster = cluster.but(encryption=state.cluster.encryption, revoked_nodes=revoked)
+        backup = [each for each in backup if not isinstance(each, CredentialRecord)]
+        kept += state.credentials.values()
     kept.append(cluster.but(keys_required=cluster.keys_required or state.cluster.keys_required))
     return list({record.path: record for record in [*backup, *kept]}.values())

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from towpath.config.settings import ClusterSettings
 from towpath.controller.state.records import (
     AppRecord,
+    CertificateRecord,
     ClusterRecord,
     CounterRecord,
+    CredentialRecord,
     EventRecord,
     KeyRecord,
     NodeRecord,
@@ -42,6 +44,8 @@ _TABLES: Mapping[type[Record], str] = {
     UsageRecord: "usage",
     CounterRecord: "counters",
     SpentRecord: "spent",
+    CredentialRecord: "credentials",
+    CertificateRecord: "certificates",
 }
 _NO_ROW: Mapping[str, Any] = {}
 
@@ -78,6 +82,10 @@ class ClusterState:
         self.usage: dict[str, UsageRecord] = {}
         self.counters: dict[str, CounterRecord] = {}
         self.spent: dict[str, SpentRecord] = {}
+        self.credentials: dict[str, CredentialRecord] = {}
+        self.certificates: dict[str, CertificateRecord] = {}
+        self.https_hosts: Index[None] = {}
+        """The apps that have `https`, by host."""
         self.claims: Index[None] = {}
         """Apps by host and route. A row has two only in an apply that will be refused."""
         self.models: Index[None] = {}
@@ -208,5 +216,7 @@ class ClusterState:
             case AppRecord():
                 yield from ((self.claims, claim, key, None) for claim in set(record.claims))
                 yield from ((self.models, name, key, None) for name in set(record.spec.models))
+                for host in record.spec.hosts if record.spec.https else ():
+                    yield self.https_hosts, host, key, None
                 if record.route_pending:
                     yield self._pending_routes, "", key, None

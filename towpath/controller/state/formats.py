@@ -51,6 +51,8 @@ def parse_records(texts: Mapping[str, str]) -> list[Record]:
             kind = _KINDS[path.partition("/")[0]]
             is_old = kind is ReplicaRecord and found < 3
             records.append(_with_one_state(text) if is_old else kind.model_validate_json(text))
+            if isinstance(cluster := records[-1], ClusterRecord) and found < 3:
+                records[-1] = cluster.but(encryption="off")
         nodes = {record.name for record in records if isinstance(record, NodeRecord)}
         for record in records:
             if isinstance(record, ReplicaRecord) and record.node not in nodes:

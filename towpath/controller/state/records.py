@@ -3,15 +3,19 @@
 import hashlib
 from typing import Any, ClassVar, Literal, Self
 
+from pydantic import Field
+
 from towpath.config.units import join_address
 from towpath.controller.state import lifecycle
 from towpath.controller.state.lifecycle import Life
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol, RunSpec
+from towpath.system.trust import TOKEN_ID_LENGTH
 from towpath.wire.assignment import ClusterKeys, Logging
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyGrant, UsageRow, key_id
 from towpath.wire.report import Failure, NodeFacts
+from towpath.wire.security import Encryption
 from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
 
@@ -42,6 +46,18 @@ class Record(Wire):
         return self.model_dump_json(exclude_none=True)
 
 
+class Authority(Wire):
+    """The cluster's own CA, as PEM."""
+
+    certificate: str
+    key: str = Field(repr=False)
+
+
+class AcmeAccount(Wire):
+    key: str = Field(repr=False)
+    thumbprint: str
+
+
 class ClusterRecord(Record):
     TABLE = "cluster"
 
@@ -50,6 +66,11 @@ class ClusterRecord(Record):
     term: int
     """Rises with each leader. It follows the wall clock, so a restored backup cannot lower it."""
     keys: ClusterKeys
+    authority: Authority | None = None
+    encryption: Encryption = "required"
+    revoked_nodes: dict[str, float] = {}
+    """By the id in a revoked node's certificates: when the last of them ends."""
+    acme: AcmeAccount | None = None
     keys_required: bool = False
     """A key to the one endpoint has been made, so every request there needs one."""
     key_changes: int = 0
@@ -69,7 +90,6 @@ class ClusterRecord(Record):
 
 class TokenRecord(Record):
     TABLE = "token"
-    ID_LENGTH: ClassVar[int] = 12
 
     digest: str
     role: Role
@@ -77,7 +97,47 @@ class TokenRecord(Record):
 
     @property
     def key(self) -> str:
-        return self.digest[: self.ID_LENGTH]
+        return self.digest[:TOKEN_ID_LENGTH]
+
+
+class CredentialRecord(Record):
+    """What a node was given when it joined."""
+
+    TABLE = "credential"
+
+    node: str
+    id: str
+    digest: str
+    """The hash of its token."""
+    issued_at: float
+    ends_at: float
+    """When its newest certificate ends."""
+
+    @property
+    def key(self) -> str:
+        return self.node
+
+
+class CertificateRecord(Record):
+    """The certificate of a host that has `https`, and the orders for it."""
+
+    TABLE = "certificate"
+
+    host: str
+    pem: str = Field("", repr=False)
+    """Its chain and key. It is empty until the first order has succeeded."""
+    directory: str = ""
+    """The CA of the last order."""
+    renew_at: float = 0
+    ends_at: float = 0
+    tries: int = 0
+    """The orders since the last that succeeded, including one that is under way."""
+    tried_at: float = 0
+    error: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.host
 
 
 class FailedRevision(Wire):
@@ -187,6 +247,8 @@ class ReplicaRecord(Record):
     node: str
     ip: str
     ports: dict[Protocol, int]
+    guarded: bool = False
+    """It listens on loopback. `ip` is still its node's, and names it throughout the cluster."""
     gpus: list[str] = []
     gpu_share: float = 1
     """The fraction that it takes of each of its GPUs. It is 0 for one with `gpu_memory`."""

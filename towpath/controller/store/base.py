@@ -33,6 +33,14 @@ class Store(Protocol):
     def trouble(self) -> str | None:
         """Why there is no leader, if that is known."""
 
+    @property
+    def shared(self) -> str | None:
+        """What that leader has passed to `share`: empty until it has, and None if it is of a
+        release that shares nothing."""
+
+    async def share(self, text: str) -> None:
+        """Tell the followers something, for as long as this controller leads."""
+
     async def lead(self) -> StoredTexts:
         """Wait until this controller leads, through any outage, and return every record.
 

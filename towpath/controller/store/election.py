@@ -141,6 +141,7 @@ class Election:
         """The last lease granted. It may own the leader key, if the winning reply was lost."""
         self._seen_at = 0.0
         self.leader: str | None = None
+        self.shared: str | None = None
         self.trouble: str | None = None
 
     async def win(self) -> Tenure:
@@ -161,6 +162,15 @@ class Election:
             async with asyncio.timeout(RESIGN_TIMEOUT_S):
                 await self._revoke(RESIGN_TIMEOUT_S / 3)
 
+    async def share(self, tenure: Tenure, text: str) -> None:
+        """Put the text into the leader key, which the followers watch."""
+        put = {"key": encode(self._key), "value": self._value(text), "ignore_lease": True}
+        request = {"compare": [tenure.fence], "success": [{"request_put": put}]}
+        await self._etcd.call("kv/txn", request, self._timeout_s)
+
+    def _value(self, shared: str) -> str:
+        return encode(json.dumps({"url": self._url, "shared": shared}))
+
     async def _round(self) -> Tenure | None:
         # The read is linearizable, so it fails without quorum instead of naming a past leader.
         reply = await self._etcd.call("kv/range", {"key": encode(self._key)}, self._timeout_s)
@@ -179,7 +189,7 @@ class Election:
         granted_at = time.monotonic()
         grant = await self._etcd.call("lease/grant", {"TTL": self._ttl_s}, self._timeout_s)
         self._lease = grant["ID"]
-        key, value = encode(self._key), encode(json.dumps({"url": self._url}))
+        key, value = encode(self._key), self._value("")
         read = {"request_range": {"key": key}}
         claim = {
             "compare": [{"key": key, "target": "CREATE", "create_revision": 0}],
@@ -202,7 +212,8 @@ class Election:
     def _follow(self, holder: Json) -> None:
         self._seen_at = time.monotonic()
         try:
-            url = json.loads(b64decode(holder["value"]))["url"]
+            value = json.loads(b64decode(holder["value"]))
+            url, self.shared = value["url"], value.get("shared")
         except (ValueError, TypeError, KeyError):
             url = None
         if not isinstance(url, str) or "lease" not in holder:

@@ -6,6 +6,7 @@ Under the prefix lie `leader`, `head` and `chunks/NUMBER`.
 import asyncio
 import time
 from base64 import b64decode
+from contextlib import suppress
 
 import structlog
 
@@ -61,6 +62,17 @@ class EtcdStore:
         if self._tenure and self._tenure.ended.done():
             return self._tenure.ended.result()
         return self._election.trouble
+
+    @property
+    def shared(self) -> str | None:
+        return self._election.shared
+
+    async def share(self, text: str) -> None:
+        while (tenure := self._tenure) and tenure.valid:
+            with suppress(Unavailable, Refused):
+                return await self._election.share(tenure, text)
+            await asyncio.sleep(self._ttl_s / 5)
+        return None
 
     async def lead(self) -> StoredTexts:
         while True:

@@ -38,11 +38,15 @@ class SqliteStore:
         self._deposed.set()
         self._checkpoint: asyncio.TimerHandle | None = None
         self.leader: str | None = None
+        self.shared: str | None = None
         self.trouble: str | None = None
 
     @property
     def leading(self) -> bool:
         return not self._deposed.is_set()
+
+    async def share(self, text: str) -> None:
+        """There are no followers."""
 
     async def lead(self) -> StoredTexts:
         records = await self._in_thread(self._file.open)

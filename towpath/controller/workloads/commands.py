@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Mapping
 
 from towpath.config.app import MAX_APPS, command_warnings
+from towpath.controller.nodes.protocol import check_app
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.rollouts import preparations
 from towpath.controller.rollouts.node_history import FAILED_NODES
@@ -49,6 +50,7 @@ def apply(
         raise Invalid(f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
     for name, spec in specs.items():
         check_limit_can_hold(state, name, spec)
+        check_app(state, name, spec)
     pruned = [app for name, app in sorted(state.apps.items()) if name not in specs] if prune else []
     apps = [_with_spec(state, name, spec) for name, spec in specs.items()]
     changes = yield from _store_with_routes(state, apps, pruned, lookups, "it was applied")

@@ -8,11 +8,11 @@ from towpath.controller.nodes.load import LOAD
 from towpath.controller.nodes.reports import node_report
 from towpath.controller.scheduler.inventory import has_lost_its_gpu
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.effects import AddEvent, Effects
+from towpath.controller.state.effects import AddEvent, Await, Effects
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.controller.workloads import replicas
-from towpath.wire.report import ReplicaReport
+from towpath.wire.report import ProxyReport, ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
 _TAKEN = {"app", "revision", "ports", "gpus", "gpu_share", "gpu_memory", "cpus", "memory"}
@@ -40,8 +40,14 @@ def follow_reports(state: ClusterState, app: AppRecord) -> Effects:
                 yield from replicas.stop(app, replica, "its GPU is lost")
             elif report is None or report.phase != "healthy":
                 yield from _while_down(app, replica, report)
+            elif replica.guarded and not replica.ready and not _peer_port_is_open(whole.proxy):
+                yield Await(node.name)
             elif not replica.ready or app.spec.info or replica.info:
                 yield from _publish(state, app, replica, report)
+
+
+def _peer_port_is_open(proxy: ProxyReport) -> bool:
+    return proxy.pid is not None and proxy.tls.peers != "none"
 
 
 def _while_down(app: AppRecord, replica: ReplicaRecord, report: ReplicaReport | None) -> Effects:

@@ -1,6 +1,7 @@
 """Carries out the scheduler's decisions, and starts replicas once their room is free."""
 
 from towpath.controller.nodes.confirm import unheard_proxies
+from towpath.controller.nodes.encryption import can_guard
 from towpath.controller.nodes.load import LOAD
 from towpath.controller.nodes.reports import replica_report
 from towpath.controller.rollouts import preparations
@@ -94,6 +95,7 @@ def _new_replica(state: ClusterState, app: AppRecord, placement: Placement) -> R
         node=placement.node,
         ip=state.nodes[placement.node].facts.address,
         ports=placement.ports,
+        guarded=can_guard(state, app, state.nodes[placement.node]),
         gpus=placement.gpus,
         gpu_share=needs.gpu_share,
         gpu_memory=needs.gpu_memory,

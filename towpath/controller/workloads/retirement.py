@@ -43,7 +43,7 @@ def _why_leaving(state: ClusterState, app: AppRecord, plan: Plan, member: Member
     if state.nodes[member.node].draining:
         return "its node is draining"
     if state.replicas[member.id].state is Life.MOVING:
-        return "it has been replaced on a node where the app had fewer"
+        return "it has been replaced by a replica that is better placed"
     if member.misplaced:
         return "its node no longer suits the app"
     return f"revision {member.revision} needs only {plan.goal.wanted[member.revision]}"

@@ -1,14 +1,15 @@
-"""Moves an app's replicas when they could be spread better over zones and nodes."""
+"""Moves an app's replicas when they could be spread better, or should be guarded."""
 
 from collections import Counter
 from collections.abc import Sequence
 
+from towpath.controller.nodes.encryption import can_guard
 from towpath.controller.rollouts.plan import Member, Plan
 from towpath.controller.scheduler import planner
 from towpath.controller.scheduler.inputs import Location
 from towpath.controller.scheduler.inventory import ClusterInventory
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.effects import AddEvent, Effects, Memory
+from towpath.controller.state.effects import ROOM, AddEvent, Await, Effects, Memory
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord
 from towpath.controller.workloads.demands import one_replica, why_unmet
@@ -27,8 +28,7 @@ def spread(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
     if moving and why_unmet(state, app):  # The room for the move has gone.
         yield from (replica.become(Life.READY) for replica in moving)
         yield WELL_SPREAD.set(app.name, frozenset(m.id for m in [*plan.keep, *plan.outgoing]))
-    is_at_rest = plan.complete and not (plan.lingering or plan.retire or app.rolling)
-    if len(plan.keep) < 2 or not is_at_rest or state.cluster.shutdown != "no":
+    if len(plan.keep) < 2 or not _is_at_rest(state, app, plan):
         return
     if (members := frozenset(m.id for m in plan.keep)) == WELL_SPREAD.of(state, app.name):
         return
@@ -39,6 +39,25 @@ def spread(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
             yield AddEvent("move replica", f"node {there.node} has fewer", replica)
             return
     yield WELL_SPREAD.set(app.name, members)
+
+
+def guard(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
+    """Replace, one at a time, replicas that should be guarded and are not. It takes free room."""
+    kept = (state.replicas[member.id] for member in plan.keep if member.ready)
+    open_ones = (r for r in kept if not r.guarded and can_guard(state, app, state.nodes[r.node]))
+    if not _is_at_rest(state, app, plan) or (replica := next(open_ones, None)) is None:
+        return
+    demand = one_replica(state, app, app.current, plan.keep)
+    if planner.best_free_location(ClusterInventory(state), demand):
+        yield replica.become(Life.MOVING)
+        yield AddEvent("move replica", "its successor will listen on loopback", replica)
+    else:
+        yield Await(ROOM)
+
+
+def _is_at_rest(state: ClusterState, app: AppRecord, plan: Plan) -> bool:
+    changing = plan.lingering or plan.retire or plan.outgoing or app.rolling
+    return plan.complete and not changing and state.cluster.shutdown == "no"
 
 
 def _crowded(members: Sequence[Member]) -> list[Member]:

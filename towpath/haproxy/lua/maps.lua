@@ -6,8 +6,9 @@ local maps = {
     owners = Map.new("owners.map", Map._str),
 }
 local lists = Map.new("lists.map", Map._str)
--- HAProxy loads only the maps that something mentions, and the agent needs this one.
+-- HAProxy loads only the maps that something mentions, and the agent needs these.
 Map.new("names.map", Map._str)
+Map.new("ways.map", Map._str)
 
 local FIELDS = require("route_fields")
 

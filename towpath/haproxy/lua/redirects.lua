@@ -17,7 +17,8 @@ end
 
 local function leads_to_a_route(authority, path)
     local host = authority:match("^[^:/]*"):gsub("%.$", ""):lower()
-    return by_host:lookup(host .. path) or by_path:lookup(path)
+    local wildcard = host:gsub("^[^.]*", "*", 1)
+    return by_host:lookup(host .. path) or by_host:lookup(wildcard .. path) or by_path:lookup(path)
 end
 
 core.register_action("restore_prefix", { "http-res" }, function(txn)

@@ -10,17 +10,25 @@
 local maps, wakeups = require("maps"), require("wakeups")
 
 local POLL_MS, RETRY_MS = 200, 10
+-- The time of arrival that marks another node's request for a guarded replica that has refused it.
+local UNREACHED, UNREACHED_PAUSE_MS = "0", 400
 
 -- The request has lost its x-towpath- headers, so the PROXY header carries their values. They
 -- become headers again, as if another proxy had sent the request, and survive any further hop.
 -- The arguments are the names of the headers.
-core.register_action("readmit", { "http-req" }, function(txn, group, key, model, requeued)
+core.register_action("readmit", { "http-req" }, function(txn, group, key, model, requeued, hops)
     local its_group, its_model, arrived = txn.f:fc_pp_unique_id():match("(.*)|(.*)|(.*)")
+    if arrived == UNREACHED then
+        -- The pause keeps two nodes with dead replicas from passing it to and fro at full speed.
+        if txn.f:req_fhdr_cnt(hops) > 1 then core.msleep(UNREACHED_PAUSE_MS) end
+        txn.http:req_add_header(hops, "towpath")
+        arrived = ""
+    end
     txn.http:req_set_header(group, its_group)
     txn.http:req_set_header(key, maps.state:lookup("key"))
     if its_model ~= "" then txn.http:req_set_header(model, its_model) end
     txn.http:req_set_header(requeued, arrived ~= "" and arrived or wakeups.now_ms())
-end, 4)
+end, 5)
 
 local function is_down(backend)
     local proxy = core.backends[backend]

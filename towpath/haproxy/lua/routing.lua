@@ -50,7 +50,7 @@ local function decide(txn, entry, prefix)
     txn:set_var("txn.route", maps.format({
         mode = "-", backend = backend, prefix = prefix, group = entry.group,
         server = entry.server, max_queued = entry.max_queued, timeout_ms = entry.timeout_ms,
-        reuse = entry.reuse, has_models = entry.has_models,
+        reuse = entry.reuse, has_models = entry.has_models, guarded = entry.guarded,
     }))
 end
 

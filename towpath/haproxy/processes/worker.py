@@ -128,8 +128,6 @@ class HAProxyWorker:
 
     async def read_held(self) -> dict[str, Held]:
         (reply,) = await self.ask([f"show map {HELD}"])
-        if reply.startswith("Unknown map"):  # An earlier release started this worker.
-            return replies.held(*await self.ask(["show held"]))
         return self.deltas.held(replies.held_counts(reply))
 
     async def read_uploads(self) -> dict[str, int]:
@@ -137,7 +135,7 @@ class HAProxyWorker:
         return replies.uploads(*await self.ask(["show table uploads"]))
 
     async def read_websockets(self) -> Counter[str]:
-        return replies.websockets(*await self.ask(["show table websockets"]))
+        return replies.websockets((await self.ask(["show table websockets"]))[0], self.layout)
 
     async def read_relayed(self) -> int:
         """The requests in the backends that lead back into the proxy."""

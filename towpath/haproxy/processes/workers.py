@@ -101,7 +101,7 @@ class Workers:
         used, withdrawn = await self.used_pins() if pins else {}, set(differ.withdrawn_pins())
         cleanup = []
         for pin, value in list(pins.items()):
-            key, target, ip, port = value.split("|")
+            key, target, ip, port, *_ = value.split("|")
             finished = pin in withdrawn and not used.get(pin)
             if finished:
                 cleanup += differ.forget_pin(pin)

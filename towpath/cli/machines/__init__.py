@@ -1,0 +1,1 @@
+"""Sets machines up: this one under systemd, and others over SSH."""

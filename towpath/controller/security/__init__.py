@@ -1,0 +1,1 @@
+"""The cluster's own CA, the credentials of its nodes, and certificates for users' hosts."""
