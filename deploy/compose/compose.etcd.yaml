@@ -5,6 +5,7 @@
 x-store: &store
   TOWPATH_TOKEN: ${TOWPATH_TOKEN:?set it to a long random string}
   TOWPATH_STORE: etcd://etcd1:2379,etcd2:2379,etcd3:2379
+  TOWPATH_PLAIN_HTTP: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16
 
 x-confined: &confined
   cap_drop: [ALL]

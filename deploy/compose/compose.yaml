@@ -9,6 +9,9 @@
 x-environment: &environment
   TOWPATH_TOKEN: ${TOWPATH_TOKEN:?set it to a long random string}
   TOWPATH_CONTROLLER: http://controller:7400
+  # The services use TLS among themselves. A browser on this machine does not, and it arrives at a
+  # published port from one of these networks.
+  TOWPATH_PLAIN_HTTP: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16
 
 x-towpath: &towpath
   build: ../..

@@ -1,8 +1,6 @@
 """Builds images with buildah, which needs no engine, on a Debian 12 that stands in for Docker's."""
 
-import json
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
 from tests.deploy.files import DEBIAN
@@ -10,18 +8,11 @@ from tests.deploy.files import DEBIAN
 OFFLINE_PIP = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels"}
 
 
-@dataclass(frozen=True)
-class Image:
-    root: Path
-    """Its file system."""
-    config: dict
-    """As `docker inspect` has it: User, Env, Entrypoint, Cmd, Healthcheck and so on."""
-
-
 class Images:
     """A store of its own in `directory`. It needs root, and a way to Debian's packages."""
 
     def __init__(self, directory: Path):
+        self.directory = directory
         self._store = ["--root", directory / "root", "--runroot", directory / "run"]
         base = self._buildah("from", "scratch")
         self._buildah("add", base, DEBIAN / "base.tar", "/")
@@ -29,15 +20,13 @@ class Images:
         self._buildah("config", *(f"--env={k}={v}" for k, v in variables.items()), base)
         self._buildah("commit", "--format=docker", "--rm", base, "docker.io/library/debian:12-slim")
 
-    def build(self, tag: str, dockerfile: Path) -> Image:
+    def build(self, dockerfile: Path, *tags: str) -> None:
         self._buildah(
-            *("build", "--isolation=chroot", "--format=docker", "--pull-never", f"--tag={tag}"),
+            *("build", "--isolation=chroot", "--format=docker", "--pull-never"),
+            *(f"--tag=docker.io/library/{tag}" for tag in tags),
             *(f"--volume={(DEBIAN / 'wheels').resolve()}:/wheels:ro", f"--file={dockerfile}"),
             dockerfile.parent,
         )
-        root = self._buildah("mount", self._buildah("from", "--pull-never", tag))
-        described = json.loads(self._buildah("inspect", "--type=image", tag))
-        return Image(Path(root), described["Docker"]["config"])
 
     def close(self) -> None:
         self._buildah("rm", "--all")

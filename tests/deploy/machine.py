@@ -16,8 +16,8 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 
 
 class Machine:
-    def __init__(self, directory: Path):
-        self.root = directory / "root"
+    def __init__(self, directory: Path, name="n1"):
+        self.root = directory / name
         self.env = {"PATH": PATH, "HOME": "/root"}
         """What each command is given."""
         self.root.mkdir()
@@ -29,13 +29,13 @@ class Machine:
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, self.path(CHECKOUT))
         self.write("/etc/pip.conf", "[global]\nno-index = yes\nfind-links = /wheels\n")
-        self.write("/etc/hostname", "n1\n")
-        self.write("/etc/hosts", "127.0.0.1 localhost n1\n")
+        self.write("/etc/hostname", f"{name}\n")
+        self.write("/etc/hosts", f"127.0.0.1 localhost {name}\n")
 
         cgroups = next(m for m in psutil.disk_partitions(all=True) if m.fstype == "cgroup2")
-        self._cgroup = Path(cgroups.mountpoint, f"towpath-test-{os.getpid()}")
+        self._cgroup = Path(cgroups.mountpoint, f"towpath-test-{os.getpid()}-{name}")
         boot = [Path(__file__).with_name("boot-systemd"), self.root, self._cgroup, TOOLS.parent]
-        self._container = Daemon("systemd", boot, {"PATH": os.environ["PATH"]}, directory)
+        self._container = Daemon(name, boot, {"PATH": os.environ["PATH"]}, directory)
         self._systemd: psutil.Process | None = None
 
     def path(self, inside: str) -> Path:

@@ -2,19 +2,19 @@
 
 import json
 import re
-import shutil
 import subprocess
 from contextlib import closing
 
 import pytest
 
-from tests.deploy.containers import COMPOSE, Project, compose_config, services_of
+from tests.deploy.containers import COMPOSE, Engine, compose_config, services_of
 from tests.deploy.files import ROOT, TOOLS, code_blocks, in_memory
 from tests.deploy.images import Images
 from tests.harness import web
 from tests.harness.apps import HERE
 from tests.harness.chats import CHAT, chat_body
 from tests.harness.load import Balancer, Load
+from tests.harness.netns import Network
 from tests.harness.waiting import wait_for
 from towpath.cli.commands.up import GRACE_S
 from towpath.config.app import AppInput
@@ -25,9 +25,9 @@ ENV = {"TOWPATH_TOKEN": "a-long-random-string-for-tests"}
 ONE_CONTROLLER = ["compose.yaml"]
 WITH_ETCD = ["compose.yaml", "compose.etcd.yaml"]
 WITH_GPUS = ["compose.yaml", "compose.gpus.yaml"]
-ONE_CONTAINER, CLUSTER, *_ = code_blocks("docker.md", "sh")
+ONE_CONTAINER, CLUSTER, REPLACE, _, ON_ETCD = code_blocks("docker.md", "sh")
 NODES = ["node1", "node2", "node3"]
-IMAGE = {"build": {"context": ROOT}}
+URLS = [f"http://127.0.0.1:{port}" for port in (8001, 8002, 8003)]
 ASGI_APP = """
 async def app(scope, receive, send):
     await send({"type": "http.response.start", "status": 200})
@@ -37,7 +37,7 @@ async def app(scope, receive, send):
 
 def builds(test):
     """Marks a test that needs the images, which take minutes to build."""
-    return pytest.mark.extended(pytest.mark.timeout(1200)(test))
+    return pytest.mark.root(pytest.mark.extended(pytest.mark.timeout(1200)(test)))
 
 
 @pytest.fixture(scope="module")
@@ -52,41 +52,40 @@ def own_app(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def images(tmp_path_factory, own_app):
-    dockerfiles = {
-        "towpath": ROOT / "Dockerfile",
-        "etcd": COMPOSE / "etcd.Dockerfile",
-        "own": own_app / "Dockerfile",
-    }
+def engine(tmp_path_factory, own_app):
+    def tags(*services):  # Compose 1 joins a project's name and a service's with `_`.
+        return [f"towpath{joint}{service}" for service in services for joint in "-_"]
+
     with (
         in_memory(tmp_path_factory.mktemp("images")) as directory,
-        closing(Images(directory)) as store,
+        closing(Images(directory)) as images,
     ):
-        yield {file: store.build(tag, file) for tag, file in dockerfiles.items()}
+        controllers = ["controller", "controller2", "controller3"]
+        images.build(ROOT / "Dockerfile", "towpath", *tags(*controllers, *NODES, "apply"))
+        images.build(COMPOSE / "etcd.Dockerfile", *tags("etcd1", "etcd2", "etcd3"))
+        images.build(own_app / "Dockerfile", "own")
+        with Network(), closing(Engine(directory, ENV)) as engine:
+            yield engine
 
 
 @pytest.fixture
-def project(images, network, tmp_path):
-    project = Project(network, tmp_path, images)
-    yield project
-    project.close()
+def docker(engine):
+    yield engine
+    engine.clear()
 
 
-def towpath(container, *arguments):
-    result = container.exec("towpath", *arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+def towpath(docker, arguments, service="controller", **options):
+    return docker.run(f"docker compose exec -T {service} towpath {arguments}", **options)
 
 
-def serving(project):
-    """The nodes' URLs, once the project's own `apply` has succeeded."""
-    assert project["apply"].exit_code() == 0, project["apply"].log
-    return [f"http://{project[name].host.address}:8000" for name in NODES]
+def pids(docker, name):
+    """Of node1's processes with this name."""
+    script = f"grep -lx {name} /proc/[0-9]*/comm | cut -d/ -f3"
+    return docker.run(f"docker compose exec -T node1 sh -c '{script}'").split()
 
 
-def agent_in(container):
-    [script] = (child for child in container.main.children() if child.name() == "towpath-entrypo")
-    return wait_for(lambda: [child for child in script.children() if child.name() == "towpath"])[0]
+def served_by(node):
+    return web.request("GET", f"{URLS[0]}/hello").text.endswith(f"on {node}\n")
 
 
 @pytest.mark.parametrize(
@@ -127,100 +126,107 @@ def test_a_container_has_time_for_the_slowest_stop_that_the_defaults_allow():
 
 
 @builds
-def test_the_image_serves_the_example_and_stops_cleanly(project):
-    project.start({"towpath": IMAGE | {"ports": re.findall(r"-p (\S+)", ONE_CONTAINER)}})
-    container = project["towpath"]
-    container.wait_healthy()
-    url = f"http://{container.host.address}:8000/hello"
-    wait_for(lambda: web.request("GET", url).text.startswith("Hello from hello-"))
-    assert re.match("(?s)Hello from hello-.* RUNNING ", project.follow(ONE_CONTAINER))
-    assert container.terminate() == 0
+def test_the_image_serves_the_example_and_stops_cleanly(docker):
+    assert re.search("(?s)Hello from hello-.* RUNNING ", docker.follow(ONE_CONTAINER))
+    docker.run("docker run --detach --name kept towpath")
+    wait_for(lambda: "RUNNING" in docker.run("docker exec kept towpath status hello"))
+    assert docker.run("docker stop --time 60 kept; docker wait kept").split() == ["kept", "0"]
 
 
 @builds
-def test_an_image_with_an_app_of_your_own_serves_it(project, own_app):
-    project.start({"own": {"build": {"context": own_app}}})
-    url = f"http://{project['own'].host.address}:8000/"
-    wait_for(lambda: web.request("GET", url).text == "mine", explain=lambda: project["own"].log)
+def test_an_image_with_an_app_of_your_own_serves_it(docker):
+    docker.run("docker run --detach -p 127.0.0.1:8000:8000 own")
+    wait_for(lambda: web.request("GET", "http://127.0.0.1:8000/").text == "mine")
 
 
 @builds
-@pytest.mark.parametrize("init", [False, True], ids=["alone", "under --init"])
-def test_an_agent_that_cannot_start_ends_its_container(project, init):
-    project.start({"node": IMAGE | {"command": ["agent"], "init": init}})
-    assert project["node"].exit_code() == 1
-    assert project["node"].log.count("TOWPATH_TOKEN") == 1
+@pytest.mark.parametrize("entry", ["towpath", "--entrypoint tini towpath -- tini -s -- towpath-entrypoint"], ids=["alone", "under an init"])
+def test_an_agent_that_cannot_start_ends_its_container(docker, entry):
+    assert docker.run(f"docker run --rm {entry} agent", code=1).count("TOWPATH_TOKEN") == 1
 
 
 @builds
-def test_the_cluster_serves_through_the_death_of_an_agent_and_a_new_container(project):
-    project.start(services_of(*ONE_CONTROLLER, env=ENV))
-    urls = serving(project)
-    assert re.match("(?s)Hello from hello-.*node3 ", project.follow(CLUSTER))
-    node = project["node1"]
-    with Load(urls, "/hello") as load:
-        before = {process for process in node.main.children() if process.name() == "haproxy"}
-        before |= {process for process in agent_in(node).children() if process.name() == "haproxy"}
-        agent_in(node).kill()
-        wait_for(lambda: "starting it again" in node.log)
-        towpath(project["controller"], "scale", "hello", "3", "--wait")
-        assert before
-        assert all(process.is_running() for process in before)
+def test_the_cluster_serves_through_the_death_of_an_agent_and_a_new_container(docker):
+    assert re.search("(?s)Hello from hello-.*node3 ", docker.follow(CLUSTER))
+    assert web.request("GET", "http://127.0.0.1:7400/").status == 200
+    towpath(docker, "doctor")
+    with Load(URLS, "/hello") as load:
+        before = pids(docker, "haproxy")
+        docker.run(f"docker compose exec -T node1 sh -c 'kill -9 {pids(docker, 'towpath')[0]}'")
+        wait_for(lambda: "starting it again" in docker.run("docker compose logs node1"))
+        towpath(docker, "scale hello 3 --wait")
+        assert before and pids(docker, "haproxy") == before
     load.assert_clean()
 
-    with Balancer(urls) as balancer, Load(balancer, "/hello") as load:
-        assert node.terminate() == 0
-        node.spawn()
-        node.wait_healthy()
-        wait_for(lambda: web.request("GET", f"{urls[0]}/hello").text.endswith("on node1\n"))
+    with Balancer(URLS) as balancer, Load(balancer, "/hello") as load:
+        docker.follow(REPLACE.replace(" --no-deps", " --no-deps --force-recreate"))
+        wait_for(lambda: served_by("node1"))
     load.assert_clean()
 
 
 @builds
-def test_two_models_take_turns_on_a_gpu_behind_a_key_whose_usage_is_kept(project):
-    services = services_of(*WITH_GPUS, env=ENV)
-    services["node1"]["environment"]["TOWPATH_GPUS"] = "0=24GiB"  # There is no driver to ask.
-    project.start({name: services[name] for name in ("controller", "node1")})
-    controller, node = project["controller"], project["node1"]
-    shutil.copy(HERE / "openai_replica.py", node.volume)
-    model = {"command": "python3 /var/lib/towpath/openai_replica.py", "gpu_memory": "20GiB"}
+def test_two_models_take_turns_on_a_gpu_behind_a_key_whose_usage_is_kept(docker, tmp_path):
+    # There is no driver to ask.
+    gpu = {"services": {"node1": {"environment": {"TOWPATH_GPUS": "0=24GiB"}}}}
+    (tmp_path / "gpu.json").write_text(json.dumps(gpu))
+    up = f"docker compose -f compose.yaml -f {tmp_path}/gpu.json up --no-build --wait node1 node2"
+    docker.run(up)
+    server = "/var/lib/towpath/server.py"
+    docker.run(f"docker compose exec -T node1 sh -c 'cat >{server}' <{HERE}/openai_replica.py")
+    model = {"command": f"python3 {server}", "gpu_memory": "20GiB"}
     model |= {"env": {"HARNESS_JOURNAL": "/dev/null"}, "replicas": {"min": 0, "max": 1}}
     model |= {"min_healthy": 0, "min_uptime": 0}
     apps = {name: model | {"models": [name]} for name in "ab"}
-    (controller.volume / "apps.yaml").write_text(json.dumps({"apps": apps}))
-    node.wait_healthy()
-    key = towpath(controller, "key", "create", "team").strip()
-    towpath(controller, "apply", "/var/lib/towpath/apps.yaml", "--wait")
+    key = towpath(docker, "key create team").split()[0]
+    towpath(docker, "apply - --wait", input=json.dumps({"apps": apps}))
 
-    def chat(name, **headers):
-        url = f"http://{node.host.address}:8000{CHAT}"
-        return web.request("POST", url, json=chat_body(name), headers=headers).status
+    def chat(name, **headers):  # It enters at the other node, and so crosses the peer port.
+        return web.request("POST", URLS[1] + CHAT, json=chat_body(name), headers=headers).status
 
     def usage():
-        rows = json.loads(towpath(controller, "usage", "--json"))
+        rows = json.loads(towpath(docker, "usage --json"))
         return {(row["key"], row["model"]): row["requests"] for row in rows}
 
     assert chat("a") == 401
     assert [chat(name, authorization=f"Bearer {key}") for name in "aba"] == [200] * 3
-    assert "to make room for app b" in towpath(controller, "events", "a")
-    assert controller.terminate() == 0
-    controller.spawn()
+    assert "to make room for app b" in towpath(docker, "events a")
+    docker.run("docker compose restart controller")
     wait_for(lambda: usage() == {("team", "a"): 2, ("team", "b"): 1}, "the usage")
 
 
 @builds
-def test_the_cluster_on_etcd_takes_changes_after_its_leader_and_a_member_die(project):
-    project.start(services_of(*WITH_ETCD, env=ENV))
-    urls = serving(project)
-    for name in ("etcd1", "controller", "controller2", "controller3"):
-        project[name].wait_healthy()
-    key = project["etcd1"].exec("etcdctl", "get", "--print-value-only", "/towpath/leader").stdout
+def test_the_cluster_on_etcd_takes_changes_after_its_leader_and_a_member_die(docker):
+    compose = "docker compose -f compose.yaml -f compose.etcd.yaml"
+    docker.follow(ON_ETCD)
+    assert docker.run("docker wait towpath-apply-1").split() == ["0"]
+    key = docker.run(f"{compose} exec -T etcd1 etcdctl get --print-value-only /towpath/leader")
     leader = json.loads(key)["url"].removeprefix("http://").removesuffix(":7400")
-    with Load(urls, "/hello") as load:
-        project[leader].destroy()
-        project["etcd1"].destroy()
-        scale = ["towpath", "scale", "hello", "3", "--wait"]
-        wait_for(lambda: project["node1"].exec(*scale).returncode == 0, "a new leader")
+    with Load(URLS, "/hello") as load:
+        docker.run(f"docker rm --force --time 0 towpath-{leader}-1 towpath-etcd1-1")
+        wait_for(lambda: towpath(docker, "scale hello 3 --wait", "node1"), "a new leader")
     load.assert_clean()
-    status = json.loads(towpath(project["node1"], "status", "--json"))
+    status = json.loads(towpath(docker, "status --json", "node1"))
     assert sorted(each["node"] for each in status["apps"]["hello"]["replicas"].values()) == NODES
+
+
+@builds
+def test_a_replica_that_is_a_container_is_stopped_by_its_stop_command(docker, cluster):
+    cluster.env |= {name: docker.env[name] for name in ("PATH", "DOCKER_HOST")}
+    command = "docker run --rm --name $TOWPATH_REPLICA -p $HOST:$PORT:80 -e HOST=0.0.0.0 -e PORT=80"
+    command += " -e GREETING -e TOWPATH_REPLICA -e TOWPATH_NODE --user 0"
+    command += " --entrypoint tini towpath -- python3 server.py"
+    spec = {"command": command, "stop_command": "docker stop $TOWPATH_REPLICA", "health": "/health"}
+    cluster.start()
+    cluster.deploy("boxed", spec | {"env": {"GREETING": "One"}, "min_healthy": 0})
+
+    def containers():
+        return docker.run("docker ps --format '{{.Names}}'").split()
+
+    with Load(cluster.urls, "/boxed") as load:
+        cluster.deploy("boxed", spec | {"env": {"GREETING": "Two"}, "min_healthy": 0})
+        (replica,) = cluster.replicas("boxed")
+        cluster.wait(lambda: containers() == [replica.id], "the old container to stop")
+    load.assert_clean()
+    assert cluster.node.get("/boxed").text.startswith("Two")
+    cluster.delete("boxed")
+    assert containers() == []

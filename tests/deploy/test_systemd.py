@@ -48,11 +48,10 @@ def installed(tmp_path_factory):
 
 
 def install(machine):
-    every_machine, controller, node, _ = code_blocks("systemd.md", "sh")
+    every_machine, first_machine, _ = code_blocks("systemd.md", "sh")
     machine.run(every_machine)
-    machine.run("echo TOWPATH_MIN_DRAIN_PERIOD=0 >>/etc/towpath/controller.env")
-    *_, token, admin = machine.run(f"{controller}echo $TOWPATH_TOKEN").splitlines()
-    machine.env["TOWPATH_TOKEN"] = admin
+    machine.run(first_machine)
+    machine.run("towpath install controller --min-drain-period 0")
 
     replica = Path(__file__).with_name("sandboxed_replica.py").read_text()
     machine.write_program("/opt/app/bin/serve", f"#!/usr/bin/python3\n{replica}")
@@ -60,13 +59,13 @@ def install(machine):
     machine.write_program("/opt/app/bin/systemctl", "#!/bin/sh\nexit 1\n")
     path = f"/opt/app/bin:/opt/tools/bin:{PATH}"
     with machine.path("/etc/towpath/agent.env").open("a") as settings:
-        settings.write(f"TOWPATH_TOKEN={token}\nTOWPATH_HTTP_PORT=80\nPATH={path}\n")
+        settings.write(f"PATH={path}\n")
     # The override names /models, which does not exist yet. `script` gives the editor a terminal.
     machine.write("/tmp/override", *code_blocks("systemd.md", "ini"))
     machine.run(
         "SYSTEMD_EDITOR='cp /tmp/override' script -qec 'systemctl edit towpath-agent' /dev/null"
     )
-    machine.run(node)
+    machine.run("systemctl restart towpath-agent")
 
 
 @pytest.fixture
@@ -77,7 +76,8 @@ def machine(installed):
 
 
 def api(machine, method, path, json=None):
-    headers = {"Authorization": f"Bearer {machine.env['TOWPATH_TOKEN']}"}
+    token = machine.path("/var/lib/towpath-controller/admin.token").read_text().strip()
+    headers = {"Authorization": f"Bearer {token}"}
     reply = web.request(method, f"{URL}:7400{path}", json=json, headers=headers)
     assert reply.status < 300, reply
     return reply.json

@@ -11,7 +11,7 @@ from towpath.config.app import AppInput
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.sources import load_settings
 
-UNITS = ROOT / "deploy/systemd"
+UNITS = ROOT / "towpath/cli/machines/units"
 CONTROLLER, AGENT = "towpath-controller.service", "towpath-agent.service"
 
 

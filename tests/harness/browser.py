@@ -29,6 +29,12 @@ def two_controllers(directory, nodes):
 
 @pytest.fixture(scope="module")
 def browser():
+    with launched() as browser:
+        yield browser
+
+
+@contextmanager
+def launched():
     """A browser that can reach only loopback addresses."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(

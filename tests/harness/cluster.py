@@ -19,7 +19,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode
@@ -61,14 +61,21 @@ class Replica:
     revision: int
 
     def get(self, path) -> web.Reply:
-        return web.request("GET", f"http://{self.node.address}:{self.port}{path}")
+        return self._request("GET", path)
+
+    def _request(self, method, path, **options) -> web.Reply:
+        ip, host = self.node.address, self.node.host
+        with host.inside() if host else nullcontext():
+            if host and web.accepts("127.0.0.1", self.port):  # It is guarded.
+                ip = "127.0.0.1"
+            return web.request(method, f"http://{ip}:{self.port}{path}", **options)
 
     def stats(self) -> dict:
         return self.get("/_stats").json
 
     def set(self, **values) -> None:
         """Change `healthy`, `info` or `holding` in a test server."""
-        reply = web.request("POST", f"http://{self.node.address}:{self.port}/_set", json=values)
+        reply = self._request("POST", "/_set", json=values)
         assert reply.status == 200, reply
 
     def signal(self, number: signal.Signals) -> None:
@@ -100,6 +107,7 @@ class Cluster:
             MARKER: self.marker,
             "HARNESS_JOURNAL": str(self.directory / "journal"),
             "XDG_STATE_HOME": str(self.directory / "xdg"),
+            "TOWPATH_ACME_DIRECTORY": "https://127.0.0.1:1/no-ca-in-tests",
         }
         self._loopback = Loopback()
         self._numbers = itertools.count(1)

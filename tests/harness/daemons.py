@@ -73,6 +73,8 @@ class TowpathDaemon(Daemon):
 
 class Controller(TowpathDaemon):
     role = "controller"
+    speaks_plain = False
+    """Set this for a controller of the last release, which has no TLS of its own."""
 
     @property
     def url(self) -> str:
@@ -85,7 +87,10 @@ class Controller(TowpathDaemon):
         headers = {**({"Authorization": f"Bearer {token}"} if token else {}), **(headers or {})}
         ca_file = self.settings.get("ca_file") or self.cluster.system_ca_file
         tls = ssl.create_default_context(cafile=ca_file) if ca_file else None
-        return web.request(method, self.url + path, headers=headers, tls=tls, **options)
+        url = self.url
+        if self.host and not (tls or self.speaks_plain):
+            url, tls = url.replace("http:", "https:"), web.UNVERIFIED
+        return web.request(method, url + path, headers=headers, tls=tls, **options)
 
     def _answers(self) -> bool:
         if self.settings["store"] == "sqlite":

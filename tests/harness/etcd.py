@@ -49,10 +49,12 @@ class Member:
 class Etcd:
     """With `tls`, clients need `ca_file`, and `client_file` as their certificate and key."""
 
-    def __init__(self, directory: Path, members=1, *, tls=False, flags=()):
+    def __init__(self, directory: Path, members=1, *, tls=False, flags=(), ip=None):
         directory.mkdir(parents=True, exist_ok=True)
         self._block = Loopback()
-        self.members = [Member(self._block.ip(n + 1), directory / f"m{n}") for n in range(members)]
+        self.members = [
+            Member(ip or self._block.ip(n + 1), directory / f"m{n}") for n in range(members)
+        ]
         self.ca_file, self.client_file = directory / "ca.pem", directory / "client.pem"
         self._scheme = "https" if tls else "http"
         self._client_flags = []

@@ -85,6 +85,7 @@ class Load(Background):
         app=None,
         headers=None,
         timeout_s=PATIENCE_S,
+        tls=None,
     ):
         kinds = itertools.islice(itertools.cycle(itertools.product(connections, methods)), workers)
         super().__init__(
@@ -95,7 +96,7 @@ class Load(Background):
         )
         self.urls, self.path, self.app, self.headers = urls, path, app, headers or {}
         self.outcomes: list[Outcome] = []
-        self._pause_s, self._timeout_s = pause_s, timeout_s
+        self._pause_s, self._timeout_s, self._tls = pause_s, timeout_s, tls
 
     @property
     def failures(self) -> list[Outcome]:
@@ -151,7 +152,7 @@ class Load(Background):
                 turn += 1
                 url = urls[turn % len(urls)]
                 if url not in kept:
-                    kept[url] = web.Connection(url, timeout_s=self._timeout_s)
+                    kept[url] = web.Connection(url, timeout_s=self._timeout_s, tls=self._tls)
                 self.outcomes.append(self._send(kept[url], url, method, fresh))
                 if fresh:
                     kept[url].close()

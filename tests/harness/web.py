@@ -11,6 +11,9 @@ from urllib.parse import urlsplit
 
 from tests.harness.waiting import PATIENCE_S
 
+UNVERIFIED = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+UNVERIFIED.check_hostname, UNVERIFIED.verify_mode = False, ssl.CERT_NONE
+
 
 @dataclass(frozen=True)
 class Reply:

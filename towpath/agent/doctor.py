@@ -33,6 +33,7 @@ async def examine(node: Node) -> list[Finding]:
         file_limit(node.settings, descriptors.file_limit(), models=bool(node.gateway.report())),
         replica_ports(node.view.settings, EPHEMERAL_PORTS.read_text()),
         _state(node),
+        _credentials(node),
         gpus(node.gpus),
     ]
     return [finding.model_copy(update={"node": node.settings.node}) for finding in findings]
@@ -121,6 +122,12 @@ def _state(node: Node) -> Finding:
     trouble = node.state_file.trouble.sentence
     remedy = f"Make room in {node.settings.state_dir}, and check that the agent may write there."
     return _finding("state", trouble is None, trouble or "The agent's state is saved.", remedy)
+
+
+def _credentials(node: Node) -> Finding:
+    ok = bool(node.view.credentials) and node.connection.admitted.is_set()
+    detail = f"The controller {'accepts' if ok else 'has not accepted'} this node's own token."
+    return _finding("credentials", ok, detail, "The agent's log says why.")
 
 
 async def _ports(node: Node) -> Finding:

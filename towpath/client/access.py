@@ -25,6 +25,7 @@ class Access:
 
     def connector(self) -> ControllerConnector:
         remedy = "it is not the cluster that you logged in to, so run `towpath login` again"
+        remedy = remedy if self.ca else ""
         try:
             return ControllerConnector(
                 self.urls, self.token, self.ca_file, self.ca, other_ca_remedy=remedy

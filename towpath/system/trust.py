@@ -69,7 +69,7 @@ class ControllerConnector(aiohttp.TCPConnector):
         super().__init__(ssl=self._tls, limit=0)
         self._digest, self._has_ca = token_digest(token), bool(ca or ca_file)
         self._may_learn = not ca_file and (ca is None or relearn)
-        self._remedy = other_ca_remedy if ca and not ca_file else ""
+        self._remedy, self._saved_ca = "" if ca_file else other_ca_remedy, ca
         self._learning = asyncio.Lock()
         self._names: dict[URL, str | None] = {}
 
@@ -122,7 +122,9 @@ class ControllerConnector(aiohttp.TCPConnector):
             )
         reason = getattr(errors[0], "verify_message", "")
         remedy = "set TOWPATH_CA_FILE to the CA that signed it, and use a name that it covers"
-        return f"has a certificate that is not trusted ({reason}); {self._remedy or remedy}"
+        if self._remedy and (self._saved_ca or CONTROLLER_NAME in self._names.values()):
+            remedy = self._remedy
+        return f"has a certificate that is not trusted ({reason}); {remedy}"
 
 
 async def _fetch_ca(origin: URL, digest: str) -> str:

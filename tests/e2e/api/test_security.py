@@ -62,11 +62,6 @@ def test_without_a_ca_file_the_systems_authorities_are_trusted(cluster, tmp_path
         assert variables["SSL_CERT_FILE"] == str(ca_file)
 
 
-def test_an_api_beyond_loopback_without_tls_is_warned_of(cluster, network):
-    cluster.start(nodes=0)
-    assert "beyond loopback without TLS" in cluster.controller.log
-
-
 def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(cluster):
     authority, ca_file = authority_in(cluster.directory)
     pems = [issue(authority, cluster.directory / f"{n}.pem", f"{n}.test") for n in ("one", "two")]

@@ -14,7 +14,8 @@ from towpath.client.errors import TowpathError
 # The login shell may not be a POSIX one, and sudo drops the variables that ssh has set.
 _AS_ROOT = """
 [ "$(id -u)" = 0 ] || sudo='sudo -n'
-exec $sudo env SSH_CONNECTION="$SSH_CONNECTION" DEBIAN_FRONTEND=noninteractive sh -ec "umask 022; $0"
+exec $sudo env SSH_CONNECTION="$SSH_CONNECTION" DEBIAN_FRONTEND=noninteractive \\
+    sh -ec "umask 022; $0"
 """
 # A file in /opt/towpath has the digest of the wheel that each part was last set up with.
 _INSPECT = """

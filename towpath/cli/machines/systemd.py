@@ -33,7 +33,7 @@ def check_machine() -> Path:
     if hidden or not program.exists() or not re.fullmatch(r"[\w./-]+", str(program)):
         raise click.ClickException(
             f"The services cannot run Towpath from {program.parent}; install it with "
-            "`python3 -m venv /opt/towpath && /opt/towpath/bin/pip install .`, and run it from there."
+            "`python3 -m venv /opt/towpath && /opt/towpath/bin/pip install .`, and use that."
         )
     return program
 
