@@ -16,6 +16,7 @@ NAMES = (
     "faults",
     "balance",
     "gateway",
+    "peers",
     "prefix",
     "feeds",
     "scale",

@@ -95,3 +95,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Most replies of {{ $labels.model }} have no usage, so their tokens are only estimated.
+      - alert: TowpathCertificateEndsSoon
+        expr: towpath_certificate_end_seconds - time() < 1209600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate for {{ $labels.host }} on {{ $labels.node }} ends within two weeks.
+      - alert: TowpathCertificateMissing
+        expr: towpath_certificate_missing > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} lacks the certificate for {{ $labels.host }} that others have."

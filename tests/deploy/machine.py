@@ -23,11 +23,11 @@ class Machine:
         self.root.mkdir()
         subprocess.run(["tar", "-xf", DEBIAN / "machine.tar", "-C", self.root], check=True)
         shutil.copytree(DEBIAN / "wheels", self.path("/wheels"))
-        for name in ("towpath", "deploy", "scripts", "examples"):
+        for part in ("towpath", "deploy", "scripts", "examples"):
             skipped = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(ROOT / name, self.path(CHECKOUT) / name, ignore=skipped)
-        for name in ("pyproject.toml", "README.md", "LICENSE"):
-            shutil.copy(ROOT / name, self.path(CHECKOUT))
+            shutil.copytree(ROOT / part, self.path(CHECKOUT) / part, ignore=skipped)
+        for part in ("pyproject.toml", "README.md", "LICENSE"):
+            shutil.copy(ROOT / part, self.path(CHECKOUT))
         self.write("/etc/pip.conf", "[global]\nno-index = yes\nfind-links = /wheels\n")
         self.write("/etc/hostname", f"{name}\n")
         self.write("/etc/hosts", f"127.0.0.1 localhost {name}\n")

@@ -140,7 +140,11 @@ def test_an_image_with_an_app_of_your_own_serves_it(docker):
 
 
 @builds
-@pytest.mark.parametrize("entry", ["towpath", "--entrypoint tini towpath -- tini -s -- towpath-entrypoint"], ids=["alone", "under an init"])
+@pytest.mark.parametrize(
+    "entry",
+    ["towpath", "--entrypoint tini towpath -- tini -s -- towpath-entrypoint"],
+    ids=["alone", "under an init"],
+)
 def test_an_agent_that_cannot_start_ends_its_container(docker, entry):
     assert docker.run(f"docker run --rm {entry} agent", code=1).count("TOWPATH_TOKEN") == 1
 
@@ -211,7 +215,7 @@ def test_the_cluster_on_etcd_takes_changes_after_its_leader_and_a_member_die(doc
 
 @builds
 def test_a_replica_that_is_a_container_is_stopped_by_its_stop_command(docker, cluster):
-    cluster.env |= {name: docker.env[name] for name in ("PATH", "DOCKER_HOST")}
+    cluster.env |= {name: docker.env[name] for name in ("PATH", "DOCKER_HOST", "CONTAINERS_CONF")}
     command = "docker run --rm --name $TOWPATH_REPLICA -p $HOST:$PORT:80 -e HOST=0.0.0.0 -e PORT=80"
     command += " -e GREETING -e TOWPATH_REPLICA -e TOWPATH_NODE --user 0"
     command += " --entrypoint tini towpath -- python3 server.py"

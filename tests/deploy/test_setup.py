@@ -50,7 +50,9 @@ def machines(network, cluster):
             machine.write(f"{home}/.ssh/authorized_keys", (directory / "key.pub").read_text())
             key = machine.path("/etc/ssh/ssh_host_ed25519_key.pub").read_text()
             with (directory / "ssh_config").open("a") as config:
-                config.write(SSH_CONFIG.format(name=name, address=host.address, directory=directory))
+                config.write(
+                    SSH_CONFIG.format(name=name, address=host.address, directory=directory)
+                )
             with (directory / "known_hosts").open("a") as known:
                 known.write(f"{host.address} {key}")
         yield machines

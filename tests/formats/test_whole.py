@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.formats.stores import lost
-from towpath.agent.link import state_file
+from towpath.agent.link import credentials, state_file
 from towpath.agent.processes import record
 from towpath.agent.replicas.preparations import SavedPreparation
 from towpath.agent.replicas.saved import SavedReplica
@@ -23,6 +23,7 @@ BACKUPS = sorted(HERE.glob("*/cluster.backup"))
 # For each kind of file: its model, the member that has its version, and the newest version.
 FILES = {
     "agent.json": (state_file.SavedState, "format", state_file.FORMAT),
+    "credentials.json": (credentials.SavedCredentials, "format", credentials.FORMAT),
     "replica.json": (SavedReplica, "version", record.VERSION),
     "preparation.json": (SavedPreparation, "version", record.VERSION),
 } | {

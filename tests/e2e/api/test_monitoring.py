@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
+import trustme
 from ruamel.yaml import YAML
 
 from tests.harness import web
@@ -38,8 +39,10 @@ def start_prometheus(cluster, token=None):
     directory = shutil.copytree(SHIPPED, cluster.directory / "monitoring")
     token = token or cluster.cli("token", "create", "--role", "reader").stdout
     (directory / "towpath.token").write_text(token)
-    config = directory / "prometheus.yaml"
-    text = config.read_text().replace("http://127.0.0.1:7400", cluster.controller.url)
+    (directory / "ca.pem").write_text(cluster.cli("ca").stdout)
+    config, url = directory / "prometheus.yaml", cluster.controller.url
+    url = url.replace("http:", "https:") if cluster.network else url
+    text = config.read_text().replace("http://127.0.0.1:7400", url)
     config.write_text(re.sub(r"interval: \d+s", "interval: 2s", text))
     promtool("check", "config", config)
     listen = f"{cluster.new_address()}:9090"
@@ -55,9 +58,18 @@ def start_prometheus(cluster, token=None):
     return query
 
 
+def test_the_shipped_config_scrapes_an_encrypted_cluster(cluster, network):
+    cluster.start(encrypt="all")
+    cluster.deploy("a", http_app(metrics="/metrics?size=0"))
+    query = start_prometheus(cluster)
+    cluster.wait(lambda: len(query("up == 1")) == 3, "the controller, the agent and the replica")
+
+
 def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(cluster):
     gpus = FakeGpus(cluster.directory / "gpus", {"0": 24 * GIB})
-    cluster.start(nodes=[{}, {"env": gpus.env}])
+    pem = cluster.directory / "site.pem"
+    trustme.CA().issue_cert("a.test").private_key_and_cert_chain_pem.write_to_path(pem)
+    cluster.start(nodes=[{"tls_cert": [pem]}, {"env": gpus.env}])
     query = start_prometheus(cluster)
     cluster.apply({"a": http_app(replicas=2), "chat": model_app("m")})
     with Load(cluster.urls, "/a", pause_s=0.1), ChatLoad([cluster.node], "m"):
@@ -72,7 +84,7 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
     assert len(query("towpath_proxy_status == 2")) == 2
     assert query('towpath_app_responses_total{app="a", class="2xx"} > 0')
     cluster.wait(lambda: len(query("towpath_gateway_workers == 1")) == 2, "both gateways")
-    cluster.wait(lambda: not query("ALERTS"), "no alert")
+    cluster.wait(lambda: not query('ALERTS{alertname!~".*CertificateMissing"}'), "no other alert")
 
     cluster.put("a", http_app(command="exit 1"))
     cluster.wait(lambda: query('ALERTS{alertname="TowpathAppRolledBack", app="a"}'), "an alert")

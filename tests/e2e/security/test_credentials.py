@@ -27,7 +27,9 @@ def token(cluster, role):
 
 def shifted(offset):
     """The variables that set a program's clock off, with libfaketime."""
-    library = subprocess.check_output(["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True)
+    library = subprocess.check_output(
+        ["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True
+    )
     return {"LD_PRELOAD": library.strip(), "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
 
 
@@ -37,7 +39,9 @@ def reaches(node, replica, own):
     with web.Connection(f"https://{node.address}:7402", tls=tls) as connection:
         raw, name = connection.raw, replica_name(node.name, replica.port)
         try:
-            raw.sock = tls.wrap_socket(raw._create_connection((raw.host, 7402)), server_hostname=name)
+            raw.sock = tls.wrap_socket(
+                raw._create_connection((raw.host, 7402)), server_hostname=name
+            )
             return connection.request("GET", "/health").status == 200
         except OSError:
             return False
