@@ -1,4 +1,4 @@
-"""`towpath setup`, over a real sshd, on two booted machines that have neither Python nor HAProxy."""
+"""`towpath setup`, over a real sshd, on two booted machines without Python or HAProxy."""
 
 import os
 import shutil

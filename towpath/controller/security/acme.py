@@ -42,7 +42,7 @@ def order(settings: ControllerSettings, account: AcmeAccount, host: str) -> Issu
     except errors.ValidationError as error:
         checks = (check for failed in error.failed_authzrs for check in failed.body.challenges)
         detail = next((check.error.detail for check in checks if check.error), "no reason given")
-        detail = textwrap.shorten(detail, 200)  # It may quote the page that the CA got.
+        detail = textwrap.shorten(str(detail), 200)  # It may quote the page that the CA got.
         raise OrderFailed(
             f"the CA's check failed ({detail}); point the host at the nodes, and open their port 80"
         ) from error
