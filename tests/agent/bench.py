@@ -46,7 +46,12 @@ class Bench:
         """Start an agent."""
         self.gpus = GpuMonitor(self.agent_settings, Wakeup())
         self.replicas = Replicas(
-            self.directory, node="n1", address=self.address, gpus=self.gpus, notify=self._note
+            self.directory,
+            node="n1",
+            address=self.address,
+            gpus=self.gpus,
+            notify=self._note,
+            ask=None,
         )
         await self.replicas.adopt()
         await self.gpus.refresh()

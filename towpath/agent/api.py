@@ -25,6 +25,7 @@ from towpath.system.trust import token_digest
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError
 from towpath.wire.report import LogQuery, Reservation
+from towpath.wire.runs import Exchange
 from towpath.wire.status import Problem
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class Api:
                 web.get("/v1/gossip", self._needing("peer key", self._gossip)),
                 web.get("/v1/doctor", self._needing("controller's key", self._doctor)),
                 web.post("/v1/logs/{app}", self._needing("controller's key", self._logs)),
+                web.post("/v1/runs/{id}", self._needing("controller's key", self._exchange)),
                 web.post("/v1/chat", self._needing("controller's key", self._chat)),
                 web.put(RESERVATION, self._needing("client key", self._reserve)),
                 web.delete(RESERVATION, self._needing("client key", self._release)),
@@ -187,6 +189,11 @@ class Api:
             raise _Refusal(422, f"{error}.") from None
         query = await _body(request, LogQuery)
         return _reply(await asyncio.to_thread(self._node.replicas.logs, app, query))
+
+    async def _exchange(self, request: web.Request) -> web.Response:
+        if (attachment := self._node.replicas.attachment_of(request.match_info["id"])) is None:
+            raise _Refusal(404, "No such command runs here.")
+        return _reply(await attachment.exchange(await _body(request, Exchange)))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body, keys = await _read(request), self._node.view.keys

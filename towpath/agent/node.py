@@ -84,6 +84,7 @@ class Node:
             address=facts.address,
             gpus=self.gpus,
             notify=self._replicas_changed.set,
+            ask=self.connection.ask,
         )
         self.gateway = Gateway(
             state_path.parent,
@@ -168,8 +169,11 @@ class Node:
             if report.guarded and report.phase not in ("stopped", "port_taken")
             for protocol, port in report.ports.items()
         }
-        if guarded != self.view.guarded:
-            self.view.guarded = guarded
+        view, links = self.view, self.replicas.supplies.links.addresses
+        needs = guarded, links, bool(self.replicas.linked_apps)
+        if needs != (view.guarded, view.links, view.uses_links):
+            view.guarded, view.links, view.uses_links = needs
+            self.gateway.view_changed()
             self.driver.wakeup.set()
 
     async def _serve(self) -> None:
@@ -207,6 +211,7 @@ class Node:
         )
         if not from_disk:  # A saved assignment may lack a preparation, or name a finished one.
             self.replicas.preparations.assign(assignment.prepare)
+            self.replicas.keep_supplies(assignment)
 
     def _reported(self, report: Report, receipt: Receipt | None) -> None:
         self.gateway.reported(report, receipt)
@@ -217,6 +222,7 @@ class Node:
         facts["gpu_devices"] = self.gpus.devices
         if self.driver.report.tls.issued:
             facts["public_ports"] = self.facts.public_ports | {"https": self.settings.https_port}
+        copies = self.replicas.supplies.copies
         return Report(
             cluster=self.view.membership.claim,
             session=self.reporter.session_id,
@@ -229,6 +235,8 @@ class Node:
             gateway=self.gateway.report(),
             replicas=self.replicas.reports(),
             preparations=self.replicas.preparations.reports(),
+            copies=sorted(copies.ready),
+            changed_copies={str(copies.path(copy)): file for copy, file in copies.changed.items()},
             static_targets=self.static_targets.report(),
             traffic=self.traffic.take(),
             revoked_keys=self.view.revoked_keys,

@@ -38,6 +38,7 @@ class Exchange:
         entry: LogEntry,
         *,
         from_gateway: bool = False,
+        by_link: bool = False,
         rerouted: Relay | None = None,
     ) -> None:
         """`rerouted` has another node's request, which a guarded replica here has refused."""
@@ -51,7 +52,8 @@ class Exchange:
         self._from_gateway = from_gateway
         self._model = request.headers.get(MODEL_HEADER) if from_gateway else None
         self._affinity = request.headers.get(AFFINITY_HEADER) if from_gateway else None
-        self._prefix = "" if from_gateway else stripped_prefix(context.table.routes[key].group)
+        whole = from_gateway or by_link
+        self._prefix = "" if whole else stripped_prefix(context.table.routes[key].group)
         self._tried: set[str] = set()
         self._relay = rerouted or Relay(context, request, entry)
 

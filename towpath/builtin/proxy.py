@@ -70,6 +70,11 @@ class BuiltinProxy:
             context.set_route(key, routes.get(key))
         if self._server is None:
             await self._start(server)
+        for app in options.links.keys() - server.linked:
+            try:
+                server.listen_for_link(app, *options.links[app])
+            except OSError as error:
+                raise self._cannot_listen(options.links[app], error) from error
         if context.table.has_models:
             await self._link_gateway(server)
 
@@ -128,8 +133,8 @@ class BuiltinProxy:
             ) from error
 
     def _cannot_listen(self, address: tuple[str, int], error: OSError) -> ProxyError:
-        flag = "--http-port" if address is self._public else "--peer-port"
+        flag = {self._public: "--http-port", self._peer: "--peer-port"}.get(address)
         return ProxyError(
             f"Cannot listen on {join_address(*address)} ({os.strerror(error.errno or 0)}); "
-            f"free that port or choose another with {flag}."
+            + (f"free that port or choose another with {flag}." if flag else "free that port.")
         )

@@ -5,6 +5,7 @@ import re
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from towpath.builtin.relay import LogEntry, OwnReply
 from towpath.builtin.routing import ENDPOINT, host_name
 from towpath.config.settings import AgentSettings
 from towpath.system.listener import Listener, Timeouts
+from towpath.system.network import listen
 from towpath.system.tls import NEEDS_TLS, is_safe
 from towpath.wire.endpoint import ERROR_HEADER, KEYS_PATH, RELAY_HEADER, RENAMED
 from towpath.wire.security import ACME_PATH
-from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER
+from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER, group_key
 
 HEALTH_PATH = "/-/healthz"
 ROUTES_PATH = "/-/routes"
@@ -45,11 +47,17 @@ class Server:
         self._access_log = access_log
         self._listeners: list[Listener] = []
         self._gateway: GatewayLink | None = None
+        self.linked: set[str] = set()
 
     async def listen(self, ip: str, port: int, handler: _Handler) -> None:
         family = socket.AF_INET6 if ":" in ip else socket.AF_INET
         share = PUBLIC_SHARE_OF_FILES if handler == self.public else PEER_SHARE_OF_FILES
         self._serve(socket.create_server((ip, port), family=family), handler, share)
+
+    def listen_for_link(self, app: str, ip: str, port: int) -> None:
+        handler = partial(self.public, linked=group_key(app, "http"))
+        self._serve(listen(ip, port), handler, PEER_SHARE_OF_FILES)
+        self.linked.add(app)
 
     async def link_gateway(self, directory: Path) -> None:
         """Set up the sockets to and from the gateway, unless that has been done."""
@@ -96,7 +104,9 @@ class Server:
         if self._gateway:
             await self._gateway.close()
 
-    async def public(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def public(
+        self, request: web.BaseRequest, linked: str | None = None
+    ) -> web.StreamResponse:
         entry = LogEntry(request_id(request.headers), time.monotonic())
         path = request.rel_url.raw_path
         if path == HEALTH_PATH:
@@ -105,7 +115,7 @@ class Server:
                 response = web.Response(status=503, text=NO_GATEWAY)
             return self._own(response, entry)
         try:
-            return await self._route(request, path, entry)
+            return await self._route(request, path, entry, linked)
         except OwnReply as own_reply:
             return self._own(own_reply.response(), entry)
         finally:
@@ -164,7 +174,7 @@ class Server:
         return await self._gateway.ask(method, path, **content) if self._gateway else None
 
     async def _route(
-        self, request: web.BaseRequest, path: str, entry: LogEntry
+        self, request: web.BaseRequest, path: str, entry: LogEntry, linked: str | None
     ) -> web.StreamResponse:
         table = self.context.table
         if is_too_large(request.raw_path, request.raw_headers):
@@ -177,8 +187,8 @@ class Server:
         token = path.removeprefix(ACME_PATH)
         if https.thumbprint and host_name(host) in https.hosts and _ACME_TOKEN.fullmatch(token):
             return self._own(web.Response(text=f"{token}.{https.thumbprint}"), entry)
-        key = table.match(host, path)
-        if key is None:
+        key = linked or table.match(host, path)
+        if key is None or (linked and linked not in table.routes):
             text = f"No app has this route. {ROUTES_PATH} lists those that exist."
             if table.has_models:
                 text += f" For models, the base URL must end in {table.endpoint_route}."
@@ -188,7 +198,7 @@ class Server:
                 raise GatewayError(503, "This node cannot reach its gateway; see towpath status.")
             return await self._gateway.forward(self.context, request, entry, key)
         entry.app = table.routes[key].group.app_name
-        return await Exchange(self.context, request, key, entry).run()
+        return await Exchange(self.context, request, key, entry, by_link=bool(linked)).run()
 
     def _health(self) -> web.Response:
         if self.context.draining:

@@ -15,9 +15,9 @@ Row = Mapping[str, object]
 # unpaired surrogates.
 _UNSAFE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
-    "green": "RUNNING HEALTHY ALIVE ok",
+    "green": "RUNNING HEALTHY ALIVE SUCCEEDED ok",
     "yellow": "PENDING DEPLOYING STARTING CANARY DEGRADED DRAINING STOPPING SILENT DELETING",
-    "red": "FAILED UNHEALTHY BACKOFF LOST",
+    "red": "FAILED UNHEALTHY BACKOFF LOST TIMED_OUT",
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
 

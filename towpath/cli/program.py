@@ -22,7 +22,9 @@ _SECTIONS = {
     "Change apps": {
         "files": ["check"],
         "apps": ["apply", "scale", "restart", "rollback", "promote", "delete", "revisions"],
+        "deployments": ["deployments", "undo", "secret"],
     },
+    "Run commands and jobs": {"runs": ["run", "runs", "cancel"]},
     "Look": {"status": ["status"], "feeds": ["logs", "events", "watch"], "doctor": ["doctor"]},
     "Serve models": {"keys": ["models", "key", "usage"]},
     "Change nodes": {"nodes": ["drain", "undrain", "reload", "forget", "shutdown", "resume"]},
@@ -52,7 +54,7 @@ class _Commands(click.Group):
         for heading, section in _SECTIONS.items():
             names = [name for names in section.values() for name in names]
             with formatter.section(heading):
-                formatter.write_dl([(f"{n:10}", _command(n).get_short_help_str(80)) for n in names])
+                formatter.write_dl([(f"{n:11}", _command(n).get_short_help_str(80)) for n in names])
 
 
 def _command(name: str) -> click.Command:

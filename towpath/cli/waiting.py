@@ -4,16 +4,19 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
 
+from towpath.cli.log_reader import ALL_LINES, LogReader
 from towpath.cli.output import note
 from towpath.cli.progress import Tracker, Verdict, app_verdicts, node_verdict, shutdown_verdict
 from towpath.client.api import Api
-from towpath.client.errors import ApiError, Unreachable
+from towpath.client.errors import ApiError, TowpathError, Unreachable
 from towpath.config.units import parse_duration
 from towpath.spec.units import format_duration
+from towpath.wire.report import LogQuery
 from towpath.wire.status import Change, Status
 
 T = TypeVar("T")
@@ -21,11 +24,12 @@ T = TypeVar("T")
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.2
 NAMED_AT_TIMEOUT = 5
+MOST_FOLLOWED = 20
 OUTAGE_S = 30.0
 """How long the wait tolerates an unreachable controller, whose restart does not end a change."""
 
 
-def _duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+def duration(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
     try:
         return None if text is None else parse_duration(text)
     except ValueError as error:
@@ -36,7 +40,7 @@ timeout_option = click.option(
     "--timeout",
     "timeout_s",
     metavar="DURATION",
-    callback=_duration,
+    callback=duration,
     help="Wait, but fail after this long. The change itself goes on.",
 )
 
@@ -99,7 +103,27 @@ async def _follow(
 
 
 async def wait_for_apps(api: Api, changes: Mapping[str, Change], timeout_s: float | None) -> None:
-    await _follow(statuses(api, list(changes)), lambda s: app_verdicts(s, changes), timeout_s)
+    source = _with_output(api, statuses(api, list(changes)), changes)
+    await _follow(source, lambda status: app_verdicts(status, changes), timeout_s)
+
+
+async def _with_output(
+    api: Api, source: AsyncIterator[Status], changes: Mapping[str, Change]
+) -> AsyncIterator[Status]:
+    """Before each status, show what `prepare` and `pre_deploy` have written since the last."""
+    readers = {
+        # The ids of both begin so.
+        name: LogReader(api, name, LogQuery(tail=ALL_LINES, replica=f"{name[:44]}-pre", since=at))
+        for name, change in list(changes.items())[:MOST_FOLLOWED]
+        if (at := change.prepares_from)
+    }
+    async for status in source:
+        for name, reader in readers.items():
+            with suppress(TowpathError):  # The status says what has become of the app.
+                for line in await reader.read():
+                    step = "prepare" if line.replica[:-6].endswith("-prepare-") else "pre_deploy"
+                    note(f"{name} {step} on {line.node} | {line.text}")
+        yield status
 
 
 async def wait_for_node(api: Api, node: str, goal: str, timeout_s: float | None) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -20,10 +21,12 @@ from towpath.system.trust import Untrusted
 from towpath.wire.status import Changes, ClientKey, Problem, Status
 
 Reply = TypeVar("Reply", bound=BaseModel)
+Flag = bool | str | None
 
 CONNECT_TIMEOUT_S = 3.0
 PROBE_TIMEOUT_S = 3.0
 REQUEST_TIMEOUT_S = 30.0
+LONGEST_SILENCE_S = 120.0
 RETRY_READS_FOR_S = 10.0
 """How long a read is retried while the answer is 503. It is longer than a leader election."""
 MOST_NAMES = 50
@@ -32,7 +35,7 @@ CLIENT_KEY = "/v1/client-key"
 """Any token may ask for this, and only a leader answers, so it also finds a working controller."""
 
 
-def path_of(kind: Literal["app", "node", "key", "token"], name: str) -> str:
+def path_of(kind: Literal["app", "node", "key", "token", "run"], name: str) -> str:
     """Like `/v1/apps/web`. The name is checked, since `..` or `a/restart` would lead elsewhere."""
     try:
         return f"/v1/{kind}s/{check_name(name)}"
@@ -95,7 +98,7 @@ class Api:
             )
         return await self.get(Status, "/v1/status", app=list(apps), node=node)
 
-    async def apply(self, file: AppFile | Mapping[str, Any], **flags: bool) -> Changes:
+    async def apply(self, file: AppFile | Mapping[str, Any], **flags: Flag) -> Changes:
         return await self.change(Changes, "POST", "/v1/apply", file, **flags)
 
     async def get(self, reply: type[Reply], path: str, **query: str | list[str] | None) -> Reply:
@@ -108,11 +111,14 @@ class Api:
         return await self._ask_any(method, path, body, **options)
 
     async def change(
-        self, reply: type[Reply], method: str, path: str, body: object = None, **flags: bool
+        self, reply: type[Reply], method: str, path: str, body: object = None, **flags: Flag
     ) -> Reply:
         """Send a request that must not be repeated."""
         await self._find_controller()
-        url, query = self.url, {name: "1" for name, chosen in flags.items() if chosen}
+        url, query = (
+            self.url,
+            {name: "1" if flag is True else flag for name, flag in flags.items() if flag},
+        )
         try:
             data = await self._ask(url, method, path, body, params=query, middlewares=[send_once])
         except NOT_SENT as error:
@@ -123,6 +129,31 @@ class Api:
                 "the change; look at `towpath status` before you repeat it."
             ) from error
         return self.parse(reply, data)
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, path: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """For a request or reply of any size. It is sent once."""
+        await self.client_key()
+        timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=LONGEST_SILENCE_S)
+        try:
+            async with self.session.request(
+                method,
+                self.url + path,
+                timeout=timeout,
+                middlewares=[send_once],
+                allow_redirects=False,
+                **options,
+            ) as response:
+                if response.status >= 300:
+                    raise _refusal(self.url, response.status, await response.read())
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ReplyLost(
+                f"The controller at {self.url} broke off ({cause(error)}); "
+                "look at `towpath status`, and try again."
+            ) from error
 
     def parse(self, reply: type[Reply], data: bytes) -> Reply:
         try:

@@ -5,23 +5,25 @@ Each field here has a namesake in `spec/`, which says what it means to the rest 
 
 import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ByteSize, Discriminator, Field, Tag, model_validator
 
 from towpath.config.endpoint import ModelName, ModelNames
+from towpath.config.jobs import Cron, Timezone
 from towpath.config.requests import Headers, Requests, SleepInput
 from towpath.config.shell import lost_flags
 from towpath.config.strict import Strict
 from towpath.config.targets import TargetAddress
 from towpath.config.units import CountOrPercent, Duration, Percent, PositiveDuration, Size
-from towpath.spec.app import NEED_COMMAND, AppSpec, Balance
-from towpath.spec.run import GRPC_HEALTH, REPLICA_VARIABLES, Protocol
+from towpath.spec.app import NEED_COMMAND, NOT_FOR_KIND, AppSpec, Balance
+from towpath.spec.run import GRPC_HEALTH, REPLICA_VARIABLES, Kind, Protocol
 
 MAX_APPS = 10_000
 MAX_REPLICAS = 1_000
 MAX_REQUESTS = 100_000
-COMMANDS = ("command", "prepare", "stop_command")
+COMMANDS = ("command", "prepare", "pre_deploy", "stop_command")
 
 
 def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
@@ -66,7 +68,7 @@ def _route(text: str) -> str:
 
 def _variable(name: str) -> str:
     if name in REPLICA_VARIABLES:
-        raise ValueError(f"Towpath sets {name} for each replica; remove it from env")
+        raise ValueError(f"Towpath sets {name} for each replica; remove it")
     return _check_variable(name)
 
 
@@ -87,6 +89,7 @@ def _distinct(items: list[Any]) -> list[Any]:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+Variable = Annotated[str, AfterValidator(_variable)]
 RoutePrefix = Annotated[str, AfterValidator(_route)]
 Text = Annotated[str, Field(max_length=32_768), AfterValidator(_text)]
 Labels = Annotated[
@@ -138,17 +141,30 @@ class AppInput(Strict):
     """An app."""
 
     # A change to any of these fields makes a new revision.
+    kind: Kind = Field("server", description="A worker has no port, and a job runs to its end.")
     command: Command | None = Field(None, description="A shell line, or a list of arguments.")
+    source: Annotated[Text, Field(min_length=1)] | None = Field(
+        None, description="A directory that apply sends, from the file's own."
+    )
+    secrets: Annotated[list[Variable], AfterValidator(lambda names: sorted(set(names)))] = Field(
+        [], max_length=256, description="Variables whose values the cluster keeps."
+    )
+    links: dict[Variable, Name] = Field(
+        {}, max_length=64, description="Variables that each hold the URL of another app."
+    )
+    pre_deploy: Command | None = Field(
+        None, description="Must succeed once in the cluster, before any new replica."
+    )
     targets: Annotated[list[TargetAddress], AfterValidator(_distinct)] | None = Field(
         None, max_length=MAX_REPLICAS, description="HOST:PORT of servers that someone else runs."
     )
     cwd: Text | None = Field(None, description="Working directory; by default the agent's.")
-    env: dict[Annotated[str, AfterValidator(_variable)], Text] = Field(
+    env: dict[Variable, Text] = Field(
         {}, max_length=1024, description="Environment variables, passed on as typed."
     )
     env_file: Text | None = Field(None, description="A file of secret variables on each node.")
     protocols: Annotated[list[Protocol], AfterValidator(lambda items: sorted(set(items)))] = Field(
-        ["http"], min_length=1, description="http, grpc or both."
+        ["http"], description="http, grpc or both."
     )
     health: HealthCheck | None = Field(
         None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
@@ -189,6 +205,7 @@ class AppInput(Strict):
         [], max_length=64, description="Host names that the route is limited to."
     )
     https: bool = Field(False, description="Get a certificate for each host, and redirect HTTP.")
+    internal: bool = Field(False, description="It has no public route; only links lead to it.")
     models: ModelNames = Field([], description="Names by which clients ask for it at /v1.")
     needs_key: bool = Field(
         True, description="With models: whether its own route, hosts and gRPC ask for a key."
@@ -237,6 +254,9 @@ class AppInput(Strict):
     unhealthy_after: PositiveDuration = Field(30, description="Failing time before a restart.")
     drain_timeout: Duration = Field(300, description="Longest wait for requests before SIGTERM.")
     stop_timeout: Duration = Field(30, description="Time between SIGTERM and SIGKILL.")
+    schedule: Cron | None = Field(None, description="When a job runs; else only when asked.")
+    timezone: Timezone = Field("UTC", description="The time zone of its schedule.")
+    job_timeout: PositiveDuration | None = Field(None, description="Longest time for one run.")
 
     @model_validator(mode="before")
     @classmethod
@@ -246,6 +266,8 @@ class AppInput(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self._check_kind()
+        self._check_code_and_variables()
         if self.targets is None:
             self._check_command()
             self._check_gpus_and_sleep()
@@ -275,6 +297,29 @@ class AppInput(Strict):
             raise ValueError("health: grpc needs gRPC; add grpc to protocols")
         return self
 
+    def _check_kind(self) -> None:
+        if not self.protocols and self.kind == "server":
+            raise ValueError("protocols is empty; give it an entry, or write kind: worker")
+        for field, default in NOT_FOR_KIND[self.kind].items():
+            if getattr(self, field) not in (default, []):
+                raise ValueError(
+                    f"{field} means nothing for a {self.kind}; remove it, or change kind"
+                )
+        if self.kind == "worker" and not isinstance(self.replicas, int):
+            raise ValueError("a worker gets no requests to autoscale by; give replicas a count")
+        for field in ("route", "hosts", "models") if self.internal else ():
+            if getattr(self, field):
+                raise ValueError(f"{field} would make an internal app public; remove one of them")
+
+    def _check_code_and_variables(self) -> None:
+        cwd = PurePosixPath(self.cwd or ".")
+        if self.source and (cwd.is_absolute() or ".." in cwd.parts or str(cwd).startswith("~")):
+            raise ValueError("with source, cwd starts from that directory; name a folder inside it")
+        names = [*self.env, *self.secrets, *self.links]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"{twice} is in two of env, secrets and links; keep one")
+
     def _check_command(self) -> None:
         if _is_blank(self.command):
             raise ValueError("give a command to run, or the targets of servers that already run")
@@ -300,7 +345,8 @@ class AppInput(Strict):
                 )
 
     def to_spec(self) -> AppSpec:
-        return AppSpec.model_validate(self.model_dump(), extra="forbid")
+        portless = {} if self.kind == "server" else {"protocols": list[Protocol]()}
+        return AppSpec.model_validate(self.model_dump() | portless, extra="forbid")
 
 
 def command_warnings(app: AppInput | AppSpec) -> list[tuple[str, str]]:
@@ -315,6 +361,7 @@ def _is_blank(command: str | list[str] | None) -> bool:
 class AppFile(Strict):
     """A Towpath app file."""
 
+    project: Name | None = Field(None, description="Its apps belong together, and to no other.")
     apps: dict[Name, AppInput] = Field(max_length=MAX_APPS, description="Apps by name.")
 
     def to_specs(self) -> dict[str, AppSpec]:

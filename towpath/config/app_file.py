@@ -11,7 +11,10 @@ from towpath.config.validation import validate
 
 _IGNORED = ("x-", "$schema")
 """Top-level keys with these prefixes are ignored. They are for YAML anchors and for editors."""
-_MAY_BE_BLANK = ("env", "hosts", "models", "nodes", "node_labels", "probe_headers", "warmup")
+_MAY_BE_BLANK = (
+    *("env", "hosts", "links", "models", "nodes"),
+    *("node_labels", "probe_headers", "secrets", "warmup"),
+)
 """These fields may be blank, which is what remains when a user comments out their last entry."""
 _TAKEN = {
     "route": "{} is already the route of {}, on line {}; change one of them",
@@ -108,7 +111,9 @@ def app_file_schema() -> dict[str, Any]:
     scalar = {"type": ["string", "number", "boolean", "null"]}
     for name in ("env", "node_labels", "probe_headers"):
         fields[name] |= {"type": ["object", "null"], "additionalProperties": scalar}
-    fields["hosts"]["type"] = fields["models"]["type"] = fields["nodes"]["type"] = ["array", "null"]
+    fields["links"]["type"] = ["object", "null"]
+    for name in ("hosts", "models", "nodes", "secrets"):
+        fields[name]["type"] = ["array", "null"]
     for name in COMMANDS:
         description = fields[name]["description"]
         fields[name] = {

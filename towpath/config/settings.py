@@ -110,6 +110,9 @@ class ClusterSettings(Strict):
     gateway_origins: list[Origin] = Field(
         [], max_length=100, description="Origins from which browsers may call that endpoint."
     )
+    max_source_size: Size = Field(
+        ByteSize(100 * 2**20), ge=1024, le=512 * 2**20, description="Largest source of an app."
+    )
     gateway_max_body: Size = Field(
         ByteSize(128 * 2**20), ge=1024, description="Largest request body that it takes."
     )

@@ -86,12 +86,16 @@ def read_backup(data: bytes) -> list[Record]:
         raise Invalid(f"The backup cannot be restored: {error}.") from None
 
 
-def restored(state: ClusterState, records: list[Record], *, force: bool) -> list[Record]:
-    """The records to store. They keep the present term, since agents refuse a lower one."""
+def check_may_replace(state: ClusterState, *, force: bool) -> None:
     if state.apps and not force:
         raise Conflict(
             f"This cluster has apps ({len(state.apps)}), which a restore replaces; add --force.",
         )
+
+
+def restored(state: ClusterState, records: list[Record], *, force: bool) -> list[Record]:
+    """The records to store. They keep the present term, since agents refuse a lower one."""
+    check_may_replace(state, force=force)
     return [
         record.but(term=max(record.term, state.cluster.term), format=RECORDS_FORMAT, restored=True)
         if isinstance(record, ClusterRecord)

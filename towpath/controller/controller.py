@@ -10,6 +10,7 @@ import structlog
 
 from towpath.config.settings import ControllerSettings
 from towpath.controller import backup, tokens
+from towpath.controller.deployments.history import kept_sources
 from towpath.controller.garbage import Collector
 from towpath.controller.loop.checks import Checks
 from towpath.controller.loop.editor import Editor
@@ -28,6 +29,7 @@ from towpath.controller.state.formats import FORMAT, UnreadableRecords, parse_re
 from towpath.controller.state.records import ClusterRecord
 from towpath.controller.state.refusals import Refusal
 from towpath.controller.store import LeadershipLost, Store, StoredTexts, StoreError, WriteRefused
+from towpath.controller.store.sources import SPARED_S, Sources
 from towpath.system.errors import DaemonError
 from towpath.system.logs import configure_logging
 from towpath.wire.assignment import ClusterKeys, Logging
@@ -43,6 +45,7 @@ class Leadership:
     leader: Leader
     sampled: SampledFeeds
     keys: KeyDelivery
+    sources: Sources
 
 
 class Controller:
@@ -115,7 +118,7 @@ class Controller:
         authority = cluster.authority or new_authority(cluster.id, state.wall)
         editor.apply([cluster.but(format=FORMAT, term=term, authority=authority), event])
         if (own := tokens.find(state, self.token)) is None or own.role != "admin":
-            editor.apply(tokens.add(state, self.token, "admin"))
+            editor.apply(tokens.add(state, self.token, "admin", "admin"))
         if cluster.shutdown == "done" and cluster.shut_down_at < self._started_at:
             editor.apply(resume(state))
         writes = editor.writes()
@@ -141,7 +144,12 @@ class Controller:
         self.metrics.begin_leadership()
         leader, state = Leader(self.store, editor, self.metrics), editor.state
         await leader.begin()
-        leadership = Leadership(leader, SampledFeeds(leader), KeyDelivery(leader, self.session))
+        leadership = Leadership(
+            leader,
+            SampledFeeds(leader),
+            KeyDelivery(leader, self.session),
+            Sources(self.store.blobs),
+        )
         log.info("leading", cluster=state.cluster.id, apps=len(state.apps), nodes=len(state.nodes))
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -157,6 +165,7 @@ class Controller:
                 tasks.create_task(follow_addresses(leader))
                 tasks.create_task(self._until_deposed())
                 tasks.create_task(self._collect_daily())
+                tasks.create_task(self._remove_unused_sources(leadership))
                 self.leadership = leadership
                 self.settled.set()
                 await leader.run()
@@ -174,6 +183,14 @@ class Controller:
         while True:
             await asyncio.sleep(DAY_S)
             self.collector.collect_frozen()
+
+    async def _remove_unused_sources(self, leadership: Leadership) -> None:
+        while True:
+            await asyncio.sleep(SPARED_S / 6)
+            try:
+                await leadership.sources.keep_only(await leadership.leader.read_all(kept_sources))
+            except Refusal as refusal:
+                log.warning("unused sources not removed", cause=str(refusal))
 
     async def _share_with_followers(self) -> None:
         while shared := self._identity.shared:

@@ -33,24 +33,45 @@ def saved_admin_token(directory: Path) -> str:
 def find(state: ClusterState, token: str) -> TokenRecord | None:
     hashed = token_digest(token)
     record = state.tokens.get(hashed[:TOKEN_ID_LENGTH])
+    if record and record.expires_at and record.expires_at <= state.wall:
+        return None
     return record if record and secrets.compare_digest(record.digest, hashed) else None
 
 
-def add(state: ClusterState, token: str, role: Role) -> Outcome[TokenInfo]:
-    record = TokenRecord(digest=token_digest(token), role=role, created_at=round(state.wall, 3))
+def add(
+    state: ClusterState,
+    token: str,
+    role: Role,
+    name: str | None = None,
+    lifetime_s: float | None = None,
+) -> Outcome[TokenInfo]:
+    now = round(state.wall, 3)
+    record = TokenRecord(
+        digest=token_digest(token),
+        role=role,
+        created_at=now,
+        name=name,
+        expires_at=lifetime_s and now + lifetime_s,
+    )
     yield from (record, AddEvent("create token", f"{record.key} has the role {role}"))
-    return TokenInfo(id=record.key, role=role, created_at=record.created_at, token=token)
+    return _info(record, token)
 
 
-def create(state: ClusterState, role: Role) -> Outcome[TokenInfo]:
+def _info(record: TokenRecord, token: str | None = None) -> TokenInfo:
+    return TokenInfo(id=record.key, token=token, **record.model_dump(exclude={"digest"}))
+
+
+def create(
+    state: ClusterState, role: Role, name: str | None = None, lifetime_s: float | None = None
+) -> Outcome[TokenInfo]:
     if len(state.tokens) >= MAX_TOKENS:
         raise Conflict(f"A cluster has at most {MAX_TOKENS} tokens; revoke some first.")
-    return add(state, secrets.token_hex(24), role)
+    return add(state, secrets.token_hex(24), role, name, lifetime_s)
 
 
 def listed(state: ClusterState) -> list[TokenInfo]:
     records = sorted(state.tokens.values(), key=lambda record: (record.created_at, record.key))
-    return [TokenInfo(id=r.key, role=r.role, created_at=r.created_at) for r in records]
+    return list(map(_info, records))
 
 
 def revoke(state: ClusterState, token_id: str, own_token: str) -> Effects:

@@ -164,6 +164,7 @@ class Differ:
         if options.keys:
             state |= {"key": options.keys.peer, digest(options.keys.peer): "peer"}
         state |= {f"revoked/{id_}": "yes" for id_ in options.revoked_nodes}
+        state |= {f"{port}/link": app for app, (_, port) in options.links.items()}
         if len(self._grpc_groups) == 1:
             state["grpc"] = min(self._grpc_groups)
         flags = {"synced": options.synced, "draining": options.draining}
@@ -193,7 +194,7 @@ class Differ:
         self._endpoint.note(key, route.group if route else None, options.settings.gateway_route)
         if route is None:
             return {}
-        if route.group.protocol == "grpc":
+        if route.group.protocol == "grpc" and not route.group.internal:
             self._grpc_groups.add(key)
         placed: dict[Role, tuple[str, dict[str, str]]] = {}
         for role, servers in wanted.items():

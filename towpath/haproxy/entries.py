@@ -119,8 +119,12 @@ class GroupEntries:
         public = self._public(local)
         if self._group.protocol == "grpc" and self._group.route_needs_key:
             public = public._replace(keyless="closed" if self._group.needs_key else "open")
+        if self._group.internal:
+            public = public._replace(internal="yes")
         from_peer = local._replace(down_hold_ms=self._down_hold_ms())
         by_key = {f"{self._key}/peer": from_peer, self._key: public, **self._pins()}
+        if self._group.protocol == "http" and self._group.route_needs_key:
+            by_key[f"{self._key}/link"] = RouteEntry("-", GATEWAY, "", self._key)
         entries = {(ROUTE_ENTRIES, key): self._value(entry) for key, entry in by_key.items()}
         entries |= _listed(f"{self._key}/hidden", self._group.hidden_paths or ())
         for name, items in self._choices():

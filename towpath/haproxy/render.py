@@ -88,7 +88,8 @@ def listeners(setup: ProxySetup, options: ProxyOptions | None) -> dict[str, tupl
     """The IP and port of each frontend that has one."""
     ports = _public_ports(setup, options) if options is None or options.public else {}
     public = {name: (setup.public_ip, port) for name, port in ports.items()}
-    return public | {"peer": (setup.address, setup.peer_port)}
+    links = {f"link to {app}": end for app, end in options.links.items()} if options else {}
+    return public | links | {"peer": (setup.address, setup.peer_port)}
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class RouteEntry(NamedTuple):
     """Whether `some` or `all` of the targets are guarded."""
     https: str = ""
     """Set if a request in plain HTTP is redirected, once its host has a certificate."""
+    internal: str = ""
+    """Set if the public gRPC ports must not lead to it. It has no HTTP route anyway."""
 
     def __str__(self) -> str:
         return SEPARATOR.join(map(str, self)).rstrip(SEPARATOR)

@@ -34,12 +34,21 @@ class Workload(Tolerant):
     max_error_rate: Percentage | None = None
 
 
+class Schedule(Tolerant):
+    """When a job runs, and for how long at most."""
+
+    schedule: str | None = None
+    timezone: str = "UTC"
+    job_timeout: Seconds | None = None
+
+
 class Serving(Tolerant):
     """Which requests reach the app, and how they are spread over its targets."""
 
     route: str | None = None
     hosts: list[str] = []
     https: bool = False
+    internal: bool = False
     models: list[str] = []
     needs_key: bool = True
     strip_prefix: bool = True
@@ -52,8 +61,8 @@ class Serving(Tolerant):
 
     @property
     def endpoint_only(self) -> bool:
-        """Whether the app has no route of its own, and is reached only by its models."""
-        return bool(self.models) and not (self.route or self.hosts)
+        """Whether the app has no route of its own, and is reached only by its models or links."""
+        return self.internal or (bool(self.models) and not (self.route or self.hosts))
 
     def route_prefix(self, name: str) -> str:
         return self.route or ("/" if self.hosts else f"/{name}")
@@ -79,7 +88,28 @@ NEED_COMMAND = {
 """The fields that mean nothing beside `targets`, with their defaults."""
 
 
-class AppSpec(Pace, Workload, Serving, RunSpec):
+def _defaults(*groups: type[Tolerant], names: str) -> dict[str, object]:
+    every = {n: f for g in (RunSpec, Workload, Pace) for n, f in g.model_fields.items()}
+    chosen = {name: every[name] for name in names.split()}
+    chosen |= {name: field for group in groups for name, field in group.model_fields.items()}
+    return {name: field.default for name, field in chosen.items()}
+
+
+_FOR_SERVERS = (
+    "targets protocols health port probe_headers warmup sleep served_model info metrics canary "
+    "max_error_rate min_uptime start_timeout unhealthy_after drain_timeout"
+)
+NOT_FOR_KIND = {
+    "server": _defaults(Schedule, names=""),
+    "worker": _defaults(Schedule, Serving, names=_FOR_SERVERS),
+    "job": _defaults(
+        Serving, names=f"{_FOR_SERVERS} replicas max_surge max_unavailable min_healthy"
+    ),
+}
+"""The fields that mean nothing for each kind, with their defaults."""
+
+
+class AppSpec(Schedule, Pace, Workload, Serving, RunSpec):
     """An app. The schema of `PUT /v1/apps/{name}` describes each field."""
 
     @property
@@ -91,6 +121,12 @@ class AppSpec(Pace, Workload, Serving, RunSpec):
         fields = dict(run)
         if run.targets is not None:
             fields |= NEED_COMMAND
+        if run.kind != "server":
+            fields |= NOT_FOR_KIND[run.kind] | {"protocols": []}
+            if isinstance(self.replicas, Autoscaling) and run.kind == "worker":
+                fields["replicas"] = 1
+        elif self.kind != "server":
+            fields |= NOT_FOR_KIND[run.kind]
         if "http" not in run.protocols:
             fields |= {"info": None, "metrics": None, "models": [], "https": False}
             if self.balance == "prefix":

@@ -8,6 +8,7 @@ from towpath.spec.base import Tolerant
 from towpath.spec.units import Seconds
 
 Protocol = Literal["http", "grpc"]
+Kind = Literal["server", "worker", "job"]
 Command = str | list[str]
 """A shell line, or a list of arguments."""
 
@@ -58,7 +59,14 @@ class Sleep(Tolerant):
 class Process(Tolerant):
     """How an agent starts, checks and stops a replica."""
 
+    kind: Kind = "server"
     command: Command | None = None
+    source: str | None = None
+    """The digest of a directory that the cluster stores; see `wire/sources.py`."""
+    secrets: list[str] = []
+    links: dict[str, str] = {}
+    """The app whose URL each variable holds."""
+    pre_deploy: Command | None = None
     cwd: str | None = None
     env: dict[str, str] = {}
     env_file: str | None = None
@@ -69,6 +77,10 @@ class Process(Tolerant):
     warmup: list[Request] = []
     stop_command: Command | None = None
     sleep: Sleep | None = None
+
+    @property
+    def needs_preparation(self) -> bool:
+        return self.prepare is not None or self.source is not None
 
     def without_secrets(self) -> Self:
         """What a reader may see. Variables, headers, queries and bodies may hold a server's key."""
@@ -107,4 +119,5 @@ class RunSpec(Resources, Process):
 
     targets: list[str] | None = None
     protocols: list[Protocol] = ["http"]
+    """A worker or a job has none."""
     served_model: str | None = None

@@ -5,21 +5,28 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from towpath.system.errors import DaemonError
 
 
 def write_private(path: Path, data: bytes, *, durable: bool = True) -> None:
+    with writing_private(path, durable=durable) as file:
+        file.write(data)
+
+
+@contextmanager
+def writing_private(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Replace a file in one step. `durable` also makes it outlast a power cut."""
     draft = path.with_name(f"{path.name}.new")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         draft.replace(path)
-    except OSError:
+    except BaseException:
         draft.unlink(missing_ok=True)
         raise
     if durable:
@@ -35,6 +42,8 @@ def own_directory(directory: Path, daemon: str) -> Iterator[None]:
     """Create a state directory, and keep a second `daemon` out of it."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not any(directory.iterdir()):  # It has secrets, and may lie inside an app's source.
+            (directory / ".gitignore").write_text("*\n")
         lock = (directory / f"{daemon}.lock").open("a")
     except OSError as error:
         raise DaemonError(

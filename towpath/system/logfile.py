@@ -5,7 +5,8 @@ agent does. They cannot be told to reopen the file, so it is rotated by copying 
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from towpath.system.files import write_private
@@ -16,6 +17,13 @@ def open_log(path: Path) -> int:
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     os.lseek(descriptor, 0, os.SEEK_END)  # A child may turn appending off, as HAProxy does.
     return descriptor
+
+
+@contextmanager
+def without_input(output: int) -> Iterator[list[int]]:
+    """A child's three standard streams, of which two are `output`. That is closed afterwards."""
+    with os.fdopen(output, "wb"), Path(os.devnull).open("rb") as nothing:
+        yield [nothing.fileno(), output, output]
 
 
 def rotated(path: Path) -> Path:

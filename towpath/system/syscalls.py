@@ -27,6 +27,14 @@ def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(os.fsencode(name), _MFD_CLOEXEC))
 
 
+def syncfs(directory: os.PathLike[str]) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        _checked(_libc.syncfs(descriptor))
+    finally:
+        os.close(descriptor)
+
+
 def _checked(result: int) -> int:
     if result < 0:
         code = ctypes.get_errno()

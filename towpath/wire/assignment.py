@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import PlainSerializer
 
 from towpath.config.settings import ClusterSettings, LogFormat, LogLevel
-from towpath.spec.run import Protocol, RunSpec
+from towpath.spec.run import Command, Protocol, RunSpec
 from towpath.wire.base import Wire
 from towpath.wire.gateway import KeyRing
 from towpath.wire.security import Encryption, Https
@@ -19,14 +19,35 @@ _SparseRun = Annotated[
 """Defaults are left out, so an agent hears of a newer field only when an app uses it."""
 
 
-class ReplicaOrder(Wire):
+class Order(Wire):
+    """A revision of an app. As a preparation, its source is unpacked and its `prepare` is run."""
+
     app: str
     revision: int
     run: _SparseRun
+    copy_id: str | None = None
+    """Names the node's copy of its source."""
+    secrets: dict[str, int] = {}
+    """The version of each. The node asks for the values separately."""
+
+
+class Once(Wire):
+    """What makes a replica a run."""
+
+    command: Command | None = None
+    """This takes the place of the app's own."""
+    timeout_s: float | None = None
+    streams: Literal["log", "pipes", "terminal"] = "log"
+    may_start: bool = True
+    """If not, it may have been started already, by an agent whose record of that has gone."""
+
+
+class ReplicaOrder(Order):
     ports: dict[Protocol, int]
     gpus: list[str] = []
     guarded: bool = False
     """It listens on loopback, and other nodes reach it through this node's peer port."""
+    once: Once | None = None
     # These may change while the replica runs.
     info: str | None = None
     metrics: str | None = None
@@ -37,14 +58,8 @@ class ReplicaOrder(Wire):
     start_timeout_s: float = 600
     unhealthy_after_s: float = 30
     stop_timeout_s: float = 30
-
-
-class PreparationOrder(Wire):
-    """Run the `prepare` of this revision until it succeeds."""
-
-    app: str
-    revision: int
-    run: _SparseRun
+    up_after_s: float = 0
+    """A worker has no check, and is healthy once it has run for this long."""
 
 
 class ClusterKeys(Wire):
@@ -92,8 +107,10 @@ class Assignment(Wire):
     run: dict[str, ReplicaOrder]
     """Replicas to keep running. One that is in neither `run` nor `stop` is draining: it is
     left alone, and not restarted. A controller that does not know a replica thus never stops it."""
-    prepare: dict[str, PreparationOrder] = {}
+    prepare: dict[str, Order] = {}
     """By an id that also names its log. A preparation that is missing here is stopped."""
+    copies: list[str] = []
+    """The copies of sources to keep."""
     stop: list[str]
     """Replicas to stop. No live proxy sends them requests any more."""
     sleep: list[str] = []

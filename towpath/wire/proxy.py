@@ -65,6 +65,8 @@ class ProxyOptions:
     https: Https = field(default_factory=Https)
     wildcards: bool = False
     """Some app has a host like `*.example.com`."""
+    links: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    """By app: the IP and port on loopback at which this node's processes reach it."""
     guarded: Mapping[int, str] = field(default_factory=dict, compare=False)
     """The group of each port on which a guarded replica of this node listens."""
 

@@ -106,6 +106,12 @@ class ReplicaReport(Wire):
     """What keeps the replica from starting or waking, in words that follow "waits for"."""
     info: ReplicaInfo | None = None
     info_error: str | None = None
+    started_at: float | None = None
+    """For a run: when it began."""
+    outcome: Failure | None = None
+    """For a run: how it ended. Its exit code is 0 for a success."""
+    unknowable: bool = False
+    """For a run: it may have been started, and nobody knows how it ended."""
 
 
 class PreparationReport(Wire):
@@ -174,6 +180,10 @@ class Report(Wire):
     with these ids were revoked."""
     replicas: dict[Name, ReplicaReport] = {}
     preparations: dict[Name, PreparationReport] = {}
+    copies: list[str] = []
+    """The copies of sources that are unpacked and prepared."""
+    changed_copies: dict[str, str] = {}
+    """By the path of each copy that is kept only because it has changed: a file that did."""
     static_targets: dict[str, str | None] = {}
     """By app, once its static targets have been tried: one that accepts connections, or None."""
     traffic: dict[str, AppTraffic] = {}
@@ -224,6 +234,9 @@ class LogLine(Wire):
     node: str
     replica: str
     text: str
+    time: float = 0
+    stopped: bool = False
+    """Its replica no longer runs."""
 
 
 class LogPage(Wire):
@@ -238,3 +251,7 @@ class LogQuery(Wire):
     tail: int = Field(100, ge=0, le=10_000)
     """Lines per replica, for those that the cursor does not name."""
     cursor: dict[str, str] = {}
+    since: float | None = None
+    """Leave out lines from before this Unix time."""
+    replica: str | None = Field(None, max_length=100)
+    """Only the replicas whose ids begin with this."""

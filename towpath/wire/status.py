@@ -3,10 +3,13 @@
 from enum import StrEnum
 from typing import Literal
 
-from towpath.spec.run import RunSpec
+from pydantic import JsonValue
+
+from towpath.spec.run import Kind, RunSpec
 from towpath.wire.base import Wire
 from towpath.wire.gpus import GpuStatus
 from towpath.wire.report import Counts
+from towpath.wire.runs import Run
 
 Role = Literal["admin", "agent", "reader"]
 ReplicaState = Literal[
@@ -64,6 +67,12 @@ class RevisionStatus(Counts):
 class AppStatus(Progress):
     state: AppState
     replicas: dict[str, ReplicaStatus]
+    kind: Kind = "server"
+    project: str | None = None
+    internal: bool = False
+    last_run: Run | None = None
+    """A job's latest run that was not skipped."""
+    next_run_at: float | None = None
     desired: int = 0
     route: str | None = None
     hosts: list[str] = []
@@ -137,16 +146,27 @@ class Change(Wire):
     canary: bool = False
     """The rollout pauses as a canary, so most replicas stay until it is promoted."""
     warnings: list[str] = []
+    prepares_from: float | None = None
+    """The time from which on a `prepare` or a `pre_deploy` may run for this change."""
+    together: dict[str, "Change"] = {}
+    """For a rollback: the apps that return too, since they have the same source."""
+    values: dict[str, tuple[JsonValue, JsonValue]] = {}
+    """In a dry run: the old and the new value of each changed field."""
+    files: dict[str, Literal["added", "changed", "removed"]] = {}
+    """In a dry run: how the source differs, by path."""
 
 
 class Changes(Wire):
     apps: dict[str, Change]
+    deployment: int | None = None
 
 
 class Revision(Wire):
     number: int
     created_at: float
     run: RunSpec
+    secrets: dict[str, int] = {}
+    """The version of each secret that it runs with."""
     proven: bool = False
     """It has served as the stable revision."""
 
@@ -171,6 +191,8 @@ class TokenInfo(Wire):
     id: str
     role: Role
     created_at: float
+    name: str | None = None
+    expires_at: float | None = None
     token: str | None = None
     """Only in the answer that creates it."""
 

@@ -96,6 +96,8 @@ class TargetGroup(Wire):
     hosts: list[str] | None = None
     https: bool | None = None
     """A proxy that has a certificate for the host redirects HTTP."""
+    internal: bool | None = None
+    """Only links lead to it."""
     strip_prefix: bool = True
     models: list[str] | None = None
     """The names by which clients ask for this app at the one endpoint."""
@@ -109,7 +111,7 @@ class TargetGroup(Wire):
     hidden_paths: list[str] | None = None
     """The paths of the app's `sleep`, which are never routed; see `hidden_paths.py`."""
     endpoint_only: bool | None = None
-    """The app has no route of its own, and `route_prefix` is that of the endpoint."""
+    """The app has no route of its own, and `route_prefix` is that of the endpoint, or reserved."""
     balance: Literal["least_requests", "local_first", "model"] = "least_requests"
     by_prefix: bool | None = None
     """The app has `balance: prefix`, a value of `balance` that agents of protocol 2 reject."""

@@ -1,12 +1,10 @@
 """Bounded logs, and pages of them."""
 
-import asyncio
 import os
-import threading
+import time
 
+import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.agent.bench import SERVER, eventually
 from towpath.agent.logs.mask import Mask
@@ -22,43 +20,52 @@ def append(output, data):
         file.write(data)
 
 
-async def test_replica_writes_50_mb_with_no_agent_and_the_next_one_bounds_it(bench, tmp_path):
+async def test_a_log_stays_bounded_while_no_agent_runs(bench, tmp_path):
     flood = f"yes {'x' * 99} | head -c 50000000; echo last; touch done"
     script = f"(until [ -e go ]; do sleep 0.02; done; {flood}) & exec {SERVER}"
     report = await bench.serve(script, cwd=str(tmp_path))
     await bench.replicas.close()
     (tmp_path / "go").touch()
     await eventually((tmp_path / "done").exists)
-
-    def size():
-        return sum(path.stat().st_size for path in (bench.directory / "logs/chat").iterdir())
-
-    assert size() > 50_000_000
+    size = sum(path.stat().st_size for path in (bench.directory / "logs/chat").glob("*.log*"))
+    assert size <= 2 * bench.settings.log_file_size + 256
     await bench.open()
     bench.assign()
-    await eventually(lambda: size() <= bench.settings.log_file_size)
-    assert bench.lines(tail=2) == ["x" * 99, "last"]
+    await eventually(lambda: bench.lines(tail=2) == ["x" * 99, "last"])
     assert bench.report() == report
 
 
-async def test_slow_rotation_blocks_neither_the_event_loop_nor_a_reader_for_good(
-    bench, monkeypatch
-):
-    began, released, write = threading.Event(), threading.Event(), logfile.write_private
-
-    def slow_write(*arguments, **options):
-        began.set()
-        assert released.wait(10), "the event loop did not run during the rotation"
-        write(*arguments, **options)
-
-    monkeypatch.setattr(logfile, "write_private", slow_write)
+async def test_a_follower_gets_each_line_once_across_rotations(bench, tmp_path):
     bench.settings = bench.settings.model_copy(update={"log_file_size": 4096})
-    bench.run("seq 5000; sleep 600")
-    await eventually(began.is_set)
-    reader = asyncio.create_task(asyncio.to_thread(bench.lines, tail=1))
-    await asyncio.wait([reader], timeout=0.1)  # Without the lock, it would now find no line.
-    released.set()
-    assert await reader == ["5000"]
+    os.mkfifo(tmp_path / "ask")
+    ask = os.open(tmp_path / "ask", os.O_RDWR)
+    bench.run("while read n; do seq $n $((n + 59)); done <ask", cwd=str(tmp_path))
+    query, got = LogQuery(tail=10_000), []
+
+    def read():
+        nonlocal query
+        page = bench.replicas.logs("chat", query)
+        query = LogQuery(tail=10_000, cursor=page.cursor)
+        got.extend(page.lines)
+        return len(got)
+
+    began = time.time()
+    for first in range(0, 3000, 60):
+        os.write(ask, b"%d\n" % first)
+        await eventually(lambda first=first: read() >= first + 60)
+    os.close(ask)
+    assert [line.text for line in got] == list(map(str, range(3000)))
+    assert began <= got[0].time < got[-1].time <= time.time()
+
+
+async def test_a_replica_outlives_its_keeper_and_is_logged_again(bench, tmp_path):
+    flood = "seq 100000; touch done"  # That is more than a pipe holds.
+    script = f"(until [ -e go ]; do sleep 0.02; done; {flood}) & exec {SERVER}"
+    report = await bench.serve(script, cwd=str(tmp_path))
+    psutil.Process(report.pid).parent().kill()
+    (tmp_path / "go").touch()
+    await eventually(lambda: bench.lines(tail=1) == ["100000"])
+    assert bench.report() == report
 
 
 async def test_logs_of_stopped_replicas_are_kept_for_a_while(bench):
@@ -102,48 +109,40 @@ def test_page_is_bounded(tmp_path):
     assert logs.page("a", LogQuery(cursor=page.cursor)).lines == []
 
 
+def page(output, cursor, tail, limit):
+    lines, cursor = output.page(cursor, tail, limit)
+    return [line.text for line in lines], cursor
+
+
 def test_odd_output_is_still_lines(tmp_path):
     output = ReplicaLog(tmp_path / "r.log")
     append(output, b"\xff\xfe\n10%\r20%\r\n" + b"x" * 20_000 + b"\nhalf")
-    lines, cursor = output.page("not a cursor", 10, 2**16)
+    lines, cursor = page(output, "not a cursor", 10, 2**16)
     assert lines == ["\ufffd\ufffd", "10%", "20%", "x" * MAX_LINE_BYTES + "…"]
     append(output, b" done\r")
-    lines, cursor = output.page(cursor, 10, 2**16)
+    lines, cursor = page(output, cursor, 10, 2**16)
     append(output, b"\nnext\n")
-    assert lines + output.page(cursor, 10, 2**16)[0] == ["half done", "next"]
+    assert lines + page(output, cursor, 10, 2**16)[0] == ["half done", "next"]
 
 
-def test_reader_that_fell_behind_resumes_at_a_whole_line(tmp_path):
+def test_reader_that_fell_behind_resumes_at_the_oldest_line(tmp_path):
     output = ReplicaLog(tmp_path / "r.log")
+    append(output, b"seen\n")
     cursor = output.end()
-    append(output, b"".join(b"line %d\n" % number for number in range(100)))
-    output.rotate_if_large(20)
-    assert output.page(cursor, 0, 1000)[0] == ["line 98", "line 99"]
+    output.path.rename(tmp_path / "rotated away")
+    append(output, b"older\n")
+    output.path.rename(logfile.rotated(output.path))
+    append(output, b"newer\n")
+    assert page(output, cursor, 0, 1000)[0] == ["older", "newer"]
 
 
 def test_secret_is_hidden_wherever_a_read_or_a_rotation_cuts_it(tmp_path):
-    for limit in range(1, 22):
-        output = ReplicaLog(tmp_path / f"{limit}.log")
+    text = b"aaaaaaa SECRETKEY bbb\n"
+    for cut in range(1, 22):
+        output = ReplicaLog(tmp_path / f"{cut}.log")
         output.mask = Mask(["SECRETKEY"])
         cursor = output.end()
-        append(output, b"aaaaaaa SECRETKEY bbb\n")
-        shown = output.tail(cursor, 5, limit)
-        output.rotate_if_large(limit)
-        shown += "".join(output.page(None, 5, 1000)[0]) + output.tail(cursor, 5, 1000)
-        assert set(shown) <= set("ab* ")
-
-
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.lists(st.tuples(st.binary(max_size=30).map(bytes.hex), st.integers(0, 60)), max_size=30))
-def test_follower_gets_each_line_once_across_rotations(tmp_path_factory, writes):
-    output = ReplicaLog(tmp_path_factory.mktemp("log") / "r.log")
-    output.mask = Mask(["not in the text"])
-    cursor, got = output.end(), []
-    for text, cut in writes:
-        line = f"{text}\n".encode()
-        for piece in (line[:cut], line[cut:]):
-            append(output, piece)
-            output.rotate_if_large(100)
-            lines, cursor = output.page(cursor, 0, 1000)
-            got += lines
-    assert got == [text for text, _ in writes]
+        logfile.rotated(output.path).write_bytes(text[:cut])
+        append(output, text[cut:])
+        shown = output.tail(cursor, 5, cut) + "".join(page(output, None, 5, cut)[0])
+        assert shown and set(shown) <= set("ab* ")

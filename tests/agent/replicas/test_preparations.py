@@ -4,14 +4,14 @@ import pytest
 
 from tests.agent.bench import eventually
 from towpath.spec.run import RunSpec
-from towpath.wire.assignment import PreparationOrder
+from towpath.wire.assignment import Order
 
 WAIT = "echo started >> starts; until [ -e go ]; do sleep 0.02; done"
 
 
 def order(bench, command, key="p1", **fields):
     run = RunSpec(command="server", prepare=command, **fields)
-    bench.replicas.preparations.assign({key: PreparationOrder(app="chat", revision=1, run=run)})
+    bench.replicas.preparations.assign({key: Order(app="chat", revision=1, run=run)})
 
 
 def report(bench, key="p1"):

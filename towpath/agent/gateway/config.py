@@ -19,11 +19,7 @@ def gateway_config(
             for key, group in groups.items()
             for name in group.models or ()
         },
-        own_routes={
-            key: group.models
-            for key, group in groups.items()
-            if group.models and not group.endpoint_only
-        },
+        own_routes={key: group.models for key, group in groups.items() if group.models},
         keys=assignment.key_ring,
         relay_hash=key_hash(assignment.keys.relay.encode()),
         route=assignment.settings.gateway_route,

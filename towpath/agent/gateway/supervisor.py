@@ -121,7 +121,7 @@ class Gateway:
     @property
     def _wanted(self) -> bool:
         assignment = self._view.assignment
-        has_proxy = assignment is None or assignment.proxy != "off"
+        has_proxy = assignment is None or assignment.proxy != "off" or self._view.uses_links
         return has_proxy and self._config is not None and bool(self._config.models)
 
     def _urgent_facts(self) -> tuple[list[int], dict[str, LimitUse], str | None]:

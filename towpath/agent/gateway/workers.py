@@ -15,6 +15,7 @@ import structlog
 
 from towpath.agent.processes.run import Launcher, Run, own_variables
 from towpath.gateway import files
+from towpath.system.logfile import open_log, without_input
 from towpath.system.process import ProcessId
 from towpath.wire.gateway import UsageCounter
 
@@ -55,14 +56,14 @@ class Workers:
         ]
 
     def start(self, worker_id: str, listener: socket.socket) -> None:
-        run = self._launcher.start(
-            [sys.executable, "-m", "towpath.gateway", worker_id],
-            cwd=self._directory,
-            variables=_MALLOC | own_variables(),
-            log=self._directory / files.LOG,
-            exit_link=self._exit_link(worker_id),
-            listener=listener,
-        )
+        with without_input(open_log(self._directory / files.LOG)) as streams:
+            run = self._launcher.start(
+                [sys.executable, "-m", "towpath.gateway", worker_id],
+                cwd=self._directory,
+                variables=_MALLOC | own_variables(),
+                streams=[*streams, listener.fileno()],
+                exit_link=self._exit_link(worker_id),
+            )
         self._add(worker_id, run.process)
 
     def _exit_link(self, worker_id: str) -> Path:

@@ -12,9 +12,12 @@ from towpath.agent.link import credentials
 from towpath.agent.link.state_file import StateFile
 from towpath.agent.link.view import View
 from towpath.longpoll.client import Controllers
+from towpath.wire.base import Wire
 from towpath.wire.security import Credentials
 
 log = structlog.get_logger()
+
+_ASK_TIMEOUT = aiohttp.ClientTimeout(sock_connect=3, sock_read=20)
 
 
 @dataclass
@@ -30,6 +33,20 @@ class Connection:
     on_credentials: Callable[[], None]
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     """Set while the controller accepts this agent as the node whose name it gives."""
+
+    async def ask(self, thing: str, body: Wire | None) -> bytes | None:
+        """Get one of this node's things from the controller. The caller tries again after None."""
+        url = f"{self.controllers.url}/v1/nodes/{self.node}/{thing}"
+        try:
+            async with self.session.post(
+                url, json=body and body.document(), timeout=_ASK_TIMEOUT, allow_redirects=False
+            ) as response:
+                reply = await response.read()
+        except (aiohttp.ClientError, OSError):
+            return None  # The reporter tells of that, and moves on to another controller.
+        if response.status != 200:
+            log.warning(f"{thing} refused", cause=reply[:300].decode(errors="replace"))
+        return reply if response.status == 200 else None
 
     def take_credentials(self, given: Credentials) -> None:
         credentials.save(self.credentials_path, self.node, given)

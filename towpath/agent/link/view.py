@@ -33,6 +33,9 @@ class View:
         self.credentials: Credentials | None = None
         self.guarded: dict[int, str] = {}
         """The group of each port on which one of this node's guarded replicas listens."""
+        self.links: dict[str, tuple[str, int]] = {}
+        """The address of the link to each app that a process here has ever linked to."""
+        self.uses_links = False
         self.revoked_keys: list[str] | None = None
         """What the controller has forgotten of revocations; see `Report.revoked_keys`."""
         self._defaults = ClusterSettings()

@@ -1,4 +1,4 @@
-"""Hiding the values of an `env_file` in what a replica writes."""
+"""Hiding secrets, and the values of an `env_file`, in what a replica writes."""
 
 import os
 from collections.abc import Iterable, Iterator

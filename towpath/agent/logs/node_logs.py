@@ -30,12 +30,13 @@ class NodeLogs:
         """Mark the log as a stopped replica's. It is kept until newer logs displace it."""
         self._open.pop(output.path, None)
         with suppress(OSError):
+            output.pipe.unlink(missing_ok=True)
             os.utime(output.path)
         self.prune()
 
-    def rotate_if_large(self, limit: int) -> None:
+    def rotate_if_direct(self, limit: int) -> None:
         for output in list(self._open.values()):  # Replicas come and go while this thread runs.
-            output.rotate_if_large(limit)
+            output.rotate_if_direct(limit)
 
     def prune(self) -> None:
         closed = (path for path in self._directory.glob("*/*.log") if path not in self._open)
@@ -47,6 +48,7 @@ class NodeLogs:
                 continue
             with suppress(OSError):
                 rotated(path).unlink(missing_ok=True)
+                ReplicaLog(path).pipe.unlink(missing_ok=True)
                 path.unlink()
                 path.parent.rmdir()  # This fails unless that was the app's last log.
 
@@ -54,13 +56,19 @@ class NodeLogs:
         # The name comes from a request, so it is compared and never joined to a path.
         folders = (folder for folder in self._directory.glob("*") if folder.name == app)
         paths = [path for folder in folders for path in folder.glob("*.log")]
+        paths = [path for path in paths if path.stem.startswith(query.replica or "")]
         share = max(2 * MAX_LINE_BYTES, MAX_PAGE_BYTES // max(1, len(paths)))
         lines, cursors = [], {}
         for path in sorted(paths, key=lambda path: (path in self._open, _changed_s(path))):
             output, cursor = self._open.get(path) or ReplicaLog(path), query.cursor.get(path.stem)
             limit = min(share, MAX_FOLLOW_BYTES) if cursor else share
-            texts, cursors[path.stem] = output.page(cursor, query.tail, limit)
-            lines += [LogLine(node=self._node, replica=path.stem, text=text) for text in texts]
+            found, cursors[path.stem] = output.page(cursor, query.tail, limit)
+            stopped = path not in self._open
+            lines += [
+                LogLine(node=self._node, replica=path.stem, text=text, time=at, stopped=stopped)
+                for at, text in found
+                if at >= (query.since or 0)
+            ]
         return LogPage(lines=lines, cursor=cursors)
 
 

@@ -1,72 +1,99 @@
 """A replica's log file and the one rotated before it, read as a single stream.
 
-Offsets count from the start of the current file, so those in the rotated file are negative.
-A cursor is an offset together with the rotation that it belongs to.
+The replica writes to a named pipe, from which `processes/keeper.py` fills and rotates the file.
+A cursor is an offset in one of the two files, together with that file's inode.
 """
 
+import fcntl
 import os
 import re
-import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from towpath.agent.logs.mask import Mask
 from towpath.system.logfile import rotate, rotated
 
 MAX_LINE_BYTES = 8192
+MAX_STAMP_BYTES = 28
+WRITTEN_WITHIN_S = 1.0
 
-_CURSOR = re.compile(r"([0-9]{1,20}):(-?[0-9]{1,20})")
+_CURSOR = re.compile(r"([0-9]{1,20}):([0-9]{1,20})")
+_STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z ")
+
+
+class Pumping(NamedTuple):
+    pipe: str
+    file: str
+    limit: int
+
+
+class Line(NamedTuple):
+    time: float
+    text: str
 
 
 class ReplicaLog:
-    """Rotating, scrubbing and reading move megabytes, so callers do them in a thread."""
+    """Scrubbing and reading move megabytes, so callers do them in a thread."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.pipe = path, path.with_suffix(".pipe")
         self.mask = Mask()
-        self._rotating = threading.Lock()
-        """Keeps readers out while the file has been emptied and its copy is not yet in place."""
-        # The id of the previous rotation, and the size that the file reached during it.
-        self._last_rotation: tuple[int, int] | None = None
 
-    def _rotation(self) -> int:
-        try:
-            return rotated(self.path).stat().st_mtime_ns
-        except OSError:
-            return 0
+    def open_pipe(self) -> int:
+        """For a child's output. It is open for reading too, so that no write to it ever fails."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.touch(0o600)
+        with suppress(FileExistsError):
+            os.mkfifo(self.pipe, 0o600)
+        return os.open(self.pipe, os.O_RDWR)
+
+    def pumping(self, limit: int) -> Pumping:
+        return Pumping(str(self.pipe), str(self.path), limit)
+
+    @property
+    def is_pumped(self) -> bool:
+        with suppress(FileNotFoundError):
+            pipe = os.open(self.pipe, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                fcntl.flock(pipe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            finally:
+                os.close(pipe)
+        return False
 
     def end(self) -> str:
-        return f"{self._rotation()}:{_size(self.path)}"
+        with self._stream() as stream:
+            return stream.cursor(stream.size)
 
-    def rotate_if_large(self, limit: int) -> None:
-        # On a full disk the copy is lost, and the space is freed.
-        with self._rotating, suppress(OSError):
-            if (size := _size(self.path)) > limit:
-                self._last_rotation = self._rotation(), size
-                rotated(self.path).unlink(missing_ok=True)
+    def rotate_if_direct(self, limit: int) -> None:
+        """A replica that the last release started writes to the file itself."""
+        if not self.pipe.exists():
+            with suppress(OSError):
                 rotate(self.path, limit)
-                self._hide_cut_line()
-
-    def _hide_cut_line(self) -> None:
-        """Blank the line that a rotation has cut: half a secret would not be recognised."""
-        if self.mask.longest:
-            with rotated(self.path).open("r+b") as file:
-                os.pwrite(file.fileno(), b"*" * len(file.readline().rstrip()), 0)
 
     def note(self, text: str) -> None:
         """Add a line from the agent. Call this only while the replica is not writing."""
-        size = _size(self.path)
-        separator = "" if self._read(size - 1, size) in (b"", b"\n") else "\n"
+        with self._stream() as stream:
+            is_mid_line = stream.read(stream.size - 1, stream.size) not in (b"", b"\n")
+        line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}Z [towpath] {text}\n"
         with suppress(OSError):
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.path.touch(0o600)
             with self.path.open("ab") as file:
-                file.write(os.fsencode(f"{separator}[towpath] {text}\n"))
+                file.write(b"\n" * is_mid_line + os.fsencode(line))
 
     def scrub(self) -> None:
-        """Overwrite secrets in the files, because a later run or agent may not know them."""
+        """Once all is written, overwrite secrets, which a later run or agent may not know."""
+        deadline = time.monotonic() + WRITTEN_WITHIN_S
+        while self.is_pumped and time.monotonic() < deadline:
+            time.sleep(0.001)
         for path in (rotated(self.path), self.path) if self.mask.longest else ():
-            with self._rotating, suppress(OSError), path.open("r+b") as file:
+            with suppress(OSError), path.open("r+b") as file:
                 before = path.stat()
                 for offset, length in self.mask.spans(file.read()):
                     os.pwrite(file.fileno(), b"*" * length, offset)
@@ -74,74 +101,92 @@ class ReplicaLog:
 
     def tail(self, cursor: str, count: int, limit: int) -> str:
         """The end of what was written since `cursor`, an unfinished line included."""
-        with self._rotating:
-            end = _size(self.path)
-            data = self._read(max(self._offset(cursor) or 0, end - limit), end)
-        return "\n".join(_texts(data.strip().splitlines()[-count:]))
+        with self._stream() as stream:
+            start = max(stream.offset(cursor) or 0, stream.size - limit - count * MAX_STAMP_BYTES)
+            lines = stream.read(start, stream.size).splitlines()
+            is_cut = start and len(lines) > 1 and stream.read(start - 1, start) != b"\n"
+        texts = [line.text for line in _parsed(lines[1:] if is_cut else lines, 0)]
+        return "\n".join("\n".join(texts).strip().split("\n")[-count:])[-limit:]
 
-    def page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[str], str]:
+    def page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[Line], str]:
         """Whole lines since `cursor`, or else the last `tail`, from at most `limit` bytes."""
-        with self._rotating:
-            return self._page(cursor, tail, limit)
+        with self._stream() as stream:
+            resume = stream.offset(cursor or "")
+            start = max(0, stream.size - limit) if resume is None else resume
+            data, before = stream.read(start, start + limit), stream.read(start - 1, start)
+            whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if len(data) - whole > MAX_LINE_BYTES:
+                whole = len(data)  # An endless line must not block the reader.
+            lines = data[:whole].splitlines()
+            if before == b"\r" and data[:1] == b"\n":
+                del lines[0]  # This is the second half of a Windows line end.
+            elif resume is None and len(lines) > 1 and before not in (b"", b"\n"):
+                del lines[0]  # The beginning of this line was cut off.
+            parsed = _parsed(lines, stream.changed_at)
+            if resume is None:
+                parsed = parsed[-tail:] if tail else []
+            return parsed, stream.cursor(start + whole)
 
-    def _page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[str], str]:
-        first, end = -_size(rotated(self.path)), _size(self.path)
-        resume = self._offset(cursor or "")
-        start = max(first, end - limit) if resume is None else resume
-        data = self._read(start, min(end, start + limit))
-        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if len(data) - whole > MAX_LINE_BYTES:
-            whole = len(data)  # An endless line must not block the reader.
-        lines = data[:whole].splitlines()
-        if start > first and data[:1] == b"\n" and self._read(start - 1, start) == b"\r":
-            del lines[0]  # This is the second half of a Windows line end.
-        elif len(lines) > 1 and (start == first < 0 or (resume is None and start > first)):
-            del lines[0]  # The beginning of this line was cut off.
-        if resume is None:
-            lines = lines[-tail:] if tail else []
-        return _texts(lines), f"{self._rotation()}:{start + whole}"
+    @contextmanager
+    def _stream(self) -> Iterator["_Stream"]:
+        files: dict[int, _File] = {}
+        with ExitStack() as stack:
+            # In this order, a rotation between the two opens gives the same file twice.
+            for path in (self.path, rotated(self.path)):
+                with suppress(OSError):
+                    descriptor = stack.enter_context(path.open("rb")).fileno()
+                    facts = os.fstat(descriptor)
+                    files[facts.st_ino] = _File(descriptor, facts)
+            yield _Stream(list(files.values())[::-1], self.mask)
 
-    def _offset(self, cursor: str) -> int | None:
+
+class _File(NamedTuple):
+    descriptor: int
+    facts: os.stat_result
+
+
+class _Stream:
+    """The files as they were at one moment. Offsets count from the start of the older one."""
+
+    def __init__(self, files: list[_File], mask: Mask) -> None:
+        self._mask, self.size = mask, 0
+        self._files: list[tuple[int, _File]] = []
+        for file in files:
+            self._files.append((self.size, file))
+            self.size += file.facts.st_size
+        self.changed_at = max((file.facts.st_mtime for file in files), default=0)
+
+    def cursor(self, offset: int) -> str:
+        starts = (each for each in reversed(self._files) if each[0] <= offset)
+        return next((f"{file.facts.st_ino}:{offset - start}" for start, file in starts), "0:0")
+
+    def offset(self, cursor: str) -> int | None:
+        """A reader that has fallen behind both files goes on from the start."""
         if not (found := _CURSOR.fullmatch(cursor)):
             return None
-        rotation, offset, first = int(found[1]), int(found[2]), -_size(rotated(self.path))
-        if rotation == self._rotation() and offset <= _size(self.path):
-            return max(first, offset)
-        if (
-            self._last_rotation
-            and rotation == self._last_rotation[0]
-            and offset <= self._last_rotation[1]
-        ):
-            return max(first, offset - self._last_rotation[1])
-        return first
-
-    def _read(self, start: int, end: int) -> bytes:
-        """Read with secrets masked, including a secret that lies partly outside the range."""
-        older = rotated(self.path)
-        first = -_size(older)
-        start = max(first, start)
-        low, high = max(first, start - self.mask.longest), end + self.mask.longest
-        data = _slice(older, low - first, min(high, 0) - first) + _slice(
-            self.path, max(low, 0), high
-        )
-        return self.mask.hide(data)[start - low : end - low]
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
+        for start, file in self._files:
+            if file.facts.st_ino == int(found[1]) and int(found[2]) <= file.facts.st_size:
+                return start + int(found[2])
         return 0
 
+    def read(self, start: int, end: int) -> bytes:
+        """Read with secrets masked, including a secret that lies partly outside the range."""
+        start, data = max(start, 0), b""
+        low, high = max(start - self._mask.longest, 0), end + self._mask.longest
+        for first, file in self._files:
+            begin, stop = max(low - first, 0), min(high - first, file.facts.st_size)
+            data += os.pread(file.descriptor, max(stop - begin, 0), begin)
+        return self._mask.hide(data)[start - low : max(end - low, 0)]
 
-def _slice(path: Path, start: int, end: int) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return os.pread(file.fileno(), max(0, end - start), start)
-    return b""
 
-
-def _texts(lines: list[bytes]) -> list[str]:
-    return [
-        line[:MAX_LINE_BYTES].decode(errors="replace") + ("…" if line[MAX_LINE_BYTES:] else "")
-        for line in lines
-    ]
+def _parsed(lines: list[bytes], time: float) -> list[Line]:
+    """A line without a time, as after a carriage return, has that of the line before it."""
+    parsed = []
+    for line in lines:
+        if stamp := _STAMP.match(line):
+            with suppress(ValueError):
+                time = datetime.fromisoformat(stamp[0][:-1].decode()).timestamp()
+            line = line[stamp.end() :]
+        text = line[:MAX_LINE_BYTES].decode(errors="replace")
+        parsed.append(Line(time, text + ("…" if line[MAX_LINE_BYTES:] else "")))
+    return parsed

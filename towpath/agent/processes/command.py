@@ -35,6 +35,11 @@ def arguments(command: str | list[str], environment: Mapping[str, str]) -> list[
     ]
 
 
+def stopping_at_errors(command: str | list[str]) -> str | list[str]:
+    """Without `set -e`, a failure on any line but the last would count as a success."""
+    return f"set -e; {command}" if isinstance(command, str) else command
+
+
 def _with_exec(script: str) -> str:
     """The script with `exec` before its last command, or as typed if that could change its meaning.
 

@@ -8,6 +8,7 @@ from towpath.agent.logs.node_logs import NodeLogs
 from towpath.agent.probes.sender import Probes
 from towpath.agent.processes.process_list import ProcessLister
 from towpath.agent.processes.run import Launcher
+from towpath.agent.supplies.supplies import Supplies
 from towpath.config.settings import ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.proxy import GUARDED_HOST
@@ -23,6 +24,7 @@ class NodeContext:
     lister: ProcessLister
     launcher: Launcher
     gpus: GpuMonitor
+    supplies: Supplies
     settings: ClusterSettings
     changed: Callable[[], object]
     """This is called when a report has changed."""

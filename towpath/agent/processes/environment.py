@@ -1,18 +1,15 @@
 """The variables that a replica starts with."""
 
-import io
 import os
-import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
-from dotenv.parser import parse_stream
-
 from towpath.agent.gpus.booking import told_share
 from towpath.agent.processes.context import NodeContext
 from towpath.agent.processes.errors import CannotStart
+from towpath.config import env_file
 from towpath.config.requests import is_header_value
 from towpath.config.settings import AgentSettings, ControllerSettings
 from towpath.config.text import to_text
@@ -20,9 +17,6 @@ from towpath.spec.run import REPLICA_VARIABLES, RunSpec
 from towpath.system import systemd
 from towpath.wire.assignment import ReplicaOrder
 
-MAX_ENV_FILE_BYTES = 2**20
-
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 _WITHHELD = {
     *(
         f"TOWPATH_{name.upper()}"
@@ -60,17 +54,19 @@ def app_environment(
         **run.env,
         "TOWPATH_APP": app,
         "TOWPATH_NODE": context.node,
+        "TOWPATH_DATA_DIR": str(context.supplies.data_directory(app)),
     }
 
 
 def environment(
     replica_id: str, order: ReplicaOrder, context: NodeContext, from_file: Mapping[str, str]
 ) -> dict[str, str]:
-    variables = app_environment(order.app, order.run, context, from_file) | {
-        "HOST": context.host_of(order),
-        "PORT": str(order.ports.get("http") or order.ports["grpc"]),
-        "TOWPATH_REPLICA": replica_id,
-    }
+    variables = app_environment(order.app, order.run, context, from_file)
+    variables |= {name: context.supplies.links.url(app) for name, app in order.run.links.items()}
+    variables["TOWPATH_REPLICA"] = replica_id
+    if order.ports:
+        variables["HOST"] = context.host_of(order)
+        variables["PORT"] = str(order.ports.get("http") or order.ports["grpc"])
     if "grpc" in order.ports:
         variables["GRPC_PORT"] = str(order.ports["grpc"])
     if order.gpus:
@@ -116,23 +112,13 @@ def probe_headers(run: RunSpec, variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def read_env_file(run: RunSpec) -> dict[str, str]:
-    """Return the variables. An error names a line but never quotes it, as it may be secret."""
     if run.env_file is None:
         return {}
     path = (working_directory(run) / _path(run.env_file)).absolute()
-    variables = {}
-    for binding in parse_stream(io.StringIO(_text_of(path), newline=None)):
-        name, value, (source, line) = binding.key, binding.value, binding.original
-        if name is None and not binding.error:
-            continue
-        # The parser's line number is that of the blank lines before the binding.
-        line += source.removesuffix(source.lstrip()).count("\n")
-        if name is None or value is None or not _NAME.fullmatch(name) or "\0" in value:
-            raise _unusable(f"{path}, line {line}, is not NAME=VALUE; correct or remove that line")
-        if name in REPLICA_VARIABLES:
-            raise _unusable(f"{path}, line {line}, sets {name}, as Towpath does; remove that line")
-        variables[name] = value
-    return variables
+    try:
+        return env_file.parse_env_file(_text_of(path))
+    except ValueError as error:
+        raise _unusable(f"{path}, {error}") from None
 
 
 def _text_of(path: Path) -> str:
@@ -140,8 +126,8 @@ def _text_of(path: Path) -> str:
         if not stat.S_ISREG(path.stat().st_mode):  # A named pipe would block the agent.
             raise _unusable(f"{path} is not a regular file; name one")
         with path.open("rb") as file:
-            data = file.read(MAX_ENV_FILE_BYTES + 1)
-        if len(data) > MAX_ENV_FILE_BYTES:
+            data = file.read(env_file.MAX_BYTES + 1)
+        if len(data) > env_file.MAX_BYTES:
             raise _unusable(f"{path} is larger than 1 MiB; keep only variables in it")
         return to_text(data)
     except OSError as error:

@@ -13,7 +13,7 @@ from towpath.system.files import write_private
 from towpath.system.process import ProcessId
 from towpath.wire.report import Failure
 
-VERSION = 2
+VERSION = 3
 """The version that this release writes. It reads all earlier ones too."""
 
 
@@ -36,8 +36,12 @@ class Record(BaseModel):
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # There is no fsync, because a power cut also ends the processes that the file describes.
-        write_private(path, self.model_dump_json().encode(), durable=False)
+        write_private(path, self.model_dump_json().encode(), durable=self.is_durable)
+
+    @property
+    def is_durable(self) -> bool:
+        """Most need no fsync, because a power cut also ends the processes that they describe."""
+        return False
 
     @classmethod
     def load(cls, path: Path) -> Self | None:

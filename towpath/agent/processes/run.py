@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from towpath.agent.logs.replica_log import Pumping
 from towpath.system import systemd
-from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId, boot_id
 from towpath.wire.report import Failure
 
@@ -69,11 +69,12 @@ class Launcher:
         *,
         cwd: Path,
         variables: Mapping[str, str],
-        log: Path,
+        streams: Sequence[int],
         exit_link: Path,
-        listener: socket.socket | None = None,
+        pump: Pumping | None = None,
     ) -> Run:
-        """Raises `OSError`. The descriptor of a `listener` is added as the last argument."""
+        """Raises `OSError`. `streams` are the descriptors of its input, output and errors, and the
+        numbers of any further ones are added as its last arguments."""
         with suppress(OSError):
             exit_link.unlink()
         request = {
@@ -81,15 +82,17 @@ class Launcher:
             "cwd": str(cwd),
             "variables": variables,
             "exit_link": str(exit_link.absolute()),
+            "pump": pump,
         }
-        output = open_log(log)
-        try:
-            reply = self._ask(request, [output, listener.fileno()] if listener else [output])
-        finally:
-            os.close(output)
+        reply = self._ask(request, list(streams))
         if "error" in reply:
             raise OSError(*reply["error"])
         return Run(ProcessId(reply["pid"], reply["start_ticks"], boot_id()), exit_link)
+
+    def pump(self, pump: Pumping) -> None:
+        """Have a log written again, after the keeper that did so was killed."""
+        with suppress(OSError):
+            self._ask({"pump": pump}, [])
 
     def close(self) -> None:
         """The keeper then exits as soon as it has no children."""

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar, Generic, Literal, TypeVar
 
@@ -11,6 +11,7 @@ import structlog
 
 from towpath.agent.logs.error_line import with_output
 from towpath.agent.logs.mask import Mask
+from towpath.agent.logs.replica_log import Pumping
 from towpath.agent.probes.health import restart_delay_s
 from towpath.agent.processes.command import arguments
 from towpath.agent.processes.context import NodeContext
@@ -20,8 +21,10 @@ from towpath.agent.processes.process_list import MARKER, variables_of
 from towpath.agent.processes.record import Record
 from towpath.agent.processes.run import Run
 from towpath.spec.run import RunSpec
+from towpath.system.logfile import without_input
 from towpath.system.process import boot_id
 from towpath.system.tasks import first_of, wait_at_most
+from towpath.wire.assignment import Order
 from towpath.wire.report import Failure
 
 R = TypeVar("R", bound=Record)
@@ -31,7 +34,7 @@ DesiredState = Literal["unknown", "run", "drain", "sleep", "stop"]
 
 
 class Supervised(ABC, Generic[R]):
-    restart: ClassVar[Literal["always", "on failure"]]
+    restart: ClassVar[Literal["always", "on failure", "never"]]
     noun: ClassVar[str]
     """What logs call it."""
 
@@ -50,7 +53,12 @@ class Supervised(ABC, Generic[R]):
 
     @property
     @abstractmethod
-    def spec(self) -> RunSpec: ...
+    def order(self) -> Order:
+        """What the last run was, or the next will be, started for."""
+
+    @property
+    def spec(self) -> RunSpec:
+        return self._context.supplies.located(self.order)
 
     @abstractmethod
     def _environment(self, from_file: Mapping[str, str]) -> dict[str, str]: ...
@@ -93,9 +101,9 @@ class Supervised(ABC, Generic[R]):
         # is read too, because a process that sets its title overwrites its environment in /proc.
         started_with = variables_of(alive.pid) if alive else {}
         in_use = {name: started_with[name] for name in saved.secret_names if name in started_with}
-        from_file = {}
+        from_file = self._context.supplies.secrets.known(self.order.secrets)
         with suppress(CannotStart):
-            from_file = read_env_file(self.spec)
+            from_file = read_env_file(self.spec) | from_file
         self._output.mask = Mask([*in_use.values(), *from_file.values()])
         self._variables = self._environment(from_file | in_use)
         self._variables[MARKER] = saved.marker or saved.tree.new_marker()
@@ -148,7 +156,8 @@ class Supervised(ABC, Generic[R]):
 
     def _read_variables(self) -> dict[str, str]:
         """The environment for a new run, whose secrets are from now on hidden in the log."""
-        from_file = read_env_file(self.spec)
+        secrets = self._context.supplies.secrets.known(self.order.secrets)
+        from_file = read_env_file(self.spec) | secrets
         self._output.mask = Mask(from_file.values())
         self._saved.secret_names = sorted(from_file)
         return self._environment(from_file)
@@ -176,15 +185,26 @@ class Supervised(ABC, Generic[R]):
         """Start a command in the app's `cwd`, as a member of this command's process tree."""
         words, cwd, log = arguments(command, variables), working_directory(self.spec), self._output
         try:
-            log.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             link = self._path.with_suffix(suffix)
-            run = self._context.launcher.start(
-                words, cwd=cwd, variables=variables, log=log.path, exit_link=link
-            )
+            with self._streams() as (streams, pump):
+                run = self._context.launcher.start(
+                    words, cwd=cwd, variables=variables, streams=streams, exit_link=link, pump=pump
+                )
         except OSError as error:
             raise why_not_started(error, words[0], cwd, log.path) from error
         self._saved.tree.mark(run.process.pid)
         return run
+
+    @contextmanager
+    def _streams(self) -> Iterator[tuple[list[int], Pumping | None]]:
+        with without_input(self._output.open_pipe()) as streams:
+            yield streams, self._output.pumping(self._context.settings.log_file_size)
+
+    def keep_logging(self) -> None:
+        """Replace a keeper that was killed, before the pipe is full and the process blocks."""
+        log = self._output
+        if self._run and log.pipe.exists() and not log.is_pumped:
+            self._context.launcher.pump(log.pumping(self._context.settings.log_file_size))
 
     async def _conclude(self, run: Run, ending: Failure) -> None:
         """Clean up after a run that has ended or must end, and apply the restart policy."""
@@ -194,7 +214,7 @@ class Supervised(ABC, Generic[R]):
             self._fail(await asyncio.to_thread(with_output, ending, log, cursor, exited=exited))
         await self._end_processes()
         self._output.note(f"The {self.noun} {ending.cause}.")
-        if failed:
+        if failed and self.restart != "never":
             await self._back_off(restart_delay_s(self._saved.failures))
 
     def _fail(self, failure: Failure) -> None:
@@ -205,7 +225,6 @@ class Supervised(ABC, Generic[R]):
 
     async def _end_processes(self) -> None:
         await self._end_run()
-        await asyncio.to_thread(self._output.rotate_if_large, self._context.settings.log_file_size)
         await asyncio.to_thread(self._output.scrub)
         self._run = self._saved.process = None
         self._has_processes = False
@@ -217,11 +236,14 @@ class Supervised(ABC, Generic[R]):
             await self._end_processes()
         if was_running:
             self._output.note(f"The {self.noun} was stopped.")
+        self._remove_record()
+        self._context.logs.close(self._output)
+        self._log.info(f"{self.noun} stopped")
+
+    def _remove_record(self) -> None:
         for suffix in (".json", ".exit", ".stop"):
             with suppress(OSError):  # The next agent would find no process, and try again.
                 self._path.with_suffix(suffix).unlink()
-        self._context.logs.close(self._output)
-        self._log.info(f"{self.noun} stopped")
 
     def _save(self) -> None:
         try:

@@ -10,6 +10,7 @@ import structlog
 
 from towpath.agent.processes.context import NodeContext
 from towpath.agent.processes.supervised import Supervised
+from towpath.wire.assignment import Order
 
 S = TypeVar("S", bound=Supervised[Any])
 
@@ -41,6 +42,14 @@ class Supervisor(ABC, Generic[S]):
             log.warning("damaged record of an ended process removed", path=str(path))
             with suppress(OSError):
                 path.unlink()
+
+    @property
+    def orders(self) -> list[Order]:
+        return [member.order for member in self._members.values()]
+
+    def keep_logging(self) -> None:
+        for member in self._members.values():
+            member.keep_logging()
 
     async def stop_all(self) -> None:
         """Stop every command now, and take no further assignment."""

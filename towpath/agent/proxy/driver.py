@@ -74,7 +74,8 @@ class Driver:
 
     @property
     def wanted(self) -> bool:
-        return not self._halted and (self._public or bool(self._view.guarded))
+        view = self._view
+        return not self._halted and (self._public or bool(view.guarded) or view.uses_links)
 
     @property
     def _public(self) -> bool:
@@ -213,6 +214,7 @@ class Driver:
             revoked_nodes=frozenset(assignment.revoked_nodes if assignment else ()),
             https=assignment.https if assignment else Https(),
             wildcards=bool(view.routing.with_wildcards),
+            links=view.links,
             guarded=view.guarded,
         )
 

@@ -96,6 +96,9 @@ class Monitor:
             # The kernel goes on accepting connections for a stopped process.
             if process and process.frozen:
                 raise ProbeFailed("its process is frozen", listening=False)
+            up_at = self._saved.started_s + self._saved.order.up_after_s
+            if self.health.phase == "starting" and time.monotonic() < up_at:
+                return
             await self.client.check(timeout_s)
             await self._warm_up()
         except ProbeFailed as error:

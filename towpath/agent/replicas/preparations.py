@@ -1,26 +1,28 @@
-"""Runs each `prepare` command in the node's assignment until it succeeds."""
+"""Unpacks each source in the node's assignment, and runs each `prepare` until it succeeds."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from towpath.agent.processes.command import stopping_at_errors
 from towpath.agent.processes.context import NodeContext
 from towpath.agent.processes.environment import app_environment, working_directory
+from towpath.agent.processes.errors import CannotStart
 from towpath.agent.processes.process_tree import ProcessTree
 from towpath.agent.processes.record import Record
 from towpath.agent.processes.run import Run
 from towpath.agent.processes.supervised import Supervised
 from towpath.agent.processes.supervisor import Supervisor
-from towpath.spec.run import RunSpec
 from towpath.system.errors import DaemonError
-from towpath.wire.assignment import PreparationOrder
+from towpath.system.tasks import first_of
+from towpath.wire.assignment import Order
 from towpath.wire.report import Failure, PreparationReport
 
 STOP_GRACE_S = 5
 
 
 class SavedPreparation(Record):
-    order: PreparationOrder
+    order: Order
     done: bool = False
 
 
@@ -38,8 +40,13 @@ class Preparation(Supervised[SavedPreparation]):
         self._siblings = siblings
 
     @property
-    def spec(self) -> RunSpec:
-        return self._saved.order.run
+    def order(self) -> Order:
+        return self._saved.order
+
+    @property
+    def place(self) -> str:
+        """Preparations that may write to the same directory have the same place."""
+        return self.order.copy_id or self.app
 
     @property
     def report(self) -> PreparationReport:
@@ -50,24 +57,41 @@ class Preparation(Supervised[SavedPreparation]):
         return app_environment(self.app, self.spec, self._context, from_file)
 
     def _may_start(self) -> bool:
-        # Two revisions of one app often write to the same directory, so they take turns.
-        busy = any(other._has_processes for other in self._siblings(self.app))
+        busy = any(other._has_processes for other in self._siblings(self.place))
         return self.desired == "run" and not self._saved.done and not busy
 
     async def _start(self) -> None:
+        await first_of(self._until(self._start_is_outdated), self._fetch())
+        if not self._may_start():
+            return
+        if self.spec.prepare is None or self.order.copy_id in self._context.supplies.copies.ready:
+            self._finish()
+            return
         with suppress(OSError):  # The `cwd` need not exist yet, as the command may fill it.
             working_directory(self.spec).mkdir(parents=True, exist_ok=True)
-        prepare = self.spec.prepare or ""
-        # Without `set -e`, a failed download on any line but the last would count as a success.
-        command = f"set -e; {prepare}" if isinstance(prepare, str) else prepare
-        self._spawn(command, self._read_variables())
+        self._spawn(stopping_at_errors(self.spec.prepare), self._read_variables())
         self._save()
+
+    async def _fetch(self) -> None:
+        order, supplies = self.order, self._context.supplies
+        if order.copy_id and order.run.source:
+            await supplies.copies.unpack(order.copy_id, order.run.source)
+        await supplies.secrets.fetch(order.secrets)
+
+    def _finish(self) -> None:
+        order, copies = self.order, self._context.supplies.copies
+        if order.copy_id and order.run.source and order.copy_id not in copies.ready:
+            copies.seal(order.copy_id, order.run.source)
+        self._saved.done, self._saved.failures, self._saved.failure = True, 0, None
+        self._publish()
 
     async def _conclude(self, run: Run, ending: Failure) -> None:
         await super()._conclude(run, ending)
         if ending.exit_code == 0:
-            self._saved.done, self._saved.failures, self._saved.failure = True, 0, None
-            self._publish()
+            try:
+                self._finish()
+            except CannotStart as error:
+                self._fail(error.failure)
 
     async def _end_run(self) -> None:
         await self._saved.tree.end(self._context.lister, self._saved.process, STOP_GRACE_S)
@@ -75,31 +99,31 @@ class Preparation(Supervised[SavedPreparation]):
     def _publish(self) -> None:
         self._save()
         self._context.changed()
-        for other in self._siblings(self.app):
+        for other in self._siblings(self.place):
             other._changed.set()
 
 
 class Preparations(Supervisor[Preparation]):
     """A finished preparation leaves the assignment, because the controller records its success."""
 
-    _orders: Mapping[str, PreparationOrder] = {}
+    _orders: Mapping[str, Order] = {}
 
-    def assign(self, orders: Mapping[str, PreparationOrder]) -> None:
+    def assign(self, orders: Mapping[str, Order]) -> None:
         if self._closing:
             return
         self._orders = orders
         for key in orders.keys() - self._members.keys():
             path = self._directory / f"{key}.json"
             saved = SavedPreparation(tree=ProcessTree.named_after(path), order=orders[key])
-            self._supervise(key, Preparation(path, saved, self._context, self._of_app))
+            self._supervise(key, Preparation(path, saved, self._context, self._at))
         for key, preparation in self._members.items():
             preparation.want("run" if key in orders else "stop")
 
     def reports(self) -> dict[str, PreparationReport]:
         return {key: each.report for key, each in self._members.items() if each.desired != "stop"}
 
-    def _of_app(self, app: str) -> list[Preparation]:
-        return [each for each in self._members.values() if each.app == app]
+    def _at(self, place: str) -> list[Preparation]:
+        return [each for each in self._members.values() if each.place == place]
 
     async def _load(self, path: Path) -> Preparation | None:
         try:
@@ -107,7 +131,7 @@ class Preparations(Supervisor[Preparation]):
         except DaemonError:  # Unlike a replica, it can safely be stopped and run again.
             await ProcessTree.named_after(path).end(self._context.lister, None, STOP_GRACE_S)
             return None
-        return Preparation(path, saved, self._context, self._of_app) if saved else None
+        return Preparation(path, saved, self._context, self._at) if saved else None
 
     def _stopped(self, key: str, member: Preparation) -> None:
         if key in self._orders:  # It was wanted again while it stopped.

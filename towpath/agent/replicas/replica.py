@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar, Literal
 
 from towpath.agent.processes.context import NodeContext
 from towpath.agent.processes.environment import environment, probe_headers
@@ -18,12 +19,11 @@ from towpath.agent.replicas.report import describe, worth_saving
 from towpath.agent.replicas.saved import SavedReplica
 from towpath.agent.replicas.sleep import SleepHooks
 from towpath.agent.replicas.stopping import ask_to_stop
-from towpath.spec.run import RunSpec
 from towpath.system.tasks import first_of
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import Failure, ReplicaReport
 
-_FIXED = ("run", "ports", "gpus", "guarded")
+_FIXED = ("run", "copy_id", "secrets", "ports", "gpus", "guarded")
 PORT_RETRY_S = 1
 LEFTOVER_GRACE_S = 1
 """The time between SIGTERM and SIGKILL for what is left after the command itself has exited."""
@@ -31,7 +31,8 @@ FOREGROUND_REMEDY = "if it went into the background, remove its & or daemon sett
 
 
 class Replica(Supervised[SavedReplica]):
-    restart, noun = "always", "replica"
+    restart: ClassVar[Literal["always", "never"]] = "always"
+    noun = "replica"
 
     def __init__(self, path: Path, saved: SavedReplica, context: NodeContext) -> None:
         super().__init__(path, saved, saved.order.app, context)
@@ -43,8 +44,8 @@ class Replica(Supervised[SavedReplica]):
         self.report = self._describe()
 
     @property
-    def spec(self) -> RunSpec:
-        return self._saved.order.run
+    def order(self) -> ReplicaOrder:
+        return self._saved.order
 
     @property
     def has_slept(self) -> bool:
@@ -116,7 +117,7 @@ class Replica(Supervised[SavedReplica]):
     async def _start(self) -> None:
         saved = self._saved
         saved.order = self._order
-        if not await self._wait_for_gpus():
+        if not (await self._wait_for_supplies() and await self._wait_for_gpus()):
             return
         self._taken_port = taken_port(self._context.host_of(self._order), self._order)
         if self._taken_port is not None:
@@ -132,6 +133,12 @@ class Replica(Supervised[SavedReplica]):
         self._spawn(self.spec.command or "", variables)
         self._monitor = self._new_monitor(headers)
         self._publish()
+
+    async def _wait_for_supplies(self) -> bool:
+        """Return False if the desired state or the order has changed meanwhile."""
+        ready = self._context.supplies.until_ready(self._order)
+        await first_of(self._until(self._start_is_outdated), ready)
+        return not self._start_is_outdated()
 
     async def _wait_for_gpus(self) -> bool:
         """Return False if the desired state or the order has changed meanwhile."""
@@ -161,7 +168,7 @@ class Replica(Supervised[SavedReplica]):
         return await first_of(self._until(lambda: self.desired in interrupted_by), work)
 
     async def _conclude(self, run: Run, ending: Failure) -> None:
-        if ending.exit_code == 0:
+        if ending.exit_code == 0 and self.restart == "always":
             ending = ending.model_copy(update={"remedy": FOREGROUND_REMEDY})
         self._monitor = None
         await super()._conclude(run, ending)

@@ -31,6 +31,9 @@ def describe(
         failed_check=monitor.failed_check if monitor else None,
         misconfigured=bool(monitor and monitor.misconfigured),
         warming_up=monitor is not None and monitor.warming_up,
+        started_at=saved.started_at,
+        outcome=saved.outcome,
+        unknowable=saved.unknowable,
     )
 
 

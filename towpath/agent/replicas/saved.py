@@ -4,7 +4,7 @@ from typing import Literal
 
 from towpath.agent.processes.record import Record
 from towpath.wire.assignment import ReplicaOrder
-from towpath.wire.report import Phase
+from towpath.wire.report import Failure, Phase
 from towpath.wire.targets import ReplicaInfo
 
 
@@ -18,3 +18,11 @@ class SavedReplica(Record):
     started_s: float = 0
     """When the last run began, on the monotonic clock, which all processes of one boot share."""
     info: ReplicaInfo | None = None
+    started_at: float | None = None
+    """For a run: when it began. This is on disk before its process exists."""
+    outcome: Failure | None = None
+    unknowable: bool = False
+
+    @property
+    def is_durable(self) -> bool:
+        return self.order.once is not None

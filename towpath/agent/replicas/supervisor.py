@@ -13,16 +13,21 @@ from towpath.agent.processes.process_list import ProcessLister
 from towpath.agent.processes.process_tree import ProcessTree
 from towpath.agent.processes.run import Launcher
 from towpath.agent.processes.supervisor import Supervisor
+from towpath.agent.replicas.attachment import Attachment
 from towpath.agent.replicas.client import ReplicaClient
+from towpath.agent.replicas.one_run import OneRun
 from towpath.agent.replicas.preparations import Preparations
 from towpath.agent.replicas.replica import Replica
 from towpath.agent.replicas.saved import SavedReplica
+from towpath.agent.supplies.downloads import Ask
+from towpath.agent.supplies.supplies import Supplies
 from towpath.config.settings import ClusterSettings
-from towpath.wire.assignment import ReplicaOrder
+from towpath.wire.assignment import Assignment, ReplicaOrder
 from towpath.wire.proxy import GUARDED_HOST
 from towpath.wire.report import LogPage, LogQuery, ReplicaReport
 
 MAINTENANCE_INTERVAL_S = 1
+TIDY_INTERVAL_S = 3
 PRUNE_INTERVAL_S = 3600
 UNCLAIMED_FOR_S = 600
 """How long to go on reporting a replica that exited during its drain and is in no assignment."""
@@ -39,10 +44,12 @@ class Replicas(Supervisor[Replica]):
         address: str,
         gpus: GpuMonitor,
         notify: Callable[[], object],
+        ask: Ask,
     ) -> None:
         directory = directory.absolute()
         self.launcher = Launcher()
         self._logs, self._notify = NodeLogs(directory / "logs", node), notify
+        self.supplies = Supplies(directory, address, ask, notify)
         context = NodeContext(
             node,
             address,
@@ -51,6 +58,7 @@ class Replicas(Supervisor[Replica]):
             ProcessLister(),
             self.launcher,
             gpus,
+            self.supplies,
             ClusterSettings(),
             notify,
         )
@@ -61,16 +69,22 @@ class Replicas(Supervisor[Replica]):
         self._sleep: set[str] = set()
         self._told_to_stop: set[str] = set()
         self._ended: dict[str, tuple[ReplicaReport, float]] = {}
-        self._maintenance: asyncio.Task[None] | None = None
+        self._copies: Collection[str] | None = None
+        """The copies of sources to keep, once a controller has said so."""
+        self._maintenance: asyncio.Future[tuple[None, None]] | None = None
 
     async def adopt(self) -> None:
         await super().adopt()
         await self.preparations.adopt()
-        self._maintenance = asyncio.create_task(self._maintain())
+        self.supplies.links.add(self.linked_apps)
+        self._maintenance = asyncio.gather(self._maintain(), self._tidy_copies())
 
     async def _load(self, path: Path) -> Replica | None:
         saved = SavedReplica.load(path)
-        return Replica(path, saved, self._context) if saved else None
+        return self._member(path, saved) if saved else None
+
+    def _member(self, path: Path, saved: SavedReplica) -> Replica:
+        return (OneRun if saved.order.once else Replica)(path, saved, self._context)
 
     def assign(
         self,
@@ -93,8 +107,13 @@ class Replicas(Supervisor[Replica]):
         not_to_run = self._stop | self._sleep
         self._run = {key: order for key, order in run.items() if key not in not_to_run}
         for replica_id in self._run.keys() - self._members.keys():
-            self._create(replica_id)
+            # A saved assignment may still name a run that has ended, and whose record has gone.
+            if not (from_disk and self._run[replica_id].once):
+                self._create(replica_id)
+        self.supplies.links.add(self.linked_apps)
         for replica_id, replica in self._members.items():
+            if isinstance(replica, OneRun):
+                replica.is_collected = not from_disk and replica_id not in self._run
             if replica_id in self._stop:
                 replica.want("stop")
             elif order := self._run.get(replica_id):
@@ -105,6 +124,24 @@ class Replicas(Supervisor[Replica]):
         self._forget()
         if self.reports() != before:
             self._notify()
+
+    def keep_supplies(self, assignment: Assignment) -> None:
+        """Secrets and copies that this assignment does not need will be removed."""
+        orders = [*assignment.run.values(), *assignment.prepare.values()]
+        self.supplies.secrets.keep_only(order.secrets for order in orders)
+        self._copies = assignment.copies
+
+    @property
+    def linked_apps(self) -> set[str]:
+        return {app for order in self.orders for app in order.run.links.values()}
+
+    def attachment_of(self, run_id: str) -> Attachment | None:
+        member = self._members.get(run_id)
+        return member.attachment if isinstance(member, OneRun) else None
+
+    def _needs_copy(self, copy: str) -> bool:
+        in_use = (order.copy_id for order in [*self.orders, *self.preparations.orders])
+        return self._copies is None or copy in self._copies or copy in in_use
 
     def reports(self) -> dict[str, ReplicaReport]:
         unknown = ReplicaReport(app="unknown", revision=0, phase="stopped", ports={})
@@ -129,6 +166,7 @@ class Replicas(Supervisor[Replica]):
     async def close(self) -> None:
         if self._maintenance:
             self._maintenance.cancel()
+            await asyncio.gather(self._maintenance, return_exceptions=True)
         await asyncio.gather(super().close(), self.preparations.close())
         for probes in self._context.probes.values():
             await probes.close()
@@ -137,7 +175,7 @@ class Replicas(Supervisor[Replica]):
     def _create(self, replica_id: str) -> None:
         path = self._directory / f"{replica_id}.json"
         saved = SavedReplica(tree=ProcessTree.named_after(path), order=self._run[replica_id])
-        replica = Replica(path, saved, self._context)
+        replica = self._member(path, saved)
         replica.want("run")
         self._ended.pop(replica_id, None)
         self._told_to_stop.discard(replica_id)
@@ -145,7 +183,7 @@ class Replicas(Supervisor[Replica]):
 
     def _stopped(self, key: str, member: Replica) -> None:
         self._ended[key] = member.report, time.monotonic()
-        if key in self._run and not self._closing:
+        if key in self._run and not self._closing and not member.order.once:
             self._create(key)  # It was wanted again while it stopped.
         self._forget()
         self._notify()
@@ -160,13 +198,20 @@ class Replicas(Supervisor[Replica]):
         }
         self._told_to_stop &= self._members.keys() | self._ended.keys()
 
+    async def _tidy_copies(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_INTERVAL_S)
+            await self.supplies.copies.tidy(self._needs_copy)
+
     async def _maintain(self) -> None:
         while True:
             self._logs.prune()
             for _ in range(PRUNE_INTERVAL_S // MAINTENANCE_INTERVAL_S):
                 await asyncio.sleep(MAINTENANCE_INTERVAL_S)
                 limit = self._context.settings.log_file_size
-                await asyncio.to_thread(self._logs.rotate_if_large, limit)
+                await asyncio.to_thread(self._logs.rotate_if_direct, limit)
+                self.keep_logging()
+                self.preparations.keep_logging()
                 count = len(self._ended)
                 self._forget()
                 if len(self._ended) != count:

@@ -1,25 +1,26 @@
 """The commands that change apps."""
 
 import functools
+import json
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import JsonValue
 
 from towpath.cli.commands.files import FILE
+from towpath.cli.completion import app_argument
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import Row, counted, local_time, note, say, say_json, say_table
+from towpath.cli.shipping.upload import Shipment, send
 from towpath.cli.waiting import wait_for_apps, wait_options
 from towpath.client.api import Api, path_of
-from towpath.client.errors import ApiError
-from towpath.config.app import AppFile
-from towpath.config.app_file import read_app_file
-from towpath.config.errors import ConfigError
-from towpath.config.reading.document import Document
 from towpath.spec.run import RunSpec
-from towpath.wire.status import Change, Changes, Revisions
+from towpath.wire.status import Change, Revisions
+
+MOST_FILES = 50
 
 
 def describe(change: Change, *, dry_run: bool = False) -> str:
@@ -40,29 +41,29 @@ def describe(change: Change, *, dry_run: bool = False) -> str:
     return f"{verb}{fields}, {effect if change.restarts else 'restarting nothing'}"
 
 
+def _differences(field: str, old: JsonValue, new: JsonValue) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() | new.keys()):
+            yield from _differences(f"{field}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        yield f"{field}: " + " -> ".join(json.dumps(v, ensure_ascii=False) for v in (old, new))
+
+
 def show_changes(changes: Mapping[str, Change], *, dry_run: bool = False) -> None:
     for name, change in changes.items():
         say(f"{name}: {describe(change, dry_run=dry_run)}")
+        for field, (old, new) in change.values.items():
+            for line in _differences(field, old, new):
+                say(f"  {line}")
+        for path, how in list(change.files.items())[:MOST_FILES]:
+            say(f"  {how} {path}")
+        if len(change.files) > MOST_FILES:
+            say(f"  and {counted(len(change.files) - MOST_FILES, 'more file')}")
         for warning in change.warnings:
             note(f"Warning: {name}: {warning}")
 
 
-async def send_file(
-    api: Api, app_file: AppFile, document: Document, *, dry_run: bool = False, prune: bool = False
-) -> Changes:
-    try:
-        return await api.apply(app_file, dry_run=dry_run, prune=prune)
-    except ApiError as error:
-        if not (error.field or "").startswith("apps."):
-            raise
-        # The field is `apps.NAME.FIELD`. NAME may contain dots, so take the longest that matches.
-        rest = f"{error.field}.".removeprefix("apps.")
-        name = max((n for n in app_file.apps if rest.startswith(f"{n}.")), key=len, default="")
-        place = document.place(("apps", name, *rest.removeprefix(f"{name}.").split(".")))
-        raise ConfigError(str(error), source=place) from None
-
-
-async def _conclude(
+async def conclude(
     api: Api, changes: Mapping[str, Change], wait: bool, timeout_s: float | None
 ) -> None:
     show_changes(changes)
@@ -73,32 +74,37 @@ async def _conclude(
 @click.command()
 @click.argument("file", type=FILE)
 @wait_options
+@click.option("-m", "--message", help="What `towpath deployments` says of this one.")
 @click.option("--dry-run", is_flag=True, help="Say what would change and restart, and do nothing.")
-@click.option("--prune", is_flag=True, help="Delete the apps that FILE does not name.")
+@click.option("--prune", is_flag=True, help="Delete the apps of its project that FILE lacks.")
+@click.option(
+    "--take-over", is_flag=True, help="Move other projects' apps that FILE names to its own."
+)
 @connected
 async def apply(
-    api: Api, file: Path, dry_run: bool, prune: bool, wait: bool, timeout_s: float | None
+    api: Api, file: Path, dry_run: bool, wait: bool, timeout_s: float | None, **query: Any
 ) -> None:
-    """Create or change the apps in FILE, all or none."""
-    changes = (await send_file(api, *read_app_file(file), dry_run=dry_run, prune=prune)).apps
+    """Send FILE and its sources, and create or change its apps, all or none."""
+    changes = (await send(api, Shipment.read(file), dry_run=dry_run, **query)).apps
     if not changes:
         say("The file has no apps.")
     if dry_run:
         show_changes(changes, dry_run=True)
     else:
-        await _conclude(api, changes, wait, timeout_s)
+        await conclude(api, changes, wait, timeout_s)
 
 
-def _changes_an_app(send: Callable[..., Awaitable[Change]]) -> click.Command:
+def _changes_an_app(ask: Callable[..., Awaitable[Change]]) -> click.Command:
     """Make a command of a function that is given the path of APP, and sends a change to it."""
 
     @click.command()
-    @click.argument("app")
+    @app_argument
     @wait_options
     @connected
-    @functools.wraps(send)
+    @functools.wraps(ask)
     async def command(api: Api, app: str, wait: bool, timeout_s: float | None, **rest: Any) -> None:
-        await _conclude(api, {app: await send(api, path_of("app", app), **rest)}, wait, timeout_s)
+        change = await ask(api, path_of("app", app), **rest)
+        await conclude(api, {app: change, **change.together}, wait, timeout_s)
 
     return command
 
@@ -137,7 +143,7 @@ async def delete(api: Api, path: str) -> Change:
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @json_option
 @connected
 async def revisions(api: Api, app: str, as_json: bool) -> None:

@@ -1,5 +1,7 @@
 """The commands for the cluster's own state: `logging`, `backup` and `restore`."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import get_args
 
@@ -9,13 +11,10 @@ from towpath.cli.commands.files import FILE
 from towpath.cli.connection import connected
 from towpath.cli.output import counted, note, say
 from towpath.client.api import Api
-from towpath.config.reading.document import read_limited
 from towpath.config.settings import LogFormat, LogLevel
-from towpath.system.files import write_private
+from towpath.system.files import writing_private
 from towpath.wire.api import Restored
 from towpath.wire.assignment import Logging
-
-MAX_BACKUP_BYTES = 256 * 2**20
 
 
 @click.command()
@@ -42,19 +41,21 @@ async def logging(
 @connected
 async def backup(api: Api, file: Path) -> None:
     """Save the cluster's state in FILE, which only you can read."""
-    data = await api.read("GET", "/v1/backup")
-    if str(file) == "-":
-        return click.echo(data, nl=False)
     try:
-        if file.exists() and not file.is_file():
-            file.write_bytes(data)  # A pipe or a device must be written to, not replaced.
-        else:
-            write_private(file.resolve(), data)
+        async with api.stream("GET", "/v1/backup") as response:
+            # A pipe or a device must be written to, not replaced.
+            is_stream = str(file) == "-" or (file.exists() and not file.is_file())
+            with (
+                click.open_file(file, "wb") if is_stream else writing_private(file.resolve()) as out
+            ):
+                async for data in response.content.iter_any():
+                    out.write(data)
     except OSError as error:
         raise click.ClickException(
             f"Cannot write {file} ({error.strerror}); fix that or choose another path."
         ) from error
-    return note(f"Saved the cluster in {file}; it contains secrets, so keep it private.")
+    if str(file) != "-":
+        note(f"Saved the cluster in {file}; it contains secrets, so keep it private.")
 
 
 @click.command()
@@ -63,6 +64,18 @@ async def backup(api: Api, file: Path) -> None:
 @connected
 async def restore(api: Api, file: Path, force: bool) -> None:
     """Replace the cluster's state with a backup."""
-    data = read_limited(file, MAX_BACKUP_BYTES)
-    restored = await api.change(Restored, "POST", "/v1/restore", data, force=force)
+    try:
+        opened = click.open_file(file, "rb")
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot read {file} ({error.strerror}); check the path."
+        ) from None
+
+    async def pieces() -> AsyncIterator[bytes]:
+        while piece := await asyncio.to_thread(opened.read, 2**20):
+            yield piece
+
+    with opened:
+        async with api.stream("POST", f"/v1/restore?force={force}", data=pieces()) as response:
+            restored = api.parse(Restored, await response.read())
     say(f"Restored cluster {restored.cluster}, with {counted(restored.apps, 'app')}.")

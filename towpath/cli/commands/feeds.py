@@ -1,15 +1,18 @@
 """The commands that can follow something: `logs`, `events` and `watch`."""
 
 import asyncio
+import time
 
 import click
 
+from towpath.cli.completion import app_argument
 from towpath.cli.connection import connected, json_option
+from towpath.cli.log_reader import ALL_LINES, LogReader
 from towpath.cli.output import local_time, note, say, say_json
-from towpath.cli.waiting import through_outage
-from towpath.client.api import Api, path_of
+from towpath.cli.waiting import duration, through_outage
+from towpath.client.api import Api
 from towpath.longpoll.client import Subscription
-from towpath.wire.report import LogPage, LogQuery
+from towpath.wire.report import LogQuery
 from towpath.wire.status import Event
 from towpath.wire.targets import EVENTS, TARGET_GROUPS
 
@@ -77,35 +80,38 @@ def _event_line(event: Event) -> str:
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @follow_option
 @click.option(
     "-n",
     "--tail",
-    type=click.IntRange(0, 10_000),
-    default=LogQuery.model_fields["tail"].default,
-    show_default=True,
-    help="Lines per replica to begin with.",
+    type=click.IntRange(0, ALL_LINES),
+    help="Lines per replica to begin with; by default 100, or all since --since.",
 )
+@click.option("--since", metavar="DURATION", callback=duration, help="Leave out older lines.")
+@click.option("--replica", metavar="ID", help="Show only this replica or run.")
+@click.option("-t", "--timestamps", is_flag=True, help="Show when each line was written.")
 @connected
-async def logs(api: Api, app: str, follow: bool, tail: int) -> None:
-    """Show the output of APP's replicas, crashed ones too."""
-    path = f"{path_of('app', app)}/logs"
-    query = LogQuery(tail=tail)
-
-    async def read() -> LogPage:
-        return api.parse(LogPage, await api.read("POST", path, query))
-
-    page = await read()
-    silent: list[str] = []
+async def logs(
+    api: Api,
+    app: str,
+    follow: bool,
+    tail: int | None,
+    since: float | None,
+    replica: str | None,
+    timestamps: bool,
+) -> None:
+    """Show the output of APP's replicas in order of time, stopped ones too."""
+    query = LogQuery(replica=replica, since=since and time.time() - since)
+    if tail is not None or since:
+        query = query.model_copy(update={"tail": ALL_LINES if tail is None else tail})
+    reader = LogReader(api, app, query)
+    lines = await reader.read()
     while True:
-        for line in page.lines:
-            say(f"{line.replica} {line.node} | {line.text}")
-        for node in sorted(set(page.unreachable) - set(silent)):
-            note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
+        for line in lines:
+            when = f"{local_time(line.time)}.{int(line.time % 1 * 1000):03} " * timestamps
+            say(f"{when}{line.replica} {line.node}{' (stopped)' * line.stopped} | {line.text}")
         if not follow:
             return
         await asyncio.sleep(LOG_PAUSE_S)
-        # A replica that the cursor does not name is new, and is wanted from its first line.
-        silent, query = page.unreachable, LogQuery(tail=10_000, cursor=page.cursor)
-        page = await through_outage(read)
+        lines = await through_outage(reader.read)

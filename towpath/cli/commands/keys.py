@@ -4,6 +4,7 @@ from collections import Counter
 
 import click
 
+from towpath.cli.completion import key_names
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import local_time, note, say, say_json, say_table
 from towpath.client.api import Api, path_of
@@ -66,7 +67,7 @@ def _key_row(info: KeyInfo) -> dict[str, object]:
 
 
 @key.command()
-@click.argument("name")
+@click.argument("name", shell_complete=key_names)
 @connected
 async def revoke(api: Api, name: str) -> None:
     """Refuse the key with this NAME from now on."""

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import click
 
+from towpath.cli.completion import node_argument
 from towpath.cli.connection import connected
 from towpath.cli.output import say
 from towpath.cli.waiting import timeout_option, wait_for_node, wait_for_shutdown, wait_options
@@ -17,7 +18,7 @@ UP_EXIT_S = 30.0
 
 
 @click.command()
-@click.argument("node")
+@node_argument
 @click.option("--force", is_flag=True, help="Stop replicas even if they have nowhere to go.")
 @wait_options
 @connected
@@ -31,7 +32,7 @@ async def drain(api: Api, node: str, force: bool, wait: bool, timeout_s: float |
 
 
 @click.command()
-@click.argument("node")
+@node_argument
 @wait_options
 @connected
 async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> None:
@@ -47,7 +48,7 @@ async def undrain(api: Api, node: str, wait: bool, timeout_s: float | None) -> N
 
 
 @click.command()
-@click.argument("node")
+@node_argument
 @connected
 async def reload(api: Api, node: str) -> None:
     """Reload the proxy of NODE. No request is lost."""
@@ -56,7 +57,7 @@ async def reload(api: Api, node: str) -> None:
 
 
 @click.command()
-@click.argument("node")
+@node_argument
 @connected
 async def forget(api: Api, node: str) -> None:
     """Remove NODE, whose agent has stopped, from the cluster."""

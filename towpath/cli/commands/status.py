@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import click
 
 from towpath.cli.commands.gpus import gpu_rows
+from towpath.cli.completion import app_names
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import Row, counted, local_time, say, say_json, say_table
 from towpath.cli.progress import ready, with_output
@@ -14,10 +15,11 @@ from towpath.wire.status import AppStatus, Status
 
 
 @click.command()
-@click.argument("apps", metavar="[APP]...", nargs=-1)
+@click.argument("apps", metavar="[APP]...", nargs=-1, shell_complete=app_names)
 @json_option
+@click.option("--check", is_flag=True, help="Exit with 1 unless all is well.")
 @connected
-async def status(api: Api, apps: tuple[str, ...], as_json: bool) -> None:
+async def status(api: Api, apps: tuple[str, ...], as_json: bool, check: bool) -> None:
     """Show apps, replicas and nodes, and why anything waits."""
     state = await api.status(apps)
     if missing := [name for name in apps if name not in state.apps]:
@@ -26,6 +28,8 @@ async def status(api: Api, apps: tuple[str, ...], as_json: bool) -> None:
         say_json(state.model_dump(mode="json"))
     else:
         show_status(state, whole=not apps)
+    if check and (_headline(state) != "RUNNING" or not (apps or state.nodes)):
+        raise click.exceptions.Exit(1)
 
 
 def show_status(state: Status, *, whole: bool = True) -> None:
@@ -102,11 +106,13 @@ def _section(rows: list[Row], remarks: Iterable[tuple[str, str]] = (), if_empty:
 def _app_row(name: str, app: AppStatus) -> Row:
     return {
         "APP": name,
+        "KIND": "internal" if app.internal else app.kind if app.kind != "server" else None,
         "STATE": app.state,
         "READY": ready(app) if app.desired or app.replicas else None,
         "REVISION": app.revision,
         "ROUTE": app.route and ",".join(host + app.route for host in app.hosts or [""]),
         "HOME": app.home,
+        "NEXT RUN": app.next_run_at and local_time(app.next_run_at),
         "RUNNING": app.running,
         "WAITING": app.waiting,
         "REQUESTS": app.requests,
@@ -137,7 +143,7 @@ def _replica_rows(app: AppStatus) -> Iterator[Row]:
             "NODE": replica.node,
             "REVISION": replica.revision,
             "PID": replica.pid,
-            "PORT": replica.port,
+            "PORT": replica.port or None,
             "GRPC": replica.grpc_port,
             "ON GPU": ",".join(replica.gpus),
             "RESTARTS": replica.restarts,

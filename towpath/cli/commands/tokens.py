@@ -53,10 +53,13 @@ def _made_token(state_dir: Path) -> str:
 
 @token.command()
 @click.option("--role", type=click.Choice(get_args(Role)), required=True, help="What it may do.")
+@click.option("--name", help="Whose it is, which deployments and runs then show.")
+@click.option("--expires", metavar="DURATION", help="From now, like 90d; by default never.")
 @connected
-async def create(api: Api, role: Role) -> None:
+async def create(api: Api, role: Role, name: str | None, expires: str | None) -> None:
     """Make a token, and print it this once."""
-    made = await api.change(TokenInfo, "POST", "/v1/tokens", {"role": role})
+    asked = {"role": role, "name": name, "expires": expires}
+    made = await api.change(TokenInfo, "POST", "/v1/tokens", asked)
     say(made.token or "")
     note(f"Made {role} token {made.id}; it cannot be shown again.")
 
@@ -72,7 +75,13 @@ async def list_tokens(api: Api, as_json: bool) -> None:
     else:
         say_table(
             [
-                {"ID": t.id, "ROLE": t.role, "CREATED": local_time(t.created_at)}
+                {
+                    "ID": t.id,
+                    "NAME": t.name,
+                    "ROLE": t.role,
+                    "CREATED": local_time(t.created_at),
+                    "EXPIRES": t.expires_at and local_time(t.expires_at),
+                }
                 for t in found.tokens
             ]
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from towpath.cli.commands.apps import send_file, show_changes
+from towpath.cli.commands.apps import show_changes
 from towpath.cli.commands.daemons import with_state_dir
 from towpath.cli.commands.files import FILE
 from towpath.cli.loading import loading
@@ -18,13 +18,11 @@ from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
 from towpath.cli.progress import node_verdict
 from towpath.cli.service import Signals, run_service
+from towpath.cli.shipping.upload import Shipment, send
 from towpath.cli.waiting import statuses, wait_for_apps
 from towpath.client.api import Api
 from towpath.client.errors import TowpathError
 from towpath.client.local import pointer_path, remove_pointer, write_pointer
-from towpath.config.app import AppFile
-from towpath.config.app_file import read_app_file
-from towpath.config.reading.document import Document
 from towpath.config.up import UpSettings
 from towpath.system import systemd
 from towpath.system.tasks import first_of, wait_at_most
@@ -51,7 +49,7 @@ def up(file: Path | None, prune: bool, **options: Any) -> None:
     if prune and not file:
         raise click.UsageError("--prune needs a FILE that names the apps to keep.")
     settings = with_state_dir(settings_from(UpSettings, options), _state_name(file))
-    apps = read_app_file(file) if file else None
+    apps = Shipment.read(file) if file else None
     if file and file.is_file():
         settings = _move_to(file.absolute().parent, settings)
     numbers = [signal.SIGINT, signal.SIGTERM]
@@ -79,9 +77,7 @@ def _move_to(directory: Path, settings: UpSettings) -> UpSettings:
     return settings.model_copy(update={"haproxy_binary": binary})
 
 
-async def _run(
-    settings: UpSettings, apps: tuple[AppFile, Document] | None, prune: bool, signals: Signals
-) -> None:
+async def _run(settings: UpSettings, apps: Shipment | None, prune: bool, signals: Signals) -> None:
     with loading():
         from towpath.agent.daemon import run_agent
         from towpath.controller.daemon import run_controller
@@ -94,7 +90,7 @@ async def _run(
         # The file is applied before the agent starts, or it would run the last run's specs.
         await api.client_key()  # A read is retried until there is a leader; a write is not.
         await api.change(Done, "POST", "/v1/resume")
-        changes = (await send_file(api, *apps, prune=prune)).apps if apps else {}
+        changes = (await send(api, apps, prune=prune)).apps if apps else {}
         agent = await stack.enter_async_context(run_agent(settings.for_agent(url, token)))
         stack.callback(remove_pointer)
         stack.push_async_callback(agent.stop_node)
@@ -133,7 +129,7 @@ async def _introduce(
         if spec.claims(name):
             host = f" (Host: {spec.hosts[0]})" if spec.hosts else ""
             say(f"{name}: {proxy_url}{spec.route_prefix(name)}{host}")
-        if "grpc" in spec.protocols:
+        if "grpc" in spec.protocols and not spec.internal:
             say(f"{name}: gRPC on the proxy's gRPC port, with metadata application={name}")
 
 

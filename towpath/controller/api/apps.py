@@ -1,12 +1,10 @@
 """Operations about apps."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from aiohttp import web
 
-from towpath.config.app import AppFile, AppInput, check_name
 from towpath.config.targets import names_in
 from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.bodies import Promote, Rollback, Scale
@@ -16,13 +14,13 @@ from towpath.controller.nodes import load
 from towpath.controller.serving.keys import needs_key
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Outcome, collect
-from towpath.controller.state.refusals import Forbidden, Invalid, Refusal
+from towpath.controller.state.refusals import Forbidden
 from towpath.controller.workloads import commands
 from towpath.spec.app import AppSpec
 from towpath.spec.run import RunSpec
 from towpath.wire.api import Apps, Done
 from towpath.wire.report import LogPage, LogQuery
-from towpath.wire.status import Change, Changes, Revisions
+from towpath.wire.status import Change, Revisions
 
 T = TypeVar("T")
 R = TypeVar("R", bound=RunSpec)
@@ -33,19 +31,14 @@ def _visible(call: Call, run: R) -> R:
     return run if call.role == "admin" else run.without_secrets()
 
 
-async def _change(call: Call, command: Callable[[ClusterState], Outcome[T]]) -> T:
+async def change(call: Call, command: Callable[[ClusterState], Outcome[T]]) -> T:
     if call.flag("dry_run"):
         return await call.leader.read_all(lambda state: collect(command(state))[1])
     return await call.leader.command(command)
 
 
-async def _look_up(runs: Iterable[RunSpec]) -> commands.Lookups:
+async def look_up_targets(runs: Iterable[RunSpec]) -> commands.Lookups:
     return await look_up(set().union(*(names_in(run.targets) for run in runs)))
-
-
-async def _apply(call: Call, specs: dict[str, AppSpec], *, prune: bool) -> dict[str, Change]:
-    lookups = await _look_up(specs.values())
-    return await _change(call, lambda state: commands.apply(state, specs, lookups, prune=prune))
 
 
 @operation("GET /v1/apps", "reader", Apps)
@@ -60,14 +53,6 @@ async def list_apps(call: Call) -> web.Response:
     return await call.long_reply(specs)
 
 
-@operation("POST /v1/apply", "admin", Changes, AppFile, dry_run="boolean", prune="boolean")
-async def apply(call: Call) -> Changes:
-    """Apply an app file, all or nothing."""
-    file, prune = await call.body(AppFile), call.flag("prune")
-    specs = await asyncio.to_thread(file.to_specs)
-    return Changes(apps=await _apply(call, specs, prune=prune))
-
-
 @operation("GET /v1/apps/{name}", "reader", AppSpec)
 async def get_app(call: Call) -> AppSpec:
     """An app's spec."""
@@ -75,38 +60,23 @@ async def get_app(call: Call) -> AppSpec:
     return _visible(call, app.spec)
 
 
-@operation("PUT /v1/apps/{name}", "admin", Change, AppInput, dry_run="boolean")
-async def put_app(call: Call) -> Change:
-    """Create or change one app."""
-    try:
-        name = check_name(call.name)
-    except ValueError as error:
-        raise Invalid(f"The app's name {error}.", "name") from None
-    spec = (await call.body(AppInput)).to_spec()
-    try:
-        return (await _apply(call, {name: spec}, prune=False))[name]
-    except Refusal as refusal:
-        refusal.field = refusal.field and refusal.field.removeprefix(f"apps.{name}.")
-        raise
-
-
 @operation("DELETE /v1/apps/{name}", "admin", Change, dry_run="boolean")
 async def delete_app(call: Call) -> Change:
     """Remove an app's routes, then drain and stop its replicas."""
-    return await _change(call, lambda state: commands.delete(state, call.name))
+    return await change(call, lambda state: commands.delete(state, call.name))
 
 
 @operation("POST /v1/apps/{name}/scale", "admin", Change, Scale, dry_run="boolean")
 async def scale(call: Call) -> Change:
     """Set a fixed count of replicas."""
     count = (await call.body(Scale)).replicas
-    return await _change(call, lambda state: commands.scale(state, call.name, count))
+    return await change(call, lambda state: commands.scale(state, call.name, count))
 
 
 @operation("POST /v1/apps/{name}/restart", "admin", Change, dry_run="boolean")
 async def restart(call: Call) -> Change:
     """Replace every replica in a rollout."""
-    return await _change(call, lambda state: commands.restart(state, call.name))
+    return await change(call, lambda state: commands.restart(state, call.name))
 
 
 @operation("POST /v1/apps/{name}/rollback", "admin", Change, Rollback, dry_run="boolean")
@@ -114,15 +84,15 @@ async def rollback(call: Call) -> Change:
     """Return to an earlier revision."""
     number = (await call.body(Rollback)).revision
     app = await call.leader.read(lambda state: commands.find(state, call.name))
-    lookups = await _look_up(revision.run for revision in app.revisions)
-    return await _change(call, lambda state: commands.rollback(state, app.name, number, lookups))
+    lookups = await look_up_targets(revision.run for revision in app.revisions)
+    return await change(call, lambda state: commands.rollback(state, app.name, number, lookups))
 
 
 @operation("POST /v1/apps/{name}/promote", "admin", Change, Promote, dry_run="boolean")
 async def promote(call: Call) -> Change:
     """Give a canary all requests."""
     number = (await call.body(Promote)).revision
-    return await _change(call, lambda state: commands.promote(state, call.name, number))
+    return await change(call, lambda state: commands.promote(state, call.name, number))
 
 
 @operation("GET /v1/apps/{name}/revisions", "reader", Revisions)
@@ -149,7 +119,7 @@ async def wake(call: Call) -> Done:
 
 @operation("POST /v1/apps/{name}/logs", "admin", LogPage, LogQuery)
 async def logs(call: Call) -> LogPage:
-    """The output of an app's replicas, from every node."""
+    """The output of an app's replicas, from every node, in order of time."""
     app = await call.leader.read(lambda state: commands.find(state, call.name))
     query = await call.body(LogQuery)
     answers = await ask_agents(call, f"/v1/logs/{app.name}", LogPage, query)
@@ -159,5 +129,5 @@ async def logs(call: Call) -> LogPage:
     cursor = dict(query.cursor) if unreachable else {}
     for page in pages:
         cursor |= page.cursor
-    lines = [line for page in pages for line in page.lines]
+    lines = sorted((line for page in pages for line in page.lines), key=lambda line: line.time)
     return LogPage(lines=lines, cursor=cursor, unreachable=unreachable)

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from towpath.config.app import MAX_REPLICAS
+from towpath.config.app import MAX_REPLICAS, Name, Text, Variable
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.config.strict import Strict
+from towpath.config.units import LongDuration
 from towpath.wire.base import Wire
 from towpath.wire.status import Role
 
@@ -23,8 +24,25 @@ class Promote(Strict):
     revision: int | None = Field(None, description="Refuse unless this revision is the canary.")
 
 
+class Undo(Strict):
+    id: int | None = Field(None, description="By default the last deployment.")
+    project: Name | None = Field(None, description="Take the last one of this project.")
+
+
+class NewRun(Strict):
+    command: list[Text] | None = Field(None, max_length=1024, description="By default the job's.")
+    node: Name | None = None
+    terminal: bool = False
+
+
+class NewSecrets(Strict):
+    secrets: dict[Variable, Text] = Field(max_length=1000, description="Values by name.")
+
+
 class NewToken(Strict):
     role: Role
+    name: str | None = Field(None, min_length=1, max_length=100, description="Whose it is.")
+    expires: LongDuration | None = Field(None, description="From now, like 90d; by default never.")
 
 
 class NewLogging(Strict):

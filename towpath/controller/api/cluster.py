@@ -1,26 +1,17 @@
-"""Operations about the cluster as a whole: shutdown, tokens, logging and backups."""
+"""Operations about the cluster as a whole: shutdown, tokens and logging."""
 
-import asyncio
-from functools import partial
-
-from aiohttp import web
-
-from towpath.controller import backup, tokens
+from towpath.controller import tokens
 from towpath.controller.api.bodies import NewLogging, NewToken
-from towpath.controller.api.operations import Call, Operations, read
+from towpath.controller.api.operations import Call, Operations
 from towpath.controller.nodes import shutdown
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Effects
-from towpath.controller.state.records import AppRecord, ClusterRecord
-from towpath.system.tasks import wait_at_most
-from towpath.wire.api import Done, Restored, Tokens
+from towpath.wire.api import Done, Tokens
 from towpath.wire.assignment import Logging
 from towpath.wire.security import Ca
 from towpath.wire.status import ClientKey, TokenInfo
 
 operation = Operations()
-
-_RECOVERY_S = 20
 
 
 @operation("POST /v1/shutdown", "admin", Done)
@@ -46,8 +37,8 @@ async def list_tokens(call: Call) -> Tokens:
 @operation("POST /v1/tokens", "admin", TokenInfo, NewToken)
 async def create_token(call: Call) -> TokenInfo:
     """Make a token. Only this reply has it."""
-    role = (await call.body(NewToken)).role
-    return await call.leader.command(lambda state: tokens.create(state, role))
+    new = await call.body(NewToken)
+    return await call.leader.command(lambda s: tokens.create(s, new.role, new.name, new.expires))
 
 
 @operation("DELETE /v1/tokens/{name}", "admin", Done)
@@ -93,23 +84,3 @@ async def put_logging(call: Call) -> Logging:
 
     await call.leader.command(store)
     return logging
-
-
-@operation("GET /v1/backup", "admin", backup.Backup)
-async def back_up(call: Call) -> web.Response:
-    """Every record of the cluster."""
-    return await call.long_reply(backup.back_up)
-
-
-@operation("POST /v1/restore", "admin", Restored, backup.Backup, force="boolean")
-async def restore(call: Call) -> Restored:
-    """Replace every record with those of a backup."""
-    data = await read(call.request, backup.MAX_BYTES)
-    records = await asyncio.to_thread(backup.read_backup, data)
-    replacement = partial(backup.restored, records=records, force=call.flag("force"))
-    await call.leader.replace_all(replacement)
-    await wait_at_most(_RECOVERY_S, call.controller.led_after(call.leadership))
-    return Restored(
-        cluster=next(record.id for record in records if type(record) is ClusterRecord),
-        apps=sum(type(record) is AppRecord for record in records),
-    )

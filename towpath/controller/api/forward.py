@@ -24,7 +24,7 @@ _PASSED_ON = (
     "Accept-Encoding",
 )
 _PASSED_BACK = ("Content-Type", "Content-Encoding", "Retry-After", "WWW-Authenticate")
-_TIMEOUT = aiohttp.ClientTimeout(total=330, sock_connect=2)
+_TIMEOUT = aiohttp.ClientTimeout(sock_read=330, sock_connect=2)
 _LOOK_AGAIN_S = 0.5
 _SHARED_WITHIN_S = 5
 """A new leader shares the CA once it has read the store."""

@@ -27,14 +27,16 @@ class Caller(NamedTuple):
     role: Role
     node: str | None = None
     """Set for a node's own token."""
+    by: str = ""
+    """What records call it."""
 
 
 def caller_of(request: web.Request, state: ClusterState) -> Caller | None:
     token = bearer(request)
     if node := credentials.node_of(state, token):
-        return Caller("agent", node)
+        return Caller("agent", node, node)
     record = tokens.find(state, token)
-    return Caller(record.role) if record else None
+    return Caller(record.role, None, record.name or f"token {record.key}") if record else None
 
 
 class Gate:

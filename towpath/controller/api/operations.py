@@ -23,7 +23,7 @@ M = TypeVar("M", bound=BaseModel)
 MAX_BODY_BYTES = 8 * 2**20
 LARGE_BODY_BYTES = 32 * 1024
 RANKS: Mapping[Role, int] = {"reader": 0, "agent": 1, "admin": 2}
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Call:
     role: Role
     node: str | None
     """Set for a node's own token."""
+    by: str
 
     @property
     def leader(self) -> Leader:
@@ -98,7 +99,7 @@ def _decoded(body: bytes, encoding: str, most: int) -> bytes:
     if encoding not in ("gzip", "deflate"):
         return body
     try:
-        return zlib.decompressobj(_GZIP_OR_ZLIB).decompress(body, most)
+        return zlib.decompressobj(GZIP_OR_ZLIB).decompress(body, most)
     except zlib.error:
         raise Invalid(f"The body is not {encoding}; correct Content-Encoding.") from None
 

@@ -9,7 +9,17 @@ from typing import Any
 from aiohttp import web
 
 from towpath.config.errors import ConfigError
-from towpath.controller.api import apps, cluster, dashboard, feeds, keys, nodes
+from towpath.controller.api import (
+    apps,
+    backups,
+    cluster,
+    dashboard,
+    deployments,
+    feeds,
+    keys,
+    nodes,
+    runs,
+)
 from towpath.controller.api.bodies import Health
 from towpath.controller.api.forward import FORWARDED, forward
 from towpath.controller.api.gate import WINDOW_S, Gate, bearer
@@ -22,6 +32,7 @@ from towpath.controller.api.operations import (
     Stream,
     json_response,
 )
+from towpath.controller.backup import Backup
 from towpath.controller.controller import Controller, Leadership
 from towpath.controller.state import refusals
 from towpath.controller.state.refusals import Refusal, TryAgain
@@ -93,7 +104,7 @@ class _Server:
     async def serve(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         if (leadership := self._leadership) is None:
             bearer(request)
-            return await self._forward(request, streams=operation.reply is Stream)
+            return await self._forward(request, streams=operation.reply in (Stream, Backup))
         caller = self._gate.admit(request, leadership.leader.state)
         call = Call(request, self._controller, leadership, *caller)
         call.require(operation.role)
@@ -145,6 +156,9 @@ async def openapi(call: Call) -> web.Response:
 
 OPERATIONS = [
     *apps.operation.table,
+    *deployments.operation.table,
+    *runs.operation.table,
+    *backups.operation.table,
     *nodes.operation.table,
     *feeds.operation.table,
     *cluster.operation.table,

@@ -15,6 +15,9 @@ Kind = Literal[
     "schedule",
     "shutdown",
     "usage",
+    "deployments",
+    "secrets",
+    "tokens",
 ]
 """In the order of work. Nodes come before apps, so that no room is given away that a node still
 uses. The scheduler runs once all apps have declared their demands, and its decisions (`place`) are

@@ -103,7 +103,7 @@ class Checks:
 
     async def _one_accepts(self, node: NodeRecord) -> bool:
         for replica in self._leader.state.replicas_on(node.name):
-            if replica.ready:
+            if replica.ready and replica.ports:
                 port = node.facts.peer_port if replica.guarded else min(replica.ports.values())
                 return await accepts(replica.ip, port, self._interval_s)
         return False

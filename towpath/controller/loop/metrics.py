@@ -165,6 +165,7 @@ def _app_gauges(
     blocked = _gauge("app_blocked", "1 if the app cannot go on until somebody acts.", "app")
     failed = _gauge("app_rolled_back", "1 if its last change failed and was rolled back.", "app")
     start = _gauge("replica_last_start_seconds", "Start time of its newest replica.", "app")
+    job = _gauge("job_failed", "1 if its last run failed, timed out or was lost.", "app")
     for name, app in status(state, state.apps, with_output=False).apps.items():
         if name not in state.apps:
             continue
@@ -177,6 +178,8 @@ def _app_gauges(
         desired.add_metric([name], state.apps[name].count)
         blocked.add_metric([name], app.blocked)
         failed.add_metric([name], app.failed_revision is not None)
+        if app.kind == "job":
+            job.add_metric([name], bool(app.last_run and app.last_run.has_failed))
         if (seconds := start_s.get(name)) is not None:
             start.add_metric([name], seconds)
-    return [replicas, desired, blocked, failed, start, waits, evictions]
+    return [replicas, desired, blocked, failed, start, waits, evictions, job]

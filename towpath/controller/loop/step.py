@@ -7,6 +7,7 @@ the agenda as the effects are applied, so the step ends when no decision has mor
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from towpath.controller.deployments import history, secret_values
 from towpath.controller.loop.agenda import Kind, Topic
 from towpath.controller.loop.editor import Editor
 from towpath.controller.nodes import encryption, liveness, membership, ports, proxies, shutdown
@@ -26,8 +27,9 @@ from towpath.controller.rollouts import (
     probation,
     revisions,
 )
+from towpath.controller.runs import jobs, life, moving
 from towpath.controller.scheduler.inventory import DEMANDS, OFFERS, UNMET
-from towpath.controller.serving import homes, routes, usage
+from towpath.controller.serving import homes, routes, tokens, usage
 from towpath.controller.state.cluster_state import Wait
 from towpath.controller.workloads import (
     demands,
@@ -58,7 +60,9 @@ _MOST_PASSES = 1000
 _BEFORE_THE_PLAN = (
     # Take in what nodes report.
     preparations.update_preparations,
+    preparations.restore_copies,
     health.follow_reports,
+    life.advance_runs,
     sleepers.update_sleepers,
     other_nodes.move_failed_replicas,
     node_history.remember_nodes,
@@ -67,6 +71,8 @@ _BEFORE_THE_PLAN = (
     comparison.begin_comparison,
     probation.track_rollout,
     revisions.roll_back_if_failed,
+    moving.advance_move,
+    jobs.tick,
     scaling.rescale,
     sleepers.recall_dismissed,
     stop_first.prepare_old_nodes,
@@ -78,6 +84,7 @@ _WITH_THE_PLAN = (
     # Let go of what the app has too much of.
     retirement.retire_surplus,
     stop_first.make_way_for_port,
+    moving.note_done,
     revisions.finish_rollout,
     preparations.cancel_failing,
     # Ask for what it lacks.
@@ -165,6 +172,9 @@ _WORK: Mapping[Kind, Callable[[Editor, str], object]] = {
     "schedule": _schedule,
     "shutdown": lambda editor, _: editor.apply(shutdown.advance_shutdown(editor.state)),
     "usage": _count_usage,
+    "deployments": lambda editor, _: editor.apply(history.judge_deployments(editor.state)),
+    "secrets": lambda editor, _: editor.apply(secret_values.erase_unused(editor.state)),
+    "tokens": lambda editor, _: editor.apply(tokens.drop_expired(editor.state)),
 }
 
 

@@ -21,14 +21,19 @@ from towpath.controller.state.effects import ROOM, Memory
 from towpath.controller.state.records import (
     AppRecord,
     ClusterRecord,
+    DeploymentRecord,
     NodeRecord,
     PreparationRecord,
     QuarantinedPort,
     Record,
     ReplicaRecord,
+    RunRecord,
+    SecretRecord,
+    TokenRecord,
 )
 from towpath.controller.workloads.drains import PUBLISHED_AT
 from towpath.controller.workloads.placement import PLACEMENTS
+from towpath.controller.workloads.progress import PROGRESS, Progress
 from towpath.controller.workloads.spreading import WELL_SPREAD
 from towpath.spec.app import Autoscaling
 
@@ -62,12 +67,13 @@ class Wakeups:
             REPORTS: self._report,
             LOAD: self._load,
             OFFERS: self._offer,
+            PROGRESS: self._progress,
         }
 
     def everything(self) -> None:
         """For a new leader, and after a step that was not stored."""
         state, add = self._state, self._agenda.add
-        for kind in ("liveness", "shutdown"):
+        for kind in ("liveness", "shutdown", "deployments", "secrets", "tokens"):
             add(kind)
         self._room()
         for name in state.nodes:
@@ -96,8 +102,21 @@ class Wakeups:
                 self._replica(record, old, new)
             case PreparationRecord():
                 add("app", record.app)
+            case RunRecord():
+                add("app", record.app)
+                add("secrets")
+                self._peers(self._state.apps.get(record.app))
+            case DeploymentRecord():
+                add("deployments")
+            case SecretRecord():
+                add("secrets")
+            case TokenRecord():
+                add("tokens")
             case AppRecord():
                 add("app", record.name)
+                add("deployments")
+                add("secrets")
+                self._peers(old, new)
                 for node in old.homes if old and old.homes != (new and new.homes) else ():
                     add("node", node)
             case NodeRecord():
@@ -122,6 +141,9 @@ class Wakeups:
         if new is None:
             self._agenda.add("node", replica.node)
             self._agenda.add("shutdown")
+            self._agenda.add("secrets")
+            if replica.is_run:
+                self._peers(self._state.apps.get(replica.app))
         if old or not replica.started:
             # A dismissed replica is recalled when nothing waits for its room any more.
             self._apps(each.app for each in self._state.replicas_on(replica.node) if each.dismissed)
@@ -159,7 +181,8 @@ class Wakeups:
             or new.replicas.keys() - state.replicas.keys()
         ):
             agenda.add("node", node)
-        if old is None or (old.preparations, old.gpu_lost) != (new.preparations, new.gpu_lost):
+        prepared = new.preparations, new.copies, new.gpu_lost
+        if old is None or (old.preparations, old.copies, old.gpu_lost) != prepared:
             self._apps_on(node)
         if old is None or old.replicas != new.replicas:
             for replica in state.replicas_on(node):
@@ -209,6 +232,13 @@ class Wakeups:
     def _deleted_app(self, name: str) -> None:
         if name not in self._state.apps:
             self._agenda.add("app", name)
+
+    def _peers(self, *apps: AppRecord | None) -> None:
+        self._apps(peer.name for app in apps if app for peer in self._state.peers(app))
+
+    def _progress(self, _: str, old: Progress, new: Progress) -> None:
+        if old.cannot_start != new.cannot_start:
+            self._agenda.add("deployments")
 
     def _apps_on(self, node: str) -> None:
         self._apps(each.app for each in self._state.replicas_on(node))

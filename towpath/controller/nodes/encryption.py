@@ -22,8 +22,14 @@ def needs_guard(state: ClusterState, app: AppRecord, node: NodeRecord) -> bool:
     # Without Towpath's proxies, the user's own must reach replicas directly.
     if not uses_tls(state, node) or state.settings.proxy_location == "disabled":
         return False
+    if app.spec.kind != "server":
+        return False
     everything = state.settings.encrypt == "all"
-    return bool(app.spec.models) or everything or ip_address(node.facts.address).is_global
+    return (
+        bool(app.spec.models or app.spec.internal)
+        or everything
+        or ip_address(node.facts.address).is_global
+    )
 
 
 def can_guard(state: ClusterState, app: AppRecord, node: NodeRecord) -> bool:

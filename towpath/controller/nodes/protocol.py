@@ -8,6 +8,9 @@ from towpath.system.tls import is_loopback
 from towpath.system.trust import token_digest
 from towpath.wire.report import PROTOCOL, NodeFacts
 
+_SINCE_3 = ("kind", "source", "secrets", "links", "pre_deploy", "https", "internal")
+"""The fields of an app that agents of protocol 2 would ignore."""
+
 
 def check_agent(state: ClusterState, node: str, facts: NodeFacts) -> None:
     needs_tls = state.cluster.authority and state.cluster.encryption != "off"
@@ -24,14 +27,20 @@ def checks_static_targets(facts: NodeFacts) -> bool:
 
 
 def check_app(state: ClusterState, name: str, spec: AppSpec) -> None:
-    if spec.https or any(map(is_wildcard, spec.hosts)):
-        for node in state.nodes.values():
-            if node.facts.protocol < 3:
-                raise Conflict(
-                    f"The agent on {node.name} is too old for the https or wildcard hosts of "
-                    f"{name}; upgrade it first.",
-                    f"apps.{name}.hosts",
-                )
+    used = [
+        field for field in _SINCE_3 if getattr(spec, field) != AppSpec.model_fields[field].default
+    ]
+    used += ["hosts"] if any(map(is_wildcard, spec.hosts)) else []
+    for node in state.nodes.values() if used else ():
+        if node.facts.protocol < 3:
+            raise Conflict(
+                f"The agent on {node.name} is too old for the {used[0]} of {name}; upgrade it.",
+                f"apps.{name}.{used[0]}",
+            )
+
+
+def takes_runs(facts: NodeFacts) -> bool:
+    return facts.protocol >= 3
 
 
 def token_hashes(state: ClusterState, facts: NodeFacts) -> list[str]:

@@ -17,9 +17,11 @@ from towpath.controller.publish.documents import route_prefix
 from towpath.controller.publish.gpus import overuse_warnings
 from towpath.controller.rollouts import preparations
 from towpath.controller.rollouts.comparison import compared_period
+from towpath.controller.rollouts.moves import awaited_canary
 from towpath.controller.rollouts.node_history import failed_nodes
 from towpath.controller.rollouts.probation import error_warnings
 from towpath.controller.rollouts.revisions import lasting_failure, why_hopeless
+from towpath.controller.runs import jobs
 from towpath.controller.serving import certificates
 from towpath.controller.serving.endpoint import endpoint_notes
 from towpath.controller.serving.features import unsupported
@@ -178,6 +180,15 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
         return "STOPPED"
     if app.failed_to_start and not wanted:
         return "FAILED"
+    if wait is None and app.spec.kind == "job":
+        run = jobs.last_job(state, app.name)
+        return (
+            "FAILED"
+            if run and run.has_failed
+            else "RUNNING"
+            if run and run.state == "RUNNING"
+            else "IDLE"
+        )
     if wait is None:
         if app.count == 0 and app.spec.targets is None:
             return "STOPPED" if app.spec.replicas == 0 else "IDLE"
@@ -257,10 +268,17 @@ def app_status(
         return AppStatus(state="DELETING", replicas=shown, message=message, blocked=blocked)
 
     wanted = [replica for replica in replicas if replica.started]
+    job = jobs.last_job(state, name)
+    last_run = job and jobs.shown(state, job, to_admin=with_output)
     if app.failed:
         told = describe_failure(app.failed.failure, with_output=with_output)
         outcome = "gave up its room" if app.failed_to_start else "was rolled back"
+        outcome = "was stopped" if app.held else outcome
         message = f"revision {app.failed.number} {outcome}, as it {told}"
+    elif last_run and last_run.state != "SUCCEEDED" and last_run.message and not wait:
+        message = f"run {last_run.id}: {last_run.message}"
+    elif not wait and (canary := awaited_canary(state, app)):
+        message = f"revision {app.current} waits for `towpath promote {canary}`"
     elif app.evicted_for and not wait and not wanted:
         message = f"evicted to make room for app {app.evicted_for}"
     elif app.in_canary and not wait:
@@ -275,8 +293,15 @@ def app_status(
         settled=wait is None,
         blocked=blocked,
         replicas=shown,
+        kind=app.spec.kind,
+        project=app.project,
+        internal=app.spec.internal,
+        last_run=last_run,
+        next_run_at=jobs.next_run_at(app),
         desired=app.count,
-        route=route_prefix(state, app) if "http" in app.protocols else None,
+        route=route_prefix(state, app)
+        if "http" in app.protocols and not app.spec.internal
+        else None,
         hosts=app.spec.hosts,
         revision=app.current,
         failed_revision=app.failed.number if app.failed else None,

@@ -19,11 +19,11 @@ from towpath.controller.state import lifecycle
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Memory
 from towpath.controller.state.lifecycle import Life
-from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
+from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord, RunRecord
 from towpath.controller.workloads.progress import PROGRESS, STATS
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import Protocol
-from towpath.wire.assignment import Assignment, PreparationOrder, ProxyMode, ReplicaOrder
+from towpath.wire.assignment import Assignment, Once, Order, ProxyMode, ReplicaOrder
 from towpath.wire.endpoint import MODEL_HOST
 from towpath.wire.security import Https
 from towpath.wire.status import ProxyState
@@ -71,7 +71,8 @@ def public_address(node: NodeRecord, listener: str) -> Document | None:
 
 def assignment(state: ClusterState, node: NodeRecord) -> Document:
     mode: ProxyMode = "drain" if node.proxy is ProxyState.DRAINING else "serve"
-    there = state.replicas_on(node.name)
+    there, prepared = state.replicas_on(node.name), state.preparations_on(node.name)
+    copies = {preparations.copy_id(state.apps[each.app], each.revision) for each in prepared}
     return Assignment(
         settings=state.settings,
         keys=state.cluster.keys,
@@ -84,12 +85,11 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
         run={each.id: _order(state, each) for each in there if each.started},
         prepare={
-            each.id: PreparationOrder(
-                app=each.app, revision=each.revision, run=app.run(each.revision)
-            )
-            for each in state.preparations_on(node.name)
-            if not each.done and (app := state.apps.get(each.app))
+            each.id: _revision(state.apps[each.app], each.revision)
+            for each in prepared
+            if not each.done
         },
+        copies=sorted(filter(None, copies)),
         stop=sorted(each.id for each in there if each.state in lifecycle.STOPPING),
         sleep=sorted(each.id for each in there if each.state in _TO_SLEEP),
     ).document() | {"key_ring": key_ring(state)}
@@ -99,13 +99,36 @@ def cannot_store(state: ClusterState) -> bool:
     return state.now >= UNSTORABLE_SINCE.of(state) + STORE_GRACE_S
 
 
+def _revision(app: AppRecord, number: int) -> Order:
+    kept, copy = app.revision(number), preparations.copy_id(app, number)
+    return Order(app=app.name, revision=number, run=kept.run, copy_id=copy, secrets=kept.secrets)
+
+
+def _run_order(app: AppRecord, replica: ReplicaRecord, run: RunRecord) -> ReplicaOrder:
+    order, once = _revision(app, run.revision), Once(may_start=run.may_start)
+    changes: dict[str, object] = {"timeout_s": app.spec.job_timeout}
+    if not run.is_job:
+        streams = "log" if not run.command else "terminal" if run.terminal else "pipes"
+        changes = {"command": run.command or order.run.pre_deploy, "streams": streams}
+        own = order.run.model_copy(update={"stop_command": None, "sleep": None})
+        order = order.model_copy(update={"run": own})
+    return ReplicaOrder(
+        **dict(order),
+        ports={},
+        gpus=replica.gpus,
+        once=once.model_copy(update=changes),
+        stop_timeout_s=app.spec.stop_timeout,
+    )
+
+
 def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
     app = state.apps[replica.app]
+    if replica.is_run:
+        return _run_order(app, replica, state.runs[replica.id])
     prefix = app.spec.route_prefix(app.name).rstrip("/")
+    up_after_s = 0 if replica.ports else app.spec.min_healthy
     return ReplicaOrder(
-        app=app.name,
-        revision=replica.revision,
-        run=app.run(replica.revision),
+        **dict(_revision(app, replica.revision)),
         ports=replica.ports,
         gpus=replica.gpus,
         guarded=replica.guarded,
@@ -113,7 +136,8 @@ def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
         metrics=app.spec.metrics if "http" in replica.ports else None,
         hosts=[MODEL_HOST] if app.spec.models else [h.replace("*", "www") for h in app.spec.hosts],
         stripped_prefix=prefix if app.spec.strip_prefix and not app.spec.endpoint_only else "",
-        start_timeout_s=app.spec.start_timeout,
+        up_after_s=up_after_s,
+        start_timeout_s=app.spec.start_timeout + up_after_s,
         unhealthy_after_s=app.spec.unhealthy_after,
         stop_timeout_s=app.spec.stop_timeout,
     )
@@ -148,6 +172,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         targets={},
         hosts=spec.hosts or None,
         https=spec.https or None,
+        internal=spec.internal or None,
         strip_prefix=spec.strip_prefix and not spec.endpoint_only,
         models=(spec.models or None) if protocol == "http" else None,
         served_model=spec.served_model,
@@ -202,6 +227,8 @@ def _busy_at(spec: AppSpec) -> int | None:
 
 def _published_route(state: ClusterState, app: AppRecord) -> str:
     """A route that must wait is published under `/-/`, where no app's paths can be."""
+    if app.spec.internal:
+        return f"/-/internal/{app.name}"
     if serving_meanwhile(state, app):
         return f"/-/pending/{app.name}"
     return route_prefix(state, app)

@@ -15,6 +15,7 @@ from towpath.controller.state.records import (
     PreparationRecord,
     Record,
     ReplicaRecord,
+    RunRecord,
     TokenRecord,
 )
 from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
@@ -70,8 +71,11 @@ def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -
                     assigned.add(record.node)
             case PreparationRecord():
                 assigned.add(record.node)
+            case RunRecord() if record.node:
+                assigned.add(record.node)
             case AppRecord() if not isinstance(old, AppRecord) or old.spec != record.spec:
-                assigned.update(replica.node for replica in state.replicas_of(record.name))
+                replicas = [*state.replicas_of(record.name), *state.run_replicas_of(record.name)]
+                assigned.update(replica.node for replica in replicas)
             case NodeRecord():
                 listed.add(record.name)
             case ClusterRecord():

@@ -82,6 +82,11 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
     gateway = last.report.gateway if last.report else None
     parts.append(gateway.error if gateway else None)
     parts.append(last.report and last.report.gpu_error)
+    for path, file in sorted(last.report.changed_copies.items())[:3] if last.report else ():
+        parts.append(
+            f"it keeps the old copy {path}, in which {file} changed after prepare; "
+            "move what you need to TOWPATH_DATA_DIR, and delete that folder"
+        )
     if ports_blocked and node.lost:
         parts.append(f"it holds back {ports_blocked} ports until it returns or is forgotten")
     return NodeStatus(

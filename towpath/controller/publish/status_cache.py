@@ -36,6 +36,8 @@ def cached_app_status(
         # The status of these apps also depends on the time, or on other apps.
         if app is None or app.route_pending or app.spec.https or FAILED_NODES.of(state, name):
             return anew()
+        if app.move or state.runs_of(name):
+            return anew()
         if state.preparations_of(name) or any(each.gpus or not each.active for each in replicas):
             return anew()
         lags = slowest is not None and slowest[0] < (PUBLISHED_AT.of(state, name) or 0)

@@ -20,19 +20,29 @@ LINGER_S = 5.0
 def goal_of(state: ClusterState, app: AppRecord) -> Goal:
     count = 0 if state.cluster.shutdown in ("replicas", "done") else app.count
     wanted = {app.current: count}
-    if app.in_canary and app.spec.canary and app.stable:
+    if app.held:
+        wanted = {app.current: 0}
+        if app.stable and app.run(app.stable).command and app.run(app.stable).kind != "job":
+            wanted = {app.stable: count, **wanted}
+    elif app.in_canary and app.spec.canary and app.stable:
         canaries = wanted[app.current] = math.ceil(count * app.spec.canary / 100)
         if app.run(app.stable).targets is None:
             # The stable revision comes first, so that it gets the room if only one replica fits.
             wanted = {app.stable: count and max(count - canaries, 1), **wanted}
     surge = share_of(app.spec.max_surge, count, round_up=True)
     unavailable = share_of(app.spec.max_unavailable, count, round_up=False)
-    return Goal(count, wanted, surge, unavailable if surge else max(unavailable, 1), app.stable)
+    unavailable = unavailable if surge else max(unavailable, 1)
+    stop_first = app.spec.kind == "worker" and not surge
+    return Goal(
+        count if any(wanted.values()) else 0, wanted, surge, unavailable, app.stable, stop_first
+    )
 
 
 def nodes_to_prepare_first(state: ClusterState, app: AppRecord) -> set[str]:
     """The nodes of old replicas that `max_unavailable` would stop while `prepare` still runs."""
-    if app.spec.prepare is None or not ((goal := goal_of(state, app)).unavailable and goal.count):
+    if app.held or not app.spec.needs_preparation:
+        return set()
+    if not ((goal := goal_of(state, app)).unavailable and goal.count):
         return set()
     return {r.node for r in state.replicas_of(app.name) if r.ready and r.revision != app.current}
 
@@ -55,12 +65,15 @@ def make_plan(state: ClusterState, app: AppRecord) -> Outcome[Plan]:
         node = state.nodes[replica.node]
         if not replica.active:
             until = state.stamp(replica).at + LINGER_S
-            if state.now < until and replica.state is not Life.ASLEEP and not node.lost:
+            if goal.stop_first and not node.lost:
+                lingering += 1
+            elif state.now < until and replica.state is not Life.ASLEEP and not node.lost:
                 lingering += 1
                 yield AwaitTime(until)
             continue
         proven = replica.ready
-        if proven and app.rolling and replica.revision != app.stable:
+        # A worker, which has no port, is ready only after `min_healthy`.
+        if proven and app.rolling and replica.revision != app.stable and replica.ports:
             due = HEALTHY_SINCE.of(state, replica.id) + probation_s(state, app)
             if not (proven := state.now >= due):
                 yield AwaitTime(due)

@@ -34,6 +34,8 @@ class Goal:
     surge: int
     unavailable: int
     stable: int | None = None
+    stop_first: bool = False
+    """No more than `count` replicas may have processes, even for a moment."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def plan(goal: Goal, members: Sequence[Member], lingering: int = 0) -> Plan:
     extra.sort(key=lambda m: (m.ready, not m.lost, m.revision == goal.stable, not m.misplaced))
 
     def moves(member: Member) -> bool:
-        return member.revision in goal.wanted and (member.misplaced or member.lost)
+        is_moving = member.revision in goal.wanted and (member.misplaced or member.lost)
+        return is_moving and not goal.stop_first
 
     total = sum(goal.wanted.values())
     available = sum(member.proven for member in keep) + sum(member.ready for member in extra)
@@ -114,5 +117,5 @@ def plan(goal: Goal, members: Sequence[Member], lingering: int = 0) -> Plan:
         cap = max(cap, total + 1)
     present = len(keep) + sum(not member.lost for member in outgoing)
     leaving = lingering + sum(not member.lost for member in retire)
-    room = max(cap - present - leaving, total - present, 0)
+    room = max(cap - present - leaving, 0 if goal.stop_first else total - present, 0)
     return Plan(goal, short[:room], retire, keep, outgoing, lingering)

@@ -1,9 +1,11 @@
-"""Has `prepare` run on a node before a revision's first replica there.
+"""Has a node unpack the source and run `prepare`, before a revision's first replica there.
 
 The scheduler picks the node as it would for the replica, but nothing is reserved or evicted. Once
 the node is prepared, the app demands the replica again.
 """
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -24,13 +26,21 @@ def under_way(state: ClusterState, app: str) -> list[PreparationRecord]:
     return [each for each in state.preparations_of(app) if not each.done]
 
 
+def copy_id(app: AppRecord, number: int) -> str | None:
+    """Apps that agree in all that `prepare` sees share one copy of their source on a node."""
+    revision = app.revision(number)
+    run = revision.run
+    seen = [run.source, run.prepare, run.cwd, run.env, run.env_file, revision.secrets]
+    return run.source and hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def _find(state: ClusterState, app: str, revision: int, node: str) -> PreparationRecord | None:
     found = (p for p in state.preparations_on(node) if (p.app, p.revision) == (app, revision))
     return next(found, None)
 
 
 def is_prepared(state: ClusterState, app: AppRecord, revision: int, node: str) -> bool:
-    if app.run(revision).prepare is None:
+    if not app.run(revision).needs_preparation:
         return True
     found = _find(state, app.name, revision, node)
     return found is not None and found.done
@@ -43,7 +53,7 @@ def begin(state: ClusterState, app: AppRecord, revision: int, node: str) -> Effe
     reason = f"it has not been prepared for revision {revision}"
     yield AddEvent("start preparing", reason, app=app.name, node=node)
     yield PreparationRecord(
-        id=state.new_id(f"{app.name[:48]}-prepare", node),
+        id=state.new_id(f"{app.name[:44]}-prepare", node),
         app=app.name,
         revision=revision,
         node=node,
@@ -70,10 +80,25 @@ def update_preparations(state: ClusterState, app: AppRecord) -> Effects:
             yield AddEvent("finish preparing", reason, app=app.name, node=each.node)
 
 
+def restore_copies(state: ClusterState, app: AppRecord) -> Effects:
+    """A replica cannot start without its copy, which may have been removed since it was placed."""
+    for revision, node in sorted(_needed_copies(state, app)):
+        yield from begin(state, app, revision, node)
+
+
+def _needed_copies(state: ClusterState, app: AppRecord) -> set[tuple[int, str]]:
+    if not (with_source := {kept.number for kept in app.revisions if kept.run.source}):
+        return set()
+    replicas = [*state.replicas_of(app.name), *state.run_replicas_of(app.name)]
+    return {(r.revision, r.node) for r in replicas if r.started and r.revision in with_source}
+
+
 def cancel_failing(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
     """Cancel the failing preparations of an app that has all its replicas. The others go on."""
     failing = [each for each in under_way(state, app.name) if _report_of(state, each).failures]
-    if plan.complete:
+    needed = _needed_copies(state, app)
+    failing = [each for each in failing if (each.revision, each.node) not in needed]
+    if plan.complete and not (app.held or any(run.waits for run in state.runs_of(app.name))):
         yield from cancel(failing, "it has failed, and no replica waits for it")
 
 
@@ -82,17 +107,33 @@ def _why_useless(state: ClusterState, preparation: PreparationRecord) -> str | N
     if node is None or node.facts.agent_id != preparation.agent_id:
         return "its node was forgotten or replaced"
     if preparation.done:
-        kept = any(revision.number == preparation.revision for revision in app.revisions)
-        return None if kept else "its revision is no longer kept"
-    if preparation.revision not in (app.current, app.stable):
+        return _why_forgotten(state, app, preparation)
+    if (preparation.revision, preparation.node) in _needed_copies(state, app):
+        return None
+    awaited = [run.revision for run in state.runs_of(app.name) if run.waits]
+    if preparation.revision not in (app.current, app.stable, *awaited):
         return f"revision {app.current} replaces revision {preparation.revision}"
     if state.cluster.shutdown != "no":
         return "the cluster is shutting down"
-    if app.spec.replicas == 0:
+    if app.move and app.move.stage == "failed" and not awaited:
+        return "its deployment has failed"
+    if app.spec.replicas == 0 and not (app.held or awaited):
         return "its app has no replicas"
     if node.lost or node.draining or not node_choice(app).allows(node.name, node.facts.labels):
         return "its node takes no new replica of the app"
     return None
+
+
+def _why_forgotten(state: ClusterState, app: AppRecord, done: PreparationRecord) -> str | None:
+    if not any(revision.number == done.revision for revision in app.revisions):
+        return "its revision is no longer kept"
+    if (copy := copy_id(app, done.revision)) is None:
+        return None
+    if (report := node_report(state, done.node)) and copy not in report.copies:
+        return "its copy has gone"
+    earlier = (r.number for r in app.revisions if r.proven and r.number != app.stable)
+    kept = state.revisions_in_use(app) | {max(earlier, default=0)}
+    return None if done.revision in kept else "its revision no longer runs"
 
 
 def _report_of(state: ClusterState, preparation: PreparationRecord) -> PreparationReport:
@@ -105,7 +146,8 @@ def failure_of(state: ClusterState, preparation: PreparationRecord, runs: int) -
     report = _report_of(state, preparation)
     if report.failure is None or report.failures < runs:
         return None
-    cause = f"cannot be prepared on {preparation.node}, where prepare {report.failure.cause}"
+    who = "prepare" if state.apps[preparation.app].run(preparation.revision).prepare else "it"
+    cause = f"cannot be prepared on {preparation.node}, where {who} {report.failure.cause}"
     return report.failure.model_copy(update={"cause": cause})
 
 
@@ -119,7 +161,7 @@ def narrow_demands(state: ClusterState, app: AppRecord, demands: list[Demand]) -
     """Demand one replica less for each node that is being prepared, and prefer prepared nodes."""
     narrowed, spoken_for = [], under_way(state, app.name)
     for demand in demands:
-        if app.run(demand.revision).prepare is None:
+        if not app.run(demand.revision).needs_preparation:
             narrowed.append(demand)
             continue
         own = [each for each in state.preparations_of(app.name) if each.revision == demand.revision]
@@ -141,7 +183,8 @@ def narrow_demands(state: ClusterState, app: AppRecord, demands: list[Demand]) -
 def waiting_for(state: ClusterState, app: AppRecord) -> Wait | None:
     nodes = sorted({each.node for each in under_way(state, app.name)})
     listed = ", ".join(nodes[:_NAMED_NODES]) + (", ..." if nodes[_NAMED_NODES:] else "")
-    return Wait(f"prepare runs on {listed}") if nodes else None
+    doing = "prepare runs" if app.spec.prepare else "its source is unpacked"
+    return Wait(f"{doing} on {listed}") if nodes else None
 
 
 def trouble(state: ClusterState, app: AppRecord, *, with_output: bool) -> Wait | None:

@@ -5,9 +5,10 @@ from towpath.controller.nodes.reports import replica_report
 from towpath.controller.rollouts import preparations
 from towpath.controller.rollouts.plan import Plan
 from towpath.controller.rollouts.probation import too_many_errors
+from towpath.controller.rollouts.secret_versions import is_up_to_date, todays_versions
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent, Effects, Memory, Outcome
-from towpath.controller.state.records import AppRecord, FailedRevision, ReplicaRecord
+from towpath.controller.state.records import AppRecord, FailedRevision, Move, ReplicaRecord
 from towpath.spec.app import AppSpec
 from towpath.spec.run import RunSpec
 from towpath.wire.report import Failure
@@ -21,10 +22,18 @@ PROVEN = Memory[int | None](AppRecord, None)
 
 def with_new_revision(state: ClusterState, app: AppRecord, run: RunSpec) -> AppRecord:
     number = max((revision.number for revision in app.revisions), default=0) + 1
-    revisions = [*app.revisions, Revision(number=number, created_at=round(state.wall, 3), run=run)]
-    in_use = {app.stable, *(replica.revision for replica in state.replicas_of(app.name))}
+    secrets = todays_versions(state, app.name, run)
+    new = Revision(number=number, created_at=round(state.wall, 3), run=run, secrets=secrets)
+    revisions, in_use = [*app.revisions, new], state.revisions_in_use(app)
     older = [kept for kept in revisions[:-KEPT_REVISIONS] if kept.number in in_use]
     return at_revision(app.but(revisions=older + revisions[-KEPT_REVISIONS:]), number)
+
+
+def with_todays_secrets(state: ClusterState, app: AppRecord, number: int) -> AppRecord:
+    """Go back to this revision, or to its like, so that no replaced secret is revived."""
+    if is_up_to_date(state, app.revision(number)):
+        return at_revision(app, number)
+    return with_new_revision(state, app, app.run(number))
 
 
 def at_revision(app: AppRecord, number: int) -> AppRecord:
@@ -32,7 +41,7 @@ def at_revision(app: AppRecord, number: int) -> AppRecord:
     whole = whole_spec(app)
     spec = whole.running(app.run(number))
     loses_settings = dict(spec.running(whole.run)) != dict(whole)
-    app = app.but(current=number, spec=spec, set_aside=whole if loses_settings else None)
+    app = app.but(current=number, spec=spec, move=None, set_aside=whole if loses_settings else None)
     if number == app.stable:
         return app.but(restarted_at_event=0)  # A restart ends with the canary that it made.
     return app.but(scaled=max(app.scaled, 1))
@@ -50,10 +59,11 @@ def whole_spec(app: AppRecord) -> AppSpec:
 def finish_rollout(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
     """Make the current revision the stable one, once it has proven itself and serves alone."""
     proven = (member for member in plan.keep if member.proven and member.revision == app.current)
-    if app.stable == app.current or not (app.spec.targets is not None or any(proven)):
+    needs_no_proof = app.spec.targets is not None or app.spec.kind == "job"
+    if app.stable == app.current or not (needs_no_proof or any(proven)):
         return
     yield PROVEN.set(app.name, app.current)
-    if app.rolling and (app.in_canary or not plan.complete):
+    if app.move or (app.rolling and (app.in_canary or not plan.complete)):
         return
     revisions = [
         kept.model_copy(update={"proven": True}) if kept.number == app.current else kept
@@ -92,13 +102,18 @@ def why_hopeless(state: ClusterState, replica: ReplicaRecord) -> Failure | None:
 
 
 def roll_back_if_failed(state: ClusterState, app: AppRecord) -> Effects:
-    if not app.rolling:
-        return
+    if app.rolling and (found := rollout_failure(state, app)):
+        yield (yield from rolled_back(app, *found))
+
+
+def rollout_failure(
+    state: ClusterState, app: AppRecord
+) -> tuple[Failure, ReplicaRecord | None] | None:
     new = (r for r in state.replicas_of(app.name) if r.active and r.revision == app.current)
     replica = next((each for each in new if lasting_failure(state, each)), None)
     failure = lasting_failure(state, replica) if replica else preparations.worst_failure(state, app)
-    if failure := failure or too_many_errors(state, app):
-        yield (yield from rolled_back(app, failure, replica))
+    failure = failure or too_many_errors(state, app)
+    return (failure, replica) if failure else None
 
 
 def rolled_back(
@@ -108,4 +123,8 @@ def rolled_back(
     reason = f"revision {app.current} {failure.cause}; returning to revision {app.stable}"
     yield AddEvent("roll back", reason, replica, app=app.name)
     failed = FailedRevision(number=app.current, failure=failure)
-    return at_revision(app, app.stable or app.current).but(failed=failed)
+    return at_revision(app, app.stable or app.current).but(failed=failed, move=returned(app))
+
+
+def returned(app: AppRecord) -> Move | None:
+    return app.move and Move(group=app.move.group, stage="returned")

@@ -3,10 +3,12 @@
 from towpath.controller.serving.usage import with_reported
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import (
+    AppRecord,
     ClusterRecord,
     CounterRecord,
     CredentialRecord,
     Record,
+    RunRecord,
     UsageRecord,
 )
 
@@ -22,6 +24,7 @@ def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list
         backup = [each for each in backup if not isinstance(each, UsageRecord | CounterRecord)]
         kept += [*state.usage.values(), *state.counters.values()]
     kept += state.spent.values()
+    backup = [_without_repeats(state, record) for record in backup]
     if cluster.authority is None:  # The backup is from before clusters had a CA.
         cluster = cluster.but(authority=state.cluster.authority)
     if cluster.id == state.cluster.id and cluster.authority == state.cluster.authority:
@@ -31,3 +34,12 @@ def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list
         kept += state.credentials.values()
     kept.append(cluster.but(keys_required=cluster.keys_required or state.cluster.keys_required))
     return list({record.path: record for record in [*backup, *kept]}.values())
+
+
+def _without_repeats(state: ClusterState, record: Record) -> Record:
+    """Whatever was to run when the backup was taken may have run since."""
+    if isinstance(record, RunRecord):
+        return record.but(may_start=False)
+    if isinstance(record, AppRecord) and record.ticked_at:
+        return record.but(ticked_at=state.wall)
+    return record

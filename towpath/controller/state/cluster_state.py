@@ -15,6 +15,7 @@ from towpath.controller.state.records import (
     ClusterRecord,
     CounterRecord,
     CredentialRecord,
+    DeploymentRecord,
     EventRecord,
     KeyRecord,
     NodeRecord,
@@ -22,8 +23,11 @@ from towpath.controller.state.records import (
     QuarantinedPort,
     Record,
     ReplicaRecord,
+    RunRecord,
+    SecretRecord,
     SpentRecord,
     TokenRecord,
+    UndoRecord,
     UsageRecord,
 )
 
@@ -46,6 +50,10 @@ _TABLES: Mapping[type[Record], str] = {
     SpentRecord: "spent",
     CredentialRecord: "credentials",
     CertificateRecord: "certificates",
+    RunRecord: "runs",
+    DeploymentRecord: "deployments",
+    UndoRecord: "undos",
+    SecretRecord: "secrets",
 }
 _NO_ROW: Mapping[str, Any] = {}
 
@@ -84,6 +92,14 @@ class ClusterState:
         self.spent: dict[str, SpentRecord] = {}
         self.credentials: dict[str, CredentialRecord] = {}
         self.certificates: dict[str, CertificateRecord] = {}
+        self.runs: dict[str, RunRecord] = {}
+        self.deployments: dict[str, DeploymentRecord] = {}
+        self.undos: dict[str, UndoRecord] = {}
+        self.secrets: dict[str, SecretRecord] = {}
+        self.moving: Index[None] = {}
+        """The apps of each `Move.group`."""
+        self._runs_by_app: Index[RunRecord] = {}
+        self._run_replicas_by_app: Index[ReplicaRecord] = {}
         self.https_hosts: Index[None] = {}
         """The apps that have `https`, by host."""
         self.claims: Index[None] = {}
@@ -124,6 +140,25 @@ class ClusterState:
     def replicas_of(self, app: str) -> Collection[ReplicaRecord]:
         return self._replicas_by_app.get(app, _NO_ROW).values()
 
+    def run_replicas_of(self, app: str) -> Collection[ReplicaRecord]:
+        return self._run_replicas_by_app.get(app, _NO_ROW).values()
+
+    def runs_of(self, app: str) -> list[RunRecord]:
+        """Oldest first."""
+        runs = self._runs_by_app.get(app, _NO_ROW).values()
+        return sorted(runs, key=lambda run: (run.created_at, run.id))
+
+    def revisions_in_use(self, app: AppRecord) -> set[int]:
+        """Those that processes run, or are about to."""
+        replicas = [*self.replicas_of(app.name), *self.run_replicas_of(app.name)]
+        waiting = [run.revision for run in self.runs_of(app.name) if run.waits]
+        return {app.current, app.stable or app.current, *waiting, *(r.revision for r in replicas)}
+
+    def peers(self, app: AppRecord) -> list[AppRecord]:
+        """The apps that move together with this one, which is among them."""
+        names = self.moving.get(app.move.group, _NO_ROW) if app.move else _NO_ROW
+        return [self.apps[name] for name in sorted(names)]
+
     def replicas_on(self, node: str) -> Collection[ReplicaRecord]:
         return self.replicas_by_node.get(node, _NO_ROW).values()
 
@@ -148,11 +183,11 @@ class ClusterState:
         return {app for apps in self.models.values() for app in apps}
 
     def new_id(self, prefix: str, node: str) -> str:
-        """An id for a replica or a preparation. The caller adds an event, so the next differs."""
+        """For a replica, run or preparation. The caller adds an event, so the next differs."""
         seed = f"{self.cluster.term}/{self.last_event}/{node}"
         while True:
             seed = hashlib.sha256(seed.encode()).hexdigest()
-            if (name := f"{prefix[:56]}-{seed[:6]}") not in self.replicas:
+            if (name := f"{prefix[:56]}-{seed[:6]}") not in self.replicas and name not in self.runs:
                 return name
 
     def cached(self, record: Record, name: str, sources: object, make: Callable[[], T]) -> T:
@@ -203,7 +238,8 @@ class ClusterState:
         key = record.key
         match record:
             case ReplicaRecord():
-                yield self._replicas_by_app, record.app, key, record
+                by_app = self._run_replicas_by_app if record.is_run else self._replicas_by_app
+                yield by_app, record.app, key, record
                 yield self.replicas_by_node, record.node, key, record
                 for protocol, port in record.ports.items():
                     for place in {record.node, record.ip}:
@@ -211,6 +247,8 @@ class ClusterState:
             case PreparationRecord():
                 yield self._preparations_by_app, record.app, key, record
                 yield self._preparations_by_node, record.node, key, record
+            case RunRecord():
+                yield self._runs_by_app, record.app, key, record
             case QuarantinedPort():
                 yield self._quarantined_by_ip, record.ip, key, record
             case AppRecord():
@@ -218,5 +256,7 @@ class ClusterState:
                 yield from ((self.models, name, key, None) for name in set(record.spec.models))
                 for host in record.spec.hosts if record.spec.https else ():
                     yield self.https_hosts, host, key, None
+                if record.move and record.move.stage != "failed":
+                    yield self.moving, record.move.group, key, None
                 if record.route_pending:
                     yield self._pending_routes, "", key, None

@@ -13,8 +13,10 @@ from towpath.spec.run import Protocol, RunSpec
 from towpath.system.trust import TOKEN_ID_LENGTH
 from towpath.wire.assignment import ClusterKeys, Logging
 from towpath.wire.base import Wire
+from towpath.wire.deployments import Deployment
 from towpath.wire.gateway import KeyGrant, UsageRow, key_id
 from towpath.wire.report import Failure, NodeFacts
+from towpath.wire.runs import Run
 from towpath.wire.security import Encryption
 from towpath.wire.status import Event, ProxyState, Revision, Role
 from towpath.wire.targets import ReplicaInfo
@@ -94,6 +96,8 @@ class TokenRecord(Record):
     digest: str
     role: Role
     created_at: float
+    name: str | None = None
+    expires_at: float | None = None
 
     @property
     def key(self) -> str:
@@ -153,6 +157,17 @@ class Lookup(Wire):
     """Why the latest lookup failed. The addresses are then those of an earlier one."""
 
 
+class Move(Wire):
+    """An app's way to a new revision, which it goes together with all that share its source."""
+
+    group: str
+    """The source, or for an app without one its own name."""
+    stage: Literal["prepare", "prepared", "roll", "done", "returned", "failed"] = "prepare"
+    """An app that has `returned` takes the others back. One with no revision to return to then
+    stays `failed`, without replicas, until the next apply."""
+    pre_deploy_run: str | None = None
+
+
 class AppRecord(Record):
     TABLE = "app"
 
@@ -183,6 +198,12 @@ class AppRecord(Record):
     """It has paths or models that another app served, and has not been able to serve since."""
     lookups: dict[str, Lookup] | None = None
     """By host name, for an app whose targets have any."""
+    project: str | None = None
+    move: Move | None = None
+    pre_deployed: list[str] = []
+    """The `pre_deploy_key` of its last successful `pre_deploy` commands."""
+    ticked_at: float | None = None
+    """For a job with a schedule: no tick until this time is still to be run."""
 
     @property
     def key(self) -> str:
@@ -192,11 +213,19 @@ class AppRecord(Record):
     def phase(self) -> object:
         return self.homes[0] if self.homes else None
 
-    def run(self, revision: int) -> RunSpec:
+    def revision(self, number: int) -> Revision:
         for kept in self.revisions:
-            if kept.number == revision:
-                return kept.run
-        raise KeyError(f"App {self.name} has no revision {revision}.")
+            if kept.number == number:
+                return kept
+        raise KeyError(f"App {self.name} has no revision {number}.")
+
+    def run(self, revision: int) -> RunSpec:
+        return self.revision(revision).run
+
+    @property
+    def held(self) -> bool:
+        """Whether the current revision may not have replicas yet."""
+        return self.move is not None and self.move.stage not in ("roll", "done")
 
     @property
     def rolling(self) -> bool:
@@ -219,7 +248,7 @@ class AppRecord(Record):
     @property
     def count(self) -> int:
         replicas = self.spec.replicas
-        if self.spec.targets is not None:
+        if self.spec.targets is not None or self.spec.kind == "job":
             return 0
         if isinstance(replicas, Autoscaling):
             return min(max(self.scaled, replicas.min), replicas.max)
@@ -249,6 +278,8 @@ class ReplicaRecord(Record):
     ports: dict[Protocol, int]
     guarded: bool = False
     """It listens on loopback. `ip` is still its node's, and names it throughout the cluster."""
+    is_run: bool = False
+    """It holds the room of the run with the same id, and counts toward no app's replicas."""
     gpus: list[str] = []
     gpu_share: float = 1
     """The fraction that it takes of each of its GPUs. It is 0 for one with `gpu_memory`."""
@@ -343,6 +374,75 @@ class PreparationRecord(Record):
     @property
     def key(self) -> str:
         return self.id
+
+
+class RunRecord(Record, Run):
+    """It is stored before any agent hears of it."""
+
+    TABLE = "run"
+
+    terminal: bool = False
+    only_node: str | None = None
+    pre_deploy_key: str | None = None
+    agent_id: str | None = None
+    may_start: bool = True
+    failure: Failure | None = None
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+    @property
+    def is_job(self) -> bool:
+        return self.purpose in ("schedule", "request")
+
+    @property
+    def waits(self) -> bool:
+        return self.state == "RUNNING" and self.node is None
+
+
+class DeploymentRecord(Record, Deployment):
+    TABLE = "deployment"
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
+
+
+class UndoRecord(Record):
+    """What the apps of a deployment were before it."""
+
+    TABLE = "undo"
+
+    id: int
+    specs: dict[str, AppSpec]
+    """Each has the last revision that served. The apps that the deployment created have none."""
+    never_served: list[str] = []
+
+    @property
+    def key(self) -> str:
+        return str(self.id)
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+
+class SecretRecord(Record):
+    TABLE = "secret"
+
+    name: str
+    values: dict[int, str] = Field(repr=False)
+    """By version: the newest, and those that something still runs on."""
+    set_at: float
+    by: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def version(self) -> int:
+        return max(self.values)
 
 
 class NodeRecord(Record):

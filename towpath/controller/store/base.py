@@ -1,6 +1,6 @@
 """What the controller needs of a store: text records by key, written by one leader at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 StoredTexts = dict[str, str]
@@ -20,7 +20,22 @@ class LeadershipLost(StoreError):
     """Another controller may lead now. A write that raised this may or may not have happened."""
 
 
+class Blobs(Protocol):
+    """Byte strings of up to 256 KiB, kept beside the records. Only a leader uses them.
+
+    Each method may raise `WriteRefused`, and may be repeated.
+    """
+
+    async def keys(self) -> list[str]: ...
+    async def get(self, keys: Sequence[str]) -> dict[str, bytes]: ...
+    async def put(self, blobs: Mapping[str, bytes]) -> None: ...
+    async def drop(self, keys: Sequence[str]) -> None: ...
+
+
 class Store(Protocol):
+    @property
+    def blobs(self) -> Blobs: ...
+
     @property
     def leader(self) -> str | None:
         """The URL of another controller that is known to lead."""

@@ -1,6 +1,6 @@
 """The store of several controllers: a journal in etcd, written by the elected leader.
 
-Under the prefix lie `leader`, `head` and `chunks/NUMBER`.
+Under the prefix lie `leader`, `head`, `chunks/NUMBER` and `blobs/KEY`.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from towpath.controller.store.base import (
     WriteRefused,
     Writes,
 )
+from towpath.controller.store.blobs import EtcdBlobs
 from towpath.controller.store.election import Election, Tenure
 from towpath.controller.store.etcd_client import (
     RETRY_PAUSE_S,
@@ -48,6 +49,9 @@ class EtcdStore:
         self._tenure: Tenure | None = None
         self._head: Head | None = None
         self._records: StoredTexts = {}
+        self.blobs = EtcdBlobs(
+            self._etcd, self._prefix, lambda: self._tenure.fence if self._tenure else None
+        )
 
     @property
     def leader(self) -> str | None:

@@ -16,6 +16,7 @@ from towpath.controller.store.base import (
     WriteRefused,
     Writes,
 )
+from towpath.controller.store.blobs import SqliteBlobs
 from towpath.system.files import write_private
 
 FORMAT = 1
@@ -33,6 +34,7 @@ class SqliteStore:
 
     def __init__(self, path: Path) -> None:
         self._file = _StateFile(path)
+        self.blobs = SqliteBlobs(path.with_name("files.db"))
         self._thread = ThreadPoolExecutor(1, "store")
         self._deposed = asyncio.Event()
         self._deposed.set()
@@ -175,6 +177,7 @@ class _StateFile:
             if checksum != _checksum(key, value):
                 raise self._damaged("a record does not match its checksum")
             records[key.decode()] = value.decode()
+        pragma("secure_delete = ON")  # An erased secret must not stay in a free page.
         pragma("journal_mode = WAL")
         pragma(f"journal_size_limit = {4 * 2**20}")
         connection.execute("PRAGMA synchronous = FULL")

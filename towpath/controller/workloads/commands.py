@@ -1,14 +1,22 @@
 """What operators ask of apps."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from towpath.config.app import MAX_APPS, command_warnings
 from towpath.controller.nodes.protocol import check_app
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.rollouts import preparations
+from towpath.controller.rollouts.moves import at_stage, lacks_pre_deploy, with_move
 from towpath.controller.rollouts.node_history import FAILED_NODES
-from towpath.controller.rollouts.revisions import at_revision, whole_spec, with_new_revision
+from towpath.controller.rollouts.revisions import (
+    at_revision,
+    returned,
+    whole_spec,
+    with_new_revision,
+    with_todays_secrets,
+)
+from towpath.controller.rollouts.secret_versions import is_up_to_date
 from towpath.controller.serving import routes, static_targets
 from towpath.controller.serving.endpoint import endpoint_warnings
 from towpath.controller.serving.features import check_limit_can_hold, unsupported
@@ -17,8 +25,10 @@ from towpath.controller.state.effects import AddEvent, Drop, Outcome
 from towpath.controller.state.records import AppRecord, Lookup
 from towpath.controller.state.refusals import Conflict, Invalid, NotFound
 from towpath.controller.workloads import replicas
+from towpath.controller.workloads.ownership import check_links, check_project
 from towpath.spec.app import AppSpec, Autoscaling
-from towpath.wire.status import Change
+from towpath.spec.run import RunSpec
+from towpath.wire.status import Change, Revision
 
 Lookups = Mapping[str, Lookup]
 """What the host names in targets resolve to. An app is never published without its addresses."""
@@ -45,17 +55,29 @@ def apply(
     lookups: Lookups = _NO_LOOKUPS,
     *,
     prune: bool = False,
+    project: str | None = None,
+    take_over: bool = False,
 ) -> Outcome[dict[str, Change]]:
-    if not prune and len(state.apps) + sum(name not in state.apps for name in specs) > MAX_APPS:
+    if not take_over:
+        check_project(state, specs, project)
+    others = (app for name, app in sorted(state.apps.items()) if name not in specs)
+    pruned = [app for app in others if app.project == project] if prune else []
+    apps = [_with_spec(state, name, spec).but(project=project) for name, spec in specs.items()]
+    return replace_apps(state, apps, pruned, lookups, "it was applied")
+
+
+def replace_apps(
+    state: ClusterState, apps: list[AppRecord], pruned: list[AppRecord], lookups: Lookups, why: str
+) -> Outcome[dict[str, Change]]:
+    added = sum(app.name not in state.apps for app in apps)
+    if len(state.apps) + added - len(pruned) > MAX_APPS:
         raise Invalid(f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
-    for name, spec in specs.items():
-        check_limit_can_hold(state, name, spec)
-        check_app(state, name, spec)
-    pruned = [app for name, app in sorted(state.apps.items()) if name not in specs] if prune else []
-    apps = [_with_spec(state, name, spec) for name, spec in specs.items()]
-    changes = yield from _store_with_routes(state, apps, pruned, lookups, "it was applied")
+    for app in apps:
+        check_limit_can_hold(state, app.name, app.spec)
+        check_app(state, app.name, app.spec)
+    changes = yield from _store_with_routes(state, apps, pruned, lookups, why)
     for app in pruned:
-        changes[app.name] = yield from delete(state, app.name)
+        changes[app.name] = yield from _delete(state, app)
     yield from resume(state)
     return changes
 
@@ -63,21 +85,32 @@ def apply(
 def _with_spec(state: ClusterState, name: str, spec: AppSpec) -> AppRecord:
     if (old := state.apps.get(name)) is None:
         app = AppRecord(name=name, spec=spec, revisions=[], current=0)
-        return with_new_revision(state, app, spec.run)
-    app = old.but(spec=spec)
-    if isinstance(spec.replicas, Autoscaling):
-        app = app.but(scaled=old.count)  # Autoscaling starts from the app's present count.
-    if dict(spec.run) != dict(old.spec.run):
+        return with_move(state, with_new_revision(state, app, spec.run))
+    app = with_settings(old, spec)
+    is_retry = old.move is not None and old.move.stage == "failed"
+    if is_retry or not is_like(state, old.revision(old.current), spec.run):
         app = app.but(set_aside=None)
-        if old.stable and dict(spec.run) == dict(old.run(old.stable)):
+        if old.stable and is_like(state, old.revision(old.stable), spec.run):
             app = at_revision(app, old.stable)
         else:
-            app = with_new_revision(state, app, spec.run).but(promoted=False)
+            app = with_move(state, with_new_revision(state, app, spec.run).but(promoted=False))
         if spec.targets is not None and (earlier := whole_spec(old)).targets is None:
             app = app.but(set_aside=earlier)
     elif old.rolling and not old.in_canary:
         app = app.but(promoted=True)  # Adding `canary` does not turn a running rollout into one.
     return app
+
+
+def with_settings(old: AppRecord, spec: AppSpec) -> AppRecord:
+    app = old.but(spec=spec)
+    if (spec.schedule, spec.timezone) != (old.spec.schedule, old.spec.timezone):
+        app = app.but(ticked_at=None)
+    # Autoscaling starts from the app's present count.
+    return app.but(scaled=old.count) if isinstance(spec.replicas, Autoscaling) else app
+
+
+def is_like(state: ClusterState, revision: Revision, run: RunSpec) -> bool:
+    return dict(run) == dict(revision.run) and is_up_to_date(state, revision)
 
 
 def _store_with_routes(
@@ -87,6 +120,7 @@ def _store_with_routes(
     apps = [static_targets.with_lookups(app, lookups) for app in apps]
     taking = routes.taking_served_paths(state, {app.name: app.spec for app in apps})
     after, changes = state.after(apps, dropped=pruned), {}
+    check_links(after, apps, [app.name for app in pruned])
     for app in apps:
         routes.check_route_is_free(after, app)
         if app.name in taking and not routes.may_take_route(after, app):
@@ -102,12 +136,16 @@ def _store_with_routes(
 
 def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -> Outcome[Change]:
     old, warnings = state.apps.get(app.name), [*unsupported(state, app.spec), *more_warnings]
-    yield app.but(failed=None)
+    yield app if app.move and app.move.stage == "failed" else app.but(failed=None)
+    prepares = state.wall if app.spec.prepare or app.spec.pre_deploy else None
     yield FAILED_NODES.forget(app.name)  # The operator may have repaired them.
     if old is None:
         yield AddEvent("create app", why, app=app.name)
-        return Change(action="created", revision=app.current, warnings=warnings)
+        return Change(
+            action="created", revision=app.current, warnings=warnings, prepares_from=prepares
+        )
     fields = [field for field, value in app.spec if value != getattr(old.spec, field)]
+    fields += ["project"] if app.project != old.project else []
     if app.current != old.current or (old.in_canary and not app.in_canary):
         yield AddEvent("start rollout", f"to revision {app.current}, as {why}", app=app.name)
         return Change(
@@ -118,6 +156,7 @@ def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -
                 r.started and r.revision != app.current for r in state.replicas_of(app.name)
             ),
             canary=app.in_canary and app.restarted_at_event == old.restarted_at_event,
+            prepares_from=prepares,
             warnings=warnings,
         )
     if fields:
@@ -128,9 +167,16 @@ def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -
 
 def delete(state: ClusterState, name: str) -> Outcome[Change]:
     app = find(state, name)
+    check_links(state.after([], dropped=[app]), [], [name])
+    return _delete(state, app)
+
+
+def _delete(state: ClusterState, app: AppRecord) -> Outcome[Change]:
+    name = app.name
     yield from (Drop(app), AddEvent("delete app", "an operator asked", app=name))
+    yield from map(Drop, state.runs_of(name))
     yield from preparations.cancel(state.preparations_of(name), "its app was deleted")
-    for replica in state.replicas_of(name):
+    for replica in [*state.replicas_of(name), *state.run_replicas_of(name)]:
         if replica.active or replica.resting or replica.dismissed:
             yield from replicas.stop(app, replica, "its app was deleted")
     return Change(action="deleted")
@@ -145,20 +191,27 @@ def _with_command(state: ClusterState, name: str, verb: str) -> AppRecord:
 
 def scale(state: ClusterState, name: str, count: int) -> Outcome[Change]:
     app, warnings = _with_command(state, name, "scale"), []
+    if app.spec.kind == "job":
+        raise Conflict(f"Cannot scale {name}: it is a job, which `towpath run {name}` starts.")
     if isinstance(app.spec.replicas, Autoscaling):
         warnings.append("autoscaling is now off; apply the app's file to turn it on again")
     scaled = app.but(spec=app.spec.model_copy(update={"replicas": count}))
     return _store(state, scaled, f"it was scaled to {count}", *warnings)
 
 
-def restart(state: ClusterState, name: str) -> Outcome[Change]:
+def restart(state: ClusterState, name: str, why: str = "it was restarted") -> Outcome[Change]:
+    """The new revision has today's secrets. If the last one waited for something, so does it."""
     app = _with_command(state, name, "restart")
     restarted = with_new_revision(state, app, app.spec.run).but(promoted=not app.in_canary)
+    if app.move:
+        restarted = restarted.but(move=app.move)
+        if app.move.stage != "failed":
+            restarted = at_stage(restarted, "prepare" if app.held else "roll")
     if app.in_canary:
         # The new revision replaces only the canary, so the stable replicas are marked as well.
         restarted = restarted.but(restarted_at_event=state.last_event + 1)
         yield from preparations.cancel(state.preparations_of(name), "its app was restarted")
-    return (yield from _store(state, restarted, "it was restarted"))
+    return (yield from _store(state, restarted, why))
 
 
 def rollback(
@@ -167,16 +220,42 @@ def rollback(
     app = find(state, name)
     kept = [revision.number for revision in app.revisions]
     if number is None:
-        earlier = [old.number for old in app.revisions if old.proven and old.number < app.current]
+        # One that differs only in its secrets would, with today's, be the current one again.
+        earlier = [
+            old.number
+            for old in app.revisions
+            if old.proven and old.number < app.current
+            if is_up_to_date(state, old) or dict(old.run) != dict(app.spec.run)
+        ]
         number = app.stable if app.rolling else max(earlier, default=None)
         if number is None:
             raise Conflict(f"{name} has no earlier revision that served; apply a new spec.")
     elif number not in kept:
         listed = ", ".join(map(str, kept))
         raise NotFound(f"{name} has no revision {number}; those kept are {listed}.")
-    earlier_app = at_revision(app, number).but(promoted=True)
-    changes = yield from _store_with_routes(state, [earlier_app], [], lookups, "it was rolled back")
-    return changes[name]
+    if lacks_pre_deploy(state, app, number):
+        raise Conflict(f"The pre_deploy of revision {number} has not succeeded; apply it again.")
+    apps = [with_todays_secrets(state, app, number).but(promoted=True, move=returned(app))]
+    for other, its_number in () if app.move else _returning_too(state, app, app.run(number)):
+        apps.append(with_todays_secrets(state, other, its_number).but(promoted=True))
+    changes = yield from _store_with_routes(state, apps, [], lookups, "it was rolled back")
+    return changes.pop(name).model_copy(update={"together": changes})
+
+
+def _returning_too(
+    state: ClusterState, app: AppRecord, earlier: RunSpec
+) -> Iterator[tuple[AppRecord, int]]:
+    """The apps that have this one's source, each with its last revision of the earlier source."""
+    if app.spec.source in (None, earlier.source):
+        return
+    for name, other in sorted(state.apps.items()):
+        if name != app.name and (other.spec.source, other.project) == (
+            app.spec.source,
+            app.project,
+        ):
+            served = (r for r in other.revisions if r.proven and r.run.source == earlier.source)
+            if number := max((revision.number for revision in served), default=None):
+                yield other, number
 
 
 def promote(state: ClusterState, name: str, number: int | None = None) -> Outcome[Change]:

@@ -16,7 +16,7 @@ from towpath.controller.scheduler.outputs import Unmet
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AwaitTime, Effects
 from towpath.controller.state.lifecycle import Life
-from towpath.controller.state.records import AppRecord
+from towpath.controller.state.records import AppRecord, RunRecord
 from towpath.controller.workloads.scaling import AUTOSCALERS
 from towpath.spec.app import Autoscaling
 
@@ -49,9 +49,22 @@ def why_unmet(state: ClusterState, app: AppRecord) -> Unmet | None:
     return None if preparations.under_way(state, app.name) else UNMET.of(state, app.name)
 
 
+def job_without_room(state: ClusterState, app: AppRecord) -> RunRecord | None:
+    runs = (run for run in state.runs_of(app.name) if run.is_job and run.waits)
+    return next((run for run in runs if run.id not in state.replicas), None)
+
+
+def run_demand(state: ClusterState, app: AppRecord, run: RunRecord) -> Demand:
+    demand = one_replica(state, app, run.revision)
+    if run.only_node:
+        demand = replace(demand, nodes=replace(demand.nodes, only=frozenset([run.only_node])))
+    return with_failed_nodes_if_needed(state, demand)
+
+
 def declare_demands(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
     before, demands = DEMANDS.of(state, app.name), []
-    if not (plan.start or before):
+    job = job_without_room(state, app)
+    if not (plan.start or before or job):
         return
     since = before[0].since if before else state.now
     urgencies = [_urgency(state, app, plan, index) for index in range(len(plan.start))]
@@ -59,6 +72,8 @@ def declare_demands(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
         one = one_replica(state, app, revision, plan.keep)
         demand = _with_sleepers(state, replace(one, count=count, urgency=urgency, since=since))
         demands.append(with_failed_nodes_if_needed(state, demand))
+    if job:
+        demands.append(replace(run_demand(state, app, job), urgency=Urgency.NEEDED, since=since))
     if (wanted := tuple(preparations.narrow_demands(state, app, demands))) != before:
         yield from (DEMANDS.set(app.name, wanted), UNMET.forget(app.name))
     if wanted and state.now < (idle_at := LOAD.of(state, app.name).used_at + IN_USE_S):

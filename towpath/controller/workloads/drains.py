@@ -22,6 +22,8 @@ PUBLISHED_AT = Memory[int | None](None, None)
 
 def blocker(state: ClusterState, replica: ReplicaRecord) -> str | None:
     """The node for which a draining replica waits."""
+    if not replica.ports:
+        return None
     since, position = state.stamp(replica)
     overdue = state.now >= since + replica.drain_timeout_s
     if position is not None and replica.dismissed:
@@ -31,7 +33,7 @@ def blocker(state: ClusterState, replica: ReplicaRecord) -> str | None:
 
 def advance_drains(state: ClusterState, app: str) -> Effects:
     gone = []
-    for replica in state.replicas_of(app):
+    for replica in [*state.replicas_of(app), *state.run_replicas_of(app)]:
         if replica.state in lifecycle.STOPPING:
             report = replica_report(state, replica)
             if state.nodes[replica.node].lost or (report and report.phase == "stopped"):
@@ -46,6 +48,9 @@ def advance_drains(state: ClusterState, app: str) -> Effects:
                     yield AwaitTime(since + replica.drain_timeout_s)
             elif state.nodes[replica.node].lost:
                 gone.append(replica)  # If the node returns, it reports the replica as a stray.
+            elif not replica.ports:
+                yield replica.become(Life.STOPPING)
+                yield AddEvent("stop replica", "it has no requests to wait for", replica)
             else:
                 yield from _end_drain(state, replica, who_uses(state, position, replica.addresses))
     if gone:
@@ -69,6 +74,7 @@ def _end_drain(state: ClusterState, replica: ReplicaRecord, user: str | None) ->
 
 def forget_deleted_app(state: ClusterState, app: str) -> Effects:
     """A deleted app stays in status until its replicas have ended and no proxy routes to it."""
-    if (position := PUBLISHED_AT.of(state, app)) is not None and not state.replicas_of(app):
+    has_processes = state.replicas_of(app) or state.run_replicas_of(app)
+    if (position := PUBLISHED_AT.of(state, app)) is not None and not has_processes:
         behind = slowest(state)
         yield Await(behind[1]) if behind and behind[0] < position else PUBLISHED_AT.forget(app)

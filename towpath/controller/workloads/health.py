@@ -75,7 +75,8 @@ def _publish(
         yield replica.but(info=info)
         return
     yield replica.become(Life.READY, info=info)
-    yield AddEvent("publish replica", "it passed its health check", replica)
+    why = "it passed its health check" if replica.ports else "it has stayed up for min_healthy"
+    yield AddEvent("publish replica", why, replica)
     if app.failed_to_start:
         yield app.but(failed=None)
     load = LOAD.of(state, app.name)

@@ -32,7 +32,7 @@ from towpath.controller.state.effects import (
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.controller.workloads import replicas
-from towpath.controller.workloads.demands import one_replica
+from towpath.controller.workloads.demands import job_without_room, one_replica
 from towpath.controller.workloads.scaling import REFUSED
 
 _RETRY_S = 1.0
@@ -76,7 +76,9 @@ def reserve(state: ClusterState, app: AppRecord, placement: Placement) -> Effect
     else:
         replica = _new_replica(state, app, placement)
     reason = f"revision {placement.revision} lacks replicas"
-    if room_is_vacated(state, replica):
+    if (job := job_without_room(state, app)) and job.revision == placement.revision:
+        yield replica.but(id=job.id, is_run=True)
+    elif room_is_vacated(state, replica):
         yield from _start(replica, reason)
     else:
         yield replica
@@ -95,7 +97,7 @@ def _new_replica(state: ClusterState, app: AppRecord, placement: Placement) -> R
         node=placement.node,
         ip=state.nodes[placement.node].facts.address,
         ports=placement.ports,
-        guarded=can_guard(state, app, state.nodes[placement.node]),
+        guarded=bool(placement.ports) and can_guard(state, app, state.nodes[placement.node]),
         gpus=placement.gpus,
         gpu_share=needs.gpu_share,
         gpu_memory=needs.gpu_memory,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from towpath.controller.nodes.reports import replica_report
-from towpath.controller.rollouts import preparations
+from towpath.controller.rollouts import moves, preparations
 from towpath.controller.rollouts.plan import Plan
 from towpath.controller.scheduler.inventory import UNMET
 from towpath.controller.scheduler.outputs import Outlook, Unmet
@@ -50,12 +50,14 @@ def record_progress(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
 def _wait(
     state: ClusterState, app: AppRecord, plan: Plan, coming: list[ReplicaRecord]
 ) -> Wait | None:
-    if not plan.complete and (preparing := preparations.waiting_for(state, app)):
+    if (app.held or not plan.complete) and (preparing := preparations.waiting_for(state, app)):
         return preparing
+    if app.move and (app.held or plan.complete) and (others := moves.waiting_for(state, app)):
+        return others
     # A coming replica is reported first. A lack of room would refuse the requests held for it.
     if queued := next((replica for replica in coming if replica.queued), None):
         return Wait(f"waiting for room: {who_must_leave(state, queued)}")
-    if unmet := why_unmet(state, app):
+    if (unmet := why_unmet(state, app)) and app.spec.kind != "job":
         return _lacking_room(app, plan, unmet)
     if not plan.complete:
         return _counts(app, plan)

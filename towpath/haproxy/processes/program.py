@@ -58,7 +58,8 @@ def check_ports(listeners: Mapping[str, tuple[str, int]]) -> None:
         try:
             try_bind(ip, port)
         except OSError as error:
+            other = f", or choose another with --{_PORT_FLAGS.get(name, name)}-port"
             raise ProxyError(
                 f"Cannot listen on {join_address(ip, port)} ({error.strerror}); "
-                f"free that port, or choose another with --{_PORT_FLAGS.get(name, name)}-port."
+                f"free that port{f' for the {name}' if name.startswith('link') else other}."
             ) from error

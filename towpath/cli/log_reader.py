@@ -1,0 +1,22 @@
+"""Reads an app's output, each time from where the last reading ended."""
+
+from towpath.cli.output import note
+from towpath.client.api import Api, path_of
+from towpath.wire.report import LogLine, LogPage, LogQuery
+
+ALL_LINES = 10_000
+
+
+class LogReader:
+    def __init__(self, api: Api, app: str, query: LogQuery) -> None:
+        self._api, self._path, self._query = api, f"{path_of('app', app)}/logs", query
+        self._silent: list[str] = []
+
+    async def read(self) -> list[LogLine]:
+        page = self._api.parse(LogPage, await self._api.read("POST", self._path, self._query))
+        for node in sorted(set(page.unreachable) - set(self._silent)):
+            note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
+        # A replica that the cursor does not name is new, and is wanted from its first line.
+        self._query = self._query.model_copy(update={"tail": ALL_LINES, "cursor": page.cursor})
+        self._silent = page.unreachable
+        return page.lines

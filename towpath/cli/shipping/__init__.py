@@ -1,0 +1,1 @@
+"""Sends an app's `source` to the cluster."""

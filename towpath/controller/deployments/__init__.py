@@ -1,0 +1,1 @@
+"""Deployments, their undoing, and secrets."""

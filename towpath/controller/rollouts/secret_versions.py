@@ -1,0 +1,21 @@
+"""Which version of each secret a revision runs with."""
+
+from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.refusals import Conflict
+from towpath.spec.run import RunSpec
+from towpath.wire.status import Revision
+
+
+def todays_versions(state: ClusterState, app: str, run: RunSpec) -> dict[str, int]:
+    for name in run.secrets:
+        if name not in state.secrets:
+            raise Conflict(
+                f"{app} needs the secret {name}; run `towpath secret set {name}`.",
+                f"apps.{app}.secrets",
+            )
+    return {name: state.secrets[name].version for name in run.secrets}
+
+
+def is_up_to_date(state: ClusterState, revision: Revision) -> bool:
+    newest = {n: state.secrets[n].version for n in revision.secrets if n in state.secrets}
+    return newest == revision.secrets

@@ -1,0 +1,1 @@
+"""Commands that start at most once: jobs, `pre_deploy` and `towpath run`."""
