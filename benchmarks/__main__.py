@@ -17,6 +17,7 @@ NAMES = (
     "balance",
     "gateway",
     "peers",
+    "shipping",
     "prefix",
     "feeds",
     "scale",

@@ -107,3 +107,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} lacks the certificate for {{ $labels.host }} that others have."
+      - alert: TowpathJobFailed
+        expr: towpath_job_failed > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The last run of {{ $labels.app }} failed. `towpath runs` and `towpath logs` say why.

@@ -19,6 +19,8 @@ PAIR = {"left": {}, "right": {"max_ongoing_requests": 4}}
 # This one comes and goes, on a route that "plain" serves meanwhile.
 NESTED = http_app(route="/plain/nested", env={"START_DELAY": "0.5"})
 
+WORKER = {"kind": "worker", "command": "sleep 3600", "replicas": 2, "min_healthy": "200ms"}
+
 
 class Operator:
     """Makes changes, and half of the time does not wait for one before the next."""
@@ -29,11 +31,13 @@ class Operator:
         self.random = random.Random(seed)
         self.version = 0
         self.drained = None
+        self.runs, self.job_starts = [], cluster.directory / "job-starts"
         self.routes = [f"/{name}" for name in PAIR]
 
     def deploy(self):
         apps = {name: http_app(0, replicas=2, **fields) for name, fields in APPS.items()}
-        self.cluster.apply(apps | self._pair())
+        job = {"kind": "job", "command": f"echo $TOWPATH_REPLICA >>{self.job_starts}; sleep 1"}
+        self.cluster.apply(apps | self._pair() | {"job": job, "worker": WORKER})
 
     def run(self, count):
         """Yield after each change."""
@@ -45,6 +49,9 @@ class Operator:
             app = self.random.choice(list(APPS))
             node = self.cluster.nodes[self.random.choice(list(self.cluster.nodes))]
             print(f"seed {self.seed}, operation {number}: {operation.__name__} {app} {node.name}")
+            # 409: the last run goes on.
+            if (run := self.cluster.api("POST", "/v1/apps/job/runs", json={})).status != 409:
+                self.runs.append(run.json["id"])
             operation(app, node)
             if self.random.random() < 0.5:
                 self.cluster.settle()
@@ -64,6 +71,7 @@ class Operator:
 
     def restart(self, app, _):
         self.cluster.call("POST", f"/v1/apps/{app}/restart")
+        self.cluster.call("POST", "/v1/apps/worker/restart")
 
     def rollback(self, app, _):
         # 409: there is no earlier revision yet.

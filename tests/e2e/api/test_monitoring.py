@@ -71,7 +71,13 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
     trustme.CA().issue_cert("a.test").private_key_and_cert_chain_pem.write_to_path(pem)
     cluster.start(nodes=[{"tls_cert": [pem]}, {"env": gpus.env}])
     query = start_prometheus(cluster)
-    cluster.apply({"a": http_app(replicas=2), "chat": model_app("m")})
+    cluster.apply(
+        {
+            "a": http_app(replicas=2),
+            "chat": model_app("m"),
+            "job": {"kind": "job", "command": "true"},
+        }
+    )
     with Load(cluster.urls, "/a", pause_s=0.1), ChatLoad([cluster.node], "m"):
         cluster.wait(lambda: len(query("up == 1")) == 3, "the controller and both agents")
         for expression in shipped_queries():

@@ -101,6 +101,10 @@ def test_random_changes_fail_no_request(cluster):
     posts = Counter(post.get("id") or post["tag"] for post in cluster.journal("post"))
     assert max(posts.values()) == 1
 
+    cluster.wait(lambda: cluster.app("job")["state"] == "IDLE", "the last run to end")
+    assert operator.job_starts.read_text().split() == operator.runs
+    assert {run["state"] for run in cluster.call("GET", "/v1/runs")["runs"]} == {"SUCCEEDED"}
+
     def usage():
         (row,) = cluster.call("GET", "/v1/usage")["usage"]
         count = len(chatting.outcomes)

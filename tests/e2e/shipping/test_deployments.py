@@ -75,7 +75,8 @@ def test_a_failed_first_pre_deploy_waits_for_an_apply_and_a_newer_one_for_it(clu
     project, gate = shop(cluster), cluster.directory / "gate"
     project.write(**{"migrate.sh": f"test -e {gate}"})
     assert project.apply("--wait", check=False).returncode == 1
-    cluster.cli("restart", "web")
+    assert "apply it again" in cluster.cli("restart", "web", check=False).stderr
+    cluster.cli("scale", "web", "2")
     cluster.controller.restart()
     cluster.wait(lambda: {app["state"] for app in cluster.status()["apps"].values()} == {"FAILED"})
     assert (noted(cluster, "migrated"), revisions(cluster)) == (
@@ -129,7 +130,12 @@ def test_undo_returns_routes_counts_and_apps_of_its_own_project_alone(cluster):
     refused = apply("blog", web=http_app("2"), check=False).stderr
     assert "project shop" in refused and "--take-over" in refused
     apply(
-        "shop", "--prune", "-m", "Move", web=http_app("2", route="/new", replicas=2), new=http_app()
+        "shop",
+        "--prune",
+        "-m",
+        "Move",
+        web=http_app("2", route="/moved", replicas=2),
+        new=http_app(),
     )
     assert cluster.status()["apps"].keys() == {"web", "new", "posts"}
     last = listed(cluster, "deployments")[-1]
@@ -140,4 +146,4 @@ def test_undo_returns_routes_counts_and_apps_of_its_own_project_alone(cluster):
     cluster.cli("undo", "3", "--wait")
     assert cluster.status()["apps"].keys() == {"web", "old", "new", "posts"}
     assert (version(cluster.node), len(cluster.replicas("web"))) == ("1", 1)
-    assert cluster.node.get("/new").json["app"] == "new"
+    assert cluster.node.get("/moved").status == 404

@@ -69,14 +69,14 @@ def test_a_job_gives_its_output_and_exit_code_and_a_failure_shows(cluster):
 
 
 def test_a_run_starts_once_whatever_is_killed_and_outlasts_deployments_and_drains(cluster):
-    cluster.start(node_timeout=3)
-    node, (gate, starts) = cluster.node, gated_job(cluster)
+    cluster.start(nodes=2, node_timeout=3)
+    node, (gate, starts) = cluster.node, gated_job(cluster, nodes=["n1"])
     run = start(cluster)
     cluster.wait(starts, "its start")
     assert cluster.api("POST", "/v1/apps/job/runs", json={}).status == 409
     cluster.controller.restart(kill=True)
     node.restart(kill=True)
-    gated_job(cluster, env={"NEW": "revision"})
+    gated_job(cluster, nodes=["n1"], env={"NEW": "revision"})
     node.drain(wait=False)
     node.kill()
     wait_state(cluster, run, "LOST")

@@ -48,7 +48,7 @@ def set_values(state: ClusterState, values: Mapping[str, str], by: str) -> Outco
             yield from (changed[-1], AddEvent("set secret", f"{by} set {name}"))
     after, apps = state.after(changed), {}
     for name, app in sorted(state.apps.items()):
-        names_one = not values.keys().isdisjoint(app.spec.secrets)
+        names_one = not values.keys().isdisjoint(app.spec.secrets) and not app.awaits_apply
         if names_one and not is_up_to_date(after, app.revision(app.current)):
             apps[name] = yield from commands.restart(after, name, "one of its secrets was set")
     return SecretsSet(changed=[each.name for each in changed], apps=apps)

@@ -50,7 +50,7 @@ def awaited_canary(state: ClusterState, app: AppRecord) -> str | None:
 
 def waiting_for(state: ClusterState, app: AppRecord) -> Wait | None:
     """Why the move goes no further, when the app itself has nothing left to do."""
-    if app.move and app.move.stage == "failed":
+    if app.awaits_apply:
         return Wait("it waits for another apply", blocked=True)
     peers = state.peers(app)
     if run := running_pre_deploy(state, peers):

@@ -115,7 +115,7 @@ def _why_useless(state: ClusterState, preparation: PreparationRecord) -> str | N
         return f"revision {app.current} replaces revision {preparation.revision}"
     if state.cluster.shutdown != "no":
         return "the cluster is shutting down"
-    if app.move and app.move.stage == "failed" and not awaited:
+    if app.awaits_apply and not awaited:
         return "its deployment has failed"
     if app.spec.replicas == 0 and not (app.held or awaited):
         return "its app has no replicas"
@@ -131,9 +131,11 @@ def _why_forgotten(state: ClusterState, app: AppRecord, done: PreparationRecord)
         return None
     if (report := node_report(state, done.node)) and copy not in report.copies:
         return "its copy has gone"
-    earlier = (r.number for r in app.revisions if r.proven and r.number != app.stable)
-    kept = state.revisions_in_use(app) | {max(earlier, default=0)}
-    return None if done.revision in kept else "its revision no longer runs"
+    kept = {copy_id(app, number) for number in state.revisions_in_use(app)}
+    serving = copy_id(app, app.stable or app.current)
+    served = (copy_id(app, each.number) for each in reversed(app.revisions) if each.proven)
+    kept.add(next((each for each in served if each != serving), None))
+    return None if copy in kept else "its revision no longer runs"
 
 
 def _report_of(state: ClusterState, preparation: PreparationRecord) -> PreparationReport:

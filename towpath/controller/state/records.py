@@ -223,6 +223,10 @@ class AppRecord(Record):
         return self.revision(revision).run
 
     @property
+    def awaits_apply(self) -> bool:
+        return self.move is not None and self.move.stage == "failed"
+
+    @property
     def held(self) -> bool:
         """Whether the current revision may not have replicas yet."""
         return self.move is not None and self.move.stage not in ("roll", "done")

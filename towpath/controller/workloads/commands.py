@@ -87,8 +87,7 @@ def _with_spec(state: ClusterState, name: str, spec: AppSpec) -> AppRecord:
         app = AppRecord(name=name, spec=spec, revisions=[], current=0)
         return with_move(state, with_new_revision(state, app, spec.run))
     app = with_settings(old, spec)
-    is_retry = old.move is not None and old.move.stage == "failed"
-    if is_retry or not is_like(state, old.revision(old.current), spec.run):
+    if old.awaits_apply or not is_like(state, old.revision(old.current), spec.run):
         app = app.but(set_aside=None)
         if old.stable and is_like(state, old.revision(old.stable), spec.run):
             app = at_revision(app, old.stable)
@@ -136,7 +135,7 @@ def _store_with_routes(
 
 def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -> Outcome[Change]:
     old, warnings = state.apps.get(app.name), [*unsupported(state, app.spec), *more_warnings]
-    yield app if app.move and app.move.stage == "failed" else app.but(failed=None)
+    yield app if app.awaits_apply else app.but(failed=None)
     prepares = state.wall if app.spec.prepare or app.spec.pre_deploy else None
     yield FAILED_NODES.forget(app.name)  # The operator may have repaired them.
     if old is None:
@@ -204,9 +203,9 @@ def restart(state: ClusterState, name: str, why: str = "it was restarted") -> Ou
     app = _with_command(state, name, "restart")
     restarted = with_new_revision(state, app, app.spec.run).but(promoted=not app.in_canary)
     if app.move:
-        restarted = restarted.but(move=app.move)
-        if app.move.stage != "failed":
-            restarted = at_stage(restarted, "prepare" if app.held else "roll")
+        if app.awaits_apply:
+            raise Conflict(f"The deployment of {name} failed before it served; apply it again.")
+        restarted = at_stage(restarted.but(move=app.move), "prepare" if app.held else "roll")
     if app.in_canary:
         # The new revision replaces only the canary, so the stable replicas are marked as well.
         restarted = restarted.but(restarted_at_event=state.last_event + 1)
