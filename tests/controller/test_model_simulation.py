@@ -30,7 +30,9 @@ def test_sound_models_are_served_beside_bad_loads_clients_that_leave_and_a_lost_
 
 
 def protect_all_that_is_in_use(demand, offer, keeps_more, now):
-    return victims.Protection(Outlook.WHEN_IDLE if offer.in_use(now) else Outlook.NOW)
+    if offer.in_use(now):
+        return victims.Protection(Outlook.WHEN_IDLE, victims._idle_at(offer))
+    return victims.Protection(Outlook.NOW)
 
 
 def ignore_min(app, goal):

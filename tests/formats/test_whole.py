@@ -13,6 +13,9 @@ from towpath.agent.link import credentials, state_file
 from towpath.agent.processes import record
 from towpath.agent.replicas.preparations import SavedPreparation
 from towpath.agent.replicas.saved import SavedReplica
+from towpath.agent.supplies.copies import Seal
+from towpath.agent.supplies.links import SavedLinks
+from towpath.agent.supplies.secrets import SavedSecrets
 from towpath.controller import backup
 from towpath.controller.state import formats, records
 from towpath.gateway import files
@@ -26,6 +29,9 @@ FILES = {
     "credentials.json": (credentials.SavedCredentials, "format", credentials.FORMAT),
     "replica.json": (SavedReplica, "version", record.VERSION),
     "preparation.json": (SavedPreparation, "version", record.VERSION),
+    "secrets.json": (SavedSecrets, "format", 1),
+    "links.json": (SavedLinks, "format", 1),
+    "seal.json": (Seal, "format", 1),
 } | {
     f"gateway-{name}.json": (model, "format", model.model_fields["format"].default)
     for name, model in [

@@ -152,7 +152,8 @@ async def _fetch_ca(origin: URL, digest: str) -> str:
         raise Untrusted(origin, problem, 401)
     if reply.status == 503:
         raise Untrusted(origin, "has no leader yet; try again in a moment", 503)
-    raise Untrusted(origin, "cannot prove that it knows the token, so none was sent; check the URL")
+    problem = "is not trusted, so the token was not sent; check the URL, or set TOWPATH_CA_FILE"
+    raise Untrusted(origin, problem)
 
 
 def _no_tls(origin: URL) -> Untrusted:

@@ -52,7 +52,10 @@ def test_every_route_needs_a_token_and_its_role(cluster, described):
         if least != "admin" and method != "GET":
             changes_by_readers.add((path, least))
     assert changes_by_readers == {
-        ("/v1/nodes/{name}/report", "agent"),
+        *(
+            (f"/v1/nodes/{{name}}/{last}", "agent")
+            for last in ("join", "report", "blobs", "secrets")
+        ),
         ("/v1/apps/{name}/wake", "reader"),
     }
     assert cluster.api("GET", "/v1/watch/ASSIGNMENT/n1", token=tokens["reader"]).status == 403
@@ -154,13 +157,14 @@ def test_every_described_operation_answers_as_described(cluster, described):
         schema = part["content"]["application/json"]["schema"]
         jsonschema.validate(data, schema | {"components": described["components"]})
 
-    def call(method, path, name="", body=None, query=""):
+    def call(method, path, name="", body=None, query="", **options):
         operation = untried.pop((method, path))
         if body is not None:
             conforms(operation["requestBody"], body)
         url = re.sub(r"{\w+}", name, path) + query
-        reply = cluster.wait(lambda: (r := cluster.api(method, url, json=body)).status == 200 and r)
-        if path not in ("/metrics", "/v1/chat"):
+        options |= {"json": body}
+        reply = cluster.wait(lambda: (r := cluster.api(method, url, **options)).status == 200 and r)
+        if path not in ("/metrics", "/v1/chat", "/v1/nodes/{name}/blobs"):
             conforms(operation["responses"]["200"], reply.json)
         return reply
 
@@ -173,6 +177,15 @@ def test_every_described_operation_answers_as_described(cluster, described):
     call("POST", "/v1/apps/{name}/logs", "c", {"tail": 5})
     call("POST", "/v1/apply", body={"apps": {"d": http_app()}}, query="?dry_run=1")
     call("GET", "/v1/watch/{key}", "TARGET_GROUPS")
+    run = call("POST", "/v1/apps/{name}/runs", "c", {"command": ["cat"]}).json["id"]
+    call("GET", "/v1/runs/{name}", run)
+    call("POST", "/v1/runs/{name}/exchange", run, {"input": "aGk="})
+    call("DELETE", "/v1/runs/{name}", run)
+    call("POST", "/v1/undo", body={}, query="?dry_run=1")
+    call("POST", "/v1/secrets", body={"secrets": {"S": "x"}})
+    call("DELETE", "/v1/secrets/{name}", "S")
+    call("POST", "/v1/blobs")
+    call("GET", "/v1/sources/{name}", "sha256:" + "0" * 64)
     for method, path in list(untried):
         if method == "GET" and path != "/v1/backup":
             call(method, path, "c")
@@ -186,7 +199,10 @@ def test_every_described_operation_answers_as_described(cluster, described):
     call("DELETE", "/v1/tokens/{name}", token_id)
     call("PUT", "/v1/logging", body={})
     call("POST", "/v1/nodes/{name}/reload", "n1")
+    own = call("POST", "/v1/nodes/{name}/join", "ghost", {"agent_id": "x"}).json["token"]
     call("POST", "/v1/nodes/{name}/report", "ghost", report)
+    call("POST", "/v1/nodes/{name}/blobs", "ghost", {"digests": []})
+    call("POST", "/v1/nodes/{name}/secrets", "ghost", token=own)
     call("POST", "/v1/nodes/{name}/drain", "ghost")
     call("POST", "/v1/nodes/{name}/undrain", "ghost")
     call("DELETE", "/v1/nodes/{name}", "ghost")

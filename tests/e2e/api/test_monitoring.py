@@ -35,11 +35,11 @@ def shipped_queries():
     return [each.replace("$__rate_interval", "1m").replace("$app", ".*") for each in queries]
 
 
-def start_prometheus(cluster, token=None):
+def start_prometheus(cluster, token=None, ca=None):
     directory = shutil.copytree(SHIPPED, cluster.directory / "monitoring")
     token = token or cluster.cli("token", "create", "--role", "reader").stdout
     (directory / "towpath.token").write_text(token)
-    (directory / "ca.pem").write_text(cluster.cli("ca").stdout)
+    (directory / "ca.pem").write_text(ca or cluster.cli("ca").stdout)
     config, url = directory / "prometheus.yaml", cluster.controller.url
     url = url.replace("http:", "https:") if cluster.network else url
     text = config.read_text().replace("http://127.0.0.1:7400", url)
@@ -129,8 +129,9 @@ def test_gpu_memory_evictions_and_the_wait_for_room_are_measured(cluster):
 @pytest.mark.extended
 def test_a_prometheus_that_starts_while_no_controller_runs_raises_the_alert(cluster):
     cluster.start(nodes=0)
+    ca = cluster.cli("ca").stdout
     cluster.controller.stop()
-    query = start_prometheus(cluster, cluster.token)
+    query = start_prometheus(cluster, cluster.token, ca)
     alert = 'ALERTS{alertname="TowpathControllerDown"}'
     cluster.wait(lambda: query(alert), "the alert")
     cluster.controller.start()

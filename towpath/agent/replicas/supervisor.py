@@ -186,7 +186,13 @@ class Replicas(Supervisor[Replica]):
         if key in self._run and not self._closing and not member.order.once:
             self._create(key)  # It was wanted again while it stopped.
         self._forget()
+        self._dismiss_keeper()
         self._notify()
+
+    def _dismiss_keeper(self) -> None:
+        """A node with nothing to run has no process but its agent."""
+        if not self._members and not self.preparations.orders:
+            self.launcher.close()
 
     def _forget(self) -> None:
         """Drop the reports of stopped replicas that the controller no longer needs."""
@@ -212,6 +218,7 @@ class Replicas(Supervisor[Replica]):
                 await asyncio.to_thread(self._logs.rotate_if_direct, limit)
                 self.keep_logging()
                 self.preparations.keep_logging()
+                self._dismiss_keeper()
                 count = len(self._ended)
                 self._forget()
                 if len(self._ended) != count:
