@@ -260,7 +260,7 @@ class Simulation(World):
             if "node" in target
         }
         replicas = [self.stored(path) for path in self.store if path.startswith("replica/")]
-        ready = {replica["id"] for replica in replicas if replica["state"] in lifecycle.READY}
+        ready = {r["id"] for r in replicas if r["state"] in lifecycle.READY and r["ports"]}
         require(published <= ready, rule, f"{published - ready} are not stored as ready")
         require(ready <= published, "unknown is not empty", f"{ready - published} are missing")
         for node in self.nodes:

@@ -89,3 +89,21 @@ class ChatLoad(Background):
                     self.answered.append(node.name)
                 except (AssertionError, OSError) as error:
                     self.failures.append(f"{node.name}: {error!r}")
+
+
+def await_models(cluster, *models, key=None):
+    """Wait until every node's gateway has these models."""
+    for node, model in itertools.product(cluster.nodes.values(), models):
+        path = f"/v1/models/{model}"
+        cluster.wait(lambda n=node, p=path: n.get(p, headers=bearer(key)).status == 200, model)
+
+
+def logged(cluster, reply) -> dict:
+    """The entry of the request log for this reply."""
+
+    def find():
+        requests = cluster.call("POST", "/v1/requests", {"limit": 1000})["requests"]
+        return [each for each in requests if each["request_id"] == reply.headers["x-request-id"]]
+
+    (entry,) = cluster.wait(find, "the request to be logged")
+    return entry

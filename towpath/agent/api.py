@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from towpath.agent.doctor import examine
 from towpath.agent.gateway.relay import relay_chat
+from towpath.agent.gateway.request_log import read_requests
 from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
 from towpath.agent.probes.sender import ProbeFailed
@@ -25,6 +26,7 @@ from towpath.system.trust import token_digest
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError
 from towpath.wire.report import LogQuery, Reservation
+from towpath.wire.request_log import RequestQuery
 from towpath.wire.runs import Exchange
 from towpath.wire.status import Problem
 
@@ -99,6 +101,7 @@ class Api:
                 web.get("/v1/gossip", self._needing("peer key", self._gossip)),
                 web.get("/v1/doctor", self._needing("controller's key", self._doctor)),
                 web.post("/v1/logs/{app}", self._needing("controller's key", self._logs)),
+                web.post("/v1/requests", self._needing("controller's key", self._requests)),
                 web.post("/v1/runs/{id}", self._needing("controller's key", self._exchange)),
                 web.post("/v1/chat", self._needing("controller's key", self._chat)),
                 web.put(RESERVATION, self._needing("client key", self._reserve)),
@@ -189,6 +192,14 @@ class Api:
             raise _Refusal(422, f"{error}.") from None
         query = await _body(request, LogQuery)
         return _reply(await asyncio.to_thread(self._node.replicas.logs, app, query))
+
+    async def _requests(self, request: web.Request) -> web.Response:
+        query, node = await _body(request, RequestQuery), self._node
+        return _reply(
+            await asyncio.to_thread(
+                read_requests, node.gateway.request_log, node.settings.node, query
+            )
+        )
 
     async def _exchange(self, request: web.Request) -> web.Response:
         if (attachment := self._node.replicas.attachment_of(request.match_info["id"])) is None:

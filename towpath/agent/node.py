@@ -91,6 +91,7 @@ class Node:
             view,
             settings.gateway_workers,
             self.replicas.launcher,
+            self.connection.ask,
             self.report_due,
         )
         self._logging = Logging()

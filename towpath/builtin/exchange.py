@@ -1,5 +1,6 @@
 """One request for an app: held if need be, and tried on one server after another."""
 
+import asyncio
 import random
 import time
 from collections import Counter
@@ -13,13 +14,15 @@ from towpath.builtin.attempt import Attempt
 from towpath.builtin.context import Context
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.builtin.routing import choose, serving, stripped_prefix
-from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER
+from towpath.wire.endpoint import AFFINITY_HEADER, MODEL_HEADER, QUEUE_HEADER, REPLICA_HEADER
 from towpath.wire.hidden_paths import is_hidden
 from towpath.wire.proxy import ServedGroup, way_to_home, way_to_target
 from towpath.wire.request_limits import HOPS_HEADER, HOPS_VALUE, LOOP_REFUSAL, MAX_HOPS
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+LEAST_PATIENCE_S = 0.2
+"""The agent needs a moment to see a waiting request, which is what wakes its app."""
 RETRY_PAUSE_S = 1.0
 
 
@@ -52,6 +55,9 @@ class Exchange:
         self._from_gateway = from_gateway
         self._model = request.headers.get(MODEL_HEADER) if from_gateway else None
         self._affinity = request.headers.get(AFFINITY_HEADER) if from_gateway else None
+        terms = request.headers.get(QUEUE_HEADER, "-1") if from_gateway else "-1"
+        patience_s = int(terms.rpartition(" ")[2]) / 1000
+        self._patience_s = max(patience_s, LEAST_PATIENCE_S) if patience_s >= 0 else None
         whole = from_gateway or by_link
         self._prefix = "" if whole else stripped_prefix(context.table.routes[key].group)
         self._tried: set[str] = set()
@@ -130,11 +136,13 @@ class Exchange:
             with context.traffic.holding(self._key):
                 if not waiting:
                     context.notify()
-                async with context.queue(self._key):
+                async with asyncio.timeout(self._patience_s), context.queue(self._key):
                     while not (attempt := self._choose()):
                         waited_s = earlier_s + time.monotonic() - began
                         await context.route_changed(self._key, self._left_s(queue_s, waited_s))
                     return attempt
+        except TimeoutError:
+            raise OwnReply(503, "No replica took the request within fallback_after.") from None
         finally:
             self._entry.queue_s += time.monotonic() - began
 
@@ -186,6 +194,9 @@ class Exchange:
             if attempt.target is not None:  # A forwarded request is counted by the home.
                 context.traffic.tried(attempt, failed=reply.status >= 500)
                 context.traffic.answered(self._key, reply.status, entry.reply_s)
+            if self._model and attempt.target is not None:
+                took = f"{attempt.target} {round(1000 * (entry.reply_s or 0))}"
+                self._relay.added_headers[REPLICA_HEADER] = took
             self._relay.restore_location(reply, self._prefix, outgoing)
             return await self._relay.pass_back(reply, attempt)
 
@@ -213,7 +224,7 @@ class Exchange:
                 headers.address_to_model_server(outgoing)
         elif keys:
             outgoing.update({GROUP_HEADER: self._key, KEY_HEADER: keys.peer})
-            for name in (MODEL_HEADER, AFFINITY_HEADER) if self._from_gateway else ():
+            for name in (MODEL_HEADER, AFFINITY_HEADER, QUEUE_HEADER) if self._from_gateway else ():
                 if name in received:
                     outgoing[name] = received[name]
         return outgoing

@@ -53,6 +53,7 @@ class Relay:
         self.upload_begun = False
         self.response: web.StreamResponse | None = None
         """Set once a server's reply has begun to pass to the client."""
+        self.added_headers: dict[str, str] = {}
         self._location: str | None = None
         """If set, it replaces the `Location` header of the reply."""
         self._context = context
@@ -139,7 +140,7 @@ class Relay:
         self.response = response
         response.set_status(reply.status, reply.reason)
         response.headers.extend(headers.end_to_end(reply.headers))
-        response.headers[headers.REQUEST_ID] = self._entry.request_id
+        response.headers.update({**self.added_headers, headers.REQUEST_ID: self._entry.request_id})
         if self._location is not None:
             response.headers["location"] = self._location
         # An HTTP/1.0 client knows no chunks: only a close can end a reply of unknown length.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from towpath.spec.hosts import wildcard_of
 from towpath.wire.affinity import first_within_bound
-from towpath.wire.endpoint import API_PREFIX, LISTED_AS, model_digest
+from towpath.wire.endpoint import API_PREFIX, EXACTLY, LISTED_AS, model_digest
 from towpath.wire.proxy import ServedGroup
 from towpath.wire.targets import TargetGroup
 
@@ -109,6 +109,8 @@ def choose(
     group = route.group
     usable = [target for target in group.targets if target not in route.avoid]
     usable = [target for target in usable if target not in tried] or usable
+    if affinity and affinity.startswith(EXACTLY):
+        usable, affinity = [t for t in usable if EXACTLY + t == affinity] or usable, None
     if canary := group.canary:
         wanted = chance() * 100 < canary.percent
         side = [t for t in usable if (group.targets[t].revision == canary.revision) == wanted]

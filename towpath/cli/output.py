@@ -1,6 +1,7 @@
 """Everything that commands print. Control characters in users' text are made harmless."""
 
 import json
+import math
 import re
 import sys
 import time
@@ -75,3 +76,8 @@ def local_time(timestamp: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def amount(money: float | None) -> str | None:
+    """Two decimals, or two digits where it is less than a hundredth."""
+    return f"{money:.{max(2, 1 - math.floor(math.log10(money)))}f}" if money else None

@@ -26,7 +26,7 @@ _SECTIONS = {
     },
     "Run commands and jobs": {"runs": ["run", "runs", "cancel"]},
     "Look": {"status": ["status"], "feeds": ["logs", "events", "watch"], "doctor": ["doctor"]},
-    "Serve models": {"keys": ["models", "key", "usage"]},
+    "Serve models": {"keys": ["models", "key", "usage"], "requests": ["requests"]},
     "Change nodes": {"nodes": ["drain", "undrain", "reload", "forget", "shutdown", "resume"]},
     "Administer": {"tokens": ["token"], "cluster": ["logging", "backup", "restore"]},
     "Set up an editor or a shell": {"files": ["schema", "completion"]},

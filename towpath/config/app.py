@@ -10,14 +10,28 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ByteSize, Discriminator, Field, Tag, model_validator
 
-from towpath.config.endpoint import ModelName, ModelNames
+from towpath.config.endpoint import (
+    MAX_FALLBACKS,
+    ModelInfo,
+    ModelName,
+    ModelNames,
+    PriceInput,
+    ProviderInput,
+)
 from towpath.config.jobs import Cron, Timezone
 from towpath.config.requests import Headers, Requests, SleepInput
 from towpath.config.shell import lost_flags
 from towpath.config.strict import Strict
 from towpath.config.targets import TargetAddress
 from towpath.config.units import CountOrPercent, Duration, Percent, PositiveDuration, Size
-from towpath.spec.app import NEED_COMMAND, NOT_FOR_KIND, AppSpec, Balance
+from towpath.spec.app import (
+    NEED_COMMAND,
+    NEED_MODELS,
+    NOT_FOR_KIND,
+    NOT_FOR_PROVIDER,
+    AppSpec,
+    Balance,
+)
 from towpath.spec.run import GRPC_HEALTH, REPLICA_VARIABLES, Kind, Protocol
 
 MAX_APPS = 10_000
@@ -158,6 +172,9 @@ class AppInput(Strict):
     targets: Annotated[list[TargetAddress], AfterValidator(_distinct)] | None = Field(
         None, max_length=MAX_REPLICAS, description="HOST:PORT of servers that someone else runs."
     )
+    provider: ProviderInput | None = Field(
+        None, description="An OpenAI- or Anthropic-style service that has its models."
+    )
     cwd: Text | None = Field(None, description="Working directory; by default the agent's.")
     env: dict[Variable, Text] = Field(
         {}, max_length=1024, description="Environment variables, passed on as typed."
@@ -207,6 +224,17 @@ class AppInput(Strict):
     https: bool = Field(False, description="Get a certificate for each host, and redirect HTTP.")
     internal: bool = Field(False, description="It has no public route; only links lead to it.")
     models: ModelNames = Field([], description="Names by which clients ask for it at /v1.")
+    fallback: ModelNames = Field(
+        [], max_length=MAX_FALLBACKS, description="Models to try next, in order."
+    )
+    fallback_after: Duration | None = Field(
+        None, description="Longest wait for a replica before the fallback."
+    )
+    price: PriceInput | None = Field(None, description="What a million tokens cost.")
+    model_info: dict[ModelName, ModelInfo] = Field(
+        {}, description="By model, what GET /v1/models also says of it."
+    )
+    unlisted: ModelNames = Field([], description="Its models that GET /v1/models leaves out.")
     needs_key: bool = Field(
         True, description="With models: whether its own route, hosts and gRPC ask for a key."
     )
@@ -268,7 +296,10 @@ class AppInput(Strict):
     def _consistent(self) -> Self:
         self._check_kind()
         self._check_code_and_variables()
-        if self.targets is None:
+        self._check_models()
+        if self.provider:
+            self._check_provider()
+        elif self.targets is None:
             self._check_command()
             self._check_gpus_and_sleep()
         else:
@@ -322,7 +353,9 @@ class AppInput(Strict):
 
     def _check_command(self) -> None:
         if _is_blank(self.command):
-            raise ValueError("give a command to run, or the targets of servers that already run")
+            raise ValueError(
+                "give a command to run, or the targets of servers that already run, or a provider"
+            )
         for field in COMMANDS:
             if getattr(self, field) is not None and _is_blank(getattr(self, field)):
                 raise ValueError(f"{field} is empty; give a command, or remove the field")
@@ -337,6 +370,24 @@ class AppInput(Strict):
         if 0 < self.gpu_memory < self.sleep.gpu_memory:
             raise ValueError("sleep.gpu_memory is more than the app's gpu_memory; lower it")
 
+    def _check_models(self) -> None:
+        for field, default in NEED_MODELS.items() if not self.models else ():
+            if getattr(self, field) != default:
+                raise ValueError(f"{field} needs models; list them, or remove it")
+        if self.fallback_after is not None and not self.fallback:
+            raise ValueError("fallback_after needs a fallback; name one, or remove it")
+        for field in ("model_info", "unlisted"):
+            if others := set(getattr(self, field)) - set(self.models):
+                raise ValueError(f"{field} has {min(others)!r}, which is not in models; correct it")
+
+    def _check_provider(self) -> None:
+        if not self.models:
+            raise ValueError("a provider is reached only by its models; list them")
+        fixed = {"protocols": ["http"], "fallback_after": None, "targets": self.targets and None}
+        for field, default in (NOT_FOR_PROVIDER | fixed).items():
+            if getattr(self, field) != default:
+                raise ValueError(f"{field} cannot go with provider; remove one of them")
+
     def _check_static(self) -> None:
         for field, default in NEED_COMMAND.items():
             if getattr(self, field) != default:
@@ -346,7 +397,8 @@ class AppInput(Strict):
 
     def to_spec(self) -> AppSpec:
         portless = {} if self.kind == "server" else {"protocols": list[Protocol]()}
-        return AppSpec.model_validate(self.model_dump() | portless, extra="forbid")
+        no_targets = {"targets": list[str]()} if self.provider else {}
+        return AppSpec.model_validate(self.model_dump() | portless | no_targets, extra="forbid")
 
 
 def command_warnings(app: AppInput | AppSpec) -> list[tuple[str, str]]:

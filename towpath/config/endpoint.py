@@ -1,11 +1,17 @@
-"""What users write about the one endpoint: the names of models, and the origins of browsers."""
+"""What users write about the one endpoint: models, providers, prices and browsers' origins."""
 
+import json
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, JsonValue
+from yarl import URL
+
+from towpath.config.strict import Strict
 
 MAX_MODEL_BYTES = 256
+MAX_INFO_BYTES = 4096
+MAX_FALLBACKS = 16
 MAX_MODELS = 1024
 """The most models that one app or one key may list."""
 
@@ -33,3 +39,37 @@ ModelNames = Annotated[
     AfterValidator(lambda names: list(dict.fromkeys(names))),
 ]
 Origin = Annotated[str, AfterValidator(_origin)]
+
+
+def _provider_url(text: str) -> str:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("is not a URL; write it like https://api.openai.com/v1")
+    if url.user or url.password or url.query_string or url.fragment:
+        raise ValueError("has a user, a password or a query; leave those out, and name a secret")
+    return str(url).rstrip("/")
+
+
+def _small(info: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if "id" in info:
+        raise ValueError("has id, which is the model's name; remove it")
+    if len(json.dumps(info, allow_nan=False)) > MAX_INFO_BYTES:
+        raise ValueError(f"is over {MAX_INFO_BYTES} bytes as JSON; shorten it")
+    return info
+
+
+ModelInfo = Annotated[dict[str, JsonValue], AfterValidator(_small)]
+Amount = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
+
+
+class ProviderInput(Strict):
+    url: Annotated[str, Field(max_length=1000), AfterValidator(_provider_url)] = Field(
+        description="Its base URL, like https://api.openai.com/v1."
+    )
+    secret: str | None = Field(None, max_length=255, description="The secret that has its key.")
+
+
+class PriceInput(Strict):
+    input: Amount = Field(0, description="For a million input tokens.")
+    output: Amount = Field(0, description="For a million output tokens.")
+    cached: Amount | None = Field(None, description="For a million cached ones; else as input.")

@@ -4,6 +4,9 @@ from pathlib import Path
 
 from towpath.gateway import files
 from towpath.gateway.counting.accounts import Accounts
+from towpath.gateway.counting.request_log import RequestLog
+from towpath.gateway.destinations.turns import Turns
+from towpath.gateway.providers.connections import Providers
 from towpath.gateway.spool import SpoolSpace
 from towpath.gateway.upstream import Pool
 
@@ -15,3 +18,5 @@ class Context:
         self.pool = Pool(str(directory / self.config.current().return_socket))
         self.space = SpoolSpace(directory)
         self.accounts = Accounts(directory)
+        self.providers, self.turns = Providers(), Turns()
+        self.request_log = RequestLog(directory / files.REQUEST_LOG)

@@ -27,6 +27,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.retry_after_s = status, code, retry_after_s
+        self.more_headers = b""
 
     def headers(self) -> bytes:
         if self.status == 401:
@@ -35,7 +36,7 @@ class ApiError(Exception):
         if self.retry_after_s > MAX_RETRY_WAIT_S:
             # Anthropic's client would sleep for all that time, even past its own timeout.
             headers += b"x-should-retry: false\r\n"
-        return headers
+        return headers + self.more_headers
 
     def body(self, route: str = API_PREFIX) -> bytes:
         """Messages name paths under /v1, and a client finds those under `route`."""

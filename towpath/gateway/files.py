@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from pydantic import Field, JsonValue
+
+from towpath.spec.app import Price
 from towpath.system.files import write_private
 from towpath.system.process import ProcessId
 from towpath.wire.base import Wire
@@ -22,6 +25,7 @@ OTHER_NODES = "other-nodes.json"
 WORKERS = "workers"
 LIMITS = "limits"
 LOG = "gateway.log"
+REQUEST_LOG = "requests/requests.log"
 
 
 def generation_of(worker_id: str) -> str:
@@ -51,6 +55,37 @@ class Model(Wire):
     by_prefix: bool = False
     """The app wants an affinity key."""
     loaded: bool = False
+    group: str = ""
+    """The key of its app's target group."""
+    reply_header: str = ""
+    """The header line that names it in a reply."""
+    info: dict[str, JsonValue] = {}
+    listed: bool = True
+
+
+class Provider(Wire):
+    url: str
+    has_key: bool = False
+    key: str | None = Field(None, repr=False)
+    """None while the node lacks the secret, or its value cannot go into a header."""
+    timeout_s: float
+
+
+class App(Wire):
+    """What the models of one app share."""
+
+    name: str = ""
+    replicas: dict[str, str | None] = {}
+    """The `served_model` of each target."""
+    limited: bool = False
+    """Its requests may queue."""
+    provider: Provider | None = None
+    fallback: list[str] = []
+    fallback_after_s: float | None = None
+    price: Price | None = None
+
+
+_PLAIN_APP = App()
 
 
 class Config(Wire):
@@ -60,6 +95,8 @@ class Config(Wire):
     return_socket: str
     """Relative to the gateway's directory, since a socket's path must be short."""
     models: dict[str, Model]
+    apps: dict[str, App] = {}
+    """By group key."""
     own_routes: dict[str, list[str]] = {}
     """By group key, the models of each app whose own route passes the gateway."""
     keys: KeyRing
@@ -69,6 +106,11 @@ class Config(Wire):
     """What clients write in place of `API_PREFIX`."""
     origins: list[str] = []
     max_body_bytes: int
+    queue_timeout_s: float = 60
+    log_file_bytes: int = 2**20
+
+    def app_of(self, model: str) -> App:
+        return self.apps.get(self.models[model].group, _PLAIN_APP)
 
 
 def read_config(directory: Path) -> Config | None:

@@ -22,7 +22,7 @@ def listing(config: Config, grant: KeyGrant, request: Request) -> bytes:
         raise ApiError(405, "Clients cannot change or delete a model; change its app instead.")
     if name := unquote(request.path[len(_PATH) + 1 :]):
         return msgspec.json.encode(_describe(name, find_model(config, grant, name)))
-    names = sorted(name for name in config.models if may_use(grant, name))
+    names = sorted(n for n, model in config.models.items() if model.listed and may_use(grant, n))
     page = {
         "object": "list",
         "data": [_describe(name, config.models[name]) for name in names],
@@ -46,4 +46,4 @@ def _describe(name: str, model: Model) -> dict[str, Any]:
         "lifecycle": "active",
         # This is how llama-server tells it, so clients that know that server understand it.
         "status": {"value": "loaded" if model.loaded else "unloaded"},
-    }
+    } | model.info

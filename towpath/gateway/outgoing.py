@@ -1,23 +1,34 @@
-"""The request that goes back to the proxy: its app, its head, and the edits to its body."""
+"""The request that goes to the proxy or a provider: its model, head, and edits to its body."""
 
 import random
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
 
 from towpath.gateway.body import parse_body
 from towpath.gateway.body.base import Body, NoModel
 from towpath.gateway.body.forms import UrlEncodedBody
+from towpath.gateway.destinations import stored
+from towpath.gateway.destinations.fallbacks import fallbacks_of
+from towpath.gateway.destinations.stored import Stored
 from towpath.gateway.errors import ApiError, bad_request
-from towpath.gateway.files import Config, Model, ServedName
+from towpath.gateway.files import App, Config, Model, ServedName
+from towpath.gateway.providers import messages
+from towpath.gateway.providers.allowed import problem_with
 from towpath.gateway.request import Request, find_model, models_behind
 from towpath.gateway.spool import Edit, Spool
-from towpath.wire.endpoint import AFFINITY_HEADER
+from towpath.spec.app import Price
+from towpath.wire.endpoint import AFFINITY_HEADER, EXACTLY
 from towpath.wire.gateway import KeyGrant
 
 # Only these APIs leave usage out of a stream unless asked. The others would refuse the option.
 _ASKED_FOR_USAGE = (b"/v1/chat/completions", b"/v1/completions")
 _UPGRADE = b"connection: upgrade\r\nupgrade: websocket\r\n"
+_AFFINITY = AFFINITY_HEADER.encode() + b": %s\r\n"
 _AS_SENT = ServedName(name="", headers="")
 
 
@@ -28,28 +39,47 @@ class Cause(Enum):
     """A server answered 404, and may know its model by another name than the one that was sent."""
     NO_USAGE = auto()
     """A server refused a request to which the gateway had added `stream_options`."""
+    FAILED = auto()
+    """The model gave no answer, a 429 or a 5xx, and it has a fallback."""
 
 
 class Refusal(NamedTuple):
-    """An attempt that ran nothing, so that another may follow."""
+    """An attempt of which the client has seen nothing, so that another may follow."""
 
     cause: Cause
+    model: str
     served_as: str
 
 
 class Outgoing(NamedTuple):
     model: str
-    """As the client named it. It is empty for a request that is not counted."""
+    """The asked one, or its fallback. It is empty for a request that is not counted."""
+    app: App
     served_as: str
     """Empty on an app's own route, where the name is left as it was sent."""
     head: bytes
     edits: list[Edit]
     hide_usage: bool
     """The gateway asked for the stream's usage, and the client did not."""
+    reply_header: bytes = b""
+    fallbacks: Sequence[App] = ()
+    """The apps that may be tried after this one."""
+    patience_s: float | None = None
+    stores: str | None = None
+    """For the Responses API, the model under which the reply's ids are sealed."""
+
+    @property
+    def prices(self) -> list[Price | None]:
+        return [app.price for app in (self.app, *self.fallbacks)]
 
 
 def prepare(
-    request: Request, spool: Spool, config: Config, grant: KeyGrant, refusals: list[Refusal]
+    request: Request,
+    spool: Spool,
+    config: Config,
+    grant: KeyGrant,
+    refusals: list[Refusal],
+    is_resting: Callable[[str], bool],
 ) -> Outgoing:
     """The next attempt. Raises `ApiError` unless it names one model that its key may use."""
     # The proxy could take such a body for a request of the gateway's own.
@@ -57,11 +87,27 @@ def prepare(
         raise bad_request("A WebSocket request has no body; leave it out.")
     if request.own_route:
         return _prepare_own_route(request, spool, config, grant, refusals)
+    stores = (request.plain_path + b"/").startswith(stored.PATH + b"/")
+    if stores and (named := stored.in_path(request)):
+        return _prepare_by_id(request, spool, config, grant, *named)
     in_body, in_query = _naming(request, spool)
     naming = in_body or in_query
     assert naming is not None
-    model = find_model(config, grant, naming.model)
-    served, query, edits = _served_name(model, refusals), request.query, []
+    name = request.model = naming.model
+    model, edits = find_model(config, grant, name), []
+    follows, later = None, list[str]()
+    if stores and in_body and (previous := in_body.previous_response()):
+        follows = stored.unseal(config, request, previous[0])
+        edits.append(Edit(*previous[1], msgspec.json.encode(follows.id)))
+        if config.models[follows.model].group != model.group:  # A fallback gave that response.
+            name = follows.model
+    elif config.app_of(name).fallback:
+        name, *later = _left_to_try(request, spool, config, grant, refusals, is_resting)
+    model, app, query = find_model(config, grant, name), config.app_of(name), request.query
+    if app.provider and (problem := problem_with(request, spool.contents(), is_follow_up=False)):
+        raise problem
+    refusals = [refusal for refusal in refusals if refusal.model == name]
+    served = _name_at(model, app, follows) if follows else _served_name(model, refusals)
     if served.name != naming.model and in_body:
         edits.append(in_body.rename(served.name))
     if served.name != naming.model and in_query:
@@ -70,10 +116,74 @@ def prepare(
     if usage := _ask_for_usage(request, in_body, refusals):
         edits.append(usage)
     extra = _framing(request, spool, edits)
-    if model.by_prefix and in_body and (affinity := in_body.affinity(request.path)):
-        extra += b"%s: %s\r\n" % (AFFINITY_HEADER.encode(), affinity)
-    head = _head(request, query, config, served, extra)
-    return Outgoing(naming.model, served.name, head, edits, hide_usage=usage is not None)
+    if app.provider:
+        head = messages.head(app.provider, request, request.path, query, extra)
+    else:
+        extra += _affinity(request, model, in_body, follows)
+        head = _head(request, request.path, query, config, served, extra)
+    return Outgoing(
+        name,
+        app,
+        served.name,
+        head,
+        edits,
+        usage is not None,
+        model.reply_header.encode(),
+        [config.app_of(each) for each in later],
+        app.fallback_after_s if later and not is_resting(later[0]) else None,
+        name if stores else None,
+    )
+
+
+def _left_to_try(
+    request: Request,
+    spool: Spool,
+    config: Config,
+    grant: KeyGrant,
+    refusals: list[Refusal],
+    is_resting: Callable[[str], bool],
+) -> list[str]:
+    """The models that the request has yet to try, with resting providers last."""
+    assert request.model is not None
+    others = fallbacks_of(config, grant, request.model)
+    local = [name for name in others if not config.app_of(name).provider]
+    if local != others and problem_with(request, spool.contents(), is_follow_up=False):
+        others = local
+    failed = {refusal.model for refusal in refusals if refusal.cause is Cause.FAILED}
+    left = [name for name in (request.model, *others) if name not in failed]
+    return sorted(left, key=is_resting) or [request.model]  # The fallbacks may have just changed.
+
+
+def _prepare_by_id(
+    request: Request, spool: Spool, config: Config, grant: KeyGrant, id_: str, action: bytes
+) -> Outgoing:
+    """A request about a stored response runs no model, and is not counted."""
+    found = stored.unseal(config, request, id_)
+    request.model = found.model
+    model, app = find_model(config, grant, found.model), config.app_of(found.model)
+    path = b"%s/%s%s" % (stored.PATH, quote(found.id, safe="").encode(), action)
+    extra, header = _framing(request, spool, []), model.reply_header.encode()
+    if app.provider:
+        if problem := problem_with(request, spool.contents(), is_follow_up=True):
+            raise problem
+        head = messages.head(app.provider, request, path, request.query, extra)
+    else:
+        extra += _affinity(request, model, None, found)
+        head = _head(request, path, request.query, config, _name_at(model, app, found), extra)
+    return Outgoing("", app, "", head, [], False, header, stores=found.model)
+
+
+def _affinity(request: Request, model: Model, body: Body | None, follows: Stored | None) -> bytes:
+    if follows:
+        return _AFFINITY % (EXACTLY + follows.replica).encode()
+    affinity = model.by_prefix and body and body.affinity(request.path)
+    return _AFFINITY % affinity if affinity else b""
+
+
+def _name_at(model: Model, app: App, follows: Stored) -> ServedName:
+    """The name by which the replica that has the response knows the model."""
+    name = app.replicas.get(follows.replica)
+    return next((each for each in model.served_as if each.name == name), model.served_as[0])
 
 
 def _naming(request: Request, spool: Spool) -> tuple[Body | None, Body | None]:
@@ -106,8 +216,10 @@ def _prepare_own_route(
         model = body.model if body.model in models else model
         usage = _ask_for_usage(request, body, refusals)
     edits = [usage] if usage else []
-    head = _head(request, request.query, config, _AS_SENT, _framing(request, spool, edits))
-    return Outgoing(model, _AS_SENT.name, head, edits, hide_usage=usage is not None)
+    extra, request.model = _framing(request, spool, edits), model or None
+    head = _head(request, request.path, request.query, config, _AS_SENT, extra)
+    app = config.apps.get(request.own_route) or App()
+    return Outgoing(model, app, _AS_SENT.name, head, edits, hide_usage=usage is not None)
 
 
 def _ask_for_usage(request: Request, body: Body | None, refusals: list[Refusal]) -> Edit | None:
@@ -136,11 +248,11 @@ def _served_name(model: Model, refusals: list[Refusal]) -> ServedName:
 
 
 def _head(
-    request: Request, query: bytes, config: Config, served: ServedName, extra: bytes
+    request: Request, path: bytes, query: bytes, config: Config, served: ServedName, extra: bytes
 ) -> bytes:
     return b"%s %s%s HTTP/1.1\r\n%s%s%s\r\n" % (
         request.method,
-        request.path,
+        path,
         b"?" + query if query else b"",
         request.forwarded_headers(keys_required=config.keys.required),
         served.headers.encode(),

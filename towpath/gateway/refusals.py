@@ -20,12 +20,14 @@ def refusal_in(
     """
     if kind := reply.fields.get(PROXY_ERROR):
         renamed = kind == RENAMED.encode() and len(earlier) < MAX_RESENDS
-        return Refusal(Cause.RENAMED, sent.served_as) if renamed else None
+        return Refusal(Cause.RENAMED, sent.model, sent.served_as) if renamed else None
     if reply.status in (400, 422) and sent.hide_usage:
-        return Refusal(Cause.NO_USAGE, sent.served_as)
+        return Refusal(Cause.NO_USAGE, sent.model, sent.served_as)
     if reply.status == 404 and _may_have_another_name(sent, then, now):
         tried = sum(refusal.cause is Cause.NOT_FOUND for refusal in earlier)
-        return Refusal(Cause.NOT_FOUND, sent.served_as) if tried < MAX_NOT_FOUND else None
+        return (
+            Refusal(Cause.NOT_FOUND, sent.model, sent.served_as) if tried < MAX_NOT_FOUND else None
+        )
     return None
 
 
@@ -34,7 +36,7 @@ def _may_have_another_name(sent: Outgoing, then: Config, now: Config) -> bool:
 
     It does not keep a third apart, nor one that static targets take on while a request is queued.
     """
-    if not sent.served_as or sent.model not in now.models:
+    if not sent.served_as or sent.app.provider or sent.model not in now.models:
         return False
     before, after = ({each.name for each in c.models[sent.model].served_as} for c in (then, now))
     return after != {sent.served_as} and (after != before or len(after) > 2)

@@ -9,8 +9,10 @@ from towpath.gateway.files import Config
 from towpath.gateway.request import HOP_BY_HOP, Request
 from towpath.gateway.spool import SpoolSpace
 from towpath.gateway.upstream import Reply
+from towpath.wire.endpoint import MODEL_HEADER, REPLICA_HEADER
 
-_NOT_RELAYED = HOP_BY_HOP | {b"content-length"}
+_REPLICA_HEADER = REPLICA_HEADER.encode()
+_NOT_RELAYED = HOP_BY_HOP | {b"content-length", MODEL_HEADER.encode(), _REPLICA_HEADER}
 # A server's own CORS headers often allow every origin, and the gateway's setting must decide.
 _NOT_RELAYED_WITH_CORS = _NOT_RELAYED | {
     b"access-control-allow-origin",
@@ -50,9 +52,13 @@ def choose_meter(
     compressed = reply.fields.get(b"content-encoding", b"identity") != b"identity"
     if compressed or content_type.startswith(_DATA):
         return DataMeter(size)
-    if content_type.startswith(b"text/event-stream"):
+    if is_stream(reply):
         return StreamMeter(size, space, hide_usage, on_first_token)
     return JsonMeter(size, space)
+
+
+def is_stream(reply: Reply) -> bool:
+    return reply.fields.get(b"content-type", b"").lower().startswith(b"text/event-stream")
 
 
 def relayed_length(reply: Reply, meter: Meter) -> int | None:
@@ -62,3 +68,9 @@ def relayed_length(reply: Reply, meter: Meter) -> int | None:
     if isinstance(meter, StreamMeter) or b"content-length" not in reply.fields:
         return None
     return int(reply.fields[b"content-length"])
+
+
+def origin_of(reply: Reply) -> tuple[str | None, float | None]:
+    """The replica that answered, and the seconds that it took, if a proxy has told."""
+    replica, _, ms = reply.fields.get(_REPLICA_HEADER, b"").partition(b" ")
+    return (replica[:200].decode("latin-1"), int(ms[:12]) / 1000) if ms.isdigit() else (None, None)

@@ -49,6 +49,10 @@ class Request:
         self.is_websocket = self.fields.get(b"upgrade", b"").lower() == b"websocket"
         self.own_route = self.fields.get(_GROUP_HEADER, b"").decode("latin-1")
         """The group key of the app whose own route this came by. It is empty for the endpoint."""
+        self.key_digest = ""
+        """The `key_hash` of the key that `grant` accepted."""
+        self.model: str | None = None
+        """As the client named it, once that is known."""
 
     @property
     def only_reads(self) -> bool:
@@ -105,12 +109,13 @@ class Request:
             secrets += [each.removeprefix(_KEY_PROTOCOL) for each in self.protocols(keys=True)]
         problem = "The request has no key; send one as `Authorization: Bearer KEY` or `x-api-key`."
         for secret in filter(None, secrets):
-            grant = config.keys.grants.get(key_hash(secret.strip()))
+            grant = config.keys.grants.get(digest := key_hash(secret.strip()))
             if grant is None:
                 problem = "The key is wrong or was revoked; make one with `towpath key create`."
             elif grant.expires_at is not None and now >= grant.expires_at:
                 problem = "The key has expired; make a new one with `towpath key create`."
             else:
+                self.key_digest = digest
                 return grant
         raise ApiError(401, problem, "invalid_api_key")
 

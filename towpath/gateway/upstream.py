@@ -35,6 +35,7 @@ class Upstream(Connection):
     def __init__(self) -> None:
         super().__init__()
         self.idle_since = 0.0
+        self.timed_out = False
         self._parser = httptools.HttpResponseParser(self)
         self._unsent: Iterator[bytes] | None = None
         self._reply: Reply | None = None
@@ -105,15 +106,17 @@ class Upstream(Connection):
 
 
 class Pool:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    idle_s = IDLE_S
+
+    def __init__(self, address: str) -> None:
+        self._address = address
         self._idle: list[Upstream] = []
         """The one that has been idle longest comes first."""
 
     def take(self) -> Upstream | None:
         while self._idle:
             upstream = self._idle.pop()
-            if time.monotonic() - upstream.idle_since > IDLE_S:
+            if time.monotonic() - upstream.idle_since > self.idle_s:
                 upstream.transport.abort()
             elif not upstream.transport.is_closing():
                 return upstream
@@ -129,7 +132,7 @@ class Pool:
             upstream.transport.abort()
 
     def drop_idle(self) -> None:
-        oldest = time.monotonic() - IDLE_S
+        oldest = time.monotonic() - self.idle_s
         while self._idle and self._idle[0].idle_since < oldest:
             self._idle.pop(0).transport.abort()
 
@@ -138,7 +141,7 @@ class Pool:
         loop, deadline = asyncio.get_running_loop(), time.monotonic() + CONNECT_S
         while True:
             try:
-                _, upstream = await loop.create_unix_connection(Upstream, self._path)
+                _, upstream = await loop.create_unix_connection(Upstream, self._address)
                 if upstream.transport.is_closing():
                     raise ConnectionResetError(errno.ECONNRESET, "it closed the connection")
             except OSError:

@@ -69,11 +69,13 @@ class Gateway:
     async def _tick(self) -> None:
         self._save()
         self._context.pool.drop_idle()
+        self._context.providers.drop_idle()
         await asyncio.sleep(TICK_S)
 
     def _save(self) -> None:
         """On a full disk the totals stay in memory, and a later tick saves them."""
         totals = self._context.accounts.totals
+        self._context.request_log.save(self._context.config.current().log_file_bytes)
         with suppress(OSError):
             os.utime(self._path)
         if totals.changed and (process := ProcessId.of(os.getpid())):

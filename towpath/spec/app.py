@@ -5,6 +5,8 @@ Each class is one group of fields, and an app has them all side by side, as its 
 
 from typing import Literal, Self
 
+from pydantic import JsonValue
+
 from towpath.spec.base import Tolerant
 from towpath.spec.run import Process, Resources, RunSpec
 from towpath.spec.units import Percentage, Seconds
@@ -42,7 +44,25 @@ class Schedule(Tolerant):
     job_timeout: Seconds | None = None
 
 
-class Serving(Tolerant):
+class Price(Tolerant):
+    """For a million tokens."""
+
+    input: float = 0
+    output: float = 0
+    cached: float | None = None
+
+
+class Offering(Tolerant):
+    """What the one endpoint does with the app's `models`."""
+
+    fallback: list[str] = []
+    fallback_after: Seconds | None = None
+    price: Price | None = None
+    model_info: dict[str, dict[str, JsonValue]] = {}
+    unlisted: list[str] = []
+
+
+class Serving(Offering):
     """Which requests reach the app, and how they are spread over its targets."""
 
     route: str | None = None
@@ -96,8 +116,8 @@ def _defaults(*groups: type[Tolerant], names: str) -> dict[str, object]:
 
 
 _FOR_SERVERS = (
-    "targets protocols health port probe_headers warmup sleep served_model info metrics canary "
-    "max_error_rate min_uptime start_timeout unhealthy_after drain_timeout"
+    "targets provider protocols health port probe_headers warmup sleep served_model info metrics "
+    "canary max_error_rate min_uptime start_timeout unhealthy_after drain_timeout"
 )
 NOT_FOR_KIND = {
     "server": _defaults(Schedule, names=""),
@@ -107,6 +127,12 @@ NOT_FOR_KIND = {
     ),
 }
 """The fields that mean nothing for each kind, with their defaults."""
+NEED_MODELS = _defaults(Offering, names="")
+NOT_FOR_PROVIDER = NEED_COMMAND | {
+    name: field.default
+    for name, field in Serving.model_fields.items()
+    if name not in (*NEED_MODELS, "models", "balance", "request_timeout")
+}
 
 
 class AppSpec(Schedule, Pace, Workload, Serving, RunSpec):
@@ -120,7 +146,7 @@ class AppSpec(Schedule, Pace, Workload, Serving, RunSpec):
         """This app with another revision's fields. Settings that conflict with them are reset."""
         fields = dict(run)
         if run.targets is not None:
-            fields |= NEED_COMMAND
+            fields |= NOT_FOR_PROVIDER if run.provider else NEED_COMMAND
         if run.kind != "server":
             fields |= NOT_FOR_KIND[run.kind] | {"protocols": []}
             if isinstance(self.replicas, Autoscaling) and run.kind == "worker":
@@ -128,7 +154,7 @@ class AppSpec(Schedule, Pace, Workload, Serving, RunSpec):
         elif self.kind != "server":
             fields |= NOT_FOR_KIND[run.kind]
         if "http" not in run.protocols:
-            fields |= {"info": None, "metrics": None, "models": [], "https": False}
+            fields |= {"info": None, "metrics": None, "models": [], "https": False} | NEED_MODELS
             if self.balance == "prefix":
                 fields["balance"] = "least_requests"
         return self.model_copy(update=fields)

@@ -114,10 +114,19 @@ class Resources(Tolerant):
         return 0 if self.gpu_memory else min(self.gpus, 1)
 
 
+class Provider(Tolerant):
+    """A service whose models the gateway calls by URL."""
+
+    url: str
+    secret: str | None = None
+
+
 class RunSpec(Resources, Process):
     """One revision: replicas of a command, or else the `targets` that someone else runs."""
 
     targets: list[str] | None = None
+    provider: Provider | None = None
+    """With this, `targets` is empty: nothing runs, and proxies have nowhere to send a request."""
     protocols: list[Protocol] = ["http"]
     """A worker or a job has none."""
     served_model: str | None = None

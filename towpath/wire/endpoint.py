@@ -44,7 +44,15 @@ GROUP_HEADER = "x-towpath-group"
 MODEL_HEADER = "x-towpath-model"
 """The `model_digest` of the model's name, as the replica will see that name."""
 AFFINITY_HEADER = "x-towpath-affinity"
-"""At least 8 hex digits, which are the same for every request of one conversation."""
+"""At least 8 hex digits, which are the same for every request of one conversation. Or `EXACTLY`
+and the id of the target that has the request's stored response."""
+EXACTLY = "="
+QUEUE_HEADER = "x-towpath-queue"
+"""How the request waits: its class, where lower goes first; the milliseconds by which it stands
+back within that class; and its *patience*, the most milliseconds that it waits, or -1."""
+
+REPLICA_HEADER = "x-towpath-replica"
+"""On the reply to such a request: the target's id, and the milliseconds that it took to answer."""
 
 ERROR_HEADER = "x-towpath-error"
 """Marks an error that a proxy made, and not a replica. Its body is one sentence of plain text."""

@@ -4,6 +4,8 @@ A gateway imports this module as it starts, so the module imports little.
 """
 
 import hashlib
+import time
+from functools import lru_cache
 
 from pydantic import Field
 
@@ -11,8 +13,14 @@ from towpath.wire.base import Wire
 
 NO_KEY = ""
 """The key name under which requests are counted while the endpoint is open."""
-FIRST_TOKEN_BOUNDS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
+HISTOGRAMS = {
+    "first_token": (0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
+    "token_rate": (1.0, 2.5, 5.0, 10.0, 20.0, 35.0, 50.0, 75.0, 100.0, 200.0, 500.0, 1000.0),
+}
+"""The bounds of each histogram of a `UsageCounter`."""
 DAY_S = 86_400
+NANO = 10**9
+"""Budgets are counted in whole billionths of the currency, so that sums are exact."""
 MAX_REVOKED = 10_000
 """How many revocations are remembered, so that restoring an older backup cannot undo them."""
 
@@ -22,12 +30,18 @@ def key_hash(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
 
 
+@lru_cache(maxsize=4)
+def month_of(day: int) -> int:
+    """The first day of the UTC month that has this one. Days are Unix seconds // `DAY_S`."""
+    return day - time.gmtime(day * DAY_S).tm_mday + 1
+
+
 def key_id(digest: str) -> str:
     """A short name for a key, from its `key_hash`. Unlike the key's name, it is never reused."""
     return digest[:16]
 
 
-class KeyGrant(Wire):
+class KeyLimits(Wire):
     """What one key allows."""
 
     name: str
@@ -36,6 +50,14 @@ class KeyGrant(Wire):
     expires_at: float | None = None
     requests_per_minute: int | None = None
     tokens_per_day: int | None = None
+    budget_per_month: float | None = None
+    max_concurrent: int | None = None
+    priority: int = 0
+
+
+class KeyGrant(KeyLimits):
+    spent_before: dict[int, int] = Field({}, exclude_if=lambda spent: not spent)
+    """By month, the cost that no node has counted against the budget, as the key had none yet."""
 
 
 class KeyRing(Wire):
@@ -72,6 +94,15 @@ class LimitUse(Wire):
     """Input and output tokens, by UTC day: Unix seconds // `DAY_S`."""
     under_way: dict[int, int] = Field({}, exclude_if=lambda tokens: not tokens)
     """Tokens set aside for running requests, by the Unix second until which that is believed."""
+    cost: dict[int, int] = Field({}, exclude_if=lambda cost: not cost)
+    """In `NANO`, by `month_of` the day."""
+    cost_under_way: dict[int, int] = Field({}, exclude_if=lambda cost: not cost)
+    running: dict[int, int] = Field({}, exclude_if=lambda requests: not requests)
+    """These two are set aside as the tokens are."""
+
+
+UNDER_WAY = ("under_way", "cost_under_way", "running")
+"""What a running request holds of its key's limits."""
 
 
 class UsageRow(Wire):
@@ -87,14 +118,15 @@ class UsageRow(Wire):
     """Those of `requests` that cost no tokens: errors, and requests that got no reply."""
     estimated: int = 0
     """Those of `requests` whose tokens the gateway had to count itself."""
+    cost: float = 0
+    """At the price that the model had when each request ran."""
 
 
-class FirstTokenTimes(Wire):
-    """A histogram of the time from a whole request to the first output of its streamed reply."""
-
+class Histogram(Wire):
     counts: list[int]
-    """One for each of `FIRST_TOKEN_BOUNDS_S` and one for longer times; not cumulative."""
+    """One for each bound and one for larger values; not cumulative."""
     sum_s: float
+    """The sum of the values, whatever their unit."""
 
 
 class UsageCounter(Wire):
@@ -102,8 +134,10 @@ class UsageCounter(Wire):
 
     rows: list[UsageRow] = []
     """A report may leave out rows that this controller has already had in its current term."""
-    first_token: dict[str, FirstTokenTimes] = {}
-    """By model."""
+    first_token: dict[str, Histogram] = {}
+    """By model, the seconds from a whole request to the first output of its streamed reply."""
+    token_rate: dict[str, Histogram] = {}
+    """By model, the output tokens a second of each reply, once it no longer waited."""
     ended: bool = False
     """The process has ended, and `rows` is whole. The agent deletes its copy once a report with
     this is answered, so the controller stores it before it answers."""

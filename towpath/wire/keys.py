@@ -9,22 +9,34 @@ from towpath.config.endpoint import ModelNames
 from towpath.config.strict import Strict
 from towpath.config.units import LongDuration
 from towpath.wire.base import Wire
-from towpath.wire.gateway import KeyGrant, UsageRow
+from towpath.wire.gateway import KeyLimits, UsageRow
 
 OTHERS = "*"
 """The key and model of the row into which the smallest old rows of usage are merged."""
 
 
-class NewKey(Strict):
-    name: Name
+class KeyChange(Strict):
+    """In a change, a member that is left out stays as it is, and null removes a limit."""
+
     models: ModelNames | None = Field(None, min_length=1, description="By default all.")
     requests_per_minute: int | None = Field(None, ge=1, le=10**9)
     tokens_per_day: int | None = Field(None, ge=1, le=10**15)
     expires: LongDuration | None = Field(None, description="From now, like 30d; by default never.")
+    budget_per_month: float | None = Field(None, gt=0, le=10**9, description="For the UTC month.")
+    max_concurrent: int | None = Field(None, ge=1, le=10**6, description="Requests at once.")
+    priority: int | None = Field(None, ge=-1000, le=1000, description="Higher goes first.")
 
 
-class KeyInfo(KeyGrant):
+class NewKey(KeyChange):
+    name: Name
+
+
+class KeyInfo(KeyLimits):
     state: Literal["ACTIVE", "EXPIRED", "REVOKED"]
+    spent: float = 0
+    """The cost of its requests in this UTC month."""
+    stopped_by: Literal["budget_per_month", "tokens_per_day"] | None = None
+    """The limit that an active key has used up."""
     created_at: float
     revoked_at: float | None = None
 
@@ -34,6 +46,10 @@ class CreatedKey(KeyInfo):
     """Only this answer has it."""
     url: str | None = None
     """The endpoint on one node, if any runs a proxy. The key opens it on every other node too."""
+    warnings: list[str] = []
+
+
+class ChangedKey(KeyInfo):
     warnings: list[str] = []
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from towpath.config.units import join_address
+from towpath.spec.app import Price
 from towpath.spec.run import Protocol
 from towpath.wire.base import Wire
 from towpath.wire.endpoint import GROUP_HEADER as GROUP_HEADER
@@ -88,6 +89,26 @@ class Canary(Wire):
     percent: float
 
 
+class ProviderTarget(Wire):
+    url: str
+    served_model: str | None = None
+    secret: str | None = None
+    secret_version: int = 0
+    """Agents ask for the value separately."""
+
+
+class Offer(Wire):
+    """What gateways need beyond an app's `models`. Proxies ignore it."""
+
+    provider: ProviderTarget | None = None
+    fallback: list[str] = []
+    fallback_after_s: float | None = None
+    price: Price | None = None
+    model_info: dict[str, str] = {}
+    """As JSON text, since a merge patch cannot carry a null."""
+    unlisted: list[str] = []
+
+
 class TargetGroup(Wire):
     app_name: str
     protocol: Protocol
@@ -103,6 +124,7 @@ class TargetGroup(Wire):
     """The names by which clients ask for this app at the one endpoint."""
     served_model: str | None = None
     """The current revision's `served_model`. Each target gives its own revision's."""
+    offer: Offer | None = None
     needs_key: bool | None = None
     """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
     route_needs_key: bool | None = None

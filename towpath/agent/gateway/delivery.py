@@ -15,7 +15,7 @@ class Delivery:
         """The rows that the controller lacks. The last report of a counter has all its rows."""
         known = {} if ended else self._delivered.get(counter_id, {})
         rows = [row for row in counter.rows if known.get((row.key, row.model)) != row]
-        return UsageCounter(rows=rows, first_token=counter.first_token, ended=ended)
+        return counter.model_copy(update={"rows": rows, "ended": ended})
 
     def delivered(self, counters: Mapping[str, UsageCounter], cluster: str, term: int) -> None:
         """Remember the rows of a report that the controller has acknowledged."""

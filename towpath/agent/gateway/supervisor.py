@@ -6,15 +6,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from towpath.agent.gateway.config import gateway_config, merge_limit_use
+from towpath.agent.gateway.config import gateway_config, merge_limit_use, secrets_needed
 from towpath.agent.gateway.delivery import Delivery
 from towpath.agent.gateway.generations import Generations
+from towpath.agent.gateway.limit_use import LimitWatch
 from towpath.agent.gateway.workers import SCAN_S, Workers
 from towpath.agent.link.view import View
 from towpath.agent.processes.run import Launcher
+from towpath.agent.supplies.downloads import Ask
+from towpath.agent.supplies.secrets import Secrets
 from towpath.agent.wakeup import Trouble, Wakeup
 from towpath.gateway import files
-from towpath.gateway.counting.limits import LimitFiles, is_limited
+from towpath.gateway.counting.limit_files import CHANGED, LimitFiles
 from towpath.system.files import write_private
 from towpath.system.logfile import rotate
 from towpath.wire.base import Wire
@@ -29,7 +32,13 @@ RETIRE_AFTER_S = 2.0
 
 class Gateway:
     def __init__(
-        self, state_dir: Path, view: View, size: int, launcher: Launcher, report_due: Wakeup
+        self,
+        state_dir: Path,
+        view: View,
+        size: int,
+        launcher: Launcher,
+        ask: Ask,
+        report_due: Wakeup,
     ) -> None:
         self._directory, proxy_directory = state_dir / "gateway", state_dir / "proxy"
         self._return_socket = os.path.relpath(proxy_directory / RETURN_SOCKET, self._directory)
@@ -37,12 +46,14 @@ class Gateway:
         self._workers = Workers(self._directory, launcher, self._wakeup.set)
         self.socket = proxy_directory / GATEWAY_SOCKET
         self._generations = Generations(self._directory, self.socket, self._workers, size)
-        self._limits = LimitFiles(self._directory / files.LIMITS)
+        self._limits = LimitWatch(LimitFiles(self._directory / files.LIMITS))
+        self._secrets = Secrets(state_dir / "provider-secrets.json", ask)
+        self._fetching: asyncio.Task[None] | None = None
+        self.request_log = self._directory / files.REQUEST_LOG
         self._delivery = Delivery()
         self._config: files.Config | None = None
         self._other_nodes = files.OtherNodes()
         self._written: dict[str, Wire] = {}
-        self._limit_use: dict[str, LimitUse] = {}
         self._view_changed = True
         self._wanted_at = 0.0
         self._stopped = False
@@ -62,6 +73,9 @@ class Gateway:
         if self._workers.running(self._generations.current):
             self._config = self._written[files.CONFIG] = config
             self._view_changed = False
+            with suppress(OSError):
+                self._make_folders()
+                self._limits.take_keys(config.keys)
 
     async def upgraded(self) -> None:
         """Wait for this release's workers, since the proxy may send what older ones refuse."""
@@ -84,6 +98,8 @@ class Gateway:
                     await self._rotate_log()
                 await self._wakeup.rest(SCAN_S if self._wanted or self._workers.by_id else None)
         finally:
+            if self._fetching:
+                self._fetching.cancel()
             self._workers.detach()
 
     async def stop(self) -> None:
@@ -128,12 +144,15 @@ class Gateway:
         """The parts of the report whose change must not wait for the next heartbeat."""
         serving = self._workers.running(self._generations.current)
         pids = [worker.process.pid for worker in serving if worker.counter]
-        return pids, self._limit_use, self._trouble.sentence or self._generations.trouble.sentence
+        trouble = self._trouble.sentence or self._generations.trouble.sentence
+        return pids, self._limits.by_key, trouble
 
     def _step(self) -> None:
         view = self._view
         if self._view_changed and view.assignment is not None and view.cursor is not None:
-            self._config = gateway_config(view.routing.groups, view.assignment, self._return_socket)
+            groups = view.routing.groups
+            secrets = self._provider_keys(secrets_needed(groups))
+            self._config = gateway_config(groups, view.assignment, self._return_socket, secrets)
             self._view_changed = False
         if self._stopped or self._config is None or not (self._wanted or self._workers.by_id):
             return
@@ -141,7 +160,7 @@ class Gateway:
             try:
                 self._write_files(self._config)
             finally:  # A full disk must not keep a killed gateway from coming back.
-                self._manage_workers(self._config)
+                self._manage_workers()
         except OSError as error:
             self._trouble.note(
                 f"Cannot manage the gateway in {self._directory} ({error.strerror}), so it may "
@@ -150,30 +169,44 @@ class Gateway:
         else:
             self._trouble.clear()
 
+    def _provider_keys(self, needed: dict[str, int]) -> dict[str, str]:
+        """Until a new value has come, the last one stays in use."""
+        if self._fetching:
+            self._fetching.cancel()
+        if self._secrets.known(needed).keys() == needed.keys():
+            self._secrets.keep_only([needed])
+        else:
+            self._fetching = asyncio.create_task(self._fetch(needed))
+        return self._secrets.newest()
+
+    async def _fetch(self, needed: dict[str, int]) -> None:
+        await self._secrets.fetch(needed)
+        self.view_changed()
+
     def _write_files(self, config: files.Config) -> None:
         for name, document in ((files.CONFIG, config), (files.OTHER_NODES, self._other_nodes)):
             if self._written.get(name) != document:
-                self._directory.mkdir(mode=0o700, exist_ok=True)
-                for part in (files.WORKERS, files.LIMITS):
-                    (self._directory / part).mkdir(exist_ok=True)
+                self._make_folders()
                 if document is config:
-                    keys = files.save_config(self._directory, config)
-                    self._limits.keep_only(grant.name for grant in keys.grants.values())
+                    self._limits.take_keys(files.save_config(self._directory, config))
                 else:
                     data = document.model_dump_json().encode()
                     write_private(self._directory / name, data, durable=False)
                 self._written[name] = document
 
-    def _manage_workers(self, config: files.Config) -> None:
+    def _make_folders(self) -> None:
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        for part in (files.WORKERS, files.LIMITS, f"{files.LIMITS}/{CHANGED}"):
+            (self._directory / part).mkdir(exist_ok=True)
+
+    def _manage_workers(self) -> None:
         self._workers.scan()
         if self._wanted:
             self._wanted_at = time.monotonic()
             self._generations.keep_serving()
         elif time.monotonic() > self._wanted_at + RETIRE_AFTER_S:
             self._generations.retire()
-        now = int(time.time())
-        limited = [grant.name for grant in config.keys.grants.values() if is_limited(grant)]
-        self._limit_use = {key: use for key in limited if (use := self._limits.read(key, now))}
+        self._limits.refresh(int(time.time()))
 
     async def _rotate_log(self) -> None:
         limit = self._view.settings.log_file_size

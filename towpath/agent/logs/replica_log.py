@@ -111,6 +111,8 @@ class ReplicaLog:
     def page(self, cursor: str | None, tail: int, limit: int) -> tuple[list[Line], str]:
         """Whole lines since `cursor`, or else the last `tail`, from at most `limit` bytes."""
         with self._stream() as stream:
+            if cursor and not stream.is_whole:
+                return [], cursor
             resume = stream.offset(cursor or "")
             start = max(0, stream.size - limit) if resume is None else resume
             data, before = stream.read(start, start + limit), stream.read(start - 1, start)
@@ -130,6 +132,7 @@ class ReplicaLog:
     @contextmanager
     def _stream(self) -> Iterator["_Stream"]:
         files: dict[int, _File] = {}
+        opened = set()
         with ExitStack() as stack:
             # In this order, a rotation between the two opens gives the same file twice.
             for path in (self.path, rotated(self.path)):
@@ -137,7 +140,8 @@ class ReplicaLog:
                     descriptor = stack.enter_context(path.open("rb")).fileno()
                     facts = os.fstat(descriptor)
                     files[facts.st_ino] = _File(descriptor, facts)
-            yield _Stream(list(files.values())[::-1], self.mask)
+                    opened.add(path)
+            yield _Stream(list(files.values())[::-1], self.mask, is_whole=self.path in opened)
 
 
 class _File(NamedTuple):
@@ -148,8 +152,10 @@ class _File(NamedTuple):
 class _Stream:
     """The files as they were at one moment. Offsets count from the start of the older one."""
 
-    def __init__(self, files: list[_File], mask: Mask) -> None:
+    def __init__(self, files: list[_File], mask: Mask, *, is_whole: bool) -> None:
         self._mask, self.size = mask, 0
+        self.is_whole = is_whole
+        """False in the middle of a rotation, when a cursor's file may be missing."""
         self._files: list[tuple[int, _File]] = []
         for file in files:
             self._files.append((self.size, file))

@@ -29,6 +29,10 @@ class Secrets:
         keys = {name: secret_key(name, version) for name, version in versions.items()}
         return {name: self._values[key] for name, key in keys.items() if key in self._values}
 
+    def newest(self) -> dict[str, str]:
+        by_version = sorted(self._values, key=lambda key: int(key.rpartition("@")[2]))
+        return {key.rpartition("@")[0]: self._values[key] for key in by_version}
+
     async def fetch(self, versions: Mapping[str, int]) -> None:
         """Return once all of these are known."""
         async for _ in patiently(until=lambda: self.known(versions).keys() == versions.keys()):

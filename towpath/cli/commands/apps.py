@@ -172,5 +172,5 @@ async def revisions(api: Api, app: str, as_json: bool) -> None:
 
 def _runs(run: RunSpec) -> str:
     if run.targets is not None:
-        return " ".join(run.targets)
+        return run.provider.url if run.provider else " ".join(run.targets)
     return shlex.join(run.command) if isinstance(run.command, list) else run.command or ""

@@ -109,8 +109,8 @@ def _seconds(text: str | float) -> float:
 @operation("GET /metrics", "reader", str)
 async def metrics(call: Call) -> web.Response:
     """The leader's metrics, for Prometheus."""
-    subscribers, first_token = call.leader.feeds.subscribers, call.leader.intake.first_token
-    by_model = dict(first_token.by_model)
+    subscribers, histograms = call.leader.feeds.subscribers, call.leader.intake.histograms
+    by_model = {name: dict(totals.by_model) for name, totals in histograms.items()}
     body = await call.leader.read_all(
         lambda state: call.controller.metrics.exposition(state, subscribers, by_model)
     )

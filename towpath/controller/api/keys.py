@@ -5,6 +5,7 @@ import secrets
 from aiohttp import web
 
 from towpath.config.units import parse_long_duration
+from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.operations import Call, Operations
 from towpath.controller.publish.models import models
 from towpath.controller.serving import keys, usage
@@ -12,7 +13,17 @@ from towpath.controller.serving.usage_history import usage_history
 from towpath.controller.state.refusals import Invalid, TryAgain
 from towpath.wire.gateway import DAY_S
 from towpath.wire.history import UsageHistory
-from towpath.wire.keys import CreatedKey, Keys, Models, NewKey, RevokedKey, Usage
+from towpath.wire.keys import (
+    ChangedKey,
+    CreatedKey,
+    KeyChange,
+    Keys,
+    Models,
+    NewKey,
+    RevokedKey,
+    Usage,
+)
+from towpath.wire.request_log import RequestPage, RequestQuery
 
 operation = Operations()
 
@@ -30,6 +41,14 @@ async def create_key(call: Call) -> CreatedKey:
     wanted, secret = await call.body(NewKey), f"sk-tp-{secrets.token_hex(24)}"
     made = await call.leader.command(lambda state: keys.create(state, wanted, secret))
     return made.model_copy(update={"warnings": await _delivered(call) + made.warnings})
+
+
+@operation("PATCH /v1/keys/{name}", "admin", ChangedKey, KeyChange)
+async def update_key(call: Call) -> ChangedKey:
+    """Change what a key allows. Its secret stays."""
+    change = await call.body(KeyChange)
+    key = await call.leader.command(lambda state: keys.update(state, call.name, change))
+    return key.model_copy(update={"warnings": await _delivered(call) + key.warnings})
 
 
 @operation("DELETE /v1/keys/{name}", "admin", RevokedKey)
@@ -61,6 +80,24 @@ async def get_usage_history(call: Call) -> web.Response:
     if by not in ("key", "model"):
         raise Invalid("The parameter by takes key or model; correct it.", "by")
     return await call.long_reply(lambda state: usage_history(state, since_s, by))
+
+
+@operation("POST /v1/requests", "reader", RequestPage, RequestQuery)
+async def list_requests(call: Call) -> RequestPage:
+    """The last requests for models, from every node, newest last."""
+    query = await call.body(RequestQuery)
+    answers = await ask_agents(call, "/v1/requests", RequestPage, query)
+    # A node that did not answer keeps its cursor, so that no request is shown twice.
+    found, cursor = [], {node: at for node, at in query.cursor.items() if node in answers}
+    for page in filter(None, answers.values()):
+        found += page.requests
+        cursor |= page.cursor
+    found.sort(key=lambda request: request.at)
+    return RequestPage(
+        requests=found[max(len(found) - query.limit, 0) :],
+        cursor=cursor,
+        unreachable=[node for node, page in answers.items() if page is None],
+    )
 
 
 def _since_s(call: Call) -> float | None:

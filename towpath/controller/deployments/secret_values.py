@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from towpath.controller.rollouts.secret_versions import is_up_to_date
+from towpath.controller.serving.offers import secrets_of_providers
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent, Drop, Effects, Outcome
 from towpath.controller.state.records import SecretRecord
@@ -18,6 +19,8 @@ def _uses(state: ClusterState) -> dict[str, set[tuple[str, int]]]:
     """By secret: each app that runs on it, with the version."""
     uses = defaultdict(set)
     for app in state.apps.values():
+        for name in secrets_of_providers(app) & state.secrets.keys() if app.spec.models else ():
+            uses[name].add((app.name, state.secrets[name].version))
         kept = [revision for revision in app.revisions if revision.secrets]
         in_use = state.revisions_in_use(app) if kept else ()
         for revision in (revision for revision in kept if revision.number in in_use):
@@ -73,10 +76,12 @@ def erase_unused(state: ClusterState) -> Effects:
 def for_node(state: ClusterState, node: str) -> SecretValues:
     orders = [(each.app, each.revision) for each in state.replicas_on(node) if each.started]
     orders += [(each.app, each.revision) for each in state.preparations_on(node) if not each.done]
+    wanted = [
+        each for app, number in orders for each in state.apps[app].revision(number).secrets.items()
+    ]
+    for app in state.apps_with_models():  # Any node may run a gateway.
+        names = secrets_of_providers(state.apps[app]) & state.secrets.keys()
+        wanted += [(name, state.secrets[name].version) for name in names]
     return SecretValues(
-        values={
-            secret_key(name, version): state.secrets[name].values[version]
-            for app, number in orders
-            for name, version in state.apps[app].revision(number).secrets.items()
-        }
+        values={secret_key(name, n): state.secrets[name].values[n] for name, n in wanted}
     )

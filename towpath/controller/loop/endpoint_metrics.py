@@ -1,4 +1,4 @@
-"""The metrics of the one endpoint: usage by key and model, time to first token, and gateways."""
+"""The metrics of the one endpoint: usage by key and model, speed, and gateways."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -16,7 +16,7 @@ from towpath.controller.nodes.reports import (
 )
 from towpath.controller.serving.usage import totals
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.wire.gateway import FIRST_TOKEN_BOUNDS_S, FirstTokenTimes
+from towpath.wire.gateway import HISTOGRAMS, Histogram
 
 _COUNTERS = {
     "requests": ("requests", "Requests that were handed to a model's app."),
@@ -25,14 +25,21 @@ _COUNTERS = {
     "input_tokens": ("input_tokens", "Input tokens, the cached ones too."),
     "output_tokens": ("output_tokens", "Output tokens."),
     "cached_tokens": ("cached_tokens", "Input tokens that the server had cached."),
+    "cost": ("cost", "What the tokens cost, at each model's price."),
+}
+_HISTOGRAMS = {
+    "first_token": ("first_token_seconds", "From a whole request to its stream's first output."),
+    "token_rate": ("output_tokens_per_second", "Of each reply, once it no longer waited."),
 }
 
 
-def endpoint_metrics(
-    state: ClusterState, first_token: Mapping[str, FirstTokenTimes]
-) -> Iterator[Metric]:
+Histograms = Mapping[str, Mapping[str, Histogram]]
+"""By the member of `UsageCounter`, then by model."""
+
+
+def endpoint_metrics(state: ClusterState, histograms: Histograms) -> Iterator[Metric]:
     yield from _usage(state)
-    yield _first_token(state, first_token)
+    yield from (_histogram(state, member, by_model) for member, by_model in histograms.items())
     yield _workers(state)
 
 
@@ -45,13 +52,10 @@ def _usage(state: ClusterState) -> Iterator[Metric]:
         yield counter
 
 
-def _first_token(state: ClusterState, by_model: Mapping[str, FirstTokenTimes]) -> Metric:
-    histogram = HistogramMetricFamily(
-        "towpath_model_first_token_seconds",
-        "From a whole request to the first output of its streamed reply.",
-        labels=["model"],
-    )
-    bounds = [*map(str, FIRST_TOKEN_BOUNDS_S), "+Inf"]
+def _histogram(state: ClusterState, member: str, by_model: Mapping[str, Histogram]) -> Metric:
+    name, meaning = _HISTOGRAMS[member]
+    histogram = HistogramMetricFamily(f"towpath_model_{name}", meaning, labels=["model"])
+    bounds = [*map(str, HISTOGRAMS[member]), "+Inf"]
     for model, times in sorted(by_model.items()):
         if model in state.models:
             buckets = list(zip(bounds, accumulate(times.counts), strict=False))

@@ -3,9 +3,10 @@
 from towpath.controller.nodes import load, reports
 from towpath.controller.nodes.traffic_history import TrafficHistory
 from towpath.controller.serving import homes, usage
-from towpath.controller.serving.gateway_reports import FirstTokenTotals, SharedLimits
+from towpath.controller.serving.gateway_reports import HistogramTotals, SharedLimits
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Effects
+from towpath.wire.gateway import HISTOGRAMS
 from towpath.wire.report import Report
 
 
@@ -15,12 +16,13 @@ class Intake:
     def __init__(self, state: ClusterState) -> None:
         self.traffic = TrafficHistory()
         self.limits = SharedLimits(state.spent.values())
-        self.first_token = FirstTokenTotals()
+        self.histograms = {name: HistogramTotals() for name in HISTOGRAMS}
 
     def take_usage(self, state: ClusterState, name: str, report: Report) -> Effects:
         """Totals may come in any order, so this takes a report that is out of date too."""
         if gateway := report.gateway:
-            self.first_token.take(name, gateway.counters)
+            for member, totals in self.histograms.items():
+                totals.take(name, {i: getattr(c, member) for i, c in gateway.counters.items()})
             spent = self.limits.take(report.facts.agent_id, gateway.limit_use)
             yield from usage.take_usage(state, name, gateway, spent)
 

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 
 from towpath.controller.loop.editor import JournalEntry
-from towpath.controller.loop.endpoint_metrics import endpoint_metrics
+from towpath.controller.loop.endpoint_metrics import Histograms, endpoint_metrics
 from towpath.controller.nodes.reports import (
     silent,
 )
@@ -20,7 +20,6 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, EventRecord, NodeRecord, ReplicaRecord
 from towpath.controller.workloads.evictions import EVICT
-from towpath.wire.gateway import FirstTokenTimes
 from towpath.wire.status import ProxyState
 
 _QUICK_S = (0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
@@ -80,16 +79,14 @@ class Metrics:
         if (published_at := self._published_at.get(position)) is not None:
             self._applied.observe(time.monotonic() - published_at)
 
-    def exposition(
-        self, state: ClusterState, subscribers: int, first_token: Mapping[str, FirstTokenTimes]
-    ) -> bytes:
+    def exposition(self, state: ClusterState, subscribers: int, histograms: Histograms) -> bytes:
         gauges = [
             GaugeMetricFamily("towpath_subscribers", "Polls that wait.", subscribers),
             *_node_gauges(state),
             *_gpu_gauges(state),
             *_certificate_gauges(state),
             *_app_gauges(state, self._start_s, self._evictions),
-            *endpoint_metrics(state, first_token),
+            *endpoint_metrics(state, histograms),
         ]
         return generate_latest(self._registry) + generate_latest(_Collected(gauges))
 

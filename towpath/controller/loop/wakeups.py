@@ -15,6 +15,7 @@ from towpath.controller.rollouts.node_history import FAILED_NODES
 from towpath.controller.scheduler.inputs import Offer
 from towpath.controller.scheduler.inventory import DEMANDS, OFFERS, UNMET
 from towpath.controller.serving.homes import REPORTED_TERM
+from towpath.controller.serving.offers import secrets_of_providers
 from towpath.controller.serving.usage import STORE_EVERY_S, UNSTORED
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import ROOM, Memory
@@ -110,6 +111,8 @@ class Wakeups:
                 add("deployments")
             case SecretRecord():
                 add("secrets")
+                apps = (self._state.apps[name] for name in sorted(self._state.apps_with_models()))
+                self._apps(app.name for app in apps if record.name in secrets_of_providers(app))
             case TokenRecord():
                 add("tokens")
             case AppRecord():

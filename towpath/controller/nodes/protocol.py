@@ -2,13 +2,16 @@
 
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.refusals import Conflict
-from towpath.spec.app import AppSpec
+from towpath.spec.app import NEED_MODELS, AppSpec
 from towpath.spec.hosts import is_wildcard
 from towpath.system.tls import is_loopback
 from towpath.system.trust import token_digest
 from towpath.wire.report import PROTOCOL, NodeFacts
 
-_SINCE_3 = ("kind", "source", "secrets", "links", "pre_deploy", "https", "internal")
+_SINCE_3 = (
+    *("kind", "source", "secrets", "links", "pre_deploy", "https", "internal", "provider"),
+    *NEED_MODELS,
+)
 """The fields of an app that agents of protocol 2 would ignore."""
 
 

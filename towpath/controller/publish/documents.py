@@ -13,6 +13,7 @@ from towpath.controller.rollouts import preparations
 from towpath.controller.serving.certificates import https
 from towpath.controller.serving.endpoint import hidden_paths
 from towpath.controller.serving.keys import key_ring, needs_key
+from towpath.controller.serving.offers import offer
 from towpath.controller.serving.routes import serving_meanwhile
 from towpath.controller.serving.static_targets import static_addresses
 from towpath.controller.state import lifecycle
@@ -176,6 +177,7 @@ def _group(state: ClusterState, app: AppRecord, protocol: Protocol) -> Document:
         strip_prefix=spec.strip_prefix and not spec.endpoint_only,
         models=(spec.models or None) if protocol == "http" else None,
         served_model=spec.served_model,
+        offer=offer(state, app, has_targets=bool(targets)) if spec.models else None,
         needs_key=needs_key(state, app) or None,
         route_needs_key=bool(spec.models and spec.needs_key) or None,
         hidden_paths=(hidden_paths(state, app) or None) if protocol == "http" else None,

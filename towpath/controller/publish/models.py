@@ -14,6 +14,7 @@ def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
     for name, app in status(state, names, with_output=with_output).apps.items() if names else ():
         spec, replicas = state.apps[name].spec, app.replicas.values()
         loaded = spec.targets or sorted(each.node for each in replicas if each.state == "RUNNING")
+        loaded = [spec.provider.url] if spec.provider else loaded
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")
         unloaded: _Unloaded = "WAITING" if app.desired else "ASLEEP" if asleep else "IDLE"
         if app.state == "FAILED":

@@ -7,11 +7,12 @@ from towpath.wire.status import Revision
 
 
 def todays_versions(state: ClusterState, app: str, run: RunSpec) -> dict[str, int]:
-    for name in run.secrets:
+    """A provider's secret is no part of its revision, since gateways always use the newest."""
+    for name in filter(None, [*run.secrets, run.provider and run.provider.secret]):
         if name not in state.secrets:
             raise Conflict(
                 f"{app} needs the secret {name}; run `towpath secret set {name}`.",
-                f"apps.{app}.secrets",
+                f"apps.{app}.{'provider' if run.provider else 'secrets'}",
             )
     return {name: state.secrets[name].version for name in run.secrets}
 

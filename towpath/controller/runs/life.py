@@ -36,7 +36,7 @@ KEPT_PRE_DEPLOYS = 50
 
 
 def new_run(
-    state: ClusterState, app: AppRecord, revision: int, purpose: Purpose, **fields: object
+    state: ClusterState, app: AppRecord, revision: int, purpose: Purpose, /, **fields: object
 ) -> Outcome[RunRecord]:
     prefix = f"{app.name[:44]}-{'pre-deploy' if purpose == 'pre_deploy' else 'run'}"
     run = RunRecord(

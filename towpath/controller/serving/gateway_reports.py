@@ -2,48 +2,50 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 from towpath.controller.state.records import SpentRecord
-from towpath.wire.gateway import DAY_S, FirstTokenTimes, LimitUse, UsageCounter
+from towpath.wire.gateway import DAY_S, UNDER_WAY, Histogram, LimitUse, month_of
 
 _MINUTE_S = 60
-
-
-@dataclass
-class _Sum:
-    requests: Counter[int] = field(default_factory=Counter)
-    tokens: Counter[int] = field(default_factory=Counter)
-    under_way: Counter[int] = field(default_factory=Counter)
+_PASSING = ("requests", *UNDER_WAY)
+"""The members of `LimitUse` that each report replaces. The others only rise, and are stored."""
+_STORED = ("tokens", "cost")
 
 
 class SharedLimits:
     """Adds up how much of its limits each key has used, so that a node can learn of the others'.
 
-    A node sends all of its own share in every report. Only the day's tokens are also stored, since
-    they must still count when that node has gone.
+    A node sends all of its own share in every report. Only the day's tokens and the month's cost
+    are also stored, since they must still count when that node has gone.
     """
 
     def __init__(self, stored: Iterable[SpentRecord] = ()) -> None:
         self._first_day = 0
         self._by_agent: dict[str, Mapping[str, LimitUse]] = {}
-        self._spent: dict[tuple[str, str, int], int] = {}
-        self._sums: defaultdict[str, _Sum] = defaultdict(_Sum)
+        self._spent: dict[tuple[str, str, int], SpentRecord] = {}
+        self._sums: defaultdict[str, defaultdict[str, Counter[int]]]
+        self._sums = defaultdict(lambda: defaultdict(Counter))
+        """By key, then by the member of `LimitUse`."""
         for record in stored:
-            self._raise_spent(record.agent_id, record.key_name, record.day, record.tokens)
+            for member in _STORED:
+                amount = getattr(record, member)
+                self._raise_spent(record.agent_id, record.key_name, record.day, member, amount)
 
     def take(self, agent: str, use: Mapping[str, LimitUse]) -> list[SpentRecord]:
         """Returns what is to be stored."""
         raised = []
         for key, old in self._by_agent.pop(agent, {}).items():
-            self._sums[key].requests -= Counter(old.requests)
-            self._sums[key].under_way -= Counter(old.under_way)
+            for member in _PASSING:
+                if counts := getattr(old, member):
+                    self._sums[key][member] -= Counter(counts)
         for key, new in use.items():
-            self._sums[key].requests.update(new.requests)
-            self._sums[key].under_way.update(new.under_way)
-            for day, tokens in new.tokens.items():
-                if self._raise_spent(agent, key, day, tokens):
-                    raised.append(SpentRecord(key_name=key, agent_id=agent, day=day, tokens=tokens))
+            for member in _PASSING:
+                if counts := getattr(new, member):
+                    self._sums[key][member].update(counts)
+            for member in _STORED:
+                for day, amount in getattr(new, member).items():
+                    if self._raise_spent(agent, key, day, member, amount):
+                        raised.append(self._spent[agent, key, day])
         if use:
             self._by_agent[agent] = use
         return raised
@@ -55,55 +57,69 @@ class SharedLimits:
         then = wall - _MINUTE_S
         if then // DAY_S > self._first_day:
             self._forget_before(int(then // DAY_S))
-        for key, total in self._sums.items():
-            mine = own.get(key) or LimitUse()
-            requests = _since(then - _MINUTE_S, total.requests - Counter(mine.requests))
-            tokens = _since(then // DAY_S, total.tokens - Counter(mine.tokens))
-            under_way = _since(then, total.under_way - Counter(mine.under_way))
-            if requests or tokens or under_way:
-                found[key] = LimitUse(requests=requests, tokens=tokens, under_way=under_way)
+        first = self._first_stored | {"requests": int(then) - _MINUTE_S}
+        for key, sums in self._sums.items():
+            mine, others = own.get(key), {}
+            for member, total in sums.items():
+                left = total - Counter(getattr(mine, member)) if mine else total
+                if left := _since(first.get(member, then), left):
+                    others[member] = left
+            if others:
+                found[key] = LimitUse(**others)
         return found
+
+    @property
+    def _first_stored(self) -> dict[str, int]:
+        return {"tokens": self._first_day, "cost": month_of(self._first_day)}
 
     def _forget_before(self, day: int) -> None:
         self._first_day = day
-        self._spent = {place: tokens for place, tokens in self._spent.items() if place[2] >= day}
-        for key, total in list(self._sums.items()):
-            total.tokens = Counter(_since(day, total.tokens))
-            if not (total.requests or total.tokens or total.under_way):
+        first = self._first_stored
+        self._spent = {
+            place: record
+            for place, record in self._spent.items()
+            if record.day >= first["cost" if record.cost else "tokens"]
+        }
+        for key, sums in list(self._sums.items()):
+            for member in _STORED:
+                sums[member] = _since(first[member], sums[member])
+            if not any(sums.values()):
                 del self._sums[key]
 
-    def _raise_spent(self, agent: str, key: str, day: int, tokens: int) -> bool:
-        if (more := tokens - self._spent.get((agent, key, day), 0)) > 0:
-            self._spent[agent, key, day] = tokens
-            self._sums[key].tokens[day] += more
+    def _raise_spent(self, agent: str, key: str, day: int, member: str, amount: int) -> bool:
+        record = self._spent.get((agent, key, day))
+        if (more := amount - (getattr(record, member) if record else 0)) > 0:
+            record = record or SpentRecord(key_name=key, agent_id=agent, day=day, tokens=0)
+            self._spent[agent, key, day] = record.but(**{member: amount})
+            self._sums[key][member][day] += more
         return more > 0
 
 
-def _since(first: float, counts: Mapping[int, int]) -> dict[int, int]:
-    return {time: count for time, count in counts.items() if time >= first}
+def _since(first: float, counts: Mapping[int, int]) -> Counter[int]:
+    return Counter({time: count for time, count in counts.items() if time >= first})
 
 
-class FirstTokenTotals:
+class HistogramTotals:
     """Each model's histogram over all gateways. It does not fall when a gateway ends."""
 
     def __init__(self) -> None:
-        self.by_model: dict[str, FirstTokenTimes] = {}
-        self._counted: dict[str, dict[tuple[str, str], FirstTokenTimes]] = {}
+        self.by_model: dict[str, Histogram] = {}
+        self._counted: dict[str, dict[tuple[str, str], Histogram]] = {}
         """By node, then by counter and model."""
 
-    def take(self, node: str, counters: Mapping[str, UsageCounter]) -> None:
+    def take(self, node: str, counters: Mapping[str, Mapping[str, Histogram]]) -> None:
         before = self._counted.pop(node, {})
-        counted = {place: times for place, times in before.items() if place[0] in counters}
-        for id_, counter in counters.items():
-            for model, times in counter.first_token.items():
-                none = FirstTokenTimes(counts=[0] * len(times.counts), sum_s=0)
+        counted = {place: seen for place, seen in before.items() if place[0] in counters}
+        for id_, by_model in counters.items():
+            for model, latest in by_model.items():
+                none = Histogram(counts=[0] * len(latest.counts), sum_s=0)
                 old, total = counted.get((id_, model), none), self.by_model.get(model, none)
-                if sum(times.counts) > sum(old.counts):
-                    columns = zip(total.counts, times.counts, old.counts, strict=False)
-                    self.by_model[model] = FirstTokenTimes(
+                if sum(latest.counts) > sum(old.counts):
+                    columns = zip(total.counts, latest.counts, old.counts, strict=False)
+                    self.by_model[model] = Histogram(
                         counts=[so_far + new - seen for so_far, new, seen in columns],
-                        sum_s=total.sum_s + times.sum_s - old.sum_s,
+                        sum_s=total.sum_s + latest.sum_s - old.sum_s,
                     )
-                    counted[id_, model] = times
+                    counted[id_, model] = latest
         if counted:
             self._counted[node] = counted

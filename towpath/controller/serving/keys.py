@@ -1,16 +1,27 @@
 """Keys to the one endpoint. Only their hashes are stored."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from towpath.config.units import join_address
+from towpath.controller.serving import usage
 from towpath.controller.serving.endpoint import grpc_warnings
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent, Drop, Effects, Outcome
 from towpath.controller.state.records import AppRecord, ClusterRecord, KeyRecord
 from towpath.controller.state.refusals import Conflict, NotFound
-from towpath.wire.gateway import MAX_REVOKED, KeyGrant, KeyRing, key_hash, key_id
-from towpath.wire.keys import CreatedKey, KeyInfo, NewKey
+from towpath.wire.gateway import (
+    DAY_S,
+    MAX_REVOKED,
+    NANO,
+    KeyGrant,
+    KeyRing,
+    key_hash,
+    key_id,
+    month_of,
+)
+from towpath.wire.keys import ChangedKey, CreatedKey, KeyChange, KeyInfo, NewKey
 
 MAX_KEYS = 10_000
 _MOST_WARNINGS = 20
@@ -26,15 +37,41 @@ def create(state: ClusterState, wanted: NewKey, secret: str) -> Outcome[CreatedK
     if len(names) >= MAX_KEYS:
         raise Conflict(f"A cluster has at most {MAX_KEYS:,} keys; revoke some first.")
     now = round(state.wall, 3)
-    grant = KeyGrant(
-        expires_at=None if wanted.expires is None else now + wanted.expires,
-        **wanted.model_dump(exclude={"expires"}),
-    )
+    spending = usage.spending(reported := usage.with_reported(state))
+    grant = _changed(reported, KeyGrant(name=wanted.name), wanted, spending)
     record = KeyRecord(digest=key_hash(secret.encode()), grant=grant, created_at=now)
     yield from (record, _after_change(state))
     yield AddEvent("create key", f"an operator made {wanted.name}")
-    info, warnings = _info(state, record), _warnings(state, wanted)
+    info, warnings = _info(state, record, spending), _warnings(state, wanted)
     return CreatedKey(**dict(info), secret=secret, url=_url(state), warnings=warnings)
+
+
+def update(state: ClusterState, name: str, change: KeyChange) -> Outcome[ChangedKey]:
+    record = _named(state, name, "change")[0]
+    spending = usage.spending(reported := usage.with_reported(state))
+    record = record.but(grant=_changed(reported, record.grant, change, spending))
+    yield from (record, _after_change(state), AddEvent("update key", f"an operator changed {name}"))
+    return ChangedKey(**dict(_info(state, record, spending)), warnings=_warnings(state, change))
+
+
+def _changed(
+    state: ClusterState, grant: KeyGrant, change: KeyChange, spending: usage.Spending
+) -> KeyGrant:
+    fields = change.model_dump(exclude_unset=True, exclude={"expires"})
+    if "priority" in fields:
+        fields["priority"] = change.priority or 0
+    if "expires" in change.model_fields_set:
+        now = round(state.wall, 3)
+        fields["expires_at"] = None if change.expires is None else now + change.expires
+    if change.budget_per_month and not grant.budget_per_month:
+        month = month_of(int(state.wall // DAY_S))
+        records = (r for r in state.spent.values() if (r.key_name, r.day) == (grant.name, month))
+        uncounted = spending.cost_this_month[grant.name] - sum(record.cost for record in records)
+        fields["spent_before"] = {month: uncounted} if uncounted > 0 else {}
+    for node in state.nodes.values() if change.budget_per_month or change.max_concurrent else ():
+        if node.facts.protocol < 3:
+            raise Conflict(f"The agent on {node.name} is too old for that limit; upgrade it.")
+    return grant.model_copy(update=fields)
 
 
 def _after_change(state: ClusterState) -> ClusterRecord:
@@ -51,7 +88,7 @@ def _url(state: ClusterState) -> str | None:
     return f"http://{address}{state.settings.gateway_route}"
 
 
-def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
+def _warnings(state: ClusterState, wanted: KeyChange) -> list[str]:
     warnings = []
     if state.models and not state.cluster.keys_required:
         warnings.append("this is the first key, so every request for a model now needs one")
@@ -62,6 +99,11 @@ def _warnings(state: ClusterState, wanted: NewKey) -> list[str]:
             warnings.append(
                 f"no app has the model {model!r}; `towpath models` lists those that exist"
             )
+    if wanted.budget_per_month:
+        apps = (state.apps[name].spec for name in state.apps_with_models())
+        free = {model for app in apps if not app.price for model in app.models}
+        if free := free.intersection(wanted.models or free):
+            warnings.append(f"{min(free)!r} has no price, so it uses nothing of the budget")
     return warnings[:_MOST_WARNINGS]
 
 
@@ -70,13 +112,17 @@ def needs_key(state: ClusterState, app: AppRecord) -> bool:
     return state.cluster.keys_required and bool(app.spec.models)
 
 
-def revoke(state: ClusterState, name: str) -> Effects:
+def _named(state: ClusterState, name: str, verb: str) -> list[KeyRecord]:
     named = [r for r in state.keys.values() if r.grant.name == name and r.revoked_at is None]
     if not named:
         raise NotFound(
-            f"There is no key {name[:100]!r} to revoke; `towpath key list` shows the keys."
+            f"There is no key {name[:100]!r} to {verb}; `towpath key list` shows the keys."
         )
-    yield from _revoke(state, named, "an operator revoked {}")
+    return named
+
+
+def revoke(state: ClusterState, name: str) -> Effects:
+    yield from _revoke(state, _named(state, name, "revoke"), "an operator revoked {}")
 
 
 def revoke_again(state: ClusterState, ids: Iterable[str]) -> Effects:
@@ -103,14 +149,28 @@ def _revoked(records: Iterable[KeyRecord]) -> list[KeyRecord]:
 
 def listed(state: ClusterState) -> list[KeyInfo]:
     records = sorted(state.keys.values(), key=lambda record: (record.created_at, record.key))
-    return [_info(state, record) for record in records]
+    spending = usage.spending(usage.with_reported(state))
+    return [_info(state, record, spending) for record in records]
 
 
-def _info(state: ClusterState, record: KeyRecord) -> KeyInfo:
-    expires_at = record.grant.expires_at
+def _stopped_by(
+    grant: KeyGrant, spending: usage.Spending
+) -> Literal["budget_per_month", "tokens_per_day"] | None:
+    if spending.cost_this_month[grant.name] >= (grant.budget_per_month or math.inf) * NANO:
+        return "budget_per_month"
+    if spending.tokens_today[grant.name] >= (grant.tokens_per_day or math.inf):
+        return "tokens_per_day"
+    return None
+
+
+def _info(state: ClusterState, record: KeyRecord, spending: usage.Spending) -> KeyInfo:
+    grant, expires_at = record.grant, record.grant.expires_at
     expired = expires_at is not None and expires_at <= state.wall
+    is_active = record.revoked_at is None and not expired
     return KeyInfo(
-        **dict(record.grant),
+        **dict(grant),
+        spent=spending.cost_this_month[grant.name] / NANO,
+        stopped_by=_stopped_by(grant, spending) if is_active else None,
         state="REVOKED" if record.revoked_at is not None else "EXPIRED" if expired else "ACTIVE",
         created_at=record.created_at,
         revoked_at=record.revoked_at,

@@ -32,13 +32,13 @@ def check_route_is_free(state: ClusterState, app: AppRecord) -> None:
 def can_serve(state: ClusterState, app: AppRecord) -> bool:
     """Whether an HTTP request would reach a server, at once or after a wake from zero."""
     if app.spec.targets is not None:
-        return bool(static_addresses(app, app.spec))
+        return bool(app.spec.provider or static_addresses(app, app.spec))
     if any(replica.ready and "http" in replica.ports for replica in state.replicas_of(app.name)):
         return True
     if app.stable is None or "http" not in (stable := app.run(app.stable)).protocols:
         return False
     wakes = isinstance(app.spec.replicas, Autoscaling) and app.spec.replicas.min == 0
-    return wakes or bool(static_addresses(app, stable))
+    return wakes or bool(stable.provider or static_addresses(app, stable))
 
 
 def may_take_route(state: ClusterState, app: AppRecord) -> bool:

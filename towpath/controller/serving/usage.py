@@ -7,15 +7,16 @@ report that arrives twice, late, or at a new leader adds exactly what has not be
 
 import heapq
 import math
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, MutableMapping
 from operator import add, attrgetter, sub
+from typing import NamedTuple
 
 from towpath.controller.nodes.reports import node_report
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AwaitTime, Drop, Effects, Memory
 from towpath.controller.state.records import CounterRecord, Period, Record, SpentRecord, UsageRecord
-from towpath.wire.gateway import DAY_S, GatewayReport, UsageRow
+from towpath.wire.gateway import DAY_S, NANO, GatewayReport, UsageRow, month_of
 from towpath.wire.keys import OTHERS, Usage
 
 HOUR_S = 3600
@@ -31,6 +32,7 @@ ENDED_COUNTER_S = HOUR_S
 ABSENT_COUNTER_S = 90 * DAY_S
 """The same for a counter of a forgotten node, which may return and report it again."""
 COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "unmetered", "estimated")
+SUMS = (*COUNTS, "cost")
 
 UNSTORED = Memory[CounterRecord | SpentRecord | None](None, None)
 """By path, the latest totals that may not be stored yet."""
@@ -42,7 +44,8 @@ Rows = MutableMapping[str, UsageRecord]
 def _combined(how: Callable[[int, int], int], row: UsageRow, other: UsageRow | None) -> UsageRow:
     if other is None:
         return row
-    return row.model_copy(update={c: how(getattr(row, c), getattr(other, c)) for c in COUNTS})
+    both = {name: round(how(getattr(row, name), getattr(other, name)), 9) for name in SUMS}
+    return row.model_copy(update=both)
 
 
 def take_usage(
@@ -132,7 +135,10 @@ def _merge_old_rows(rows: Rows, wall: float) -> int:
 
 
 def _forget_counters(state: ClusterState) -> Effects:
-    yield from (Drop(each) for each in state.spent.values() if each.day < state.wall // DAY_S - 1)
+    yesterday = int(state.wall // DAY_S) - 1
+    for each in state.spent.values():
+        if each.day < (month_of(yesterday) if each.cost else yesterday):
+            yield Drop(each)
     for record in state.counters.values():
         kept_s: float = ABSENT_COUNTER_S
         if record.node in state.nodes:
@@ -147,14 +153,14 @@ def _forget_counters(state: ClusterState) -> Effects:
 
 def summed(records: Iterable[UsageRecord]) -> list[UsageRow]:
     """One row for each key and model. Every scrape of the metrics calls this on all records."""
-    counts_of = attrgetter(*COUNTS)
+    counts_of = attrgetter(*SUMS)
     found: defaultdict[tuple[str, str], list[tuple[int, ...]]] = defaultdict(list)
     for record in records:
         found[record.row.key, record.row.model].append(counts_of(record.row))
     rows = []
     for (key, model), counts in sorted(found.items()):
-        sums = map(sum, zip(*counts, strict=True))
-        rows.append(UsageRow(key=key, model=model, **dict(zip(COUNTS, sums, strict=True))))
+        sums = (round(sum(column), 9) for column in zip(*counts, strict=True))
+        rows.append(UsageRow(key=key, model=model, **dict(zip(SUMS, sums, strict=True))))
     return rows
 
 
@@ -167,3 +173,22 @@ def totals(state: ClusterState, since_s: float | None = None) -> Usage:
     records = [record for record in state.usage.values() if record.end > since]
     began = min([since, *(record.start for record in records)])
     return Usage(usage=summed(records), since=began or None)
+
+
+class Spending(NamedTuple):
+    """By key name."""
+
+    tokens_today: Counter[str]
+    cost_this_month: Counter[str]
+    """In `NANO`."""
+
+
+def spending(state: ClusterState) -> Spending:
+    found, today = Spending(Counter(), Counter()), int(state.wall // DAY_S)
+    for record in state.usage.values():
+        row, day = record.row, record.start // DAY_S
+        if day >= month_of(today):
+            found.cost_this_month[row.key] += round(row.cost * NANO)
+    for spent in state.spent.values():
+        found.tokens_today[spent.key_name] += spent.tokens * (spent.day == today)
+    return found

@@ -575,7 +575,10 @@ class CounterRecord(Record):
 
 
 class SpentRecord(Record):
-    """The tokens of a key's daily limit that one machine has counted. It outlives the machine."""
+    """What one machine has counted against a key's limits. It outlives the machine.
+
+    The first day of a month also has that month's cost.
+    """
 
     TABLE = "spent"
 
@@ -583,6 +586,7 @@ class SpentRecord(Record):
     agent_id: str
     day: int
     tokens: int
+    cost: int = 0
 
     @property
     def key(self) -> str:
@@ -591,4 +595,4 @@ class SpentRecord(Record):
 
     @property
     def phase(self) -> object:
-        return self.tokens
+        return self.tokens, self.cost

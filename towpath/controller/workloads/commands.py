@@ -20,6 +20,7 @@ from towpath.controller.rollouts.secret_versions import is_up_to_date
 from towpath.controller.serving import routes, static_targets
 from towpath.controller.serving.endpoint import endpoint_warnings
 from towpath.controller.serving.features import check_limit_can_hold, unsupported
+from towpath.controller.serving.offers import check_fallbacks, provider_warnings
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import AddEvent, Drop, Outcome
 from towpath.controller.state.records import AppRecord, Lookup
@@ -120,11 +121,12 @@ def _store_with_routes(
     taking = routes.taking_served_paths(state, {app.name: app.spec for app in apps})
     after, changes = state.after(apps, dropped=pruned), {}
     check_links(after, apps, [app.name for app in pruned])
+    check_fallbacks(state, after, {app.name for app in apps})
     for app in apps:
         routes.check_route_is_free(after, app)
         if app.name in taking and not routes.may_take_route(after, app):
             app = app.but(route_pending=True)
-        warnings = endpoint_warnings(after, app)
+        warnings = endpoint_warnings(after, app) + provider_warnings(app)
         warnings += [f"{field} {text}" for field, text in command_warnings(app.spec)]
         if wait := static_targets.unresolved(app):
             warnings.append(wait.reason)
@@ -166,7 +168,8 @@ def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -
 
 def delete(state: ClusterState, name: str) -> Outcome[Change]:
     app = find(state, name)
-    check_links(state.after([], dropped=[app]), [], [name])
+    check_links(after := state.after([], dropped=[app]), [], [name])
+    check_fallbacks(state, after, ())
     return _delete(state, app)
 
 
@@ -184,7 +187,8 @@ def _delete(state: ClusterState, app: AppRecord) -> Outcome[Change]:
 def _with_command(state: ClusterState, name: str, verb: str) -> AppRecord:
     app = find(state, name)
     if app.spec.targets is not None:
-        raise Conflict(f"Cannot {verb} {name}: it has targets, which someone else runs.")
+        what = "a provider" if app.spec.provider else "targets"
+        raise Conflict(f"Cannot {verb} {name}: it has {what}, which someone else runs.")
     return app
 
 

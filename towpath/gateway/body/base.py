@@ -33,6 +33,10 @@ class Body(ABC):
         """The edit that makes a stream of completions end with its usage, if it would not."""
         return None
 
+    def previous_response(self) -> tuple[str, Span] | None:
+        """The id of the stored response that the request follows up, and where it stands."""
+        return None
+
     def size(self) -> RequestSize | None:
         """None if the body is mostly not text."""
         return None

@@ -163,6 +163,15 @@ class JsonBody(Body):
         wanted = msgspec.json.encode(options | {"include_usage": _TRUE})
         return Edit(start, end, wanted)
 
+    def previous_response(self) -> tuple[str, Span] | None:
+        value = self._values.get("previous_response_id")
+        if value is None or bytes(value) in (b"null", b'""'):
+            return None
+        try:
+            return _text_decoder.decode(value), self._spans["previous_response_id"]
+        except ValueError:
+            raise bad_request("`previous_response_id` is not a string; correct it.") from None
+
     def size(self) -> RequestSize:
         values = self._values
         most = (_lax(_COUNT, values.get(name)) for name in _MAX_OUTPUT)

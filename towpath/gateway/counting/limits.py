@@ -1,30 +1,30 @@
-"""A key's limits: requests in the last 60 seconds, and tokens in the UTC day.
+"""A key's limits: requests in the last 60 seconds and at once, tokens in the UTC day, and cost in
+the UTC month. Nothing here does I/O."""
 
-What a key has used on this node lies in one small file, which a worker locks while it counts.
-So the count is shared by all workers, and outlasts each of them.
-"""
-
-import fcntl
-import os
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import msgspec
 
 from towpath.gateway.errors import ApiError
 from towpath.system.process import ProcessId
-from towpath.wire.gateway import DAY_S, KeyGrant, LimitUse, key_hash
+from towpath.wire.gateway import DAY_S, NANO, UNDER_WAY, KeyGrant, LimitUse, month_of
 
 WINDOW_S = 60
-FILE_BYTES = 4096
-"""A file is padded to this size, so it is overwritten in place, also on a full disk."""
 UNDER_WAY_S = 10
 """Other nodes believe what is under way here for between once and twice this long."""
 
-T = TypeVar("T")
+_NOTHING = LimitUse()
+Held = list[tuple[ProcessId, int]]
+
+
+class Share(NamedTuple):
+    """What a running request holds of its key's limits. The names are those of `UNDER_WAY`."""
+
+    under_way: int = 0
+    """Tokens."""
+    cost_under_way: int = 0
+    running: int = 0
 
 
 class KeyUse(msgspec.Struct):
@@ -33,55 +33,130 @@ class KeyUse(msgspec.Struct):
     format: int = 1
     requests: dict[int, int] = {}
     tokens: dict[int, int] = {}
-    under_way: list[tuple[ProcessId, int]] = []
-    """The tokens that each worker has set aside for running requests."""
-
-
-_decoder = msgspec.json.Decoder(KeyUse)
+    cost: dict[int, int] = {}
+    under_way: Held = []
+    cost_under_way: Held = []
+    running: Held = []
+    """These three have what each worker has set aside for its running requests."""
 
 
 def is_limited(grant: KeyGrant) -> bool:
-    return grant.requests_per_minute is not None or grant.tokens_per_day is not None
+    return grant.requests_per_minute is not None or has_shares(grant)
 
 
-def admit(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> None:
-    """Count one request in `here`, or raise the 429. A refused request is not counted."""
-    if grant.tokens_per_day is not None and tokens_left(grant, here, elsewhere, now) <= 0:
-        raise _all_used(grant, now)
+def has_shares(grant: KeyGrant) -> bool:
+    return bool(grant.tokens_per_day or grant.budget_per_month or grant.max_concurrent)
+
+
+def admit(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> bytes:
+    """Count one request in `here`, or raise the 429. Returns the `x-ratelimit` headers."""
+    others, headers = elsewhere or _NOTHING, b""
+    error = used_up(grant, here, others, now)
     if (limit := grant.requests_per_minute) is not None:
         here.requests = _recent(here.requests, now)
-        others = _recent(elsewhere.requests, now) if elsewhere else {}
-        if sum(here.requests.values()) + sum(others.values()) >= limit:
-            wait_s = _wait_s(Counter(here.requests) + Counter(others), limit, now)
-            raise _over_limit(grant, f"has made its {limit} requests a minute", wait_s)
-        here.requests[now] = here.requests.get(now, 0) + 1
+        there = _recent(others.requests, now)
+        left = limit - sum(here.requests.values()) - sum(there.values())
+        if left <= 0 and not error:
+            wait_s = _wait_s(Counter(here.requests) + Counter(there), limit, now)
+            error = _over_limit(grant, f"has made its {limit} requests a minute", wait_s)
+        if not error:
+            here.requests[now] = here.requests.get(now, 0) + 1
+        last = max((*here.requests, *there), default=now - WINDOW_S)
+        headers = _headers(b"requests", limit, left - (not error), last + WINDOW_S - now)
+    if grant.tokens_per_day is not None:
+        left = tokens_left(grant, here, others, now)
+        headers += _headers(b"tokens", grant.tokens_per_day, left, DAY_S - now % DAY_S)
+    if error:
+        error.more_headers = headers
+        raise error
+    return headers
 
 
-def may_start(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> bool:
-    """Whether tokens are left, whatever the running requests take. Raises the 429 if none are."""
-    left = tokens_left(grant, here, elsewhere, now)
-    if left <= 0:
-        raise _all_used(grant, now)
-    if elsewhere:
-        left -= sum(tokens for until, tokens in elsewhere.under_way.items() if until > now)
-    if sum(tokens for _, tokens in here.under_way) >= left:
-        here.under_way = _of_live_workers(here)
-    return sum(tokens for _, tokens in here.under_way) < left
+def _headers(name: bytes, limit: int, left: int, reset_s: int) -> bytes:
+    form = (
+        b"x-ratelimit-limit-%s: %d\r\nx-ratelimit-remaining-%s: %d\r\nx-ratelimit-reset-%s: %ds\r\n"
+    )
+    return form % (name, limit, name, max(left, 0), name, reset_s)
+
+
+def used_up(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> ApiError | None:
+    if grant.budget_per_month and _budget_left(grant, here, elsewhere, now) <= 0:
+        message = (
+            f"The key {grant.name} has spent its budget of {grant.budget_per_month:g} for this "
+            "month; wait for the next, or ask for a higher budget."
+        )
+        wait_s = month_of(month_of(now // DAY_S) + 31) * DAY_S - now
+        return ApiError(429, message, "insufficient_quota", retry_after_s=wait_s)
+    if grant.tokens_per_day and tokens_left(grant, here, elsewhere, now) <= 0:
+        cause = f"has used its {grant.tokens_per_day} tokens for today, which ends at midnight UTC"
+        return _over_limit(grant, cause, DAY_S - now % DAY_S)
+    return None
+
+
+def must_wait(
+    grant: KeyGrant, share: Share, here: KeyUse, elsewhere: LimitUse | None, now: int
+) -> ApiError | None:
+    """If the running requests may take all that is left: the error for when the wait is over.
+
+    Raises the 429 if nothing is left whatever they take.
+    """
+    if error := used_up(grant, here, elsewhere, now):
+        raise error
+    lefts = (
+        (tokens_left(grant, here, elsewhere, now), "may use all its tokens for today"),
+        (_budget_left(grant, here, elsewhere, now), "may use all its budget"),
+        (grant.max_concurrent or 0, f"fill its limit of {grant.max_concurrent} at once"),
+    )
+    for name, wanted, (left, what) in zip(UNDER_WAY, share, lefts, strict=True):
+        if not wanted:
+            continue
+        left -= sum(n for until, n in getattr(elsewhere or _NOTHING, name).items() if until > now)
+        if _sum(getattr(here, name)) >= left:
+            setattr(here, name, _of_live_workers(getattr(here, name)))
+        if _sum(getattr(here, name)) >= left:
+            return _over_limit(grant, f"has running requests that {what}", 1)
+    return None
 
 
 def tokens_left(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> int:
     day = now // DAY_S
-    used = here.tokens.get(day, 0) + (elsewhere.tokens.get(day, 0) if elsewhere else 0)
+    used = here.tokens.get(day, 0) + (elsewhere or _NOTHING).tokens.get(day, 0)
     return (grant.tokens_per_day or 0) - used
 
 
-def spend(here: KeyUse, tokens: int, now: int) -> None:
+def _budget_left(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> int:
+    month, parts = month_of(now // DAY_S), (here.cost, (elsewhere or _NOTHING).cost)
+    spent = sum(part.get(month, 0) for part in (*parts, grant.spent_before))
+    return round((grant.budget_per_month or 0) * NANO) - spent
+
+
+def spend(here: KeyUse, tokens: int, now: int, cost: int = 0) -> None:
     day = now // DAY_S
-    here.tokens = {day: here.tokens.get(day, 0) + tokens}
+    if tokens:
+        here.tokens = {day: here.tokens.get(day, 0) + tokens}
+    if cost:
+        here.cost = {month_of(day): here.cost.get(month_of(day), 0) + cost}
 
 
-def _of_live_workers(use: KeyUse) -> list[tuple[ProcessId, int]]:
-    return [(worker, tokens) for worker, tokens in use.under_way if worker.alive]
+def reportable(use: KeyUse, now: int) -> LimitUse | None:
+    day, until = now // DAY_S, (now // UNDER_WAY_S + 2) * UNDER_WAY_S
+    members = {
+        "requests": _recent(use.requests, now),
+        "tokens": {when: count for when, count in use.tokens.items() if when == day},
+        "cost": {when: cost for when, cost in use.cost.items() if when == month_of(day)},
+    }
+    for name in UNDER_WAY:
+        if held := _sum(_of_live_workers(getattr(use, name))):
+            members[name] = {until: held}
+    return LimitUse(**members) if any(members.values()) else None
+
+
+def _sum(held: Held) -> int:
+    return sum(amount for _, amount in held)
+
+
+def _of_live_workers(held: Held) -> Held:
+    return [(worker, amount) for worker, amount in held if worker.alive]
 
 
 def _recent(requests: dict[int, int], now: int) -> dict[int, int]:
@@ -99,69 +174,6 @@ def _wait_s(requests: Counter[int], limit: int, now: int) -> int:
     return WINDOW_S
 
 
-def all_under_way(grant: KeyGrant) -> ApiError:
-    return _over_limit(grant, "has running requests that may use all its tokens for today", 1)
-
-
-def _all_used(grant: KeyGrant, now: int) -> ApiError:
-    cause = f"has used its {grant.tokens_per_day} tokens for today, which ends at midnight UTC"
-    return _over_limit(grant, cause, DAY_S - now % DAY_S)
-
-
 def _over_limit(grant: KeyGrant, cause: str, wait_s: int) -> ApiError:
     message = f"The key {grant.name} {cause}; try again in {wait_s} s, or ask for a higher limit."
     return ApiError(429, message, "rate_limit_exceeded", retry_after_s=wait_s)
-
-
-class LimitFiles:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._unsaved: dict[str, KeyUse] = {}
-        """Keys whose file cannot be written. Each worker then counts them alone, in memory."""
-
-    def update(self, key: str, change: Callable[[KeyUse], T]) -> T:
-        """Load what the key has used, pass it to `change`, and save it unless that raises."""
-        try:
-            descriptor = os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError:
-            return change(self._unsaved.setdefault(key, KeyUse()))
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            use = self._unsaved.get(key) or _decode(os.read(descriptor, FILE_BYTES))
-            result = change(use)
-            self._unsaved[key] = use
-            with suppress(OSError):
-                os.pwrite(descriptor, msgspec.json.encode(use).ljust(FILE_BYTES), 0)
-                del self._unsaved[key]
-            return result
-        finally:
-            os.close(descriptor)
-
-    def read(self, key: str, now: int) -> LimitUse | None:
-        """For the agent's report. It takes no lock, so a stuck worker cannot stop the agent."""
-        try:
-            use = _decode(self._path(key).read_bytes())
-        except OSError:
-            return None
-        requests = _recent(use.requests, now)
-        tokens = {day: count for day, count in use.tokens.items() if day == now // DAY_S}
-        reserved = sum(count for _, count in _of_live_workers(use))
-        under_way = {(now // UNDER_WAY_S + 2) * UNDER_WAY_S: reserved} if reserved else {}
-        if not (requests or tokens or under_way):
-            return None
-        return LimitUse(requests=requests, tokens=tokens, under_way=under_way)
-
-    def keep_only(self, keys: Iterable[str]) -> None:
-        for path in set(self._directory.iterdir()) - set(map(self._path, keys)):
-            path.unlink()
-
-    def _path(self, key: str) -> Path:
-        return self._directory / key_hash(key.encode())[:32]
-
-
-def _decode(data: bytes) -> KeyUse:
-    """A new file is empty, and one that a power cut has damaged counts as new."""
-    try:
-        return _decoder.decode(data)
-    except ValueError:
-        return KeyUse()

@@ -9,6 +9,8 @@ from msgspec import Raw, Struct
 
 from towpath.gateway.lenient_json import decode_leniently
 from towpath.gateway.spool import Buffer
+from towpath.spec.app import Price
+from towpath.wire.gateway import NANO
 
 MAX_COUNT = 2**40
 
@@ -25,6 +27,14 @@ class Tokens(NamedTuple):
     output: int
     cached: int = 0
     estimated: bool = False
+
+    def cost(self, price: Price | None) -> int:
+        """In `NANO`."""
+        if price is None:
+            return 0
+        cached = 0 if price.cached is None else min(self.cached, self.input)
+        millionths = (self.input - cached) * price.input + self.output * price.output
+        return round((millionths + cached * (price.cached or 0)) * (NANO // 10**6))
 
 
 class Choice(Struct):

@@ -149,4 +149,12 @@ local function preferred(txn, entry, backend)
         end)
 end
 
-return { load_of = load_of, preferred = preferred }
+-- The backend and the server that the gateway has asked for by name, if that server is up.
+local function named(txn, entry)
+    local name = (txn:get_var("txn.affinity") or ""):match("^=(.+)")
+    for _, backend in ipairs(name and { entry.backend, entry.canary } or {}) do
+        if state_of(txn, backend, name) then return backend, name end
+    end
+end
+
+return { named = named, load_of = load_of, preferred = preferred }

@@ -67,19 +67,37 @@ core.register_task(function()
     end
 end)
 
--- Returns the entry to go on with, or nil if this worker has been replaced meanwhile.
-local function hold(txn, entry, text)
+local function new_lease()
+    last_lease = last_lease + 1
+    return last_lease
+end
+
+local function is_crowded(entry)
+    local count = queue_of(entry.group).count
+    return count >= (tonumber(entry.max_queued) or math.huge) and count > 0
+end
+
+local function crowded(entry)
+    return maps.refusal(entry, "8", "Too many requests are waiting.")
+end
+
+-- Returns the entry to go on with, or nil if this worker has been replaced meanwhile. A request
+-- with `patience` is refused after that many milliseconds.
+local function hold(txn, entry, text, patience)
     if entry.hold_ms == "0" then return entry end
     local group, began = entry.group, now_ms()
     local key, queue = maps.key_of(txn, entry), queue_of(group)
-    if queue.count >= (tonumber(entry.max_queued) or math.huge) and queue.count > 0 then
-        return maps.refusal(entry, "8", "Too many requests are waiting.")
-    end
-    last_lease = last_lease + 1
-    local lease, now, limit = last_lease, began, tonumber(entry.hold_ms)
+    if is_crowded(entry) then return crowded(entry) end
+    local lease, now, limit = new_lease(), began, tonumber(entry.hold_ms)
     if renew(group, lease, now).count == 1 then core.log(core.notice, "holding") end
     while entry and limit and now - began < limit do
-        local signal = wakeups.find(txn, held)
+        local left = (patience or math.huge) - (now - began)
+        if left <= 0 then
+            -- The lease runs out by itself, so that the agent sees it and the app still wakes.
+            txn:set_var("txn.held", now - began)
+            return entry
+        end
+        local signal = left > wakeups.LONGEST_MS and wakeups.find(txn, held) or nil
         queue = renew(group, lease, signal and signal.ends or now)
         wakeups.sleep(signal, held, key, text or "")
         now = now_ms()
@@ -94,6 +112,7 @@ local function hold(txn, entry, text)
         end
     end
     leave(queue, lease)
+    txn:set_var("txn.held", now - began)
     -- If the request now has to queue in a backend, it keeps its place in the order of arrival.
     txn:set_priority_offset(began - now)
     return entry
@@ -112,4 +131,8 @@ local function needs_detour(txn, entry)
     return 2 * info.CurrConns < info.Maxconn
 end
 
-return { hold = hold, needs_detour = needs_detour, count_refusal = count_refusal }
+return {
+    hold = hold, needs_detour = needs_detour, count_refusal = count_refusal,
+    new_lease = new_lease, renew = renew, is_crowded = is_crowded, crowded = crowded,
+    release = function(group, lease) leave(queue_of(group), lease) end,
+}

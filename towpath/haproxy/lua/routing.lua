@@ -4,6 +4,7 @@
 
 local choosing, holding, maps = require("choosing"), require("holding"), require("maps")
 local guarding, requeueing = require("guarding"), require("requeueing")
+local patience = require("patience")
 
 -- Another proxy or the gateway named a group that this proxy may learn of in a moment, so the
 -- request is held.
@@ -44,7 +45,9 @@ local function decide(txn, entry, prefix)
             txn:set_var("txn.error", "renamed")
             return decide(txn, maps.refusal(entry, "14", "The model has been renamed."), prefix)
         end
-        local server = choosing.preferred(txn, entry, backend)
+        local its_backend, server = choosing.named(txn, entry)
+        backend = its_backend or backend
+        server = server or choosing.preferred(txn, entry, backend)
         if server then txn:set_var("txn.server", server) end
     end
     txn:set_var("txn.route", maps.format({
@@ -67,13 +70,22 @@ core.register_action("route", { "http-req" }, function(txn)
         text = maps.entries:lookup(maps.key_of(txn, entry))
         entry = requeueing.without_dead_backends(txn, maps.parse_or_refuse(text, entry))
     end
-    if entry.hold_ms and holding.needs_detour(txn, entry) then
+    local terms = patience.terms(txn)
+    local waits = entry.hold_ms or patience.must_wait(txn, entry, terms)
+    if waits and holding.needs_detour(txn, entry) then
         txn:set_var("txn.detour", true)
         entry = nil
     elseif entry.hold_ms then
-        entry = holding.hold(txn, entry, text)
+        entry = holding.hold(txn, entry, text, terms and terms.limit)
+    end
+    if entry and patience.must_wait(txn, entry, terms) then
+        entry = patience.await_slot(txn, entry, terms)
     end
     if not entry or maps.replaced(txn) then return txn:unset_var("txn.route") end
+    if terms then
+        txn:set_priority_class(terms.class)
+        txn:set_priority_offset(terms.offset - (txn:get_var("txn.held") or 0))
+    end
     decide(txn, entry, prefix)
 end)
 

@@ -8,7 +8,7 @@
 
 local maps = require("maps")
 
-local TICK_MS, POLL_LIMIT = 10, 16
+local TICK_MS, POLL_LIMIT, LONGEST_MS = 10, 16, 2000
 local by_thread = {}
 
 local function now_ms()
@@ -40,7 +40,7 @@ end)
 
 -- A signal also fires after at most 2 s, so that the held requests can renew their leases.
 local function open(thread, held)
-    local last, now, life_ms = by_thread[thread], now_ms(), math.min(200 + 2 * held, 2000)
+    local last, now, life_ms = by_thread[thread], now_ms(), math.min(200 + 2 * held, LONGEST_MS)
     local signal = { socket = core.tcp(), seen = {}, keys = 0, ends = now + life_ms }
     -- One group's entry that keeps changing must not keep waking the requests of all the others.
     signal.quiet_until = last and last.fired and now + held // 16 or 0
@@ -68,4 +68,4 @@ local function sleep(signal, held, key, text)
     if signal.watched then signal.ends = 0 else signal.broken = true end
 end
 
-return { now_ms = now_ms, find = find, sleep = sleep }
+return { now_ms = now_ms, find = find, sleep = sleep, LONGEST_MS = LONGEST_MS }
