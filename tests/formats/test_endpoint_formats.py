@@ -11,7 +11,7 @@ import pytest
 
 from towpath.agent.link import state_file
 from towpath.gateway import files
-from towpath.gateway.counting.limits import LimitFiles
+from towpath.gateway.counting.limit_files import LimitFiles, file_name
 from towpath.wire.gateway import key_hash
 
 SAMPLES = Path(__file__).parent / "endpoint-2"
@@ -54,5 +54,7 @@ def test_a_nodes_keys_and_counts_open(tmp_path):
     assert {row.key: row.requests for row in rows} == {"ci": 2, "old": 1}
 
     shutil.copy(SAMPLES / "gateway-limits.json", tmp_path / key_hash(b"ci")[:32])
-    use = LimitFiles(tmp_path).read("ci", int(ring.grants[CI_HASH].expires_at) - 36_500 * 86_400)
+    use = LimitFiles(tmp_path).read(
+        file_name("ci"), int(ring.grants[CI_HASH].expires_at) - 36_500 * 86_400
+    )
     assert (sum(use.requests.values()), sum(use.tokens.values())) == (2, 20)

@@ -186,7 +186,7 @@ def test_counting_tokens_and_reading_a_stored_reply_cost_none(rig):
     rig.configure(keys=key_ring(reader={}))
     key = {"x-api-key": "secret-reader"}
     rig.exchange({"model": "plain"}, path="/v1/messages/count_tokens", headers=key)
-    rig.exchange(b"", method="GET", path="/v1/responses/r1?model=plain", headers=key)
+    rig.exchange(b"", method="GET", path="/v1/videos/v1?model=plain", headers=key)
 
     assert rig.usage("reader", requests=2).input_tokens == 0
 

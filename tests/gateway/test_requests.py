@@ -113,7 +113,7 @@ def test_errors_name_the_list_of_models_under_a_moved_route(rig):
 
 
 def test_a_request_that_cannot_name_a_model_is_not_found(rig):
-    reply = rig.client().send_head("GET", "/v1/responses/resp_1").reply()
+    reply = rig.client().send_head("GET", "/v1/batches/batch_1").reply()
 
     assert refusal(reply) == (404, None)
 

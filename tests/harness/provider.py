@@ -53,8 +53,9 @@ class Provider(ThreadingHTTPServer):
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         authority.issue_cert(ip).configure_cert(context)
         self.socket = context.wrap_socket(self.socket, server_side=True)
-        authority.cert_pem.write_to_path(ca := cluster.directory / "provider-ca.pem")
-        cluster.env["SSL_CERT_FILE"] = str(ca)
+        authority.cert_pem.write_to_path(ca := cluster.directory / f"ca-{ip}.pem")
+        if not cluster.nodes:
+            cluster.env["SSL_CERT_FILE"] = str(ca)
         self.url = f"https://{ip}:{self.server_port}/api/v1"
         self.may_answer = threading.Event()
         self.reset()

@@ -54,6 +54,6 @@ def _line(request: web.BaseRequest, entry: LogEntry) -> str:
         f"replica={entry.target or '-'} address={entry.address or '-'} "
         f"method={request.method} path={json.dumps(request.rel_url.raw_path)} "
         f"status={entry.status or -1} bytes={entry.body_bytes} "
-        f"queue_ms={entry.queue_s * 1000:.0f} reply_ms={reply_ms} total_ms={total_s * 1000:.0f} "
-        f"retries={entry.retries}\n"
+        f"held_ms=0 queue_ms={entry.queue_s * 1000:.0f} reply_ms={reply_ms} "
+        f"total_ms={total_s * 1000:.0f} retries={entry.retries}\n"
     )

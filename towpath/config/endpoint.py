@@ -2,11 +2,12 @@
 
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field
 from yarl import URL
 
+from towpath.config.reading.scalars import with_json_types
 from towpath.config.strict import Strict
 
 MAX_MODEL_BYTES = 256
@@ -50,7 +51,8 @@ def _provider_url(text: str) -> str:
     return str(url).rstrip("/")
 
 
-def _small(info: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def _small(info: dict[str, Any]) -> dict[str, Any]:
+    info = {name: with_json_types(value) for name, value in info.items()}
     if "id" in info:
         raise ValueError("has id, which is the model's name; remove it")
     if len(json.dumps(info, allow_nan=False)) > MAX_INFO_BYTES:
@@ -58,7 +60,7 @@ def _small(info: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return info
 
 
-ModelInfo = Annotated[dict[str, JsonValue], AfterValidator(_small)]
+ModelInfo = Annotated[dict[str, Any], AfterValidator(_small)]
 Amount = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
 
 

@@ -17,6 +17,8 @@ class Deployment(Wire):
     project: str | None = None
     apps: dict[str, int | None]
     """The revision of each app that it changed, or None for one that it deleted."""
+    fields: dict[str, list[str]] = {}
+    """The fields that it changed, for each app that was there before and after."""
     outcome: Literal["RUNNING", "SUCCEEDED", "FAILED", "REPLACED"] = "RUNNING"
 
 

@@ -22,6 +22,7 @@ class UsageSeries(Wire):
     requests: list[int]
     tokens: list[int]
     """Input and output together."""
+    cost: list[float]
 
 
 class UsageHistory(Wire):

@@ -85,6 +85,11 @@ class AppStatus(Progress):
     models: list[str] = []
     targets: list[str] = []
     """The addresses of the servers that someone else runs for it."""
+    provider: str | None = None
+    """Its URL."""
+    fallback: list[str] = []
+    memory: int = 0
+    """What each replica declares, in bytes."""
     lacks_room: bool = False
     """A replica waits for GPUs or other resources; `message` says which."""
     home: str | None = None
@@ -117,6 +122,8 @@ class NodeStatus(Progress):
     gpus: list[str] = []
     devices: dict[str, GpuStatus] = {}
     """By the ids in `gpus`."""
+    memory: int = 0
+    """What replicas may declare in all, in bytes."""
     replicas: int = 0
     proxy: ProxyStatus
     gateway_pids: list[int] = []
@@ -205,6 +212,20 @@ class ClientKey(Wire):
     """Used in place of `key` for a group that has `needs_key`. Readers do not get it."""
     ca: str | None = None
     """The cluster's CA, for nodes that have `tls`."""
+
+
+class CertificateInfo(Wire):
+    host: str
+    own: bool = False
+    """It comes from the nodes' `--tls-cert` files."""
+    ends_at: float | None = None
+    """The earliest end on any node. None while there is no certificate."""
+    error: str | None = None
+    """Why the last order failed."""
+
+
+class Certificates(Wire):
+    certificates: list[CertificateInfo]
 
 
 class Finding(Wire):

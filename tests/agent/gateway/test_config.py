@@ -18,7 +18,7 @@ def test_prompts_are_hashed_only_where_a_prefix_chooses_among_replicas():
     keys = ClusterKeys(peer="aa", client="bb")
     assignment = Assignment.model_construct(settings=ClusterSettings(), keys=keys)
 
-    config = gateway_config(groups, assignment, "return.sock")
+    config = gateway_config(groups, assignment, "return.sock", {})
 
     assert [name for name, model in config.models.items() if model.by_prefix] == ["pair"]
 
@@ -27,7 +27,7 @@ def test_the_gateway_learns_its_route():
     settings, keys = ClusterSettings(gateway_route="/llm"), ClusterKeys(peer="aa", client="bb")
     assignment = Assignment.model_construct(settings=settings, keys=keys)
 
-    assert gateway_config({}, assignment, "return.sock").route == "/llm"
+    assert gateway_config({}, assignment, "return.sock", {}).route == "/llm"
 
 
 def test_a_new_leader_cannot_lower_todays_tokens_of_a_key_that_still_exists():

@@ -46,7 +46,7 @@ async def start(tmp_path):
     def start(view, size=1):
         for _, task in running:
             task.cancel()
-        gateway = Gateway(tmp_path, view, size, Launcher(), Wakeup())
+        gateway = Gateway(tmp_path, view, size, Launcher(), None, Wakeup())
         gateway.adopt()
         running.append((gateway, asyncio.create_task(gateway.run())))
         return gateway

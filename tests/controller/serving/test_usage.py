@@ -10,12 +10,12 @@ from towpath.agent.gateway.delivery import Delivery
 from towpath.controller import backup
 from towpath.controller.loop import step
 from towpath.controller.serving import usage
-from towpath.controller.serving.gateway_reports import FirstTokenTotals, SharedLimits
+from towpath.controller.serving.gateway_reports import HistogramTotals, SharedLimits
 from towpath.controller.state.formats import parse_records
 from towpath.wire.gateway import (
     DAY_S,
-    FirstTokenTimes,
     GatewayReport,
+    Histogram,
     LimitUse,
     UsageCounter,
     UsageRow,
@@ -218,10 +218,10 @@ def test_a_spent_limit_outlives_its_machine_and_the_controller():
 
 def test_the_first_token_histogram_neither_doubles_nor_falls():
     def times(*counts):
-        found = FirstTokenTimes(counts=list(counts), sum_s=sum(counts))
-        return UsageCounter(first_token={"m": found})
+        found = Histogram(counts=list(counts), sum_s=sum(counts))
+        return {"m": found}
 
-    histograms = FirstTokenTotals()
+    histograms = HistogramTotals()
     for counters in (
         {"w": times(1, 0)},
         {"w": times(2, 1)},
@@ -229,4 +229,4 @@ def test_the_first_token_histogram_neither_doubles_nor_falls():
         {"v": times(1, 0)},
     ):
         histograms.take("n1", counters)
-    assert histograms.by_model == {"m": FirstTokenTimes(counts=[3, 1], sum_s=4)}
+    assert histograms.by_model == {"m": Histogram(counts=[3, 1], sum_s=4)}

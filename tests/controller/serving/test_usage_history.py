@@ -8,7 +8,7 @@ from towpath.wire.gateway import DAY_S
 
 
 def series(world, since_s, by):
-    found = usage_history(world.state, since_s, by).series
+    found = usage_history(world.state, since_s, by, "requests").series
     assert all(each.tokens == [7 * count for count in each.requests] for each in found)
     return {each.name: each.requests for each in found}
 

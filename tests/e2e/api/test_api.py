@@ -57,6 +57,7 @@ def test_every_route_needs_a_token_and_its_role(cluster, described):
             for last in ("join", "report", "blobs", "secrets")
         ),
         ("/v1/apps/{name}/wake", "reader"),
+        ("/v1/requests", "reader"),
     }
     assert cluster.api("GET", "/v1/watch/ASSIGNMENT/n1", token=tokens["reader"]).status == 403
 
@@ -194,6 +195,8 @@ def test_every_described_operation_answers_as_described(cluster, described):
     call("POST", "/v1/chat", body=chat_body("m"))
     cluster.delete("m")
     call("POST", "/v1/keys", body={"name": "k"})
+    call("PATCH", "/v1/keys/{name}", "k", {"priority": 1})
+    call("POST", "/v1/requests", body={})
     call("DELETE", "/v1/keys/{name}", "k")
     call("POST", "/v1/tokens", body={"role": "agent"})
     call("DELETE", "/v1/tokens/{name}", token_id)

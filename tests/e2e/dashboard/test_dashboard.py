@@ -164,7 +164,12 @@ def test_a_change_whose_answer_is_lost_is_not_told_as_failed_or_cancelled(cluste
     expect(dialog.get_by_role("alert")).to_contain_text("may have been made")
     assert cluster.app("web")["revision"] == 2
 
+    press(dialog, "Restart")
+    expect(dialog.get_by_role("alert")).to_contain_text("has changed since the dialog opened")
+    confirm(page, "Cancel")
+
     # Signing out also ends a request, and that is no failure to tell the next user of.
+    press(page, "Restart")
     with page.expect_request("**/restart"):
         press(dialog, "Restart")
     press(dialog, "Close")

@@ -98,7 +98,7 @@ def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):
 
     page.get_by_label("Model").select_option("other")
     say(page, "Hi")
-    expect(transcript.locator(".notice")).to_contain_text("has no replicas")
+    expect(transcript.locator(".notice").last).to_contain_text("has no replicas")
 
 
 def test_the_chat_box_calls_a_failed_model_failed(cluster, page):
@@ -177,7 +177,7 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     expect(dialog.get_by_role("alert")).to_contain_text("expires")
     dialog.get_by_label("Expires").fill("30d")
     press(dialog, "Make key")
-    secret = dialog.locator("pre").inner_text()
+    secret = dialog.locator("pre").first.inner_text()
     confirm(page, "Close")
     expect(keyed(page, "Keys", "ci")).to_contain_text("activequick")
     assert secret not in page.content()
@@ -215,7 +215,9 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     sign_in(page, reader, "chat")
     expect(page.locator("#cluster")).to_contain_text("reader")
     expect(page.locator("main")).to_have_text("This page needs an admin's token.")
-    expect(page.locator("#pages a")).to_have_text(["Apps", "Nodes", "GPUs", "Usage"])
+    expect(page.locator("#pages a")).to_have_text(
+        ["Apps", "Deployments", "Nodes", "GPUs", "Usage", "Requests"]
+    )
 
     sign_in(page, cluster.token, "keys")
     press(page, "Revoke")

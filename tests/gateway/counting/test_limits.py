@@ -1,10 +1,12 @@
 import random
+from datetime import UTC, datetime
 
 import pytest
 
-from towpath.gateway.counting.limits import KeyUse, LimitFiles, admit, may_start, spend
+from towpath.gateway.counting.limit_files import LimitFiles
+from towpath.gateway.counting.limits import KeyUse, Share, admit, must_wait, spend
 from towpath.gateway.errors import ApiError
-from towpath.wire.gateway import DAY_S, KeyGrant, LimitUse
+from towpath.wire.gateway import DAY_S, NANO, KeyGrant, LimitUse
 
 NOON = 20_000 * DAY_S + DAY_S // 2
 
@@ -66,5 +68,17 @@ def test_a_limit_holds_when_its_file_cannot_be_made(tmp_path):
 def test_what_is_under_way_on_other_nodes_counts_until_it_is_out_of_date():
     grant, elsewhere = KeyGrant(name="a", tokens_per_day=10), LimitUse(under_way={NOON + 10: 10})
 
-    assert not may_start(grant, KeyUse(), elsewhere, NOON)
-    assert may_start(grant, KeyUse(), elsewhere, NOON + 10)
+    assert must_wait(grant, Share(1), KeyUse(), elsewhere, NOON)
+    assert not must_wait(grant, Share(1), KeyUse(), elsewhere, NOON + 10)
+
+
+def test_a_budget_lasts_until_the_next_utc_month():
+    leap_day = int(datetime(2028, 2, 29, 12, tzinfo=UTC).timestamp())
+    grant, here = KeyGrant(name="a", budget_per_month=2), KeyUse()
+    spend(here, 0, leap_day - 28 * DAY_S, cost=NANO)
+    admit(grant, here, None, leap_day)
+    spend(here, 0, leap_day, cost=NANO)
+    with pytest.raises(ApiError) as refusal:
+        admit(grant, here, None, leap_day)
+    assert refusal.value.retry_after_s == DAY_S // 2
+    admit(grant, here, None, leap_day + DAY_S // 2)

@@ -133,7 +133,9 @@ async def revoke(api: Api, name: str) -> None:
 
 
 @click.command()
-@click.option("--since", metavar="DURATION", help="Like 24h; by default all time.")
+@click.option(
+    "--since", metavar="DURATION", help="Like 24h, or today or month in UTC; by default all time."
+)
 @json_option
 @connected
 async def usage(api: Api, since: str | None, as_json: bool) -> None:

@@ -16,7 +16,7 @@ from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Outcome, collect
 from towpath.controller.state.refusals import Forbidden
 from towpath.controller.workloads import commands
-from towpath.spec.app import AppSpec
+from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import RunSpec
 from towpath.wire.api import Apps, Done
 from towpath.wire.report import LogPage, LogQuery
@@ -68,8 +68,9 @@ async def delete_app(call: Call) -> Change:
 
 @operation("POST /v1/apps/{name}/scale", "admin", Change, Scale, dry_run="boolean")
 async def scale(call: Call) -> Change:
-    """Set a fixed count of replicas."""
-    count = (await call.body(Scale)).replicas
+    """Set a fixed count of replicas, or the range to autoscale in."""
+    wanted = (await call.body(Scale)).replicas
+    count = wanted if isinstance(wanted, int) else Autoscaling.model_validate(wanted.model_dump())
     return await change(call, lambda state: commands.scale(state, call.name, count))
 
 

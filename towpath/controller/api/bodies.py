@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from towpath.config.app import MAX_REPLICAS, Name, Text, Variable
+from towpath.config.app import Name, Replicas, Text, Variable
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.config.strict import Strict
 from towpath.config.units import LongDuration
@@ -13,7 +13,7 @@ from towpath.wire.status import Role
 
 
 class Scale(Strict):
-    replicas: int = Field(ge=0, le=MAX_REPLICAS)
+    replicas: Replicas = Field(description="A count, or a range to autoscale in.")
 
 
 class Rollback(Strict):

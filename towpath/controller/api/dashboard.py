@@ -13,13 +13,14 @@ from towpath.controller.nodes.reports import (
     node_report,
     silent,
 )
+from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord
 from towpath.controller.state.refusals import Invalid, NotFound, TryAgain
 from towpath.system.http import NOT_SENT, STREAM_TIMEOUT, send_once, stream_reply
 from towpath.wire.base import Wire
 from towpath.wire.history import Traffic
-from towpath.wire.status import ProxyState, Role
+from towpath.wire.status import Certificates, ProxyState, Role
 
 operation = Operations()
 
@@ -59,6 +60,14 @@ async def endpoint(call: Call) -> ModelEndpoint:
         lambda state: ModelEndpoint(
             route=state.settings.gateway_route, needs_key=state.cluster.keys_required
         )
+    )
+
+
+@operation("GET /v1/certificates", "reader", Certificates)
+async def list_certificates(call: Call) -> web.Response:
+    """The certificates of users' hosts, and when they end."""
+    return await call.long_reply(
+        lambda state: Certificates(certificates=certificates.listed(state))
     )
 
 

@@ -1,6 +1,7 @@
 """Operations about the one endpoint: its keys, its usage and its models."""
 
 import secrets
+import time
 
 from aiohttp import web
 
@@ -9,9 +10,9 @@ from towpath.controller.api.agents import ask_agents
 from towpath.controller.api.operations import Call, Operations
 from towpath.controller.publish.models import models
 from towpath.controller.serving import keys, usage
-from towpath.controller.serving.usage_history import usage_history
+from towpath.controller.serving.usage_history import MEASURES, usage_history
 from towpath.controller.state.refusals import Invalid, TryAgain
-from towpath.wire.gateway import DAY_S
+from towpath.wire.gateway import DAY_S, month_of
 from towpath.wire.history import UsageHistory
 from towpath.wire.keys import (
     ChangedKey,
@@ -73,13 +74,19 @@ async def get_usage(call: Call) -> web.Response:
     return await call.long_reply(lambda state: usage.totals(state, since_s))
 
 
-@operation("GET /v1/usage/history", "reader", UsageHistory, since="string", by="string")
+@operation(
+    "GET /v1/usage/history", "reader", UsageHistory, since="string", by="string", measure="string"
+)
 async def get_usage_history(call: Call) -> web.Response:
     """Requests and tokens for each hour or day, by `model` or by `key`."""
     since_s, by = _since_s(call) or DAY_S, call.request.query.get("by", "model")
     if by not in ("key", "model"):
         raise Invalid("The parameter by takes key or model; correct it.", "by")
-    return await call.long_reply(lambda state: usage_history(state, since_s, by))
+    if (measure := call.request.query.get("measure", "requests")) not in MEASURES:
+        raise Invalid(
+            "The parameter measure takes requests, tokens or cost; correct it.", "measure"
+        )
+    return await call.long_reply(lambda state: usage_history(state, since_s, by, measure))
 
 
 @operation("POST /v1/requests", "reader", RequestPage, RequestQuery)
@@ -101,7 +108,11 @@ async def list_requests(call: Call) -> RequestPage:
 
 
 def _since_s(call: Call) -> float | None:
-    since = call.request.query.get("since")
+    since, now = call.request.query.get("since"), time.time()
+    if since in ("today", "month"):
+        today = int(now // DAY_S)
+        # A second is taken off, so that the period before is not reached by rounding.
+        return max(now - (today if since == "today" else month_of(today)) * DAY_S - 1, 0.001)
     try:
         return None if since is None else parse_long_duration(since[:100])
     except ValueError as error:

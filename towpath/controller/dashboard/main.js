@@ -3,14 +3,17 @@
 // A page is a function of a context and of the rest of the address. It starts what it needs to
 // load, and returns a function that draws it. That function is called again after every change.
 
+import { isDown } from "./data/apps.js";
 import { Session } from "./data/session.js";
 import { html, show } from "./dom.js";
 import { appPage } from "./pages/app.js";
 import { appsPage } from "./pages/apps.js";
 import { chatPage } from "./pages/chat.js";
+import { deploymentsPage } from "./pages/deployments.js";
 import { gpusPage } from "./pages/gpus.js";
 import { keysPage } from "./pages/keys.js";
 import { nodesPage } from "./pages/nodes.js";
+import { requestsPage } from "./pages/requests.js";
 import { usagePage } from "./pages/usage.js";
 import { notice } from "./parts/elements.js";
 import { showHeader } from "./parts/header.js";
@@ -18,9 +21,11 @@ import { showHeader } from "./parts/header.js";
 const TOKEN_KEY = "towpath-token";
 const PAGES = new Map([
   ["apps", (context, name) => (name ? appPage(context, name) : appsPage(context))],
+  ["deployments", deploymentsPage],
   ["nodes", nodesPage],
   ["gpus", gpusPage],
   ["usage", usagePage],
+  ["requests", requestsPage],
   ["keys", keysPage],
   ["chat", chatPage],
 ]);
@@ -44,14 +49,16 @@ function draw() {
   show(document.querySelector("main"), page && html("div", { "data-key": page.hash }, content));
 }
 
-function clusterNotices({ state, message, notes }) {
+function clusterNotices(status) {
+  const { state, message, notes } = status;
   const words = state.toLowerCase().replace("_", " ");
   const shutdown = state !== "RUNNING" && `The cluster is ${words}.`;
-  return [shutdown, message, ...notes].map((text) => notice(text));
+  const outage = isDown(status) && "No proxy serves, so no request reaches any app.";
+  return [notice(outage, "bad"), [shutdown, message, ...notes].map((text) => notice(text))];
 }
 
 function openPage() {
-  const [, wanted, argument] = location.hash.split("/");
+  const [, wanted, argument] = location.hash.split("?")[0].split("/");
   const name = PAGES.has(wanted) ? wanted : "apps";
   const left = new AbortController();
   const context = { session, redraw, signal: left.signal };
@@ -76,7 +83,7 @@ function replaceSession(next) {
 
 function signOut(reason = "") {
   replaceSession(null);
-  sessionStorage.removeItem(TOKEN_KEY);
+  sessionStorage.clear();
   element("refusal").textContent = reason;
   element("token").focus();
 }
@@ -84,6 +91,7 @@ function signOut(reason = "") {
 function signIn(token) {
   if (!/^[ -~]+$/.test(token)) return signOut("A token has only ASCII characters; copy it again.");
   replaceSession(new Session(token, redraw));
+  if (token !== sessionStorage.getItem(TOKEN_KEY)) sessionStorage.clear();
   sessionStorage.setItem(TOKEN_KEY, token);
   session.run().catch((error) => signOut(error.message));
 }

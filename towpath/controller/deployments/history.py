@@ -37,7 +37,9 @@ def recording(
         return Changes(apps=changes)
     earlier = listed(state)
     number = earlier[-1].id + 1 if earlier else 1
-    yield DeploymentRecord(id=number, at=round(state.wall, 3), apps=apps, **origin._asdict())
+    fields = {name: changes[name].fields for name in apps if name in state.apps and apps[name]}
+    at = round(state.wall, 3)
+    yield DeploymentRecord(id=number, at=at, apps=apps, fields=fields, **origin._asdict())
     before = [state.apps[name] for name in apps if name in state.apps]
     yield UndoRecord(
         id=number,

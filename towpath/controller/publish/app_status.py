@@ -1,5 +1,6 @@
 """An app's status: its state, and in one sentence what it waits for."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -236,6 +237,17 @@ def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     return notes
 
 
+def _failing_checks(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
+    """A server that is still loading answers 503 or nothing. Any other error may last."""
+    found = set()
+    for replica in (each for each in wanted if each.state is Life.STARTING):
+        check = report.failed_check if (report := replica_report(state, replica)) else None
+        if check and re.fullmatch(r"HTTP (?!503)\d+", check.reason):
+            path = (app.run(replica.revision).health or "").partition("?")[0]
+            found.add(f"its health check, GET {path}, answers {check.reason}")
+    return sorted(found)
+
+
 def _open_replicas(state: ClusterState, app: AppRecord, replicas: list[ReplicaRecord]) -> list[str]:
     """Warnings about replicas that other machines can reach, though they should not."""
     remedies = {}
@@ -309,6 +321,9 @@ def app_status(
         compared_since=compared.since if compared and len(revisions) > 1 else None,
         models=app.spec.models,
         targets=[join_address(*each) for each in static_addresses(app, app.run(app.current))],
+        provider=app.spec.provider and app.spec.provider.url,
+        fallback=app.spec.fallback,
+        memory=app.spec.memory,
         lacks_room=PROGRESS.of(state, name).lacks_room,
         home=app.homes[0] if app.homes else None,
         running=sum(running.values()),
@@ -317,6 +332,7 @@ def app_status(
         errors=totals.errors,
         notes=_notes(state, app, wanted),
         warnings=[
+            *_failing_checks(state, app, wanted),
             *error_warnings(state, app),
             *overuse_warnings(state, replicas),
             *_open_replicas(state, app, replicas),

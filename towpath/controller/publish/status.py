@@ -99,6 +99,7 @@ def _node(state: ClusterState, node: NodeRecord, ports_blocked: int) -> NodeStat
         labels=facts.labels,
         gpus=facts.gpus,
         devices=devices(state, node),
+        memory=facts.memory,
         replicas=len(state.replicas_on(node.name)),
         gateway_pids=gateway.pids if gateway else [],
         proxy=ProxyStatus(

@@ -9,7 +9,7 @@ from towpath.controller.state.records import AppRecord, CertificateRecord
 from towpath.spec.hosts import is_covered, is_wildcard
 from towpath.wire.gateway import DAY_S
 from towpath.wire.security import Https, TlsReport
-from towpath.wire.status import Finding
+from towpath.wire.status import CertificateInfo, Finding
 
 NEAR_END_S = 14 * DAY_S
 # Let's Encrypt allows a host five failed checks in an hour, and in the long run one a day. It
@@ -62,6 +62,18 @@ def ends(state: ClusterState, report: TlsReport) -> dict[str, float]:
     """By each name that a node has a certificate for: when that ends."""
     issued = (state.certificates[host] for host in report.issued if host in state.certificates)
     return {record.host: record.ends_at for record in issued} | report.own
+
+
+def listed(state: ClusterState) -> list[CertificateInfo]:
+    found = {}
+    for host in state.https_hosts:
+        record = state.certificates.get(host) or CertificateRecord(host=host)
+        found[host] = CertificateInfo(host=host, ends_at=record.ends_at or None, error=record.error)
+    own = [each for report in proxies(state).values() for each in report.own.items()]
+    found = {host: info for host, info in found.items() if not is_covered(host, dict(own))}
+    for host, ends_at in sorted(own, reverse=True):
+        found[host] = CertificateInfo(host=host, own=True, ends_at=ends_at)
+    return [found[host] for host in sorted(found)]
 
 
 def lacking(state: ClusterState) -> Iterator[tuple[str, str]]:

@@ -192,10 +192,15 @@ def _with_command(state: ClusterState, name: str, verb: str) -> AppRecord:
     return app
 
 
-def scale(state: ClusterState, name: str, count: int) -> Outcome[Change]:
+def scale(state: ClusterState, name: str, count: int | Autoscaling) -> Outcome[Change]:
     app, warnings = _with_command(state, name, "scale"), []
     if app.spec.kind == "job":
         raise Conflict(f"Cannot scale {name}: it is a job, which `towpath run {name}` starts.")
+    if isinstance(count, Autoscaling):
+        if app.spec.kind == "worker":
+            raise Conflict(f"{name} is a worker, with no requests to autoscale by; give a count.")
+        scaled = with_settings(app, app.spec.model_copy(update={"replicas": count}))
+        return _store(state, scaled, f"it was scaled to between {count.min} and {count.max}")
     if isinstance(app.spec.replicas, Autoscaling):
         warnings.append("autoscaling is now off; apply the app's file to turn it on again")
     scaled = app.but(spec=app.spec.model_copy(update={"replicas": count}))

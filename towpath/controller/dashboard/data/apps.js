@@ -8,6 +8,9 @@ const BROKEN_REPLICA = ["UNHEALTHY", "BACKOFF", "LOST"];
 export const member = (object, name) =>
   object && Object.hasOwn(object, name) ? object[name] : undefined;
 
+/** Whether Towpath runs the app's command, and not someone else. */
+export const runsHere = (app) => !app.targets.length && !app.provider;
+
 export const inState = (app, ...states) =>
   Object.values(app.replicas).filter((replica) => states.includes(replica.state)).length;
 
@@ -19,7 +22,31 @@ export const wasRolledBack = (app) =>
 export function severity(app) {
   if (app.state === "FAILED") return 3;
   if (app.state === "DEGRADED" || app.blocked || app.failed_revision) return 2;
-  return app.state === "PENDING" || app.warnings.length || inState(app, ...BROKEN_REPLICA) ? 1 : 0;
+  return app.warnings.length || inState(app, ...BROKEN_REPLICA) ? 1 : 0;
+}
+
+/** It is on its way up from zero, perhaps by a swap, and nothing has gone wrong. */
+export const isWaking = (app) =>
+  ["PENDING", "DEPLOYING"].includes(app.state) &&
+  app.revisions[app.revision]?.role === "stable" &&
+  !severity(app) &&
+  !inState(app, "RUNNING");
+
+/** Its message. That a waking replica does not answer yet is left out, as it reads as an error. */
+export const news = (app) => (isWaking(app) ? app.message.split("; replica ")[0] : app.message);
+
+export const servingNodes = ({ nodes }) =>
+  Object.keys(nodes).filter((name) => nodes[name].proxy.state === "HEALTHY");
+
+/** Some app has a public route, and no proxy takes requests for it. */
+export const isDown = (status) =>
+  status.state === "RUNNING" &&
+  !servingNodes(status).length &&
+  Object.values(status.apps).some((app) => app.route);
+
+export function troubledApps(status) {
+  const [apps, down] = [Object.entries(status.apps), isDown(status)];
+  return Object.fromEntries(apps.filter(([, app]) => severity(app) || (down && app.route)));
 }
 
 /** A rollout runs more replicas than are wanted. They are counted apart, as `extra`. */
@@ -31,7 +58,7 @@ export function readiness(app) {
 /** The same states as `towpath models` shows. */
 export function modelState(app) {
   if (app.state === "FAILED") return "FAILED";
-  if (app.targets.length || inState(app, "RUNNING")) return "LOADED";
+  if (app.provider || app.targets.length || inState(app, "RUNNING")) return "LOADED";
   if (app.desired) return "WAITING";
   return inState(app, "SLEEPING") ? "ASLEEP" : "IDLE";
 }

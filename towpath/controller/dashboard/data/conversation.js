@@ -1,15 +1,39 @@
-// A chat with one model, which the controller relays. It goes on while other pages are open.
+// A chat, which the controller relays. It outlasts other pages, a change of model and a reload.
 
 import { errorIn } from "./api.js";
 
+const SAVED = "towpath-chat";
+const LAST_MODEL = "towpath-model";
+
+/** The model that last answered in this browser. */
+export const lastModel = () => localStorage.getItem(LAST_MODEL);
+
 export class Conversation {
-  /** Each has a `prompt`, and the `reply`, `reasoning` and `error` that have come so far. */
+  /** Each has a `model`, a `prompt`, and the `reply`, `reasoning` and `error` so far. */
   turns = [];
   #request = null;
 
-  constructor(session, model) {
+  constructor(session) {
     this.session = session;
+    Object.assign(this, JSON.parse(sessionStorage.getItem(SAVED)));
+  }
+
+  choose(model) {
     this.model = model;
+    this.#save();
+  }
+
+  clear() {
+    this.stop();
+    this.turns = [];
+    this.#save();
+  }
+
+  /** A reply that is still coming is saved as it will be after a reload. */
+  #save() {
+    const ended = (turn) => (turn.ended ? turn : { ...turn, ended: true, error: "Stopped." });
+    const saved = { model: this.model, turns: this.turns.map(ended) };
+    if (!this.session.hasEnded) sessionStorage.setItem(SAVED, JSON.stringify(saved));
   }
 
   get busy() {
@@ -29,20 +53,25 @@ export class Conversation {
   }
 
   async send(prompt) {
-    const body = { model: this.model, messages: this.messages(prompt) };
-    const turn = { prompt, reply: "", reasoning: "", error: "", sentAt: Date.now() };
+    const { model } = this;
+    const body = { model, messages: this.messages(prompt) };
+    const turn = { model, prompt, reply: "", reasoning: "", error: "", sentAt: Date.now() };
     this.#request = new AbortController();
     const { signal } = this.#request;
     this.turns.push(turn);
+    this.#save();
     this.session.redraw();
     try {
       const response = await this.session.api.open("POST", "v1/chat", body, signal);
       await this.#read(response, turn);
+      if (turn.reply) localStorage.setItem(LAST_MODEL, model);
+      else turn.error ||= "The reply is empty.";
     } catch (error) {
       turn.error = signal.aborted ? "Stopped." : error.message;
       this.stop();
     }
-    this.#request = null;
+    [this.#request, turn.ended] = [null, true];
+    this.#save();
     this.session.redraw();
   }
 
@@ -62,6 +91,8 @@ export class Conversation {
       turn.reply += delta?.content ?? "";
       turn.reasoning += delta?.reasoning_content ?? delta?.reasoning ?? "";
       finished ||= Boolean(finishReason);
+      if (finishReason === "length") turn.error = "The reply was cut at the model's token limit.";
+      if (finishReason === "content_filter") turn.error = "The reply was cut by a content filter.";
       this.session.redraw();
     }
     if (!finished) throw new Error("The reply broke off before its end.");

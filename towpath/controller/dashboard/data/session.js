@@ -25,6 +25,10 @@ export class Session {
     return this.role === "admin";
   }
 
+  get hasEnded() {
+    return this.#ended.signal.aborted;
+  }
+
   /** Follows the controller until `end` is called. Rejects if the token is refused. */
   run() {
     const [status, events] = [new Feed(this.api, "STATUS"), new Feed(this.api, "EVENTS")];
@@ -50,7 +54,7 @@ export class Session {
 
   async #repeat(step, onError) {
     let failures = 0;
-    while (!this.#ended.signal.aborted) {
+    while (!this.hasEnded) {
       try {
         await step();
         failures = 0;

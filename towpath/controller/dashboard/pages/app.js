@@ -1,6 +1,6 @@
 // One app: its status, replicas, logs, revisions, spec and events.
 
-import { followOutput, member } from "../data/apps.js";
+import { followOutput, member, runsHere } from "../data/apps.js";
 import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
 import { appButtons } from "../parts/actions.js";
@@ -10,11 +10,12 @@ import { eventSection } from "../parts/events.js";
 import { byName } from "../parts/format.js";
 import { followLogs } from "../parts/logs.js";
 import { Pager } from "../parts/pager.js";
+import { followRuns } from "../parts/runs.js";
 import { revisionSection, specSection } from "../parts/spec.js";
 import { recent } from "../parts/traffic.js";
 
 const REPLICA_COLUMNS = {
-  Port: ({ port }) => `${port}`,
+  Port: ({ port }) => `${port || ""}`,
   GPUs: ({ gpus }) => gpus.join(", "),
   "In flight": ({ running }) => running,
   Restarts: ({ restarts }) => restarts,
@@ -27,7 +28,8 @@ export function appPage(context, name) {
   const exists = () => find() && find().state !== "DELETING";
   const pager = new Pager(50, redraw);
   const withOutput = followOutput(context, () => (find() ? [[name, find()]] : []));
-  const hasLogs = () => session.isAdmin && exists() && !find().targets.length;
+  const hasLogs = () => session.isAdmin && exists() && runsHere(find());
+  const runSection = followRuns(context, name, exists);
   const logSection = followLogs(context, name, hasLogs);
   const traffic = new Polled(context, 2000, () => api.get("v1/traffic", { app: name }));
   let defaults = null;
@@ -65,7 +67,8 @@ export function appPage(context, name) {
         status.figures(app, history),
         status.remarks(app),
       ),
-      replicaSection(app),
+      app.kind !== "job" && !app.provider && replicaSection(app),
+      runSection(),
       hasLogs() && logSection(),
       notice(stored.error),
       stored.value && [

@@ -1,10 +1,12 @@
 // The first page: totals, a card for each app with those in trouble first, and events.
 
-import { followOutput, member, readiness, severity } from "../data/apps.js";
+import { followOutput, member, readiness, severity, troubledApps } from "../data/apps.js";
+import { addressFilters } from "../data/filters.js";
 import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
 import * as status from "../parts/app-status.js";
-import { appLink, choice, fact, heading, remark, section, tone } from "../parts/elements.js";
+import { appLink, choice, fact, heading, remark, search } from "../parts/elements.js";
+import { section, tone } from "../parts/elements.js";
 import { eventSection } from "../parts/events.js";
 import { byName, count, rate, sum } from "../parts/format.js";
 import { Pager } from "../parts/pager.js";
@@ -15,9 +17,12 @@ const MOST_REPLICAS = 20;
 
 export function appsPage(context) {
   const { session, redraw } = context;
-  const filter = { text: "", only: "all" };
+  const [filter, setFilter] = addressFilters({ text: "", only: ["all", "trouble"] }, () => {
+    pager.rewind();
+    onChange();
+  });
   const pager = new Pager(CARDS, onChange);
-  const shown = () => pager.slice(matching(session.status.apps, filter));
+  const shown = () => pager.slice(matching(session.status, filter));
   const withOutput = followOutput(context, shown);
   const traffic = new Polled(context, 2000, () => {
     const query = shown().map(([name]) => ["app", name]);
@@ -29,27 +34,16 @@ export function appsPage(context) {
     redraw();
   }
 
-  function setFilter(change) {
-    Object.assign(filter, change);
-    pager.rewind();
-    onChange();
-  }
-
   const controls = () => [
     choice("Show", { all: "All", trouble: "In trouble" }, filter.only, (only) =>
       setFilter({ only }),
     ),
-    html("input", {
-      type: "search",
-      placeholder: "Name, model or state",
-      "aria-label": "Filter apps",
-      oninput: ({ target }) => setFilter({ text: target.value.trim().toLowerCase() }),
-    }),
+    search("Filter apps", filter.text, (text) => setFilter({ text }), "Name, model or state"),
   ];
 
   return () => {
     const { apps } = session.status;
-    const matches = matching(apps, filter);
+    const matches = matching(session.status, filter);
     const history = (series) => recent(series, traffic.value?.step_s);
     const cards = pager
       .slice(matches)
@@ -72,10 +66,10 @@ export function appsPage(context) {
   };
 }
 
-function matching(apps, { text, only }) {
-  const words = (name, app) => [name, app.state, ...app.models].join(" ").toLowerCase();
-  return byName(apps)
-    .filter(([name, app]) => (only === "all" || severity(app)) && words(name, app).includes(text))
+function matching(cluster, { text, only }) {
+  const words = (name, app) => [name, app.kind, app.state, ...app.models].join(" ").toLowerCase();
+  return byName(only === "all" ? cluster.apps : troubledApps(cluster))
+    .filter(([name, app]) => words(name, app).includes(text.toLowerCase()))
     .sort(([, a], [, b]) => severity(b) - severity(a));
 }
 
@@ -86,13 +80,14 @@ function totals(cluster, traffic) {
     html("span", { class: kind }, count(part)),
     html("small", {}, ` of ${count(whole)}`),
   ];
-  const troubled = apps.filter(severity).length;
+  const troubled = Object.keys(troubledApps(cluster)).length;
   const ready = sum(apps.map((app) => readiness(app).ready));
+  const wanted = sum(apps.map((app) => app.desired));
   return html(
     "dl",
     { class: "totals" },
     fact("Apps in trouble", outOf(troubled, apps.length, troubled > 0 && "bad")),
-    fact("Replicas ready", outOf(ready, sum(apps.map((app) => app.desired)))),
+    fact("Replicas ready", outOf(ready, wanted, ready < wanted && troubled > 0 && "warn")),
     fact("Nodes alive", outOf(nodes.filter((node) => node.state === "ALIVE").length, nodes.length)),
     fact("Proxies healthy", outOf(proxies.filter((s) => s === "HEALTHY").length, proxies.length)),
     fact("Requests per second", rate(presentRate(traffic))),
@@ -108,7 +103,8 @@ function appCard(name, app, traffic) {
     status.subtitle(app),
     status.figures(app, traffic),
     status.remarks(app),
-    replicaList(app),
+    app.provider && html("p", { class: "muted" }, status.replicaSummary(app)),
+    app.kind !== "job" && !app.provider && replicaList(app),
   );
 }
 

@@ -1,10 +1,11 @@
-// Nodes and their proxies, with those in trouble first.
+// Nodes and their proxies, with those in trouble first, and the certificates that they serve.
 
+import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
 import { nodeButton } from "../parts/actions.js";
 import { badge, card, code, muted, remark, section, table } from "../parts/elements.js";
 import { eventSection } from "../parts/events.js";
-import { byName, counted } from "../parts/format.js";
+import { byName, counted, moment } from "../parts/format.js";
 import { nodeInTrouble } from "../parts/header.js";
 import { Pager } from "../parts/pager.js";
 
@@ -27,9 +28,27 @@ const COLUMNS = {
   "Listens on": ({ proxy }) => pairs(proxy.listeners, " ").map((each) => html("p", {}, code(each))),
 };
 
-export function nodesPage({ session, redraw }) {
+const NEAR_END_S = 14 * 86400;
+
+function certificateSection(certificates, now) {
+  const end = ({ ends_at: at }) => {
+    const kind = !at || at < now ? "bad" : at < now + NEAR_END_S && "warn";
+    return html("span", { class: kind }, at ? moment(at) : "none yet");
+  };
+  const columns = {
+    Host: ({ host, error }) => [code(host), remark(error, "bad")],
+    Renewed: ({ own }) => (own ? "by you, in --tls-cert" : "automatically"),
+    Ends: end,
+  };
+  const list = card(table(certificates, columns, { key: ({ host }) => host }));
+  return certificates.length > 0 && section("Certificates", null, list);
+}
+
+export function nodesPage(context) {
+  const { session, redraw } = context;
+  const polled = new Polled(context, 5000, () => session.api.get("v1/certificates"));
   const pager = new Pager(50, redraw);
-  const drain = (node) => nodeButton(session.api, node);
+  const drain = (node) => nodeButton(session, node);
   const columns = session.isAdmin ? { ...COLUMNS, Actions: drain } : COLUMNS;
   const options = { key: ({ name }) => name, empty: "No nodes yet. Start `towpath agent`." };
   return () => {
@@ -39,6 +58,7 @@ export function nodesPage({ session, redraw }) {
     const list = card(table(pager.slice(nodes), columns, options));
     return [
       section("Nodes", null, list, pager.controls(nodes)),
+      certificateSection(polled.value?.certificates ?? [], session.status.time),
       eventSection(session.events.filter((event) => event.node && !event.app)),
     ];
   };

@@ -1,14 +1,20 @@
 // The changes that an admin can make to apps and nodes.
 
+import { runsHere, servingNodes } from "../data/apps.js";
 import { html } from "../dom.js";
 import { confirm, field } from "./dialog.js";
-import { button } from "./elements.js";
-import { counted } from "./format.js";
+import { button, notice } from "./elements.js";
+import { counted, some } from "./format.js";
 
 const text = (sentence) => html("p", {}, sentence);
 
 const replacing = ({ restarts }) =>
   restarts ? ` That replaces ${counted(restarts, "replica")}.` : "";
+
+const specAndRevision = async (api, name) => ({
+  spec: await api.get(`v1/apps/${name}`),
+  revision: (await api.get(`v1/apps/${name}/revisions`)).current,
+});
 
 /**
  * A dry run with the body `tried` tells what the change would do, and `describe` puts that into
@@ -18,27 +24,48 @@ function changeApp(api, name, command, { describe, tried = {}, body = () => ({})
   const path = `v1/apps/${name}/${command}`;
   let change = null;
   confirm({
+    subject: () => specAndRevision(api, name),
     ...dialog,
     content: () => change && describe(change),
     async preview() {
       change = await api.call("POST", `${path}?dry_run=1`, tried);
       return change.warnings;
     },
-    async run(values) {
-      await api.call("POST", path, body(values, change));
+    async run() {
+      await api.call("POST", path, body(change));
     },
   });
 }
 
-const scale = (api, name, { desired }) =>
-  changeApp(api, name, "scale", {
+/** It begins with what the spec has, so that confirming it as it is changes nothing. */
+function scale(api, name) {
+  let replicas = null;
+  const isRange = () => typeof replicas === "object";
+  const number = (label, name, value, min) =>
+    field(label, { name, type: "number", min, value, required: true });
+  const outage = `With no replica ${name} is down, and no request wakes it.`;
+  confirm({
     title: `Scale ${name}?`,
     verb: "Scale",
-    tried: { replicas: desired },
-    describe: () =>
-      field("Replicas", { name: "count", type: "number", min: 0, value: desired, required: true }),
-    body: ({ count }) => ({ replicas: Number(count) }),
+    subject: () => specAndRevision(api, name),
+    preview: ({ spec }) => void ({ replicas } = spec),
+    content({ count }) {
+      if (replicas === null) return null;
+      if (!isRange())
+        return [number("Replicas", "count", replicas, 0), count === "0" && notice(outage)];
+      return [
+        number("Fewest replicas", "min", replicas.min, 0),
+        number("Most replicas", "max", replicas.max, 1),
+      ];
+    },
+    async run({ count, min, max }) {
+      const wanted = isRange()
+        ? { ...replicas, min: Number(min), max: Number(max) }
+        : Number(count);
+      await api.call("POST", `v1/apps/${name}/scale`, { replicas: wanted });
+    },
   });
+}
 
 const restart = (api, name) =>
   changeApp(api, name, "restart", {
@@ -48,14 +75,17 @@ const restart = (api, name) =>
       text(`The same spec is rolled out as revision ${change.revision}.${replacing(change)}`),
   });
 
-/** `revision` is the canary that the page showed. Another may have replaced it since. */
-const promote = (api, name, revision) =>
+/** The controller refuses if another canary has replaced the one that the page showed. */
+const promote = (api, name, { revision, revisions }) =>
   changeApp(api, name, "promote", {
     title: `Promote the canary of ${name}?`,
     verb: "Promote",
     tried: { revision },
-    describe: (change) =>
+    subject: null,
+    describe: (change) => [
       text(`Revision ${change.revision} gets all requests.${replacing(change)}`),
+      !revisions[revision].replicas && notice("It has no ready replica, so it is untried."),
+    ],
     body: () => ({ revision }),
   });
 
@@ -66,38 +96,85 @@ export const rollBack = (api, name, revision) =>
     verb: "Roll back",
     dangerous: true,
     tried: { revision },
-    describe: (change) => text(`It returns to revision ${change.revision}.${replacing(change)}`),
-    body: (_, change) => ({ revision: change.revision }),
+    describe: (change) => [
+      text(`It returns to revision ${change.revision}.${replacing(change)}`),
+      Object.keys(change.together).map((other) =>
+        text(`${other} has its source, and returns too.`),
+      ),
+    ],
+    body: (change) => ({ revision: change.revision }),
+  });
+
+const runNow = (api, name) =>
+  confirm({
+    title: `Run ${name} now?`,
+    verb: "Run now",
+    subject: () => specAndRevision(api, name),
+    content: () => text("It runs once, beside its schedule."),
+    async run() {
+      await api.call("POST", `v1/apps/${name}/runs`, {});
+    },
   });
 
 export function appButtons({ api, isAdmin }, name, app) {
   if (!isAdmin || app.state === "DELETING") return null;
   const hasCanary = Object.values(app.revisions).some(({ role }) => role === "canary");
   return [
-    !app.targets.length && [
-      button("Scale", () => scale(api, name, app)),
-      button("Restart", () => restart(api, name)),
-    ],
+    app.kind === "job" && button("Run now", () => runNow(api, name), { class: "primary" }),
+    runsHere(app) &&
+      app.kind !== "job" && [
+        button("Scale", () => scale(api, name)),
+        button("Restart", () => restart(api, name)),
+      ],
     app.revision > 1 && button("Roll back", () => rollBack(api, name)),
-    hasCanary && button("Promote", () => promote(api, name, app.revision), { class: "primary" }),
+    hasCanary && button("Promote", () => promote(api, name, app), { class: "primary" }),
   ];
 }
 
-export function nodeButton(api, { name, state, replicas }) {
+/** What stops if this node is drained. */
+function losses(status, name) {
+  const isLastProxy = servingNodes(status).join() === name;
+  const hasOthers = Object.keys(status.nodes).some(
+    (other) => other !== name && status.nodes[other].state === "ALIVE",
+  );
+  const apps = Object.keys(status.apps).filter((app) =>
+    Object.values(status.apps[app].replicas).some(({ node }) => node === name),
+  );
+  const routed = Object.keys(status.apps).filter((app) => status.apps[app].route);
+  return {
+    routes: isLastProxy ? routed : [],
+    moving: hasOthers ? apps : [],
+    stranded: hasOthers ? [] : apps,
+  };
+}
+
+function drainEffects({ routes, moving, stranded }) {
+  return [
+    text("Its proxy stops taking requests."),
+    moving.length > 0 && text(`Replicas of ${some(moving)} move, if another node has room.`),
+    stranded.length > 0 && text(`No other node can take the replicas of ${some(stranded)}.`),
+    routes.length > 0 &&
+      notice(`No other proxy serves, so every route goes down: ${some(routes)}.`, "bad"),
+  ];
+}
+
+export function nodeButton(session, { name, state }) {
   const draining = ["DRAINING", "DRAINED"].includes(state);
   const verb = draining ? "Undrain" : "Drain";
-  const effect = draining
-    ? "It takes requests and new replicas again."
-    : `Its proxy stops taking requests, and its replicas (${replicas}) move to other nodes.`;
-  return button(verb, () =>
+  const subject = () => !draining && losses(session.status, name);
+  return button(verb, () => {
+    const shown = subject();
     confirm({
       title: `${verb} node ${name}?`,
       verb,
       dangerous: !draining,
-      content: () => text(effect),
+      subject,
+      shown,
+      content: () =>
+        draining ? text("It takes requests and replicas again.") : drainEffects(shown),
       async run() {
-        await api.call("POST", `v1/nodes/${name}/${verb.toLowerCase()}`);
+        await session.api.call("POST", `v1/nodes/${name}/${verb.toLowerCase()}`);
       },
-    }),
-  );
+    });
+  });
 }

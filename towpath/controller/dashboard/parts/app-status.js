@@ -1,19 +1,30 @@
 // The parts of an app's status that both its card and its page show.
 
-import { inState, readiness, wasRolledBack } from "../data/apps.js";
+import { inState, isWaking, news, readiness, severity, wasRolledBack } from "../data/apps.js";
 import { html } from "../dom.js";
-import { badge, code, fact, muted, remark, table } from "./elements.js";
+import { badge, code, fact, muted, remark, table, tone } from "./elements.js";
 import { count, counted, moment, plain, rate, some, sum } from "./format.js";
 import { errorsFact, plot, presentRate } from "./traffic.js";
 
-export const badges = (app) => [wasRolledBack(app) && badge("ROLLED BACK"), badge(app.state)];
+export function badges(app) {
+  const state = isWaking(app) ? "WAKING" : app.state;
+  const isDoubtful = severity(app) && tone(state) === "moving";
+  return [
+    wasRolledBack(app) && badge("ROLLED BACK"),
+    badge(state, isDoubtful ? "warn" : tone(state)),
+  ];
+}
 
 /** Where clients find the app, and which revision they get. */
 export function subtitle(app) {
   const routes = app.route ? (app.hosts.length ? app.hosts : [""]).map((h) => h + app.route) : [];
   const parts = [
+    app.kind !== "server" && app.kind,
+    app.internal && "internal",
     routes.length > 0 && code(some(routes, 3)),
     app.models.length > 0 && ["model ", code(some(app.models, 3))],
+    app.fallback.length > 0 && ["falls back to ", code(some(app.fallback, 3))],
+    app.project && `project ${app.project}`,
     app.revision && `revision ${app.revision}`,
     app.home && `home ${app.home}`,
   ];
@@ -21,7 +32,21 @@ export function subtitle(app) {
   return html("p", { class: "muted" }, joined);
 }
 
-export const figures = (app, traffic) => [
+/** A worker has no requests to count, and those for a provider pass no proxy that counts. */
+export function figures(app, traffic) {
+  if (app.kind === "job") return runFigures(app);
+  return app.kind === "server" && !app.provider && requestFigures(app, traffic);
+}
+
+const runFigures = ({ last_run: last, next_run_at: next }) =>
+  html(
+    "dl",
+    { class: "figures" },
+    fact("Last run", last ? [badge(last.state), " ", moment(last.created_at)] : "none"),
+    fact("Next run", next ? moment(next) : "when asked"),
+  );
+
+const requestFigures = (app, traffic) => [
   plot(traffic),
   html(
     "dl",
@@ -38,7 +63,7 @@ export function remarks(app) {
   return html(
     "div",
     { class: "remarks" },
-    remark(app.message, failing ? "bad" : ""),
+    remark(news(app), failing ? "bad" : ""),
     app.output && html("pre", { class: "output" }, plain(app.output)),
     app.warnings.map((warning) => remark(warning, "warn")),
     app.notes.map((note) => remark(note)),
@@ -65,6 +90,7 @@ function comparison(app) {
 }
 
 export function replicaSummary(app) {
+  if (app.provider) return ["Provider ", code(app.provider)];
   if (app.targets.length) return counted(app.targets.length, "target");
   const { ready, extra } = readiness(app);
   const asleep = inState(app, "SLEEPING");

@@ -5,26 +5,33 @@ import { html, show } from "../dom.js";
 import { button, notice, prose } from "./elements.js";
 
 const DOUBT = "The change may have been made; check before you try again.";
+const OUTDATED = "This has changed since the dialog opened, so nothing was done; open it again.";
 
 export const field = (label, attributes) => html("label", {}, label, html("input", attributes));
 
 /**
- * Shows `content()`, and calls `run` with the values of its fields once the user presses `verb`.
+ * Shows `content(values)`, and calls `run(values)` once the user presses `verb`. The values are
+ * those of its fields.
  * If `run` fails, the dialog stays open and says why. If it returns elements, they are shown.
  *
  * `preview` may try the change first, and return warnings. If it fails, the change is not offered.
+ * `subject` gets what the dialog is about. If that is different by the time of the press, the
+ * change is refused, since the user has confirmed something else. `shown` is its value, if the
+ * page has it already.
  */
-export async function confirm({ title, content, verb, dangerous, preview, run }) {
+export async function confirm({ title, content, verb, dangerous, preview, subject, shown, run }) {
   const dialog = html("dialog", { class: "card", "aria-label": title });
-  let [warnings, result, error, ready] = [[], null, "", !preview];
+  let [warnings, result, error, ready] = [[], null, "", !preview && !subject];
   let sent = false;
 
   async function submit(event) {
     event.preventDefault();
-    const values = Object.fromEntries(new FormData(event.target));
+    const values = typed();
     [ready, sent, error] = [false, true, ""];
     draw();
     try {
+      if (subject && JSON.stringify(await subject()) !== JSON.stringify(shown))
+        throw new Error(OUTDATED);
       result = await run(values);
       if (!result) return dialog.close();
     } catch (failure) {
@@ -37,6 +44,8 @@ export async function confirm({ title, content, verb, dangerous, preview, run })
     draw();
   }
 
+  const typed = () => Object.fromEntries(new FormData(dialog.querySelector("form") ?? undefined));
+
   function draw() {
     const kind = dangerous ? "danger" : "primary";
     const buttons = [
@@ -46,9 +55,9 @@ export async function confirm({ title, content, verb, dangerous, preview, run })
     ];
     const form = html(
       "form",
-      { onsubmit: submit },
+      { onsubmit: submit, oninput: draw },
       html("h2", {}, title),
-      result ?? [content(), warnings.map((warning) => notice(warning))],
+      result ?? [content(typed()), warnings.map((warning) => notice(warning))],
       error && html("p", { class: "notice bad", role: "alert" }, prose(error)),
       html("div", { class: "controls" }, buttons),
     );
@@ -63,9 +72,10 @@ export async function confirm({ title, content, verb, dangerous, preview, run })
   dialog.addEventListener("close", () => dialog.remove());
   draw();
   open();
-  if (!preview) return;
+  if (ready) return;
   try {
-    [warnings, ready] = [await preview(), true];
+    shown ??= await subject?.();
+    [warnings, ready] = [(await preview?.(shown)) ?? [], true];
   } catch (failure) {
     error = failure.message;
   }

@@ -4,17 +4,17 @@ import { html } from "../dom.js";
 import { count } from "./format.js";
 
 const TONES = {
-  good: ["RUNNING", "ALIVE", "HEALTHY", "LOADED", "ACTIVE"],
-  moving: ["DEPLOYING", "CANARY", "STARTING", "WAITING"],
+  good: ["RUNNING", "ALIVE", "HEALTHY", "LOADED", "ACTIVE", "SUCCEEDED"],
+  moving: ["DEPLOYING", "CANARY", "STARTING", "WAITING", "WAKING"],
   warn: ["PENDING", "DEGRADED", "SILENT", "DRAINING", "STOPPING", "DELETING"],
-  bad: ["FAILED", "UNHEALTHY", "BACKOFF", "LOST", "ROLLED BACK"],
+  bad: ["FAILED", "UNHEALTHY", "BACKOFF", "LOST", "ROLLED BACK", "TIMED_OUT", "SPENT"],
 };
 
 export const tone = (state) =>
   Object.keys(TONES).find((name) => TONES[name].includes(state)) ?? "muted";
 
-export const badge = (state) =>
-  html("span", { class: `badge ${tone(state)}` }, state.toLowerCase());
+export const badge = (state, kind = tone(state)) =>
+  html("span", { class: `badge ${kind}` }, state.toLowerCase().replace("_", " "));
 
 export const code = (text) => html("code", {}, text);
 
@@ -56,31 +56,53 @@ export const choice = (label, options, chosen, choose) =>
     ),
   );
 
+/** A number that is already formatted. */
+export const figure = (text) => html("data", {}, text);
+
+const isFigure = (value) => typeof value === "number" || value instanceof HTMLDataElement;
+
+export const search = (label, value, onChange, placeholder = label) =>
+  html("input", {
+    type: "search",
+    value,
+    placeholder,
+    "aria-label": label,
+    oninput: ({ target }) => onChange(target.value.trim()),
+  });
+
 /**
  * `columns` has a function for each title, which makes that cell from an item. Cells that are
  * numbers are set to the right. On a narrow screen each row becomes a block with its own labels.
  */
-export function table(items, columns, { key = () => "", empty = "None." } = {}) {
+export function table(items, columns, options = {}) {
+  const { key = () => "", empty = "None.", header = (title) => title } = options;
   if (!items.length) return remark(empty, "empty muted");
   const titles = Object.keys(columns);
   const rows = items.map((item) => Object.values(columns).map((make) => make(item)));
-  const kinds = titles.map((_, i) => rows.some((row) => typeof row[i] === "number") && "number");
+  const kinds = titles.map((_, i) => rows.some((row) => isFigure(row[i])) && "number");
   const cell = (value, i) => {
     const content = typeof value === "number" ? count(value) : value;
     return html("td", { class: kinds[i], "data-label": titles[i] }, content);
   };
-  const head = titles.map((title, i) => html("th", { class: kinds[i] }, title));
+  const head = titles.map((title, i) => html("th", { class: kinds[i] }, header(title)));
   const body = rows.map((row, i) => html("tr", { "data-key": key(items[i]) }, row.map(cell)));
   return html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, body));
 }
 
+let copied = null;
+
 /** Text to be copied. Browsers offer the clipboard only over HTTPS and on localhost. */
 export function copyable(label, text) {
-  const copy = () => navigator.clipboard.writeText(text);
+  async function copy({ target }) {
+    await navigator.clipboard.writeText(text);
+    for (const other of document.querySelectorAll(".copyable button")) other.textContent = "Copy";
+    [copied, target.textContent] = [text, "Copied"];
+  }
+  const action = button(copied === text ? "Copied" : "Copy", copy, { "data-key": "copy" });
   return html(
     "figure",
     { class: "copyable", "data-key": label },
-    html("figcaption", {}, label, navigator.clipboard && button("Copy", copy)),
+    html("figcaption", {}, label, navigator.clipboard && action),
     html("pre", {}, text),
   );
 }

@@ -14,8 +14,14 @@ export const counted = (number, noun) => `${count(number)} ${noun}${number === 1
 export const rate = (perSecond) =>
   perSecond === null ? "–" : perSecond < 10 ? `${+perSecond.toFixed(1)}` : count(perSecond);
 
-export const size = (bytes) =>
-  bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${+(bytes / 2 ** 30).toFixed(1)} GiB`;
+/** Always in GiB, so that sizes can be compared at a glance. */
+export const size = (bytes) => `${+(bytes / 2 ** 30).toFixed(bytes < 2 ** 30 ? 2 : 1)} GiB`;
+
+/** Two decimals, or two digits where it is less than a hundredth. */
+export const money = (amount) =>
+  amount.toFixed(amount ? Math.max(2, 1 - Math.floor(Math.log10(amount))) : 2);
+
+export const exactly = (time) => `${time.toFixed(2)} s`;
 
 export function duration(seconds) {
   if (seconds < 120) return `${Math.round(seconds)} s`;

@@ -1,6 +1,6 @@
 // The bar that stays at the top: the way to each page, and whether the data is current.
 
-import { severity } from "../data/apps.js";
+import { troubledApps } from "../data/apps.js";
 import { html, show } from "../dom.js";
 import { prose } from "./elements.js";
 import { count, duration } from "./format.js";
@@ -22,10 +22,12 @@ function links({ status, isAdmin }, current) {
       troubled > 0 && html("span", { class: "badge bad", title: "in trouble" }, count(troubled)),
     );
   return [
-    link("apps", "Apps", Object.values(status.apps).filter(severity).length),
+    link("apps", "Apps", Object.keys(troubledApps(status)).length),
+    link("deployments", "Deployments"),
     link("nodes", "Nodes", Object.values(status.nodes).filter(nodeInTrouble).length),
     link("gpus", "GPUs"),
     link("usage", "Usage"),
+    link("requests", "Requests"),
     isAdmin && [link("keys", "Keys"), link("chat", "Chat")],
   ];
 }

@@ -27,7 +27,7 @@ export function specSection(spec, defaults) {
 }
 
 function changes(run, before) {
-  if (!before) return written(run.command ?? run.targets);
+  if (!before) return written(run.command ?? run.provider ?? run.targets);
   const changed = Object.entries(run).filter(([name, value]) => !same(value, before[name]));
   if (!changed.length) return muted("no visible field");
   return changed.map(([name, value]) => html("p", {}, muted(`${name} `), written(value)));
@@ -40,8 +40,11 @@ export function revisionSection({ api, isAdmin }, name, app, revisions) {
     if (number === app.failed_revision) return html("span", { class: "bad" }, "failed");
     return muted(app.revisions[number]?.role ?? (proven ? "has served" : "never stable"));
   };
-  const offer = ({ number }) =>
-    number < app.revision && button(`Roll back to ${number}`, () => rollBack(api, name, number));
+  const offer = ({ number, proven }) => {
+    const label = `${number < app.revision ? "Roll back" : "Return"} to ${number}`;
+    const isOther = number < app.revision || (number > app.revision && proven);
+    return isOther && button(label, () => rollBack(api, name, number));
+  };
   const columns = {
     Revision: (row) => [`${row.number} `, role(row)],
     Made: (row) => moment(row.created_at),

@@ -1,0 +1,182 @@
+"""The dashboard where it could mislead an operator, and its pages for deployments and jobs."""
+
+import re
+from datetime import datetime
+
+import pytest
+import trustme
+from playwright.sync_api import expect
+
+from tests.harness.apps import http_app
+from tests.harness.browser import (
+    MARKUP,
+    assert_all_is_text,
+    assert_fits_a_phone,
+    confirm,
+    keyed,
+    press,
+    sign_in,
+)
+from tests.harness.shared import emptied
+
+CHANGED = "has changed since the dialog opened"
+
+
+@pytest.fixture
+def cluster(file_cluster):
+    return emptied(file_cluster)
+
+
+def reader(cluster):
+    return cluster.call("POST", "/v1/tokens", {"role": "reader"})["token"]
+
+
+def test_a_check_that_answers_500_is_trouble_and_a_wake_is_not(cluster, page):
+    may_start = cluster.directory / "may-start"
+    slow = http_app(replicas={"min": 0, "max": 1, "idle_after": 0})
+    waits = f'until [ -e {may_start} ]; do sleep 0.1; done; exec "$@"'
+    slow["command"] = ["sh", "-c", waits, "-", *slow["command"]]
+    may_start.touch()
+    cluster.deploy("slow", slow)
+    cluster.wait(lambda: cluster.app("slow")["state"] == "IDLE")
+    may_start.unlink()
+    cluster.put("slow", slow | {"replicas": {"min": 1, "max": 1}})
+    cluster.put("sick", http_app(env={"UNHEALTHY": "1"}, health="/health?key=secret"))
+    cluster.put("noisy", {"command": "seq 40; exit 1"})
+    sign_in(page, cluster.token)
+    expect(keyed(page, "sick")).to_contain_text("GET /health, answers HTTP 500")
+    expect(keyed(page, "slow").locator(".heading .badge")).to_have_text("waking")
+    expect(keyed(page, "Apps in trouble")).to_contain_text("2 of 3")
+    expect(keyed(page, "slow").locator(".remarks")).not_to_contain_text("not ready")
+    expect(keyed(page, "noisy").locator(".output")).to_contain_text("40")
+    heights = [keyed(page, name).bounding_box()["height"] for name in ("slow", "noisy")]
+    assert heights[0] < heights[1] - 50
+
+    press(page, "In trouble")
+    page.get_by_label("Filter apps").fill("Sic")
+    page.get_by_role("heading").get_by_role("link", name="sick").click()
+    expect(keyed(page, "Spec")).to_be_visible()
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(page.locator("article h3")).to_have_text(["sick"])
+        expect(page.get_by_label("Filter apps")).to_have_value("Sic")
+
+
+def test_a_dialog_acts_only_on_what_it_showed(cluster, page):
+    cluster.deploy("web", http_app())
+    cluster.put("web", http_app("2", canary="10%", env={"UNHEALTHY": "1"}))
+    sign_in(page, cluster.token, "apps/web")
+    dialog = page.get_by_role("dialog")
+    press(page, "Promote")
+    expect(dialog).to_contain_text("no ready replica")
+    cluster.deploy("web", http_app("3", canary="10%"))
+    press(dialog, "Promote")
+    expect(dialog.get_by_role("alert")).to_contain_text("is revision 3, not 2")
+    confirm(page, "Cancel")
+
+    for number, verb in enumerate(["Scale", "Restart", "Roll back"]):
+        press(page, verb)
+        expect(dialog.get_by_role("button", name=verb)).to_be_enabled()
+        cluster.put("web", http_app("3", canary="10%", priority=number + 1))
+        press(dialog, verb)
+        expect(dialog.get_by_role("alert")).to_contain_text(CHANGED)
+        confirm(page, "Cancel")
+    assert cluster.app("web")["state"] == "CANARY"
+
+    cluster.cli("promote", "web", "--wait")
+    cluster.cli("rollback", "web", "--wait")
+    press(page, "Return to 3")
+    confirm(page, "Roll back", "It returns to revision 3.")
+    assert cluster.app("web")["revision"] == 3
+
+
+def test_scaling_keeps_a_range_and_warns_of_zero(cluster, page):
+    bounds = {"min": 0, "max": 2, "idle_after": 0}
+    cluster.apply({"idle": http_app(replicas=bounds), "fixed": http_app()})
+    before = cluster.call("GET", "/v1/apps/idle")
+    sign_in(page, cluster.token, "apps/idle")
+    dialog = page.get_by_role("dialog")
+    press(page, "Scale")
+    dialog.get_by_label("Fewest").press("Enter")
+    expect(dialog).to_have_count(0)
+    assert cluster.call("GET", "/v1/apps/idle") == before
+    press(page, "Scale")
+    dialog.get_by_label("Most").fill("5")
+    confirm(page, "Scale")
+    assert cluster.call("GET", "/v1/apps/idle")["replicas"] == before["replicas"] | {"max": 5}
+
+    page.goto("/#/apps/fixed")
+    expect(page.locator("article h2")).to_have_text("fixed")
+    press(page, "Scale")
+    dialog.get_by_label("Replicas").fill("0")
+    confirm(page, "Cancel", "fixed is down")
+
+
+def test_draining_the_last_node_says_what_stops_and_then_shows_the_outage(cluster, page):
+    cluster.deploy("web", http_app())
+    sign_in(page, cluster.token, "nodes")
+    press(page, "Drain")
+    confirm(page, "Cancel", "every route goes down: web")
+    cluster.delete("web")
+    cluster.deploy("idle", http_app(replicas=0))
+    expect(page.locator("#pages .badge")).to_have_count(0)
+    page.reload()
+    press(page, "Drain")
+    confirm(page, "Drain", "every route goes down: idle")
+    page.get_by_role("link", name="Apps").click()
+    expect(page.locator("main .notice.bad")).to_contain_text("No proxy serves")
+    expect(keyed(page, "Apps in trouble")).to_contain_text("1 of 1")
+
+
+def test_a_deployment_shows_its_changes_and_can_be_undone_by_an_admin(cluster, page):
+    cluster.cli("secret", "set", "PASSWORD", input="hunter2")
+    cluster.deploy("web", http_app(secrets=["PASSWORD"]))
+    apps = {"web": http_app("2", secrets=["PASSWORD"]), "extra": http_app(replicas=0)}
+    cluster.cli("apply", cluster.app_file(apps), "-m", MARKUP, "--wait")
+    sign_in(page, cluster.token, "deployments")
+    row = keyed(page, "Deployments").locator("tbody tr").first
+    expect(row).to_contain_text(re.compile("succeeded.*bold.*extra at 1: created.*web at 2: env"))
+    expect(keyed(page, "Secrets", "PASSWORD")).to_contain_text("web")
+    assert "hunter2" not in page.content()
+    assert_all_is_text(page)
+    assert_fits_a_phone(page)
+    press(row, "Undo")
+    confirm(page, "Undo", "extra is deleted.")
+    cluster.settle()
+    assert {name: app["revision"] for name, app in cluster.status()["apps"].items()} == {"web": 1}
+
+    sign_in(page, reader(cluster), "deployments")
+    expect(row).to_contain_text("undo deployment")
+    expect(page.locator("main button").or_(keyed(page, "Secrets"))).to_have_count(0)
+
+
+def test_a_job_is_run_from_its_page_and_a_worker_has_no_traffic(cluster, page):
+    job = {"kind": "job", "command": "echo swept; exit 3", "schedule": "0 3 1 1 *"}
+    worker = {"kind": "worker", "command": "echo busy; exec sleep 600", "min_healthy": 0.1}
+    cluster.apply({"sweep": job, "mill": worker})
+    sign_in(page, cluster.token)
+    expect(keyed(page, "mill")).to_contain_text("worker")
+    expect(keyed(page, "mill").locator(".figures")).to_have_count(0)
+    page.goto("/#/apps/sweep")
+    expect(keyed(page, "Next run")).to_contain_text("Jan 1")
+    press(page, "Run now")
+    confirm(page, "Run now")
+    expect(keyed(page, "Runs")).to_contain_text(re.compile("code 3.*failed"))
+    expect(keyed(page, "Logs")).to_contain_text("(stopped) swept")
+    assert_fits_a_phone(page)
+    page.get_by_label("Replica or run").fill("another")
+    expect(keyed(page, "Logs")).to_contain_text("No output yet.")
+    sign_in(page, reader(cluster), "apps/sweep")
+    expect(keyed(page, "Runs")).to_contain_text("failed")
+    expect(page.locator("main button")).to_have_count(0)
+
+
+def test_certificates_show_when_they_end(cluster, page):
+    pem = cluster.directory / "site.pem"
+    issued = trustme.CA().issue_cert("shop.test", not_after=datetime(2099, 6, 15))
+    issued.private_key_and_cert_chain_pem.write_to_path(pem)
+    cluster.node.settings["tls_cert"] = [str(pem)]
+    cluster.node.restart()
+    sign_in(page, reader(cluster), "nodes")
+    expect(keyed(page, "Certificates", "shop.test")).to_contain_text(re.compile("by you.*2099"))
+    assert_fits_a_phone(page)
