@@ -16,6 +16,7 @@ NAMES = (
     "faults",
     "balance",
     "gateway",
+    "release",
     "peers",
     "shipping",
     "prefix",

@@ -257,9 +257,7 @@ def test_a_model_larger_than_the_node_is_told_that_evicting_would_not_help():
     world.use("small")
     world.apply(large=model(30))
     world.run(2)
-    assert (
-        "(needs 30720MiB, 24576MiB free) even if all else leaves it" in world.app("large").message
-    )
+    assert "(needs 30GiB, 24GiB free) even if all else leaves it" in world.app("large").message
 
 
 def test_a_node_that_has_had_no_time_to_report_is_not_said_to_report():

@@ -36,7 +36,7 @@ def test_memory_that_other_programs_use_is_left_alone_until_they_free_it():
     world.nodes["n1"].foreign = {"0": 8 * GIB}
     world.run(1)
     world.apply(a=spec(gpu_memory="20GiB"))
-    assert "needs 20480MiB, 16384MiB free; other programs use some" in world.app("a").message
+    assert "needs 20GiB, 16GiB free; other programs use some" in world.app("a").message
     world.nodes["n1"].foreign = {}
     world.settle(5)
 
@@ -82,4 +82,4 @@ def test_unified_gpu_memory_counts_against_the_machines_memory():
     device = Gpu(memory=32 * GIB, unified=True)
     world = ModelWorld({"gpus": ["0"], "gpu_devices": {"0": device}, "memory": 32 * GIB})
     world.apply(a=spec(gpu_memory="20GiB"), b=spec(memory="20GiB"))
-    assert "short of memory (needs 20480MiB, 12288MiB free)" in world.app("b").message
+    assert "short of memory (needs 20GiB, 12GiB free)" in world.app("b").message

@@ -118,7 +118,7 @@ def test_what_does_not_fit_says_what_is_short():
     world.apply(a=spec(cpus=1.5, replicas=2), b=spec(memory="2GiB"), c=spec(node_labels={"k": "v"}))
     world.run(2)
     assert "short of CPUs (needs 1.5, 0.5 free)" in world.app("a").message
-    assert "short of memory (needs 2048MiB, 1024MiB free)" in world.app("b").message
+    assert "short of memory (needs 2GiB, 1GiB free)" in world.app("b").message
     assert "no node has the labels k=v" in world.app("c").message
 
 

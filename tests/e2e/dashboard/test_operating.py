@@ -37,7 +37,8 @@ def test_a_check_that_answers_500_is_trouble_and_a_wake_is_not(cluster, page):
     waits = f'until [ -e {may_start} ]; do sleep 0.1; done; exec "$@"'
     slow["command"] = ["sh", "-c", waits, "-", *slow["command"]]
     may_start.touch()
-    cluster.deploy("slow", slow)
+    cluster.deploy("slow", slow | {"replicas": 1})
+    cluster.put("slow", slow)
     cluster.wait(lambda: cluster.app("slow")["state"] == "IDLE")
     may_start.unlink()
     cluster.put("slow", slow | {"replicas": {"min": 1, "max": 1}})

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.shipping.projects import SERVER, Project, version
+from tests.harness import web
 from tests.harness.etcd import Etcd
+from tests.harness.examples import up
 from tests.harness.load import Load
 
 
@@ -123,3 +125,11 @@ def test_a_source_that_was_not_sent_whole_changes_nothing(cluster):
     said = project.apply(check=False).stderr
     assert "apps.json:1" in said and ".towpathignore" in said and "dump.sql (2MiB)" in said
     assert not cluster.status()["apps"]
+
+
+def test_up_ships_its_own_directory(cluster):
+    project = Project(cluster)
+    project.define(web=SERVER)
+    project.file.rename(project.directory / "apps.yaml")
+    with up(cluster, project.directory) as ip:
+        assert web.request("GET", f"http://{ip}:8000/web").json["version"] == "1"

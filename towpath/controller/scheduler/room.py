@@ -154,17 +154,17 @@ class Room:
         if footprint.cpus > max(self.cpus, 0) + _ROUNDING:
             return f"is short of CPUs (needs {footprint.cpus:g}, {max(self.cpus, 0):g} free)"
         memory = self._memory_for(footprint, list(fitting)[: footprint.devices])
-        return f"is short of memory (needs {_mib(memory)}, {_mib(self.memory)} free)"
+        return f"is short of memory (needs {_gib(memory)}, {_gib(self.memory)} free)"
 
     def _gpu_memory_shortage(self, footprint: Footprint) -> str:
         sized = [device for device in self.devices.values() if device.size]
         if not sized:
             return "does not know the size of its GPUs (give its agent --gpus 0=24GiB)"
         free = [(d.size or 0) * (1 - d.awake - d.asleep - d.foreign) for d in sized]
-        most = ", ".join(map(_mib, sorted(free, reverse=True)[: footprint.devices]))
+        most = ", ".join(map(_gib, sorted(free, reverse=True)[: footprint.devices]))
         each = f" on each of {footprint.devices} GPUs" if footprint.devices > 1 else ""
         others = "; other programs use some" if any(device.foreign for device in sized) else ""
-        needs = _mib(footprint.gpu_memory)
+        needs = _gib(footprint.gpu_memory)
         return f"is short of GPU memory (needs {needs}{each}, {most} free{others})"
 
     def _fitting_devices(
@@ -188,5 +188,5 @@ def _is_mig(gpu: str) -> bool:
     return gpu.startswith("MIG-")
 
 
-def _mib(size: float) -> str:
-    return f"{max(size, 0) / 2**20:.0f}MiB"
+def _gib(size: float) -> str:
+    return f"{round(max(size, 0) / 2**30, 3):g}GiB"
