@@ -56,6 +56,9 @@ def test_the_same_words_pass_where_they_are_the_clients_own(members):
 
 def test_forms_and_queries_are_checked_too():
     part = '--b\r\nContent-Disposition: form-data; name="{}"\r\n\r\nx\r\n--b--'
+    assert (
+        problem(part.format('file"; filename="conversation.mp3'), b"/v1/images/edits", FORM) is None
+    )
     assert problem(part.format("image"), b"/v1/images/edits", FORM) is None
     assert problem(part.format("images[0][file_id]"), b"/v1/images/edits", FORM).status == 400
     assert problem("{}", b"/v1/responses?%63onversation=c").status == 400

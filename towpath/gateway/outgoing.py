@@ -96,11 +96,12 @@ def prepare(
     name = request.model = naming.model
     model, edits = find_model(config, grant, name), []
     follows, later = None, list[str]()
+    if stores and spool.size and not in_body:  # Its `previous_response_id` would go unchecked.
+        raise NoModel
     if stores and in_body and (previous := in_body.previous_response()):
         follows = stored.unseal(config, request, previous[0])
         edits.append(Edit(*previous[1], msgspec.json.encode(follows.id)))
-        if config.models[follows.model].group != model.group:  # A fallback gave that response.
-            name = follows.model
+        name = stored.model_for(config, grant, name, follows)
     elif config.app_of(name).fallback:
         name, *later = _left_to_try(request, spool, config, grant, refusals, is_resting)
     model, app, query = find_model(config, grant, name), config.app_of(name), request.query

@@ -230,3 +230,11 @@ def test_the_first_token_histogram_neither_doubles_nor_falls():
     ):
         histograms.take("n1", counters)
     assert histograms.by_model == {"m": Histogram(counts=[3, 1], sum_s=4)}
+
+
+def test_an_agent_that_has_just_started_is_not_told_its_own_spending_as_anothers():
+    limits, wall = SharedLimits(), 40 * DAY_S
+    spent = LimitUse(tokens={40: 5}, cost={31: 7})
+    limits.take("a", {"k": spent})
+    limits.take("a", {})
+    assert limits.elsewhere("a", wall) == {} and limits.elsewhere("b", wall) == {"k": spent}

@@ -1,6 +1,7 @@
 """When a request goes to its model's fallback, and whose usage it then is."""
 
 import json
+import signal
 
 import pytest
 
@@ -82,6 +83,23 @@ def test_only_the_wait_for_a_replica_is_bounded_and_not_its_answer(cluster, prox
         stream.finish()
         load.more(20)
     assert not load.failures
+
+
+def test_the_bound_holds_in_a_canary_and_when_the_replica_has_died(cluster):
+    cluster.start(queue_timeout=600)
+    fields = {"max_ongoing_requests": 1, "fallback": ["spare"], "fallback_after": 0.2}
+    cluster.apply({"busy": model_app("busy", **fields), "spare": model_app("spare")})
+    await_models(cluster, "busy", "spare")
+    stream = GatedStream(cluster.node, "busy")
+    cluster.deploy("busy", model_app("busy", version="2", canary="1%", **fields))
+    assert "spare" in {served_by(chat(cluster.node, "busy")) for _ in range(5)}
+    stream.finish()
+
+    replicas = cluster.replicas("busy")
+    cluster.node.pause()  # Its proxy then keeps the dead replicas as targets.
+    for replica in replicas:
+        replica.signal(signal.SIGKILL)
+    assert {served_by(chat(cluster.node, "busy")) for _ in range(3)} == {"spare"}
 
 
 def test_nothing_waits_for_an_app_that_cannot_start_or_for_a_failing_provider(cluster):

@@ -101,6 +101,10 @@ def test_nothing_that_the_account_stores_can_be_named(cluster, provider):
     assert refused.status == 400 and "`conversation`" in refused.text
     stolen = {"model": "gpt", "previous_response_id": "resp_theirs"}
     assert post(cluster, stolen, "/v1/responses").status == 404
+    assert (
+        post(cluster, {"previous_response_id": "resp_theirs"}, "/v1/responses?model=gpt").status
+        == 400
+    )
     assert not provider.seen
 
 
@@ -115,6 +119,11 @@ def test_a_stored_response_is_its_own_keys_alone(cluster, provider):
     _, second, fetched = provider.seen
     assert json.loads(second.body)["previous_response_id"] == "resp_theirs"
     assert (fetched.method, fetched.path) == ("GET", "/api/v1/responses/resp_theirs")
+
+    cluster.deploy("larger", provider.app("larger"))
+    await_models(cluster, "larger", key=cluster.key)
+    switched = post(cluster, follow_up | {"model": "larger"}, "/v1/responses")
+    assert switched.headers["x-towpath-model"] == "larger"
 
 
 def test_a_wrong_certificate_and_a_silence_are_errors(cluster, provider):

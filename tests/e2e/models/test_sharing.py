@@ -49,6 +49,8 @@ def test_a_budget_counts_the_whole_month_on_all_nodes_and_can_be_raised(cluster)
     cluster.wait(lambda: chat(n3, "other", key=secret).status == 429, "a new node to know")
     assert [row["cost"] for row in cluster.call("GET", "/v1/usage")["usage"]] == [3]
     cluster.cli("key", "update", "k", "--budget-per-month", "4")
+    n1.restart()
+    cluster.settle()
     assert chat(n1, "m", key=secret).status == 200
     assert listed(cluster)["k"]["requests_per_minute"] is None
 

@@ -49,6 +49,13 @@ def secrets_needed(groups: Mapping[str, TargetGroup]) -> dict[str, int]:
     return {p.secret: p.secret_version for p in providers if p and p.secret and p.secret_version}
 
 
+def secrets_of_moved(groups: Mapping[str, TargetGroup], old: Config | None) -> set[str | None]:
+    """The secrets of the providers whose URL the last config did not have."""
+    known = {app.provider.url for app in old.apps.values() if app.provider} if old else set()
+    providers = (group.offer.provider for group in groups.values() if group.offer)
+    return {provider.secret for provider in providers if provider and provider.url not in known}
+
+
 def merge_limit_use(
     known: Mapping[str, LimitUse], received: Mapping[str, LimitUse], keys: KeyRing, today: int
 ) -> dict[str, LimitUse]:

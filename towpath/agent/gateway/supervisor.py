@@ -3,10 +3,16 @@
 import asyncio
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from towpath.agent.gateway.config import gateway_config, merge_limit_use, secrets_needed
+from towpath.agent.gateway.config import (
+    gateway_config,
+    merge_limit_use,
+    secrets_needed,
+    secrets_of_moved,
+)
 from towpath.agent.gateway.delivery import Delivery
 from towpath.agent.gateway.generations import Generations
 from towpath.agent.gateway.limit_use import LimitWatch
@@ -24,6 +30,7 @@ from towpath.wire.base import Wire
 from towpath.wire.endpoint import GATEWAY_SOCKET, RETURN_SOCKET
 from towpath.wire.gateway import DAY_S, GatewayReport, KeyRing, LimitUse, key_hash
 from towpath.wire.report import Receipt, Report
+from towpath.wire.targets import TargetGroup
 
 UPGRADE_WAIT_S = 10.0
 RETIRE_AFTER_S = 2.0
@@ -151,7 +158,7 @@ class Gateway:
         view = self._view
         if self._view_changed and view.assignment is not None and view.cursor is not None:
             groups = view.routing.groups
-            secrets = self._provider_keys(secrets_needed(groups))
+            secrets = self._provider_keys(groups)
             self._config = gateway_config(groups, view.assignment, self._return_socket, secrets)
             self._view_changed = False
         if self._stopped or self._config is None or not (self._wanted or self._workers.by_id):
@@ -169,15 +176,18 @@ class Gateway:
         else:
             self._trouble.clear()
 
-    def _provider_keys(self, needed: dict[str, int]) -> dict[str, str]:
-        """Until a new value has come, the last one stays in use."""
+    def _provider_keys(self, groups: Mapping[str, TargetGroup]) -> dict[str, str]:
+        """Until a new value has come, the last one stays in use, but never with another URL."""
+        needed = secrets_needed(groups)
         if self._fetching:
             self._fetching.cancel()
         if self._secrets.known(needed).keys() == needed.keys():
             self._secrets.keep_only([needed])
         else:
             self._fetching = asyncio.create_task(self._fetch(needed))
-        return self._secrets.newest()
+        moved = secrets_of_moved(groups, self._config)
+        last = {name: key for name, key in self._secrets.newest().items() if name not in moved}
+        return last | self._secrets.known(needed)
 
     async def _fetch(self, needed: dict[str, int]) -> None:
         await self._secrets.fetch(needed)

@@ -61,12 +61,19 @@ class SharedLimits:
         for key, sums in self._sums.items():
             mine, others = own.get(key), {}
             for member, total in sums.items():
-                left = total - Counter(getattr(mine, member)) if mine else total
+                left = total - Counter(self._own(agent, key, member, mine))
                 if left := _since(first.get(member, then), left):
                     others[member] = left
             if others:
                 found[key] = LimitUse(**others)
         return found
+
+    def _own(self, agent: str, key: str, member: str, told: LimitUse | None) -> Mapping[int, int]:
+        """An agent that has just started has yet to tell what it has. That still is its own."""
+        if member in _PASSING or (told and getattr(told, member)):
+            return getattr(told, member) if told else {}
+        stored = (self._spent.get((agent, key, day)) for day in self._sums[key][member])
+        return {record.day: getattr(record, member) for record in stored if record}
 
     @property
     def _first_stored(self) -> dict[str, int]:

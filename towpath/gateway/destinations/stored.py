@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from towpath.gateway.destinations.fallbacks import fallbacks_of
 from towpath.gateway.errors import ApiError
 from towpath.gateway.files import Config
 from towpath.gateway.request import Request
+from towpath.wire.gateway import KeyGrant
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
@@ -73,6 +75,17 @@ def unseal(config: Config, request: Request, text: str) -> Stored:
     ):
         raise _not_found("The server that had that response has gone")
     return stored
+
+
+def model_for(config: Config, grant: KeyGrant, asked: str, follows: Stored) -> str:
+    """The model of a follow-up: the one that it asks for, if that can see the response."""
+    ours, theirs = config.app_of(asked), config.app_of(follows.model)
+    accounts = [app.provider and (app.provider.url, app.provider.key) for app in (ours, theirs)]
+    if ours is theirs or (accounts[0] and accounts[0] == accounts[1]):
+        return asked
+    if follows.model in fallbacks_of(config, grant, asked):
+        return follows.model
+    raise _not_found(f"That response is on the server of {follows.model}, and not of {asked}")
 
 
 def in_path(request: Request) -> tuple[str, bytes] | None:

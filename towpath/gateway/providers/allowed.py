@@ -20,12 +20,14 @@ _RUN_A_MODEL = frozenset(
     audio/speech audio/transcriptions audio/translations
     images/generations images/edits images/variations""".split()
 )
+_TAKE_DOCUMENTS = (b"/v1/embeddings", b"/v1/rerank")
+"""These read nothing stored, and their documents may have members of any name."""
 _STORED = ("conversation", "file_id", "file_ids", "vector_store_ids", "container", "container_id")
 _PREVIOUS = "previous_response_id"
-_USERS_OWN = ("parameters", "input_schema", "schema", "output_schema", "metadata")
+_USERS_OWN = ("parameters", "input_schema", "schema", "output_schema", "guided_json", "metadata")
 """Under these members, names are the client's own and mean nothing to the provider."""
 _SUSPECT = b"|".join(name.encode() for name in (*_STORED, _PREVIOUS))
-_IN_FORM = re.compile(rb"(?i)\bname\*?=[^\r\n]{0,200}?(%s)" % _SUSPECT)
+_IN_FORM = re.compile(rb"(?i)\bname\*?=[^;\r\n]{0,200}?(%s)" % _SUSPECT)
 _IN_QUERY = re.compile(rb"(?i)(%s)" % _SUSPECT)
 # Without any of these a body need not be decoded. An escape could spell any of the others.
 _IN_JSON = re.compile(rb'(?i)"(%s|id|prompt)"|\\u00[4-7]' % _SUSPECT)
@@ -67,8 +69,9 @@ def _stored_things(request: Request, body: Buffer) -> Iterator[str]:
         top = json.loads(body[:], object_pairs_hook=_Object)
         if not isinstance(top, _Object):
             raise ValueError
-        yield from _at_the_top(top)
-        yield from _anywhere(top)
+        if request.path not in _TAKE_DOCUMENTS:
+            yield from _at_the_top(top)
+            yield from _anywhere(top)
 
 
 def _at_the_top(top: _Object) -> Iterator[str]:

@@ -12,15 +12,13 @@ local lines = {}
 local function terms(txn)
     local class, offset, limit = (txn:get_var("txn.queue") or ""):match("^(%S+) (%S+) (%S+)$")
     if not class then return nil end
-    limit = tonumber(limit)
-    return {
-        class = tonumber(class), offset = tonumber(offset), began = now_ms(),
-        limit = limit >= 0 and limit or nil,
-    }
-end
-
-local function has_slot(txn, backend)
-    return backend and txn.f:be_conn_free(backend) ~= 0 and txn.f:queue(backend) == 0
+    local now = now_ms()
+    local waiter = { class = tonumber(class), offset = tonumber(offset), began = now }
+    if limit ~= "-1" then
+        txn:set_var("txn.is_patient", true)
+        waiter.limit = tonumber(limit) - (now - (tonumber(txn:get_var("txn.requeued") or now)))
+    end
+    return waiter
 end
 
 local function is_before(one, other)
@@ -54,20 +52,20 @@ local function leave(line, waiter)
 end
 
 local function is_full(txn, entry)
-    return not (has_slot(txn, entry.backend) or has_slot(txn, entry.canary))
+    return txn.f:be_conn_free(entry.backend) == 0 or txn.f:queue(entry.backend) > 0
 end
 
 local function must_wait(txn, entry, waiter)
     if not (waiter and waiter.limit) or entry.reason then return false end
-    return lines[entry.group] or is_full(txn, entry)
+    return lines[entry.backend] or is_full(txn, entry)
 end
 
 -- Returns the entry to go on with, which is a refusal if no slot came free in time.
 local function await_slot(txn, entry, waiter)
-    local group, lease = entry.group, holding.new_lease()
+    local group, backend, lease = entry.group, entry.backend, holding.new_lease()
     if holding.is_crowded(entry) then return holding.crowded(entry) end
-    lines[group] = lines[group] or {}
-    local line, result = lines[group], nil
+    lines[backend] = lines[backend] or {}
+    local line, result = lines[backend], nil
     while not result do
         local now = now_ms()
         local place = place_in(line, waiter, now)
@@ -82,7 +80,7 @@ local function await_slot(txn, entry, waiter)
     end
     holding.release(group, lease)
     leave(line, waiter)
-    if #line == 0 and lines[group] == line then lines[group] = nil end
+    if #line == 0 and lines[backend] == line then lines[backend] = nil end
     txn:set_var("txn.held", now_ms() - waiter.began)
     return result
 end

@@ -26,6 +26,15 @@ local function backend_for_model(entry, wanted, model)
     return found
 end
 
+-- Returns nil if no replica knows the request's model by its name.
+local function pick_backend(txn, entry)
+    local is_canary = entry.canary and math.random() * 100 < tonumber(entry.canary_percent)
+    local backend = is_canary and entry.canary or entry.backend
+    local model = entry.has_models and txn:get_var("txn.model")
+    if model then return backend_for_model(entry, backend, model) end
+    return backend
+end
+
 -- Picks the backend and server, and leaves a plain route entry for the config's rules to follow.
 local function decide(txn, entry, prefix)
     local backend = entry.backend
@@ -36,11 +45,7 @@ local function decide(txn, entry, prefix)
         txn:set_var("txn.reason", entry.reason)
         txn:set_var("txn.grpc_status", entry.grpc_status)
     else
-        if entry.canary and math.random() * 100 < tonumber(entry.canary_percent) then
-            backend = entry.canary
-        end
-        local model = entry.has_models and txn:get_var("txn.model")
-        if model then backend = backend_for_model(entry, backend, model) end
+        backend = pick_backend(txn, entry)
         if not backend then
             txn:set_var("txn.error", "renamed")
             return decide(txn, maps.refusal(entry, "14", "The model has been renamed."), prefix)
@@ -78,8 +83,12 @@ core.register_action("route", { "http-req" }, function(txn)
     elseif entry.hold_ms then
         entry = holding.hold(txn, entry, text, terms and terms.limit)
     end
-    if entry and patience.must_wait(txn, entry, terms) then
-        entry = patience.await_slot(txn, entry, terms)
+    if entry and terms and terms.limit and not entry.reason then
+        -- The request must wait for the backend that it will then be given to.
+        entry.backend, entry.canary = pick_backend(txn, entry) or entry.backend, nil
+        if patience.must_wait(txn, entry, terms) then
+            entry = patience.await_slot(txn, entry, terms)
+        end
     end
     if not entry or maps.replaced(txn) then return txn:unset_var("txn.route") end
     if terms then
