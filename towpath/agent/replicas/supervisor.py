@@ -113,6 +113,8 @@ class Replicas(Supervisor[Replica]):
         self.supplies.links.add(self.linked_apps)
         for replica_id, replica in self._members.items():
             if isinstance(replica, OneRun):
+                if from_disk and replica_id not in self._run:
+                    continue  # The run may be newer. Were it dropped, it could be started again.
                 replica.is_collected = not from_disk and replica_id not in self._run
             if replica_id in self._stop:
                 replica.want("stop")

@@ -44,9 +44,10 @@ def recording(
     yield UndoRecord(
         id=number,
         specs={
-            app.name: whole_spec(app).running(app.run(app.stable or app.current)) for app in before
+            app.name: whole_spec(app).running(app.run(_served(app) or app.current))
+            for app in before
         },
-        never_served=[a.name for a in before if a.stable is None and apps[a.name] != a.current],
+        never_served=[a.name for a in before if not _served(a) and apps[a.name] != a.current],
     )
     forgotten = earlier[: 1 - KEPT_DEPLOYMENTS]
     final = [each for each in earlier if each.project == origin.project][: 1 - UNDOABLE]
@@ -55,6 +56,11 @@ def recording(
         Drop(state.undos[k]) for k in sorted({e.key for e in final + forgotten} & {*state.undos})
     )
     return Changes(apps=changes, deployment=number)
+
+
+def _served(app: AppRecord) -> int | None:
+    """An app that is switched off proves no revision, and so keeps pace with its source."""
+    return app.current if app.spec.replicas == 0 and not app.held else app.stable
 
 
 def find_undo(state: ClusterState, number: int | None, project: str | None) -> UndoRecord:

@@ -15,6 +15,7 @@ from towpath.controller.nodes.reports import (
 )
 from towpath.controller.publish.gpus import devices
 from towpath.controller.publish.status import status
+from towpath.controller.runs.jobs import job_state
 from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.lifecycle import Life
@@ -176,7 +177,7 @@ def _app_gauges(
         blocked.add_metric([name], app.blocked)
         failed.add_metric([name], app.failed_revision is not None)
         if app.kind == "job":
-            job.add_metric([name], bool(app.last_run and app.last_run.has_failed))
+            job.add_metric([name], job_state(state, name) == "FAILED")
         if (seconds := start_s.get(name)) is not None:
             start.add_metric([name], seconds)
     return [replicas, desired, blocked, failed, start, waits, evictions, job]

@@ -182,14 +182,7 @@ def _state(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> 
     if app.failed_to_start and not wanted:
         return "FAILED"
     if wait is None and app.spec.kind == "job":
-        run = jobs.last_job(state, app.name)
-        return (
-            "FAILED"
-            if run and run.has_failed
-            else "RUNNING"
-            if run and run.state == "RUNNING"
-            else "IDLE"
-        )
+        return jobs.job_state(state, app.name)
     if wait is None:
         if app.count == 0 and app.spec.targets is None:
             return "STOPPED" if app.spec.replicas == 0 else "IDLE"

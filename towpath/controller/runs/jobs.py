@@ -1,6 +1,7 @@
 """Starts runs: a job's when its schedule is due, and any that an admin asks for."""
 
 from dataclasses import replace
+from typing import Literal
 
 from towpath.controller.rollouts.moves import goes_on
 from towpath.controller.runs.life import end, new_run
@@ -29,6 +30,15 @@ def next_run_at(app: AppRecord) -> float | None:
 def last_job(state: ClusterState, app: str) -> RunRecord | None:
     runs = (run for run in reversed(state.runs_of(app)) if run.is_job and run.state != "SKIPPED")
     return next(runs, None)
+
+
+def job_state(state: ClusterState, app: str) -> Literal["FAILED", "RUNNING", "IDLE"]:
+    """A failure shows until a later run has succeeded."""
+    runs = [run for run in state.runs_of(app) if run.is_job and run.state != "SKIPPED"]
+    ended = [run for run in runs if run.state != "RUNNING"]
+    if ended and ended[-1].has_failed:
+        return "FAILED"
+    return "RUNNING" if len(ended) < len(runs) else "IDLE"
 
 
 def _why_not_now(state: ClusterState, app: AppRecord) -> str | None:

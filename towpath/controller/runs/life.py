@@ -90,6 +90,8 @@ def _advance(state: ClusterState, app: AppRecord, run: RunRecord) -> Effects:
         return
     if state.cluster.shutdown in ("replicas", "done"):
         yield from end(state, run, "FAILED", Failure(cause="was stopped by a shutdown"))
+    elif run.waits and run.purpose == "pre_deploy" and not _is_awaited(app, run):
+        yield from end(state, run, "FAILED", Failure(cause="never began, as its deployment ended"))
     elif run.waits:
         yield from _find_a_place(state, app, run, replica)
     elif replica is None or state.nodes[replica.node].facts.agent_id != run.agent_id:
@@ -98,10 +100,21 @@ def _advance(state: ClusterState, app: AppRecord, run: RunRecord) -> Effects:
         yield from _follow(state, app, run, replica)
 
 
+def _is_awaited(app: AppRecord, run: RunRecord) -> bool:
+    return (
+        app.move is not None
+        and app.move.stage in ("prepare", "prepared")
+        and app.move.pre_deploy_run == run.id
+    )
+
+
 def _find_a_place(
     state: ClusterState, app: AppRecord, run: RunRecord, queued: ReplicaRecord | None
 ) -> Effects:
+    name = None if run.is_job or queued else some_node(state, app, run_demand(state, app, run))
+    is_prepared = name and preparations.is_prepared(state, app, run.revision, name)
     attempts = [p for p in preparations.under_way(state, app.name) if p.revision == run.revision]
+    attempts = [] if is_prepared else attempts
     failures = (preparations.failure_of(state, each, FAILED_RUNS) for each in attempts)
     left_s = run.created_at + (app.spec.job_timeout or 0) - state.wall
     if limited := run.is_job and app.spec.job_timeout:
@@ -117,8 +130,8 @@ def _find_a_place(
             yield from replicas.stop(app, queued, "its room has gone")
         elif room_is_vacated(state, queued):
             yield from _start(state, run, queued)
-    elif not run.is_job and (name := some_node(state, app, run_demand(state, app, run))):
-        if preparations.is_prepared(state, app, run.revision, name):
+    elif name:
+        if is_prepared:
             yield from _start(state, run, _without_room(state, run, name))
         elif not attempts and state.cluster.shutdown == "no":
             yield from preparations.begin(state, app, run.revision, name)

@@ -65,8 +65,9 @@ def _pre_deploy_and_roll(state: ClusterState, app: AppRecord, peers: list[AppRec
         return
     for peer in peers:
         if peer.held and peer.move and moves.lacks_pre_deploy(state, peer, peer.current):
-            if peer.move.pre_deploy_run is None:
-                key = moves.pre_deploy_key(peer, peer.current)
+            key = moves.pre_deploy_key(peer, peer.current)
+            last = state.runs.get(peer.move.pre_deploy_run or "")
+            if last is None or last.pre_deploy_key != key:  # Its project may have changed.
                 run = yield from new_run(
                     state, peer, peer.current, "pre_deploy", pre_deploy_key=key
                 )

@@ -157,7 +157,7 @@ class ClusterState:
     def peers(self, app: AppRecord) -> list[AppRecord]:
         """The apps that move together with this one, which is among them."""
         names = self.moving.get(app.move.group, _NO_ROW) if app.move else _NO_ROW
-        return [self.apps[name] for name in sorted(names)]
+        return [self.apps[n] for n in sorted(names) if self.apps[n].project == app.project]
 
     def replicas_on(self, node: str) -> Collection[ReplicaRecord]:
         return self.replicas_by_node.get(node, _NO_ROW).values()
