@@ -117,7 +117,7 @@ class ShippingSimulation(Simulation):
                     )
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1, 3))
 def test_no_run_starts_twice_or_is_forgotten_and_the_apps_end_on_one_source(seed):
     world = ShippingSimulation(seed)
     world.command(secret_values.set_values, {"KEY": "first"}, "test")

@@ -131,7 +131,8 @@ def _why_forgotten(state: ClusterState, app: AppRecord, done: PreparationRecord)
         return None
     if (report := node_report(state, done.node)) and copy not in report.copies:
         return "its copy has gone"
-    kept = {copy_id(app, number) for number in state.revisions_in_use(app)}
+    in_use = state.revisions_in_use(app)  # A deleted namesake's replicas may still be leaving.
+    kept = {copy_id(app, each.number) for each in app.revisions if each.number in in_use}
     serving = copy_id(app, app.stable or app.current)
     served = (copy_id(app, each.number) for each in reversed(app.revisions) if each.proven)
     kept.add(next((each for each in served if each != serving), None))
