@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -133,9 +134,12 @@ class Bench:
         return self.request("GET", "/env", name)["env"]
 
     def pids(self):
-        return {p.pid for p in marked(self._owner) if "keeper.py" not in describe(p)} - {
-            os.getpid()
+        """A keeper that is just exiting has no command line to know it by."""
+        found = {p.pid: describe(p).partition(" ")[2] for p in marked(self._owner)}
+        others = {
+            pid for pid, line in found.items() if not re.search(r"^(\(ended\))?$|keeper.py", line)
         }
+        return others - {os.getpid()}
 
     def reboot(self):
         kill_marked(self._owner)

@@ -151,7 +151,7 @@ async def test_the_token_goes_only_to_a_trusted_certificate(serve, tmp_path):
     async with Api(server.base, "t") as api:
         with pytest.raises(Unreachable, match=r"not trusted.*set TOWPATH_CA_FILE"):
             await api.client_key()
-    assert not server.seen
+    assert "Authorization" not in server.seen.pop()[0].headers and not server.seen
     async with Api(server.base, "t", tmp_path / "ca.pem") as api:
         assert (await api.client_key()).key == "k"
     assert server.seen[0][0].headers["Authorization"] == "Bearer t"

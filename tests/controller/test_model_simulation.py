@@ -30,8 +30,9 @@ def test_sound_models_are_served_beside_bad_loads_clients_that_leave_and_a_lost_
 
 
 def protect_all_that_is_in_use(demand, offer, keeps_more, now):
-    if offer.in_use(now):
-        return victims.Protection(Outlook.WHEN_IDLE, victims._idle_at(offer))
+    """Few models are in use without a pause, so a pause of a minute counts as use too."""
+    if offer.in_use(now - 60):
+        return victims.Protection(Outlook.WHEN_IDLE, victims._idle_at(offer) + 60)
     return victims.Protection(Outlook.NOW)
 
 

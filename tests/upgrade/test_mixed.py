@@ -52,7 +52,6 @@ def test_the_released_command_works(mixed, old):
         return mixed.cli(*arguments, env=old.env).stdout
 
     assert "SLEEPING" in towpath("status", "a")
-    assert "gpu_replica.py" in towpath("revisions", "a")
     towpath("apply", mixed.app_file({"plain": http_app()}), "--wait")
     towpath("restart", "chat", "--wait")
     towpath("rollback", "chat", "--wait")

@@ -44,7 +44,7 @@ def test_the_old_worker_has_ended_before_the_new_one_starts(cluster):
     cluster.settle("w")
     assert notes.read_text().splitlines() == ["start 1", "end 1", "start 2", "end 2", "start 2"]
     assert not cluster.watch("TARGET_GROUPS")["value"] and cluster.app("w")["route"] is None
-    cluster.put("w", spec | {"command": "sleep 0.1"})
+    cluster.put("w", spec | {"command": "true", "min_healthy": "1m"})
     cluster.wait(lambda: cluster.app("w")["failed_revision"] == 3, "a rollback")
 
 

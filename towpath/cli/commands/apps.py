@@ -14,7 +14,8 @@ from towpath.cli.commands.files import FILE
 from towpath.cli.completion import app_argument
 from towpath.cli.connection import connected, json_option
 from towpath.cli.output import Row, counted, local_time, note, say, say_json, say_table
-from towpath.cli.shipping.upload import Shipment, send
+from towpath.cli.shipping.shipment import Shipment
+from towpath.cli.shipping.upload import send
 from towpath.cli.waiting import wait_for_apps, wait_options
 from towpath.client.api import Api, path_of
 from towpath.spec.run import RunSpec

@@ -6,7 +6,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from towpath.cli.output import counted, note, say_json
-from towpath.cli.shipping.upload import Shipment
+from towpath.cli.shipping.shipment import Shipment
 from towpath.config.app import command_warnings
 from towpath.config.app_file import app_file_schema
 from towpath.config.settings import ClusterSettings

@@ -18,7 +18,8 @@ from towpath.cli.options import setting_options, settings_from
 from towpath.cli.output import note, say
 from towpath.cli.progress import node_verdict
 from towpath.cli.service import Signals, run_service
-from towpath.cli.shipping.upload import Shipment, send
+from towpath.cli.shipping.shipment import Shipment
+from towpath.cli.shipping.upload import send
 from towpath.cli.waiting import statuses, wait_for_apps
 from towpath.client.api import Api
 from towpath.client.errors import TowpathError
