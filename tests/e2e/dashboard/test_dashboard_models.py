@@ -203,7 +203,7 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     press(page, "By key")
     legend = page.locator(".legend")
     expect(legend).to_contain_text("ci 20")
-    press(page, "Requests")
+    press(keyed(page, "Usage"), "Requests")
     expect(legend).to_contain_text("ci 2")
     expect(legend).to_contain_text("(dashboard)")
     expect(page.locator(".chart rect", has_text="ci, ").first).to_be_visible()

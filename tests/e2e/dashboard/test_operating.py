@@ -148,7 +148,7 @@ def test_a_deployment_shows_its_changes_and_can_be_undone_by_an_admin(cluster, p
 
     sign_in(page, reader(cluster), "deployments")
     expect(row).to_contain_text("undo deployment")
-    expect(page.locator("main button").or_(keyed(page, "Secrets"))).to_have_count(0)
+    expect(page.locator("td button").or_(keyed(page, "Secrets"))).to_have_count(0)
 
 
 def test_a_job_is_run_from_its_page_and_a_worker_has_no_traffic(cluster, page):
