@@ -152,7 +152,8 @@ end
 -- The backend and the server that the gateway has asked for by name, if that server is up.
 local function named(txn, entry)
     local name = (txn:get_var("txn.affinity") or ""):match("^=(.+)")
-    for _, backend in ipairs(name and { entry.backend, entry.canary } or {}) do
+    if not name then return nil end
+    for _, backend in ipairs({ entry.backend, entry.canary }) do
         if state_of(txn, backend, name) then return backend, name end
     end
 end

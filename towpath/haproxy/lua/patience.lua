@@ -10,8 +10,9 @@ local NEAR_FRONT, NEAR_MS, FAR_MS, GONE_MS = 8, 5, 50, 500
 local lines = {}
 
 local function terms(txn)
-    local class, offset, limit = (txn:get_var("txn.queue") or ""):match("^(%S+) (%S+) (%S+)$")
-    if not class then return nil end
+    local text = txn:get_var("txn.queue")
+    if not text then return nil end
+    local class, offset, limit = text:match("^(%S+) (%S+) (%S+)$")
     local now = now_ms()
     local waiter = { class = tonumber(class), offset = tonumber(offset), began = now }
     if limit ~= "-1" then
