@@ -70,7 +70,9 @@ function matching(cluster, { text, only }) {
   const words = (name, app) => [name, app.kind, app.state, ...app.models].join(" ").toLowerCase();
   return byName(only === "all" ? cluster.apps : troubledApps(cluster))
     .filter(([name, app]) => words(name, app).includes(text.toLowerCase()))
-    .sort(([, a], [, b]) => severity(b) - severity(a));
+    .sort(
+      ([, a], [, b]) => severity(b) - severity(a) || status.hasTraffic(b) - status.hasTraffic(a),
+    );
 }
 
 function totals(cluster, traffic) {

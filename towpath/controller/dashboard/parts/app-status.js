@@ -33,15 +33,17 @@ export function subtitle(app) {
 }
 
 /** A worker has no requests to count, and those for a provider pass no proxy that counts. */
+export const hasTraffic = (app) => app.kind === "server" && !app.provider;
+
 export function figures(app, traffic) {
   if (app.kind === "job") return runFigures(app);
-  return app.kind === "server" && !app.provider && requestFigures(app, traffic);
+  return hasTraffic(app) && requestFigures(app, traffic);
 }
 
 const runFigures = ({ last_run: last, next_run_at: next }) =>
   html(
     "dl",
-    { class: "figures" },
+    { class: "figures runs" },
     fact("Last run", last ? [badge(last.state), " ", moment(last.created_at)] : "none"),
     fact("Next run", next ? moment(next) : "when asked"),
   );
