@@ -20,7 +20,7 @@ def surface(env):
 def test_nothing_that_was_released_is_gone(tmp_path):
     released, today = surface(Release(tmp_path).env), surface({})
     assert not {line for line in released - today if not NEVER_USED.search(line)}
-    assert "flag towpath drain --force" in today - released
+    assert "flag towpath apply --take-over" in today - released
     kinds = {line.split()[0] for line in released}
     assert kinds == {"command", "flag", "route", "parameter", "JSON", "setting", "Python"}
 

@@ -30,7 +30,10 @@ def test_the_last_check_and_its_remedy_are_shown_while_a_replica_starts(shared):
     for name, (_, said) in cases.items():
         shared.wait(lambda said=said: said in waiting.log, f"apply --wait to say {said}")
         assert said in shared.app(name)["message"]
-        assert sum(said in reason for reason in reasons(shared, name, "check failed")) == 1
+        told = shared.wait(
+            lambda n=name, s=said: [r for r in reasons(shared, n, "check failed") if s in r]
+        )
+        assert len(told) == 1
     waiting.kill()
 
 

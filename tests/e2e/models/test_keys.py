@@ -77,6 +77,7 @@ def test_the_commands_make_keys_that_open_models_and_show_their_usage(cluster):
         "input_tokens": 28,
         "output_tokens": 12,
         "cached_tokens": 8,
+        "cost": 0,
     }
     assert cluster.cli("usage").stdout.splitlines()[2].split() == [
         "ci",
