@@ -59,7 +59,7 @@ def test_in_python(cluster):
         replies = [
             raw.realtime.calls.create(sdp="v=0", session={"type": "realtime", "model": model}),
             raw.images.edit(image=("a.png", bytes(2000)), prompt="Hi", model=model),
-            raw.videos.retrieve("v1", extra_query={"model": model}),
+            raw.batches.retrieve("b1", extra_query={"model": model}),
             raw.batches.cancel("b1", extra_query={"model": model}),
         ]
         assert [json.loads(reply.content) for reply in replies] == [SEEN] * len(replies)
