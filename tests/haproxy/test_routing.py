@@ -197,7 +197,9 @@ async def test_a_target_may_move_while_its_old_address_drains(node, a, new_repli
 async def test_a_backend_is_not_given_to_another_app_while_it_has_a_request(new_node, a, b):
     node = new_node(spare_backends=2)
     await node.serve(route("old", [a], max_ongoing_requests=1))
-    requests = [node.begin("/old/wait") for _ in range(2)]
+    requests = [node.begin("/old/wait")]
+    await until(lambda: a.running)
+    requests.append(node.begin("/old/wait"))
     await node.waiting("old/http", 1)
     await node.serve(without=["old/http"])
     await node.proxy.sample()
