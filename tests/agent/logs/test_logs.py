@@ -146,3 +146,15 @@ def test_secret_is_hidden_wherever_a_read_or_a_rotation_cuts_it(tmp_path):
         append(output, text[cut:])
         shown = output.tail(cursor, 5, cut) + "".join(page(output, None, 5, cut)[0])
         assert shown and set(shown) <= set("ab* ")
+
+
+def test_a_follower_keeps_its_place_in_the_middle_of_a_rotation(tmp_path):
+    logs = NodeLogs(tmp_path, "n1")
+    log = logs.open("chat", "r1")
+    log.note("first")
+    cursor = logs.page("chat", LogQuery()).cursor
+    log.path.replace(f"{log.path}.1")
+    cursor = logs.page("chat", LogQuery(cursor=cursor)).cursor
+    log.note("second")
+    lines = logs.page("chat", LogQuery(cursor=cursor)).lines
+    assert [line.text for line in lines] == ["[towpath] second"]

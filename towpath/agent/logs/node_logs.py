@@ -55,8 +55,10 @@ class NodeLogs:
     def page(self, app: str, query: LogQuery) -> LogPage:
         # The name comes from a request, so it is compared and never joined to a path.
         folders = (folder for folder in self._directory.glob("*") if folder.name == app)
-        paths = [path for folder in folders for path in folder.glob("*.log")]
-        paths = [path for path in paths if path.stem.startswith(query.replica or "")]
+        listed = {path for folder in folders for path in folder.glob("*.log")}
+        # In the middle of a rotation a log has no file, and its reader must keep its cursor.
+        listed |= {path for path in list(self._open) if path.parent.name == app}
+        paths = [path for path in listed if path.stem.startswith(query.replica or "")]
         share = max(2 * MAX_LINE_BYTES, MAX_PAGE_BYTES // max(1, len(paths)))
         lines, cursors = [], {}
         for path in sorted(paths, key=lambda path: (path in self._open, _changed_s(path))):
