@@ -126,4 +126,4 @@ def test_what_does_not_fit_waits_and_status_says_what_is_short(shared, asks, sho
     replicas = wait_replicas(shared, "chat", 5)
     assert Counter(replica.node.name for replica in replicas) == {"n1": 4, "n2": 1}
     wait_short_of(shared, "chat", short)
-    assert shared.node.get("/chat").status == 200
+    shared.wait(lambda: shared.node.get("/chat").status == 200, "the proxy to have the replicas")
