@@ -1,9 +1,11 @@
 from tests.agent.samples import group
 from tests.gateway.rig import key_ring
-from towpath.agent.gateway.config import gateway_config, merge_limit_use
+from towpath.agent.gateway.config import gateway_config, merge_limit_use, secrets_of_moved
 from towpath.config.settings import ClusterSettings
+from towpath.gateway.files import App, Config, Provider
 from towpath.wire.assignment import Assignment, ClusterKeys
 from towpath.wire.gateway import LimitUse
+from towpath.wire.targets import Offer, ProviderTarget, TargetGroup
 
 
 def test_prompts_are_hashed_only_where_a_prefix_chooses_among_replicas():
@@ -41,3 +43,15 @@ def test_a_new_leader_cannot_lower_todays_tokens_of_a_key_that_still_exists():
     merged = merge_limit_use(known, received, key_ring(kept={}, yesterday={}), today=9)
 
     assert merged == {"kept": LimitUse(requests={6: 2}, tokens={9: 100})}
+
+
+def test_a_new_url_gets_no_old_key_however_many_configs_pass_before_the_new_one_comes():
+    offer = Offer(provider=ProviderTarget(url="https://new.test", secret="KEY", secret_version=2))
+    group = TargetGroup(app_name="a", protocol="http", route_prefix="/v1", targets={}, offer=offer)
+
+    def config(key):
+        app = App(provider=Provider(url="https://new.test", has_key=True, key=key, timeout_s=1))
+        return Config(return_socket="", models={}, apps={"a/http": app}, keys={}, max_body_bytes=1)
+
+    assert secrets_of_moved({"a/http": group}, config(None)) == {"KEY"}
+    assert not secrets_of_moved({"a/http": group}, config("in use"))

@@ -50,8 +50,9 @@ def secrets_needed(groups: Mapping[str, TargetGroup]) -> dict[str, int]:
 
 
 def secrets_of_moved(groups: Mapping[str, TargetGroup], old: Config | None) -> set[str | None]:
-    """The secrets of the providers whose URL the last config did not have."""
-    known = {app.provider.url for app in old.apps.values() if app.provider} if old else set()
+    """The secrets of the providers whose URL had no key in the last config."""
+    before = (app.provider for app in (old.apps.values() if old else ()))
+    known = {provider.url for provider in before if provider and provider.key}
     providers = (group.offer.provider for group in groups.values() if group.offer)
     return {provider.secret for provider in providers if provider and provider.url not in known}
 
