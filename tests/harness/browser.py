@@ -99,6 +99,11 @@ def press(within, name):
     within.get_by_role("button", name=name, exact=True).click()
 
 
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
 def confirm(page, verb, saying=""):
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text(saying)

@@ -85,7 +85,7 @@ class App(Wire):
     price: Price | None = None
 
 
-_PLAIN_APP = App()
+PLAIN_APP = App()
 
 
 class Config(Wire):
@@ -110,7 +110,7 @@ class Config(Wire):
     log_file_bytes: int = 2**20
 
     def app_of(self, model: str) -> App:
-        return self.apps.get(self.models[model].group, _PLAIN_APP)
+        return self.apps.get(self.models[model].group, PLAIN_APP)
 
 
 def read_config(directory: Path) -> Config | None:

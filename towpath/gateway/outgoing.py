@@ -16,7 +16,7 @@ from towpath.gateway.destinations import stored
 from towpath.gateway.destinations.fallbacks import fallbacks_of
 from towpath.gateway.destinations.stored import Stored
 from towpath.gateway.errors import ApiError, bad_request
-from towpath.gateway.files import App, Config, Model, ServedName
+from towpath.gateway.files import PLAIN_APP, App, Config, Model, ServedName
 from towpath.gateway.providers import messages
 from towpath.gateway.providers.allowed import problem_with
 from towpath.gateway.request import Request, find_model, models_behind
@@ -94,8 +94,8 @@ def prepare(
     naming = in_body or in_query
     assert naming is not None
     name = request.model = naming.model
-    model, edits = find_model(config, grant, name), []
-    follows, later = None, list[str]()
+    find_model(config, grant, name)  # The key must open the asked model, whichever answers.
+    edits, follows, later = list[Edit](), None, list[str]()
     if stores and spool.size and not in_body:  # Its `previous_response_id` would go unchecked.
         raise NoModel
     if stores and in_body and (previous := in_body.previous_response()):
@@ -219,7 +219,7 @@ def _prepare_own_route(
     edits = [usage] if usage else []
     extra, request.model = _framing(request, spool, edits), model or None
     head = _head(request, request.path, request.query, config, _AS_SENT, extra)
-    app = config.apps.get(request.own_route) or App()
+    app = config.apps.get(request.own_route, PLAIN_APP)
     return Outgoing(model, app, _AS_SENT.name, head, edits, hide_usage=usage is not None)
 
 

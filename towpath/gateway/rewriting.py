@@ -7,13 +7,13 @@ from contextlib import suppress
 import msgspec
 
 from towpath.gateway.connection import Disconnected
+from towpath.gateway.counting.meters import DATA_LINE
 from towpath.gateway.lenient_json import decode_leniently
 
 MAX_UNREAD_BYTES = 64 * 2**20
 """A reply is kept back until its id is known, and is cut off if that takes more than this."""
 
 _BLANK_LINE = re.compile(rb"\n\n|\r\r|\n\r\n")
-_DATA = re.compile(rb"(?:\A|[\r\n])data:([^\r\n]*)")
 
 
 class Replacer:
@@ -68,7 +68,7 @@ class IdSealer(Replacer):
         while self._is_stream and (blank := _BLANK_LINE.search(unread, searched)):
             event, searched = bytes(unread[: blank.end()]), 0
             with suppress(ValueError, RecursionError):
-                text = b"\n".join(_DATA.findall(event))
+                text = b"\n".join(DATA_LINE.findall(event))
                 if self._learn(decode_leniently(_event_decoder.decode, text).response):
                     return passed + super().feed(bytes(unread))
             passed += event

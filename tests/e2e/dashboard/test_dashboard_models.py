@@ -18,6 +18,7 @@ from tests.harness.browser import (
     confirm,
     keyed,
     press,
+    say,
     sign_in,
     two_controllers,
 )
@@ -57,11 +58,6 @@ def whole_cluster(tmp_path_factory, gpus):
 @pytest.fixture
 def cluster(whole_cluster):
     return emptied(whole_cluster)
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tests.harness.browser import assert_fits_a_phone, confirm, keyed, press, sign_in
+from tests.harness.browser import assert_fits_a_phone, confirm, keyed, press, say, sign_in
 from tests.harness.chats import await_models, chat, model_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, FakeGpus
@@ -33,11 +33,6 @@ def cluster(whole_cluster):
 
 def steered(model, **members):
     return model_app(model, env={"STEERING": json.dumps(members)})
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_memory_shows_its_models_and_marks_those_that_are_not_loaded(cluster, gpus, page):

@@ -32,6 +32,7 @@ def read_requests(path: Path, node: str, query: RequestQuery) -> RequestPage:
                     if _is_wanted(entry := _decoder.decode(line.text), query):
                         yield entry
 
+    # Asked for none, `nlargest` would read nothing, and the cursor would not reach the end.
     newest = heapq.nlargest(query.limit + 1, matches(), key=lambda entry: entry.at)[: query.limit]
     found = [LoggedRequest(**msgspec.structs.asdict(entry), node=node) for entry in newest]
     return RequestPage(requests=found, cursor={node: cursor})

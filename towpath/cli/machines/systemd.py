@@ -16,7 +16,6 @@ from towpath.system.files import write_private
 
 SETTINGS = Path("/etc/towpath")
 CONTROLLER_STATE = Path("/var/lib/towpath-controller")
-AGENT_STATE = Path("/var/lib/towpath/agent")
 _PROGRAM_IN_UNITS = "/opt/towpath/bin/towpath"
 _LINK = Path("/usr/local/bin/towpath")
 

@@ -27,14 +27,18 @@ def next_run_at(app: AppRecord) -> float | None:
     return next_tick(app.spec.schedule, app.spec.timezone, app.ticked_at)
 
 
+def _not_skipped(state: ClusterState, app: str) -> list[RunRecord]:
+    return [run for run in state.runs_of(app) if run.is_job and run.state != "SKIPPED"]
+
+
 def last_job(state: ClusterState, app: str) -> RunRecord | None:
-    runs = (run for run in reversed(state.runs_of(app)) if run.is_job and run.state != "SKIPPED")
-    return next(runs, None)
+    runs = _not_skipped(state, app)
+    return runs[-1] if runs else None
 
 
 def job_state(state: ClusterState, app: str) -> Literal["FAILED", "RUNNING", "IDLE"]:
     """A failure shows until a later run has succeeded."""
-    runs = [run for run in state.runs_of(app) if run.is_job and run.state != "SKIPPED"]
+    runs = _not_skipped(state, app)
     ended = [run for run in runs if run.state != "RUNNING"]
     if ended and ended[-1].has_failed:
         return "FAILED"

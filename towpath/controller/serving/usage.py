@@ -31,8 +31,15 @@ ENDED_COUNTER_S = HOUR_S
 """How long a counter that its node no longer lists is remembered, against a late report."""
 ABSENT_COUNTER_S = 90 * DAY_S
 """The same for a counter of a forgotten node, which may return and report it again."""
-COUNTS = ("requests", "input_tokens", "output_tokens", "cached_tokens", "unmetered", "estimated")
-SUMS = (*COUNTS, "cost")
+SUMS = (
+    "requests",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "unmetered",
+    "estimated",
+    "cost",
+)
 
 UNSTORED = Memory[CounterRecord | SpentRecord | None](None, None)
 """By path, the latest totals that may not be stored yet."""

@@ -19,7 +19,7 @@ MAX_HIDDEN_BYTES = 2**16
 
 USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _BLANK_LINE = re.compile(rb"\n\n|[\r\n]\r\n?")
-_DATA = re.compile(rb"(?:\A|[\r\n])data:([^\r\n]*)")
+DATA_LINE = re.compile(rb"(?:\A|[\r\n])data:([^\r\n]*)")
 _JSON = re.compile(rb"\s*[{\[]")
 
 Sizer = Callable[[], RequestSize]
@@ -139,7 +139,7 @@ class StreamUsage:
         self._output_since_usage |= has_output
         if not USAGE.search(event):
             return has_output, False
-        lines = [memoryview(event)[slice(*line.span(1))] for line in _DATA.finditer(event)]
+        lines = [memoryview(event)[slice(*line.span(1))] for line in DATA_LINE.finditer(event)]
         document = parse(lines[0] if len(lines) == 1 else b"\n".join(lines))
         counts, choices = document.counts(), document.parsed_choices()
         self._latest |= counts
