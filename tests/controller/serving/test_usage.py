@@ -9,6 +9,7 @@ from tests.controller.world import World
 from towpath.agent.gateway.delivery import Delivery
 from towpath.controller import backup
 from towpath.controller.loop import step
+from towpath.controller.nodes import membership, shutdown
 from towpath.controller.serving import usage
 from towpath.controller.serving.gateway_reports import HistogramTotals, SharedLimits
 from towpath.controller.state.formats import parse_records
@@ -214,6 +215,22 @@ def test_a_spent_limit_outlives_its_machine_and_the_controller():
     leap(world, 2 * DAY_S)
     report(world, "w0", {("a", "m"): 1})
     assert not world.state.spent
+
+
+@pytest.mark.parametrize(
+    "farewell", [shutdown.shut_down, lambda state: membership.set_draining(state, "n1", True)]
+)
+def test_what_a_node_has_reported_is_stored_before_it_may_be_switched_off(farewell):
+    world = World(1)
+    world.settle()
+    spent = {"a": LimitUse(tokens={0: 50})}
+    take(world, GatewayReport(limit_use=spent, counters={"w0": counter({("a", "m"): 1})}))
+    world.command(farewell)
+
+    world.start_controller()
+
+    assert world.intake.limits.elsewhere("its successor", world.now) == spent
+    assert totals(world) == {("a", "m"): 1}
 
 
 def test_the_first_token_histogram_neither_doubles_nor_falls():

@@ -124,12 +124,14 @@ class Wakeups:
                     add("node", node)
             case NodeRecord():
                 self._node(record.name, old, new)
+                add("usage")  # Once status shows a node drained, it may never report again.
             case QuarantinedPort():
                 add("ports", record.ip) if new else self._room()
             case ClusterRecord() if old and (
                 old.shutdown != record.shutdown or old.encryption != record.encryption
             ):
                 self.everything()
+                add("usage")
             case ClusterRecord() if old and old.keys_required != record.keys_required:
                 self._apps(sorted(self._state.apps_with_models()))
 
