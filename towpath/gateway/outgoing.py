@@ -51,7 +51,7 @@ class Refusal(NamedTuple):
     served_as: str
 
 
-class Outgoing(NamedTuple):
+class Outgoing(msgspec.Struct, frozen=True):
     model: str
     """The asked one, or its fallback. It is empty for a request that is not counted."""
     app: App

@@ -130,7 +130,7 @@ class GroupEntries:
         for name, items in self._choices():
             entries |= _listed(name, items)
         if self._group.models:
-            entries |= self._models()
+            entries |= self._models(public)
         if self._group.protocol == "http" and not self._group.endpoint_only:
             entries |= self._routes(public)
         return entries
@@ -264,15 +264,20 @@ class GroupEntries:
                     lists.setdefault(tier, []).append(f"{name}={target_hash(id_)}")
             yield from ((f"{backend}/{tier}", items) for tier, items in lists.items())
 
-    def _models(self) -> Entries:
+    def _models(self, public: RouteEntry) -> Entries:
+        """By each name of the model: its backends, and a route entry that needs no Lua, if any."""
         backend_of = {
             target: backend
             for role, (backend, names) in self._placed.items()
             for target in (names if role != "home" else ())
         }
         entries: Entries = {}
+        has_no_choice = public.mode in ("*any", "*prefix") and not public.canary
         for model, backends in backends_by_model(self._group, backend_of).items():
             entries |= _listed(f"{self._key}/serving/{model}", backends)
+            if has_no_choice and public.backend in backends:
+                direct = public._replace(mode="-")
+                entries[ROUTE_ENTRIES, f"{self._key}/as/{model}"] = self._value(direct)
         return entries
 
     def _routes(self, public: RouteEntry) -> Entries:

@@ -146,6 +146,7 @@ class BaseConfig:
             needs_tls=NEEDS_TLS,
             acme_path=ACME_PATH,
             thumbprint=tls.challenges and word(options.https.thumbprint),
+            has_options=route_entry.HAS_OPTIONS,
             headers=targets,
             endpoint=endpoint,
             gateway=GATEWAY,

@@ -13,7 +13,7 @@ class RouteEntry(NamedTuple):
     """Stored as its fields joined by `|`, because that is what HAProxy's rules can take apart.
 
     Add a new field at the end: a worker that an earlier release started is updated with these
-    entries until it has been replaced.
+    entries until it has been replaced. The first four must keep their order for Lua.
     """
 
     mode: str
@@ -64,6 +64,12 @@ class RouteEntry(NamedTuple):
 def field_expression(name: str) -> str:
     """The HAProxy sample expression for one field of the current request's entry."""
     return f"var(txn.route),field({RouteEntry._fields.index(name) + 1},{SEPARATOR})"
+
+
+HAS_OPTIONS = (
+    f"{{ var(txn.route),field({RouteEntry._fields.index('group') + 2},{SEPARATOR},0) -m len 1: }}"
+)
+"""The HAProxy condition that the current request's entry has any field after `group`."""
 
 
 def lua_module() -> str:

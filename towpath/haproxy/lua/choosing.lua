@@ -52,9 +52,9 @@ end
 
 -- Rendezvous hashing, as in wire/affinity.py: the first server that `fits`, in an order that
 -- depends only on the key and the targets' ids.
-local function first_by_hash(backend, key, fits)
+local function first_by_hash(servers, key, fits)
     local high_bits, best, highest = tonumber(key:sub(1, 8), 16) << 32, nil, math.mininteger
-    for name, id in list(backend .. "/all"):gmatch("([^,=]+)=(%d+)") do
+    for name, id in servers:gmatch("([^,=]+)=(%d+)") do
         local score = mix(high_bits | tonumber(id))
         if score > highest and fits(name) then best, highest = name, score end
     end
@@ -63,8 +63,8 @@ end
 
 -- The first server in the key's order that one more request would not put over the load bound.
 local function first_within_bound(txn, backend, key)
-    local running, free, total, count = {}, {}, 0, 0
-    for name in list(backend .. "/all"):gmatch("([^,=]+)=") do
+    local servers, running, free, total, count = list(backend .. "/all"), {}, {}, 0, 0
+    for name in servers:gmatch("([^,=]+)=") do
         running[name], free[name] = state_of(txn, backend, name)
         if running[name] then total, count = total + running[name], count + 1 end
     end
@@ -74,7 +74,7 @@ local function first_within_bound(txn, backend, key)
     -- named that server would wait for it alone. So a server needs more free slots than the
     -- backend has requests that are not running yet.
     local unplaced = math.max(txn.f:be_conn(backend) - total, 0)
-    return first_by_hash(backend, key, function(name)
+    return first_by_hash(servers, key, function(name)
         return running[name] and running[name] < bound and free[name] > unplaced
     end)
 end
@@ -144,7 +144,7 @@ local function preferred(txn, entry, backend)
     local digest = entry.mode == "*model" and model_digest(txn)
     if not digest then return nil end
     return least_loaded(txn, backend, digest, busy_at)
-        or first_by_hash(backend, digest, function(name)
+        or first_by_hash(list(backend .. "/all"), digest, function(name)
             return load_of(txn, backend, name, busy_at)
         end)
 end

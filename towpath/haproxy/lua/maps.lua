@@ -12,21 +12,30 @@ Map.new("ways.map", Map._str)
 
 local FIELDS = require("route_fields")
 
--- Turns a route entry into a table by field name. Empty fields are nil.
-function maps.parse(text)
+-- Entries that have been split, by their text. The garbage collector empties this table.
+local parsed = setmetatable({}, { __mode = "v" })
+
+local function split(text)
     local entry, position = {}, 0
     for field in (text .. "|"):gmatch("([^|]*)|") do
         position = position + 1
         if field ~= "" then entry[FIELDS[position]] = field end
     end
+    entry.from_group = text:match("^[^|]*|[^|]*|[^|]*|(.*)")
     return entry
 end
 
--- The inverse of maps.parse.
-function maps.format(entry)
-    local values = {}
-    for position, name in ipairs(FIELDS) do values[position] = entry[name] or "" end
-    return table.concat(values, "|")
+-- Turns a route entry into a table by field name, which the caller may change. Empty fields are nil.
+function maps.parse(text)
+    local known, entry = parsed[text] or split(text), {}
+    parsed[text] = known
+    for name, value in pairs(known) do entry[name] = value end
+    return entry
+end
+
+-- The text of an entry that leads straight to `backend`, with the other fields of `entry`.
+function maps.decided(entry, backend, prefix)
+    return "-|" .. backend .. "|" .. (prefix or "") .. "|" .. (entry.from_group or entry.group)
 end
 
 -- A route entry that refuses the request, with this gRPC status or else a 503.

@@ -55,11 +55,7 @@ local function decide(txn, entry, prefix)
         server = server or choosing.preferred(txn, entry, backend)
         if server then txn:set_var("txn.server", server) end
     end
-    txn:set_var("txn.route", maps.format({
-        mode = "-", backend = backend, prefix = prefix, group = entry.group,
-        server = entry.server, max_queued = entry.max_queued, timeout_ms = entry.timeout_ms,
-        reuse = entry.reuse, has_models = entry.has_models, guarded = entry.guarded,
-    }))
+    txn:set_var("txn.route", maps.decided(entry, backend, prefix))
 end
 
 core.register_action("route", { "http-req" }, function(txn)
