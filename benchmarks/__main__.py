@@ -29,7 +29,7 @@ NAMES = (
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--write", is_flag=True, help="Put the figures in docs/benchmarks.md.")
+@click.option("--write", is_flag=True, help="Update the figures in docs/benchmarks.md.")
 def main(names: tuple[str, ...], write: bool) -> None:
     """Run these benchmarks, or all."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -37,7 +37,7 @@ def main(names: tuple[str, ...], write: bool) -> None:
     for name in names or NAMES:
         click.echo(f"\n{name}\n")
         figures = list(importlib.import_module(f"benchmarks.{name}").run())
-        click.echo(report.table(figures), nl=False)
+        click.echo(report.table([figure.row() for figure in figures]), nl=False)
         if write:
             report.write(name, figures)
 

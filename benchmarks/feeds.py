@@ -59,7 +59,7 @@ async def _measure(cluster: Cluster) -> list[Figure]:
     return [
         Figure(work, "ms", ours, "Bare aiohttp", theirs, at_most=1.5),
         Figure("Its reply, with headers", "bytes", sizes, at_most=1000),
-        Figure("The same to the last of 10,000", "ms", [crowd_ms]),
+        Figure("One change to the last of 10,000", "ms", [crowd_ms]),
         Figure("The controller, with 10,000 waiting", "MiB", [memory], at_most=300),
     ]
 

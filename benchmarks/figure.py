@@ -28,7 +28,13 @@ class Figure:
             return median(self.judged) <= self.at_most
         return None if self.at_least is None else median(self.judged) >= self.at_least
 
-    def row(self) -> list[str]:
+    @property
+    def missed(self) -> bool:
+        return self.met is False
+
+    def row(self, *, brief: bool = False) -> list[str]:
+        """A brief row gives the range of the ratio alone, if there is one."""
+        result = number(median(self.values)) if brief and self.baseline else spread(self.values)
         bound = f"≤ {number(self.at_most)}" if self.at_most is not None else ""
         bound = f"≥ {number(self.at_least)}" if self.at_least is not None else bound
         if bound and not self.baseline:
@@ -36,7 +42,7 @@ class Figure:
         base = f"{self.baseline}: {number(median(self.base_values))}" if self.baseline else ""
         return [
             self.work,
-            f"{spread(self.values)} {self.unit}".strip(),
+            f"{result} {self.unit}".strip(),
             base,
             spread(self.judged) if self.baseline else "",
             {None: "", True: f"{bound}: met", False: f"{bound}: **missed**"}[self.met],

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -123,16 +123,37 @@ def per_request(subjects: dict[str, Subject], directory: Path) -> Iterator[Figur
     rounds = [{n: subjects[n].latency_ms(body) for n in ("direct", *peers)} for _ in range(ROUNDS)]
     added = {name: [each[name] - each["direct"] for each in rounds] for name in peers}
     yield Figure("Latency added, 1 KB", "ms", added["ours"], at_most=1)
-    yield Figure("The same, LiteLLM", "ms", added["LiteLLM"])
-    yield Figure("The same, sglang-router", "ms", added["round_robin"])
+    yield Figure("Latency added by LiteLLM", "ms", added["LiteLLM"])
+    yield Figure("Latency added by sglang-router", "ms", added["round_robin"])
     for label, size in SIZES.items():
         body.write_bytes(chat(size))
         rounds = [{name: subjects[name].cpu_us(body) for name in peers} for _ in range(ROUNDS)]
         ours, litellm, round_robin, cache_aware = ([r[name] for r in rounds] for name in peers)
-        bound = 2 if label == "200 KB" else None
-        yield Figure(f"CPU a request, {label}", "µs", ours, "LiteLLM", litellm, at_most=1 / 25)
-        yield Figure("The same", "µs", ours, "sglang-router", round_robin, at_most=bound)
-        yield Figure("The same", "µs", ours, "sglang-router, cache-aware", cache_aware)
+        work, bound = f"CPU a request, {label}", 1.0 if label == "200 KB" else 1.5
+        yield Figure(work, "µs", ours, "LiteLLM", litellm, at_most=1 / 25)
+        yield Figure(work, "µs", ours, "sglang-router", round_robin, at_most=bound)
+        yield Figure(work, "µs", ours, "sglang-router, cache-aware", cache_aware)
+
+
+def split(cluster: Cluster, subjects: dict[str, Subject]) -> Iterator[Figure]:
+    """Where the CPU of a small request goes. The app gives up one default after another."""
+    body, ours, router = cluster.directory / "body", subjects["ours"], subjects["round_robin"]
+    body.write_bytes(chat(SIZES["1 KB"]))
+    app = {"targets": cluster.app("bench")["targets"], "models": [MODEL]}
+    gateway = replace(ours, processes=lambda: gateways(cluster.node))
+    steps = {
+        "1 KB: the gateway's Python alone": (gateway, {}),
+        "1 KB, with `balance: least_requests`": (ours, {"balance": "least_requests"}),
+        "1 KB, with `reuse_connections` too": (ours, {"reuse_connections": True}),
+    }
+    changed = dict(app)
+    for work, (subject, fields) in steps.items():
+        changed |= fields
+        cluster.deploy("bench", changed)
+        rounds = [[subject.cpu_us(body), router.cpu_us(body)] for _ in range(ROUNDS)]
+        mine, theirs = map(list, zip(*rounds, strict=True))
+        yield Figure(work, "µs", mine, "sglang-router", theirs)
+    cluster.deploy("bench", app)
 
 
 def per_event(subjects: dict[str, Subject], nodes: list[Node], body: Path) -> Iterator[Figure]:
@@ -169,6 +190,7 @@ def run() -> Iterator[Figure]:
     with host.inside(), Cluster(quick=False) as cluster:
         subjects, node = start(cluster), cluster.node
         yield from per_request(subjects, cluster.directory)
+        yield from split(cluster, subjects)
         yield from per_event(subjects, list(cluster.nodes.values()), cluster.directory / "body")
         yield uploads(subjects["ours"], node)
         restarts = [restart_s(subjects["ours"], node) for _ in range(ROUNDS)]

@@ -10,28 +10,33 @@ DOCS = Path(__file__).parents[1] / "docs"
 _HEADINGS = ["Work", "Result", "Baseline", "Ratio", "Target"]
 
 
-def table(figures: list[Figure]) -> str:
-    rows = [figure.row() for figure in figures]
+def table(rows: list[list[str]]) -> str:
     used = [index for index in range(len(_HEADINGS)) if any(row[index] for row in rows)]
     lines = [_HEADINGS, ["---"] * len(_HEADINGS), *rows]
     return "".join(f"| {' | '.join(line[index] for index in used)} |\n" for line in lines)
 
 
+def _is_listed(figure: Figure, rows: list[str]) -> bool:
+    return any(row.startswith(f"| {figure.work} |") and figure.baseline in row for row in rows)
+
+
 def write(name: str, figures: list[Figure]) -> None:
-    """Replace the table that follows this benchmark's marker."""
+    """Update the rows after this benchmark's marker, if the page has one, and add every miss.
+
+    To put another figure on the page, add a row with its work and the name of its baseline.
+    """
     page, marker = DOCS / "benchmarks.md", f"<!-- {name} -->\n"
-    before, after = page.read_text().split(marker)
-    page.write_text(before + marker + table(figures) + re.sub(r"\A(\|.*\n)*", "", after))
+    before, found, after = page.read_text().partition(marker)
+    rest = re.sub(r"\A(\|.*\n)*", "", after)
+    listed = after[: len(after) - len(rest)].splitlines()
+    rows = [each.row(brief=True) for each in figures if each.missed or _is_listed(each, listed)]
+    if rows:
+        page.write_text(before + (found or f"\n{marker}") + table(rows) + rest)
     if name == "throughput":
         ours, by_hand, quiet, traefik = figures[:4]
         bars = {ours.baseline: ours.base_values, by_hand.baseline: by_hand.base_values}
         bars |= {"Towpath, no access log": quiet.values, "Towpath": ours.values}
         _plot(name, "HTTP requests a second", bars | {"Traefik": traefik.values})
-    elif name == "routes":
-        _, ours, traefik, many = figures
-        bars = {"Towpath": ours.values, "Towpath, among 3,000": many.values}
-        bars |= {"Traefik": traefik.values, "Reloading HAProxy": ours.base_values}
-        _plot(name, "Milliseconds from a new route to its first 200", bars)
 
 
 def _plot(name: str, title: str, bars: dict[str, list[float]]) -> None:

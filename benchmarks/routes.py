@@ -42,7 +42,7 @@ def run() -> Iterator[Figure]:
                 times[name].append(_served_after_ms(route, f"{proxy.url}/{new}"))
 
     ours, bare, reload = times["few"], times["bare"], "Reloading a bare HAProxy"
-    yield Figure("PUT of a new route to its first 200", "ms", ours, at_most=15)
-    yield Figure("The same, beside a reload", "ms", ours, reload, bare, at_most=0.25)
-    yield Figure("The same, Traefik", "ms", times["traefik"], reload, bare)
-    yield Figure("The same, among 3,000 routes", "ms", times["many"], "Among 10", ours, at_most=2)
+    yield Figure("A new route, to its first 200", "ms", ours, at_most=15)
+    yield Figure("A new route", "ms", ours, reload, bare, at_most=0.25)
+    yield Figure("A new route in Traefik", "ms", times["traefik"], reload, bare)
+    yield Figure("A new route among 3,000", "ms", times["many"], "Among 10", ours, at_most=2)

@@ -57,6 +57,6 @@ def run() -> Iterator[Figure]:
         watcher.join()
         yield Figure("The whole tree, from the command to the first start", "s", [first_s])
         yield Figure("One line, from the command to the first start", "s", list(times), at_most=1)
-        yield Figure("What that sends to the controller", "KB", list(sizes), at_most=100)
+        yield Figure("Sent for one line", "KB", list(sizes), at_most=100)
         yield Figure("The controller's peak memory", "MiB", [max(memory)], at_most=250)
         yield Figure("Its slowest answer", "ms", [max(answers_ms)], at_most=250)

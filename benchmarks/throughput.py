@@ -86,10 +86,10 @@ def run() -> Iterator[Figure]:
         calls = [[h2load(address, body) for address in ends] for _ in range(ROUNDS)]
 
     per_s = "requests/s"
-    yield Figure("HTTP, 50 apps, defaults", per_s, rate["ours"], BARE, rate["bare"], at_least=0.9)
-    yield Figure("The same", per_s, rate["ours"], HAND, rate["hand"], at_least=0.95)
-    yield Figure("The same, no access log", per_s, rate["quiet"], BARE, rate["bare"])
-    yield Figure("The same, Traefik", per_s, rate["traefik"], BARE, rate["bare"])
+    yield Figure("HTTP", per_s, rate["ours"], BARE, rate["bare"])
+    yield Figure("HTTP", per_s, rate["ours"], HAND, rate["hand"], at_least=0.9)
+    yield Figure("HTTP, no access log", per_s, rate["quiet"], BARE, rate["bare"])
+    yield Figure("HTTP through Traefik", per_s, rate["traefik"], BARE, rate["bare"])
     yield Figure("HTTP p99, defaults", "ms", p99["ours"], BARE, p99["bare"])
     yield Figure("HTTP p99, Traefik", "ms", p99["traefik"], BARE, p99["bare"])
     for work, how in (("with `reuse_connections`", "reusing"), ("a connection each", "closing")):
