@@ -11,7 +11,7 @@ from openai import OpenAI
 
 from tests.harness.calls import Calls
 from tests.harness.examples import EXAMPLES, up
-from tests.harness.llama import ANSWER, CHAT_MODEL, LLAMA_SERVER, PROMPT
+from tests.harness.llama import ANSWER, CHAT_MODEL, PROMPT, TOOLS
 from tests.harness.waiting import PATIENCE_S
 
 
@@ -27,8 +27,7 @@ def example(tmp_path):
     models.mkdir(parents=True)
     for size in ("135M", "360M"):
         (models / f"SmolLM2-{size}-Instruct.gguf").symlink_to(CHAT_MODEL)
-    (tmp_path / ".tools/bin").mkdir()
-    (tmp_path / ".tools/bin/llama-server").symlink_to(LLAMA_SERVER)
+    (tmp_path / ".tools/llama").symlink_to(TOOLS / "llama")
     return tmp_path / "examples/llm"
 
 
