@@ -98,6 +98,8 @@ class Cluster:
         self.marker = f"{secrets.token_hex(8)}/"
         self.settings: dict = {"store": "sqlite", **(QUICK if quick else {})}
         self.agent_settings: dict = {}
+        self.program = [sys.executable, "-m", "towpath"]
+        """What runs the daemons that are added from now on."""
         self.system_ca_file: Path | None = None
         self.controllers: list[Controller] = []
         self.nodes: dict[str, Node] = {}

@@ -3,7 +3,6 @@
 import json
 import signal
 import ssl
-import sys
 from contextlib import suppress
 
 import psutil
@@ -25,7 +24,7 @@ class TowpathDaemon(Daemon):
         self.settings = {"state_dir": self.state_dir, **settings}
         self._config = cluster.directory / f"{name}.json"
         self._marker = f"{cluster.marker}{name}/"
-        command = [sys.executable, "-m", "towpath", self.role, "--config", str(self._config)]
+        command = [*cluster.program, self.role, "--config", str(self._config)]
         super().__init__(
             name,
             host.command(*command) if host else command,

@@ -1,6 +1,8 @@
 """Half an hour of changes and faults under load, watching for anything that grows.
 
-The controller, and n1's agent, HAProxy and gateway, are never restarted, as that would hide a leak.
+A restart would hide a leak, so n3 takes the faults, and the controller, n1 and n2 are measured.
+Each renewal of a certificate replaces HAProxy's worker. So n2 goes through the renewals, while n1,
+which takes most of the load, has a certificate of its own, and renews its node's only once.
 """
 
 import os
@@ -17,21 +19,30 @@ from statistics import median
 
 import psutil
 
+from benchmarks.endurance.model_load import KEYS, MODELS, ModelLoad
+from benchmarks.endurance.shop import Shop
 from benchmarks.figure import Figure
 from benchmarks.measure import MIB, memory_mib
-from benchmarks.model_load import KEYS, MODELS, ModelLoad
 from tests.harness.apps import http_app
 from tests.harness.chats import gateways
 from tests.harness.cluster import Cluster
 from tests.harness.load import Load, Outcome
+from tests.harness.netns import Network
 
 MINUTES = float(os.environ.get("ENDURANCE_MINUTES", 30))
+HURRIED = [sys.executable, str(Path(__file__).with_name("hurried.py"))]
+LEVEL = 1.01
+"""The most that a figure may gain between the fourth sixth of the run and the last."""
+
+Sample = dict[tuple[str, str], float]
 
 
-def _change(models: ModelLoad, generator: random.Random, turn: int, kills: list[float]) -> None:
+def _change(
+    models: ModelLoad, shop: Shop, generator: random.Random, turn: int, kills: list[float]
+) -> None:
     cluster = models.cluster
-    other = cluster.nodes[generator.choice(["n2", "n3"])]
-    match turn % 11:
+    other = cluster.nodes["n3"]
+    match turn % 12:
         case 0:
             cluster.deploy("a", http_app(turn, replicas=3))
         case 1:
@@ -62,33 +73,46 @@ def _change(models: ModelLoad, generator: random.Random, turn: int, kills: list[
             cluster.deploy(f"m{number}", models.spec(number, version=turn))
         case 10:
             models.create_and_revoke_a_key(f"brief{turn}")
+        case 11:
+            shop.ship()
 
 
-def _sample(cluster: Cluster) -> dict[tuple[str, str], float]:
-    controller, agent = (psutil.Process(each.pid) for each in (cluster.controller, cluster.node))
+def _sample(cluster: Cluster) -> Sample:
+    daemons = (cluster.controller, cluster.node, cluster.nodes["n2"])
+    controller, agent, renewing = (psutil.Process(each.pid) for each in daemons)
     haproxy, gateway = cluster.node.haproxy(), gateways(cluster.node)
+    master, *workers = cluster.nodes["n2"].haproxy()
+    # Old workers end with their last connection, and are counted among the other processes.
+    reloading = [master, max(workers, key=psutil.Process.create_time)]
+    measured = [controller, agent, renewing, *haproxy, *reloading, *gateway]
     processes = cluster.leftovers()
     model_servers = sum("gpu_replica.py" in process for process in processes)
-    directories = (cluster.controller.state_dir, cluster.node.state_dir)
-    files = [entry for directory in directories for entry in _sizes(directory)]
+    files = [size for daemon in daemons for size in _sizes(daemon.state_dir)]
     return {
         ("The controller's memory", "MiB"): memory_mib([controller]),
         ("An agent's memory", "MiB"): memory_mib([agent]),
         ("HAProxy's memory", "MiB"): memory_mib(haproxy),
         ("A gateway's memory", "MiB"): memory_mib(gateway),
-        ("Their open files", ""): sum(p.num_fds() for p in (controller, agent, *haproxy, *gateway)),
+        ("An agent and its HAProxy, with renewals", "MiB"): memory_mib([renewing, *reloading]),
+        ("Their open files", ""): sum(process.num_fds() for process in measured),
         ("Model servers, awake or asleep", ""): model_servers,
         ("Other processes of all nodes", ""): len(processes) - model_servers,
         ("HAProxy's servers", ""): _servers(cluster),
-        ("Files on disk", ""): len(files),
+        ("Files and folders on disk", ""): len(files),
         ("Disk", "MiB"): sum(files) / MIB,
     }
 
 
+def _sample_unless_one_ends(cluster: Cluster) -> Sample | None:
+    with suppress(psutil.NoSuchProcess):
+        return _sample(cluster)
+    return None
+
+
 def _sizes(directory: Path) -> list[int]:
     sizes = []
-    for folder, _, names in os.walk(directory):
-        for name in names:
+    for folder, folders, names in os.walk(directory):
+        for name in folders + names:
             with suppress(FileNotFoundError):  # Replicas come and go meanwhile.
                 sizes.append(Path(folder, name).stat().st_size)
     return sizes
@@ -133,37 +157,59 @@ def _model_figures(models: ModelLoad, starts_before: int) -> list[Figure]:
     ]
 
 
-def run() -> Iterator[Figure]:
-    generator, samples, kills = random.Random(1), [], []
-    with Cluster(quick=False) as cluster:
-        models = ModelLoad(cluster)
-        # Small logs reach their bound within the first minutes.
-        cluster.start(nodes=models.node_settings(), min_drain_period=1, log_file_size="64KiB")
-        models.deploy()
-        starts_before = len(models.gpus.journal("start"))
-        cluster.deploy("a", http_app(replicas=3))
-        began, turn = time.monotonic(), 0
-        with Load(cluster.node.url, "/a", app="a") as load, models:
-            while (minutes := (time.monotonic() - began) / 60) < MINUTES:
-                _change(models, generator, turn := turn + 1, kills)
-                time.sleep(1)
-                cluster.wait(partial(_at_rest, cluster), "the app to settle")
-                samples.append((minutes, cluster.wait(partial(_sample, cluster))))
-        model_figures = _model_figures(models, starts_before)
+def _growth_figures(samples: list[tuple[float, Sample]]) -> Iterator[Figure]:
+    """Whatever has grown is also set against a later time, to tell a leak from warming up."""
     for key in samples[0][1]:
-        first, middle, last = (
-            [median(sample[key] for minutes, sample in samples if minutes * 6 // MINUTES == sixth)]
-            for sixth in (0, 3, 5)
-        )
+        sixths = [
+            median(sample[key] for minutes, sample in samples if minutes * 6 // MINUTES == sixth)
+            for sixth in range(6)
+        ]
+        print(f"{key[0]}, in each sixth:", *(f"{each:.5g}" for each in sixths), file=sys.stderr)
+        first, middle, last = ([sixths[sixth]] for sixth in (0, 3, 5))
         yield Figure(*key, last, f"First {MINUTES / 6:g} minutes", first, at_most=1)
         if last > first:
             halfway = f"Minutes {MINUTES / 2:g} to {MINUTES * 2 / 3:g}"
-            yield Figure("The same, later", key[1], last, halfway, middle)
+            yield Figure(*key, last, halfway, middle, at_most=LEVEL)
+
+
+def _start(cluster: Cluster, models: ModelLoad, shop: Shop) -> None:
+    steady, *renewing = models.node_settings()
+    nodes = [steady | {"tls_cert": [shop.own_certificate]}]
+    nodes += [{"env": each["env"] | {"RENEW_OFTEN": "1"}} for each in renewing]
+    cluster.program = HURRIED
+    # Small logs reach their bound within the first minutes.
+    cluster.start(nodes=nodes, min_drain_period=1, log_file_size="64KiB")
+    models.deploy()
+    cluster.deploy("a", http_app(replicas=3))
+
+
+def run() -> Iterator[Figure]:
+    generator, samples, kills = random.Random(1), [], []
+    with Network() as network, Cluster(network=network, quick=False) as cluster:
+        models, shop = ModelLoad(cluster), Shop(cluster)
+        _start(cluster, models, shop)
+        renewing, starts_before = cluster.nodes["n2"], len(models.gpus.journal("start"))
+        with shop.open(renewing) as secure, Load(cluster.node.url, "/a", app="a") as load, models:
+            began, turn = time.monotonic(), 0
+            while (minutes := (time.monotonic() - began) / 60) < MINUTES:
+                _change(models, shop, generator, turn := turn + 1, kills)
+                time.sleep(1)
+                cluster.wait(partial(_at_rest, cluster), "the app to settle")
+                samples.append((minutes, cluster.wait(partial(_sample_unless_one_ends, cluster))))
+                shop.count(renewing)
+        model_figures = _model_figures(models, starts_before)
+        ordered, reloads = shop.ca.issued, cluster.node.status()["proxy"]["reloads"]
+    yield from _growth_figures(samples)
     yield Figure(f"Changes and faults in {MINUTES:g} minutes", "", [turn])
-    yield Figure("Requests", "", [len(load.outcomes)])
+    yield Figure("Deployments of code", "", [shop.deployments])
+    yield Figure("Scheduled runs that succeeded", "", [len(shop.succeeded_runs)])
+    yield Figure("Renewals of a node's certificate", "", [len(shop.node_certificates) - 1])
+    yield Figure("Renewals by ACME", "", [ordered - 1])
+    yield Figure("Reloads of the HAProxy without renewals", "", [reloads])
+    yield Figure("Requests", "", [len(load.outcomes) + len(secure.outcomes)])
     others = [outcome for outcome in load.failures if not _met_a_kill(outcome, kills)]
     yield Figure("POSTs lost with a killed replica", "", [len(load.failures) - len(others)])
-    yield Figure("Other failed requests", "", [len(others)], at_most=0)
-    for outcome in others:
+    yield Figure("Other failed requests", "", [len(others + secure.failures)], at_most=0)
+    for outcome in others + secure.failures:
         print(outcome, file=sys.stderr)
     yield from model_figures
