@@ -1,4 +1,4 @@
-# Towpath with HAProxy and the example app. docs/docker.md shows how to add an app of your own.
+# Towpath with HAProxy and the example app. docs/guides/docker.md shows how to add an app of your own.
 
 # Debian's archive drops a version when it is replaced, so a pinned one would break the build.
 # hadolint global ignore=DL3008

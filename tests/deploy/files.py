@@ -1,6 +1,5 @@
-"""The files that these tests use: the manual's commands, installed tools, and scratch space."""
+"""The files that these tests use: installed tools and scratch space."""
 
-import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,14 +18,3 @@ def in_memory(directory: Path) -> Iterator[Path]:
         yield directory
     finally:
         subprocess.run(["umount", "--lazy", directory], check=True)
-
-
-def code_blocks(page: str, language: str) -> list[str]:
-    text = (ROOT / "docs" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-
-
-def commands_in_table(page: str) -> dict[str, str]:
-    """The rows that have a purpose, and a command for it that uses systemd."""
-    text = (ROOT / "docs" / page).read_text()
-    return dict(re.findall(r"^\| ([^|]+) \| `([^`]*ctl [^`]*)` \|$", text, re.MULTILINE))

@@ -1,4 +1,4 @@
-"""The images, really built, and run as docs/docker.md and the Compose files say."""
+"""The images, really built, and run as docs/guides/docker.md and the Compose files say."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.deploy.containers import COMPOSE, Engine, compose_config, services_of
-from tests.deploy.files import ROOT, TOOLS, code_blocks, in_memory
+from tests.deploy.files import ROOT, TOOLS, in_memory
 from tests.deploy.images import Images
 from tests.harness import web
 from tests.harness.apps import HERE
@@ -16,6 +16,7 @@ from tests.harness.chats import CHAT, chat_body
 from tests.harness.load import Balancer, Load
 from tests.harness.netns import Network
 from tests.harness.waiting import wait_for
+from tests.manual.pages import opening, page
 from towpath.cli.commands.up import GRACE_S
 from towpath.config.app import AppInput
 from towpath.config.settings import AgentSettings
@@ -25,7 +26,8 @@ ENV = {"TOWPATH_TOKEN": "a-long-random-string-for-tests"}
 ONE_CONTROLLER = ["compose.yaml"]
 WITH_ETCD = ["compose.yaml", "compose.etcd.yaml"]
 WITH_GPUS = ["compose.yaml", "compose.gpus.yaml"]
-ONE_CONTAINER, CLUSTER, REPLACE, _, ON_ETCD = code_blocks("docker.md", "sh")
+GUIDE, ONE_CONTAINER = page("guides/docker.md"), opening("docker").block("sh")
+_, CLUSTER, REPLACE, _, ON_ETCD = GUIDE.blocks("sh")
 NODES = ["node1", "node2", "node3"]
 URLS = [f"http://127.0.0.1:{port}" for port in (8001, 8002, 8003)]
 ASGI_APP = """
@@ -44,8 +46,8 @@ def builds(test):
 def own_app(tmp_path_factory):
     """The directory that "Add your app" describes."""
     directory = tmp_path_factory.mktemp("app")
-    (directory / "Dockerfile").write_text(*code_blocks("docker.md", "dockerfile"))
-    (directory / "apps.yaml").write_text(*code_blocks("docker.md", "yaml"))
+    (directory / "Dockerfile").write_text(GUIDE.block("dockerfile"))
+    (directory / "apps.yaml").write_text(GUIDE.block("yaml"))
     (directory / "requirements.txt").write_text("uvicorn\n")
     (directory / "main.py").write_text(ASGI_APP)
     return directory

@@ -12,6 +12,7 @@ from tests.deploy.machine import CHECKOUT, Machine
 from tests.harness import web
 from tests.harness.load import Load
 from tests.harness.waiting import wait_for
+from tests.manual.pages import follow, opening
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
@@ -82,13 +83,16 @@ def test_setup_makes_a_cluster_adds_to_it_and_upgrades_it(cluster, network, mach
         return {pid for machine in machines.values() for pid in machine.run(show).split()} - {"0"}
 
     before = started()
-    assert setup("root@one", "admin@two")[0] == 0
+    ours = {"root@10.0.0.1 admin@10.0.0.2": "root@one admin@two"}
+    example = opening("cluster").replacing(ours | {"http://10.0.0.2": urls[1]})
+    cluster.app_file({"web": HELLO | {"route": "/"}})
+    assert "Hello from web-" in follow(cluster, example, cluster.directory)
     assert started() == before
     for machine in machines.values():  # This is how another version leaves them.
         machine.run("for part in /opt/towpath/setup.*; do echo other >$part; done")
     with Load(urls, "/hello") as load:
-        code, said = setup("root@one", "admin@two")
-    assert code == 0 and started() != before, said
+        said = follow(cluster, opening("upgrade").replacing(ours), cluster.directory)
+    assert started() != before, said
     load.assert_clean()
 
     admin = machines["one"].path("/var/lib/towpath-controller/admin.token").read_text().strip()

@@ -1,11 +1,12 @@
-"""The units under a real systemd, installed and operated by the commands of docs/systemd.md."""
+"""The units under a real systemd, installed and operated as docs/guides/systemd.md says."""
 
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.files import code_blocks, commands_in_table, in_memory
+from tests.deploy.files import in_memory
 from tests.deploy.machine import CHECKOUT, PATH, Machine
 from tests.e2e.serving import later
 from tests.harness import web
@@ -14,9 +15,11 @@ from tests.harness.llama import CHAT_MODEL, chat_app, llama_command
 from tests.harness.load import Load
 from tests.harness.netns import Network
 from tests.harness.waiting import PATIENCE_S, wait_for
+from tests.manual.pages import opening, page
 
 pytestmark = [pytest.mark.root, pytest.mark.extended, pytest.mark.timeout(900)]
 
+GUIDE = page("guides/systemd.md")
 URL = "http://127.0.0.1"
 HELLO = {"command": "python3 server.py", "cwd": f"{CHECKOUT}/examples/hello"}
 HELLO |= {"env": {"GREETING": "Hello"}, "min_healthy": 0}
@@ -48,7 +51,7 @@ def installed(tmp_path_factory):
 
 
 def install(machine):
-    every_machine, first_machine, _ = code_blocks("systemd.md", "sh")
+    every_machine, first_machine = opening("systemd").blocks("sh")
     machine.run(every_machine)
     machine.run(first_machine)
     machine.run("towpath install controller --min-drain-period 0")
@@ -61,7 +64,7 @@ def install(machine):
     with machine.path("/etc/towpath/agent.env").open("a") as settings:
         settings.write(f"PATH={path}\n")
     # The override names /models, which does not exist yet. `script` gives the editor a terminal.
-    machine.write("/tmp/override", *code_blocks("systemd.md", "ini"))
+    machine.write("/tmp/override", GUIDE.block("ini"))
     machine.run(
         "SYSTEMD_EDITOR='cp /tmp/override' script -qec 'systemctl edit towpath-agent' /dev/null"
     )
@@ -150,7 +153,7 @@ def test_a_non_dumpable_replica_is_adopted_and_stopped(machine):
 
 
 def test_each_command_of_the_table_does_what_it_says(machine):
-    commands = commands_in_table("systemd.md")
+    commands = dict(re.findall(r"(?m)^\| ([^|]+) \| `([^`]*ctl [^`]*)` \|$", GUIDE.text))
 
     def run(purpose):
         return machine.run(commands.pop(purpose).replace("NODE", "n1"))
@@ -197,7 +200,7 @@ def test_a_poweroff_drains_first_and_a_boot_serves_again_after_nvidias_services(
     machine.run("install -d -o towpath /srv/models; systemctl daemon-reload")
     machine.run("systemctl start models.mount")
     try:
-        machine.run(code_blocks("systemd.md", "sh")[-1].replace("APP", "app"))
+        machine.run(GUIDE.blocks("sh")[-1].replace("APP", "app"))
         assert "/models" in web.request("GET", f"{URL}/app").json["writable"]
         deploy(machine, "app", SANDBOXED | {"cwd": "/models"})
         machine.path("/srv/models/stopped").unlink()

@@ -15,7 +15,7 @@ from towpath.config.errors import ConfigError, nearest
 from towpath.system.errors import ExplainedError
 
 # The commands, by their heading in --help and by module. A module is imported only when needed.
-_SECTIONS = {
+SECTIONS = {
     "Run": {"up": ["up"], "daemons": ["controller", "agent"]},
     "Set up machines": {"setup": ["setup"], "install": ["install"]},
     "Connect": {"access": ["login", "logout", "dashboard", "ca"]},
@@ -33,7 +33,7 @@ _SECTIONS = {
 }
 _MODULES = {
     name: module
-    for section in _SECTIONS.values()
+    for section in SECTIONS.values()
     for module, names in section.items()
     for name in names
 }
@@ -51,7 +51,7 @@ class _Commands(click.Group):
         return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, section in _SECTIONS.items():
+        for heading, section in SECTIONS.items():
             names = [name for names in section.values() for name in names]
             with formatter.section(heading):
                 formatter.write_dl([(f"{n:11}", _command(n).get_short_help_str(80)) for n in names])

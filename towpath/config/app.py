@@ -127,12 +127,16 @@ Command = Annotated[
 
 
 class AutoscalingInput(Strict):
-    min: int = Field(1, ge=0, le=MAX_REPLICAS, description="Fewest replicas; 0 scales to zero.")
-    max: int = Field(ge=1, le=MAX_REPLICAS, description="Most replicas.")
+    min: int = Field(
+        1, ge=0, le=MAX_REPLICAS, description="Fewest replicas. With 0, an idle app stops."
+    )
+    max: int = Field(ge=1, le=MAX_REPLICAS, description="Most replicas. Required.")
     target_ongoing_requests: float = Field(
         2, gt=0, le=MAX_REQUESTS, description="Running plus waiting requests wanted per replica."
     )
-    scale_down_after: Duration = Field(60, description="How long load stays low before a stop.")
+    scale_down_after: Duration = Field(
+        60, description="How long load must stay low before a replica stops."
+    )
     idle_after: Duration = Field(300, description="Time with no request before scaling to zero.")
 
     @model_validator(mode="after")
@@ -155,109 +159,137 @@ class AppInput(Strict):
     """An app."""
 
     # A change to any of these fields makes a new revision.
-    kind: Kind = Field("server", description="A worker has no port, and a job runs to its end.")
-    command: Command | None = Field(None, description="A shell line, or a list of arguments.")
+    kind: Kind = Field(
+        "server",
+        description="`server`, `worker` (which has no port) or `job` (which runs to its end).",
+    )
+    command: Command | None = Field(None, description="A shell command, or a list of arguments.")
     source: Annotated[Text, Field(min_length=1)] | None = Field(
-        None, description="A directory that apply sends, from the file's own."
+        None, description="A directory to send to the nodes, relative to the app file."
     )
     secrets: Annotated[list[Variable], AfterValidator(lambda names: sorted(set(names)))] = Field(
-        [], max_length=256, description="Variables whose values the cluster keeps."
+        [], max_length=256, description="Variables whose values come from `towpath secret set`."
     )
     links: dict[Variable, Name] = Field(
         {}, max_length=64, description="Variables that each hold the URL of another app."
     )
     pre_deploy: Command | None = Field(
-        None, description="Must succeed once in the cluster, before any new replica."
+        None, description="A command that runs once before a rollout, such as a migration."
     )
     targets: Annotated[list[TargetAddress], AfterValidator(_distinct)] | None = Field(
-        None, max_length=MAX_REPLICAS, description="HOST:PORT of servers that someone else runs."
+        None,
+        max_length=MAX_REPLICAS,
+        description="In place of `command`: the `HOST:PORT` of servers that someone else runs.",
     )
     provider: ProviderInput | None = Field(
-        None, description="An OpenAI- or Anthropic-style service that has its models."
+        None, description="In place of `command`: an OpenAI- or Anthropic-style service."
     )
-    cwd: Text | None = Field(None, description="Working directory; by default the agent's.")
+    cwd: Text | None = Field(
+        None,
+        description="Working directory, relative to the copy of `source`, or else to the agent's.",
+    )
     env: dict[Variable, Text] = Field(
         {}, max_length=1024, description="Environment variables, passed on as typed."
     )
-    env_file: Text | None = Field(None, description="A file of secret variables on each node.")
+    env_file: Text | None = Field(
+        None, description="A file of variables on each node, relative to `cwd`."
+    )
     protocols: Annotated[list[Protocol], AfterValidator(lambda items: sorted(set(items)))] = Field(
-        ["http"], description="http, grpc or both."
+        ["http"], description="`http`, `grpc` or both."
     )
     health: HealthCheck | None = Field(
-        None, description="An HTTP path, grpc, or grpc:SERVICE. By default the port must accept."
+        None, description="The health check: an HTTP path, `grpc` or `grpc:SERVICE`."
     )
     port: Annotated[int, Field(ge=1, le=65535)] | None = Field(
-        None, description="The port of a server that cannot be told one; one replica per node."
+        None, description="The port of a server that cannot be told one."
     )
     prepare: Command | None = Field(
-        None, description="Run once on a node, before a revision's first replica there."
+        None, description="A command that runs once on each node, such as a build or a download."
     )
     probe_headers: Headers = Field(
-        {}, description="Headers of the agent's requests to a replica; $NAME is expanded."
+        {}, description="Headers for health checks and the agent's other requests."
     )
-    warmup: Requests = Field([], description="Requests that must succeed before traffic.")
-    stop_command: Command | None = Field(
-        None, description="Run in place of SIGTERM, with the command's pid in $PID."
+    warmup: Requests = Field(
+        [], description="Requests that must succeed before a replica gets traffic."
     )
+    stop_command: Command | None = Field(None, description="A command to run in place of SIGTERM.")
     gpus: Annotated[float, AfterValidator(_whole_or_fraction)] = Field(
         0, ge=0, le=64, description="Whole GPUs per replica, or a fraction of one."
     )
     gpu_memory: Size = Field(
-        ByteSize(0), description="Memory on each of its GPUs, which it then shares with others."
+        ByteSize(0), description="Memory on each of its GPUs (by default one), like `20GiB`."
     )
     sleep: SleepInput | None = Field(
-        None, description="Requests that put a replica to sleep in place of a stop, and wake it."
+        None, description="Put a replica to sleep instead of stopping it."
     )
-    cpus: float = Field(0, ge=0, le=4096, description="CPUs counted per replica in placement.")
-    memory: Size = Field(ByteSize(0), description="Memory counted per replica, like 2GiB.")
+    cpus: float = Field(0, ge=0, le=4096, description="CPUs per replica.")
+    memory: Size = Field(ByteSize(0), description="Memory per replica, like `512MiB` or `8GB`.")
     served_model: ModelName | None = Field(
-        None, description="What the server calls its model; by default `model` is left as sent."
+        None, description="What the server calls its model. It replaces `model` in requests."
     )
 
     # These change without restarting anything.
     route: RoutePrefix | None = Field(
-        None, description="Path prefix. By default /NAME, or / when hosts are given."
+        None, description="Path prefix; by default `/NAME`, or `/` with `hosts`."
     )
     hosts: Annotated[list[HostName], AfterValidator(_distinct)] = Field(
-        [], max_length=64, description="Host names that the route is limited to."
+        [],
+        max_length=64,
+        description="Host names that the route is limited to, like `*.example.com`.",
     )
     https: bool = Field(False, description="Get a certificate for each host, and redirect HTTP.")
-    internal: bool = Field(False, description="It has no public route; only links lead to it.")
-    models: ModelNames = Field([], description="Names by which clients ask for it at /v1.")
+    internal: bool = Field(
+        False, description="Give it no public route, so that only links lead to it."
+    )
+    models: ModelNames = Field(
+        [], description="Names by which clients ask for it at `/v1`. It then has no default route."
+    )
     fallback: ModelNames = Field(
-        [], max_length=MAX_FALLBACKS, description="Models to try next, in order."
+        [], max_length=MAX_FALLBACKS, description="Up to 16 models to try next, in order."
     )
     fallback_after: Duration | None = Field(
         None, description="Longest wait for a replica before the fallback."
     )
     price: PriceInput | None = Field(None, description="What a million tokens cost.")
     model_info: dict[ModelName, ModelInfo] = Field(
-        {}, description="By model, what GET /v1/models also says of it."
+        {}, description="By model, up to 4 KiB that `/v1/models` also says of it."
     )
-    unlisted: ModelNames = Field([], description="Its models that GET /v1/models leaves out.")
+    unlisted: ModelNames = Field([], description="Its models that `/v1/models` leaves out.")
     needs_key: bool = Field(
-        True, description="With models: whether its own route, hosts and gRPC ask for a key."
+        True, description="With `models`: whether its own `route`, `hosts` and gRPC ask for a key."
     )
-    strip_prefix: bool = Field(True, description="Remove the route from the path.")
-    replicas: Replicas = Field(1, description="A count, or a range to autoscale in.")
-    node_labels: Labels = Field({}, description="Labels that a node must have.")
-    priority: int = Field(0, ge=-1000, le=1000, description="Higher evicts lower.")
+    strip_prefix: bool = Field(
+        True, description="Remove the route from the path that the replica gets."
+    )
+    replicas: Replicas = Field(1, description="A count, or the fields below to autoscale.")
+    node_labels: Labels = Field(
+        {}, description="Labels that a node must have (`towpath agent --label`)."
+    )
+    priority: int = Field(
+        0, ge=-1000, le=1000, description="From -1000 to 1000. Higher evicts lower."
+    )
     min_uptime: Duration = Field(
-        30, description="How long a new or woken replica in use is safe from eviction."
+        30, description="How long a new or woken replica is safe from eviction while in use."
     )
     nodes: Annotated[list[Name], Field(max_length=MAX_REPLICAS), AfterValidator(_distinct)] = Field(
         [], description="The only nodes that it may run on, by name."
     )
-    info: InfoPath | None = Field(None, description="Path that tells models, stats and metadata.")
-    metrics: InfoPath | None = Field(None, description="Path of its Prometheus metrics.")
+    info: InfoPath | None = Field(
+        None, description="The path at which a replica tells its models and stats."
+    )
+    metrics: InfoPath | None = Field(
+        None, description="The path of a replica's Prometheus metrics."
+    )
     balance: Balance = Field(
-        "least_requests", description="How a replica is chosen; with models, prefix by default."
+        "least_requests",
+        description="Or `local_first`, `model` or `prefix`, which is the default with `models`.",
     )
     busy_at: int | None = Field(
         None,
         ge=1,
         le=MAX_REQUESTS,
-        description="Requests at which a preferred replica spills over; else the limit, or 4.",
+        description="Requests at which a preferred replica is passed over; by default "
+        "`max_ongoing_requests`, or 4.",
     )
     max_ongoing_requests: int | None = Field(
         None, ge=1, le=MAX_REQUESTS, description="Requests per replica, over all proxies."
@@ -266,25 +298,47 @@ class AppInput(Strict):
         None, ge=0, le=MAX_REQUESTS, description="Requests that may wait for a replica."
     )
     request_timeout: PositiveDuration | None = Field(
-        None, description="Longest silence of a replica in a request; else the cluster's."
+        None,
+        description="Longest silence of a replica; by default the cluster's, which always applies"
+        " during an upload.",
     )
     reuse_connections: bool = Field(
-        False, description="Reuse connections to replicas for every method, not only safe ones."
+        False,
+        description="Share connections among POSTs too. This is faster, but fails if the server "
+        "closes one unannounced.",
     )
-    max_surge: CountOrPercent = Field("25%", description="Extra replicas during a rollout.")
-    max_unavailable: CountOrPercent = Field(0, description="Replicas that a rollout may lack.")
-    canary: Percent | None = Field(None, description="Pause a new revision at this share.")
+    max_surge: CountOrPercent = Field(
+        "25%", description="Extra replicas during a rollout: a count, or a share, which rounds up."
+    )
+    max_unavailable: CountOrPercent = Field(
+        0, description="Replicas that a rollout may lack. A share rounds down."
+    )
+    canary: Percent | None = Field(
+        None, description="Hold a new revision at this share of requests, like `10%`."
+    )
     max_error_rate: Percent | None = Field(
-        None, description="Share of 5xx replies above which a new revision is rolled back."
+        None, description="Roll a new revision back above this share of errors, like `20%`."
     )
-    min_healthy: Duration = Field(5, description="Healthy time before a new replica counts.")
-    start_timeout: PositiveDuration = Field(600, description="Time to pass the first check.")
-    unhealthy_after: PositiveDuration = Field(30, description="Failing time before a restart.")
-    drain_timeout: Duration = Field(300, description="Longest wait for requests before SIGTERM.")
+    min_healthy: Duration = Field(
+        5, description="How long a new replica must be healthy before an old one leaves."
+    )
+    start_timeout: PositiveDuration = Field(600, description="Time to pass the first health check.")
+    unhealthy_after: PositiveDuration = Field(
+        30, description="How long a replica may fail its checks before it is restarted."
+    )
+    drain_timeout: Duration = Field(
+        300, description="Longest wait for a leaving replica's requests, before SIGTERM."
+    )
     stop_timeout: Duration = Field(30, description="Time between SIGTERM and SIGKILL.")
-    schedule: Cron | None = Field(None, description="When a job runs; else only when asked.")
-    timezone: Timezone = Field("UTC", description="The time zone of its schedule.")
-    job_timeout: PositiveDuration | None = Field(None, description="Longest time for one run.")
+    schedule: Cron | None = Field(
+        None, description='Minute, hour, day, month and weekday, like `"0 3 * * *"`.'
+    )
+    timezone: Timezone = Field(
+        "UTC", description="The time zone of the schedule, like `Europe/Berlin`."
+    )
+    job_timeout: PositiveDuration | None = Field(
+        None, description="Longest time for a run, and for its wait for room."
+    )
 
     @model_validator(mode="before")
     @classmethod

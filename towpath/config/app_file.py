@@ -53,7 +53,7 @@ def _meaningful(tree: object) -> object:
         top["apps"] = {name: _without_blanks(name, app) for name, app in apps.items()}
     if "apps" not in top:
         if _is_for_llama_swap(top):
-            remedy = "write each model under apps:, as docs/llama-swap.md shows"
+            remedy = "write each model under apps:, as docs/reference/llama-swap.md shows"
             raise ConfigError(f"is in llama-swap's format; {remedy}", ("models",))
         for name, app in top.items():
             if isinstance(app, dict) and app.keys() & {"command", "targets"}:

@@ -66,12 +66,14 @@ Amount = Annotated[float, Field(ge=0, le=10**6, allow_inf_nan=False)]
 
 class ProviderInput(Strict):
     url: Annotated[str, Field(max_length=1000), AfterValidator(_provider_url)] = Field(
-        description="Its base URL, like https://api.openai.com/v1."
+        description="Its base URL, like `https://api.openai.com/v1`."
     )
     secret: str | None = Field(None, max_length=255, description="The secret that has its key.")
 
 
 class PriceInput(Strict):
-    input: Amount = Field(0, description="For a million input tokens.")
-    output: Amount = Field(0, description="For a million output tokens.")
-    cached: Amount | None = Field(None, description="For a million cached ones; else as input.")
+    input: Amount = Field(0, description="For input tokens.")
+    output: Amount = Field(0, description="For output tokens.")
+    cached: Amount | None = Field(
+        None, description="For cached input tokens; by default as `input`."
+    )

@@ -105,7 +105,7 @@ Headers = Annotated[
 
 
 class SleepInput(Strict):
-    request: Requests = Field(min_length=1, description="What puts a replica to sleep.")
-    wake: Requests = Field(min_length=1, description="What wakes it.")
+    request: Requests = Field(min_length=1, description="The requests that put it to sleep.")
+    wake: Requests = Field(min_length=1, description="The requests that wake it.")
     gpu_memory: Size = Field(ByteSize(0), description="What it keeps on each GPU while asleep.")
     timeout: PositiveDuration = Field(60, description="Time to fall asleep, and time to wake.")

@@ -50,14 +50,16 @@ class ClusterSettings(Strict):
     model_config = ConfigDict(extra="ignore")
 
     proxy_location: Literal["every-node", "head-only", "disabled"] = Field(
-        "every-node", description="Which nodes run a proxy."
+        "every-node", description="Which nodes run a proxy: every-node, head-only or disabled."
     )
     encrypt: Literal["guarded", "all"] = Field(
-        "guarded", description="Which apps' traffic between nodes is encrypted."
+        "guarded", description="Whose traffic between nodes is encrypted: guarded apps', or all."
     )
     http_port_range: PortRange = Field("30000-31000", description="Replicas' HTTP ports.")
     grpc_port_range: PortRange = Field("31500-32500", description="Replicas' gRPC ports.")
-    port_quarantine: Duration = Field(10, description="Least rest for a freed port.")
+    port_quarantine: Duration = Field(
+        10, description="Least time before a released port is used again."
+    )
 
     report_interval: PositiveDuration = Field(2, description="Time between idle agents' reports.")
     node_timeout: PositiveDuration = Field(10, description="Silence after which a node is lost.")
@@ -97,7 +99,7 @@ class ClusterSettings(Strict):
         ByteSize(16 * 2**10),
         ge=16 * 2**10,
         le=8 * 2**20,
-        description="How much of a request HAProxy reads before a replica takes it.",
+        description="How much of a request HAProxy reads before a replica takes it, up to 8MiB.",
     )
     access_log: bool = Field(True, description="Log every request on its proxy's node.")
     log_file_size: Size = Field(
@@ -108,13 +110,18 @@ class ClusterSettings(Strict):
     )
     gateway_route: RoutePrefix = Field("/v1", description="Route of the endpoint for models.")
     gateway_origins: list[Origin] = Field(
-        [], max_length=100, description="Origins from which browsers may call that endpoint."
+        [], max_length=100, description="Origins from which browsers may call that endpoint, or *."
     )
     max_source_size: Size = Field(
-        ByteSize(100 * 2**20), ge=1024, le=512 * 2**20, description="Largest source of an app."
+        ByteSize(100 * 2**20),
+        ge=1024,
+        le=512 * 2**20,
+        description="Largest source of an app, up to 512MiB.",
     )
     gateway_max_body: Size = Field(
-        ByteSize(128 * 2**20), ge=1024, description="Largest request body that it takes."
+        ByteSize(128 * 2**20),
+        ge=1024,
+        description="Largest request body that the endpoint for models takes.",
     )
 
     @model_validator(mode="after")
@@ -131,13 +138,20 @@ class ClusterSettings(Strict):
 
 class DaemonSettings(Strict):
     state_dir: Path | None = Field(None, description="Where state, sockets and logs are kept.")
-    token: str | None = Field(None, repr=False, description="Prefer the variable to the flag.")
-    ca_file: Path | None = Field(None, description="CA that signed the controllers' api_cert.")
+    token: str | None = Field(
+        None,
+        repr=False,
+        description="A controller's admin token, or the token that an agent joins with. Prefer "
+        "the variable, since other users can read a flag.",
+    )
+    ca_file: Path | None = Field(None, description="CA that signed the controllers' --api-cert.")
     plain_http: list[IPvAnyNetwork] = Field(
         [], max_length=50, description="Networks that may call without TLS, as loopback may."
     )
-    log_level: LogLevel = Field("info", description="Least level that is logged.")
-    log_format: LogFormat = Field("auto", description="auto is text on a terminal, else JSON.")
+    log_level: LogLevel = Field("info", description="debug, info, warning or error.")
+    log_format: LogFormat = Field(
+        "auto", description="text, json, or auto, which is text on a terminal."
+    )
 
 
 class ControllerSettings(ClusterSettings, DaemonSettings):
@@ -179,36 +193,43 @@ class AgentSettings(DaemonSettings):
     cluster: str | None = Field(
         None, description="Id of the cluster to move to, when the controller's has changed."
     )
-    node: Name = Field(default_factory=socket.gethostname, description="This node's name.")
+    node: Name = Field(
+        default_factory=socket.gethostname,
+        description="This node's name; by default the host name.",
+    )
     address: IpAddress | None = Field(
         None, description="This node's IP; by default its own end of the path to the controller."
     )
-    bind: IpAddress | None = Field(None, description="IP of the public listeners alone.")
+    bind: IpAddress | None = Field(
+        None, description="IP of the public ports, if it is not --address."
+    )
     http_port: Port = Field(8000, ge=1, description="Public HTTP port.")
     grpc_port: Port = Field(9000, description="Public gRPC port; 0 for none.")
     https_port: Port = Field(
         8443, description="Public HTTPS port, once there is a certificate; 0 for none."
     )
-    grpc_tls_port: Port = Field(
-        9443, description="Public gRPC port with TLS, with tls_cert; 0 for none."
-    )
+    grpc_tls_port: Port = Field(9443, description="Public gRPC port with TLS; 0 for none.")
     tls_cert: list[Path] = Field(
         [], max_length=64, description="PEM files, each a chain and its key; chosen by SNI."
     )
     agent_port: Port = Field(7401, description="The agent's own port; 0 picks a free one.")
-    peer_port: Port = Field(7402, description="Port for traffic between proxies; 0 likewise.")
+    peer_port: Port = Field(
+        7402, description="Port for traffic between proxies; 0 picks a free one."
+    )
     zone: Name | None = Field(None, description="Failure domain that replicas spread over.")
-    label: Labels = Field({}, description="KEY=VALUE for node_labels to match.")
+    label: Labels = Field({}, description="KEY=VALUE for an app's node_labels to match.")
     head: bool = Field(False, description="Run a proxy here under proxy location head-only.")
     gpus: list[GpuEntry] | None = Field(
         None, description="GPUs to use, like 0,1 or 0=24GiB, or none; by default all."
     )
     gpu_vendor: Literal["nvidia", "amd"] | None = Field(
-        None, description="Whose GPUs these are; by default amd if only its driver is loaded."
+        None, description="nvidia or amd; by default amd if only its driver is loaded."
     )
     cpus: float | None = Field(None, ge=0, description="CPUs to offer; by default all.")
     memory: Size | None = Field(None, description="Memory to offer; by default all.")
-    proxy: Literal["haproxy", "builtin"] = Field("haproxy", description="Which proxy to run.")
+    proxy: Literal["haproxy", "builtin"] = Field(
+        "haproxy", description="Which proxy to run: haproxy or builtin."
+    )
     haproxy_binary: str = Field("haproxy", description="Name or path of the HAProxy program.")
     threads: int | None = Field(
         None, ge=1, le=64, description="HAProxy's threads; by default one per CPU, up to 8."

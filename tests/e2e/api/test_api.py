@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -214,12 +213,3 @@ def test_every_described_operation_answers_as_described(cluster, described):
     call("POST", "/v1/restore", body=call("GET", "/v1/backup").json, query="?force=1")
     assert not untried
     assert "d" not in json.loads(cluster.api("GET", "/v1/apps").body)["apps"]
-
-
-def test_the_manual_lists_every_route_with_its_role(described):
-    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
-    listed = re.findall(r"^\| `([A-Z]+) (/\S+)` \|.*\| (\w*) ?\|$", page, re.MULTILINE)
-    assert {(method, path): role for method, path, role in listed} == {
-        key: operation.get("description", " ").split(" ")[-1].rstrip(".")
-        for key, operation in operations(described).items()
-    }

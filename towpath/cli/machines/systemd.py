@@ -25,7 +25,7 @@ def check_machine() -> Path:
     if os.geteuid() != 0:
         raise click.ClickException("Installing a service needs root; run this with sudo.")
     if not Path("/run/systemd/system").is_dir():
-        raise click.ClickException("This machine does not run systemd; see docs/docker.md instead.")
+        raise click.ClickException("This machine does not run systemd; see docs/guides/docker.md.")
     program = Path(sys.executable).with_name("towpath")
     paths = (program, Path(sys.executable).resolve(), Path(__file__))
     hidden = any(path.is_relative_to(top) for path in paths for top in ("/home", "/root", "/tmp"))
