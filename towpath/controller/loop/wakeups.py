@@ -124,16 +124,21 @@ class Wakeups:
                     add("node", node)
             case NodeRecord():
                 self._node(record.name, old, new)
-                add("usage")  # Once status shows a node drained, it may never report again.
+                self._usage()
             case QuarantinedPort():
                 add("ports", record.ip) if new else self._room()
             case ClusterRecord() if old and (
                 old.shutdown != record.shutdown or old.encryption != record.encryption
             ):
                 self.everything()
-                add("usage")
+                self._usage()
             case ClusterRecord() if old and old.keys_required != record.keys_required:
                 self._apps(sorted(self._state.apps_with_models()))
+
+    def _usage(self) -> None:
+        """Once status shows a node drained or shut down, it may never report again."""
+        if UNSTORED.all(self._state):
+            self._agenda.add("usage")
 
     def _replica(
         self, replica: ReplicaRecord, old: ReplicaRecord | None, new: ReplicaRecord | None
