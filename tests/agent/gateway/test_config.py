@@ -55,3 +55,4 @@ def test_a_new_url_gets_no_old_key_however_many_configs_pass_before_the_new_one_
 
     assert secrets_of_moved({"a/http": group}, config(None)) == {"KEY"}
     assert not secrets_of_moved({"a/http": group}, config("in use"))
+    assert secrets_of_moved({"b/http": group}, config("another app's")) == {"KEY"}

@@ -50,11 +50,11 @@ def secrets_needed(groups: Mapping[str, TargetGroup]) -> dict[str, int]:
 
 
 def secrets_of_moved(groups: Mapping[str, TargetGroup], old: Config | None) -> set[str | None]:
-    """The secrets of the providers whose URL had no key in the last config."""
-    before = (app.provider for app in (old.apps.values() if old else ()))
-    known = {provider.url for provider in before if provider and provider.key}
-    providers = (group.offer.provider for group in groups.values() if group.offer)
-    return {provider.secret for provider in providers if provider and provider.url not in known}
+    """The secrets of the apps that had no key for their provider's URL in the last config."""
+    before = {key: app.provider for key, app in (old.apps.items() if old else ())}
+    known = {(key, provider.url) for key, provider in before.items() if provider and provider.key}
+    now = {key: group.offer.provider for key, group in groups.items() if group.offer}
+    return {each.secret for key, each in now.items() if each and (key, each.url) not in known}
 
 
 def merge_limit_use(

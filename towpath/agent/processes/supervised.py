@@ -203,8 +203,9 @@ class Supervised(ABC, Generic[R]):
     def keep_logging(self) -> None:
         """Replace a keeper that was killed, before the pipe is full and the process blocks."""
         log = self._output
-        if self._run and log.pipe.exists() and not log.is_pumped:
-            self._context.launcher.pump(log.pumping(self._context.settings.log_file_size))
+        with suppress(OSError):  # The agent may be out of descriptors, and soon tries again.
+            if self._run and log.pipe.exists() and not log.is_pumped:
+                self._context.launcher.pump(log.pumping(self._context.settings.log_file_size))
 
     async def _conclude(self, run: Run, ending: Failure) -> None:
         """Clean up after a run that has ended or must end, and apply the restart policy."""

@@ -6,6 +6,7 @@ changes in it after that may be users' data, so such a copy is never removed.
 
 import asyncio
 import os
+import secrets
 import shutil
 import sqlite3
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -55,6 +56,7 @@ class Copies:
                     self.ready[path.stem] = seal
                 else:
                     _remove(self.path(path.stem))
+                    path.unlink()
 
     def path(self, copy: str) -> Path:
         return self._directory / copy
@@ -136,7 +138,8 @@ class Copies:
 
 def _unpack(target: Path, entries: Sequence[Entry], blobs: BlobFile) -> None:
     sources.check_entries(entries)
-    _remove(draft := target.with_suffix(".new"))
+    # A cancelled attempt's thread may still be writing. `tidy` removes what it leaves.
+    draft = target.with_suffix(f".{secrets.token_hex(4)}")
     for folder in {"", *(entry.path.rpartition("/")[0] for entry in entries)}:
         (draft / folder).mkdir(parents=True, exist_ok=True)
     by_path = {entry.path: entry for entry in entries}
