@@ -2,7 +2,7 @@
 
 from towpath.cli.output import note
 from towpath.client.api import Api, path_of
-from towpath.wire.report import LogLine, LogPage, LogQuery
+from towpath.wire.report import FROM_START, LogLine, LogPage, LogQuery
 
 ALL_LINES = 10_000
 
@@ -17,6 +17,8 @@ class LogReader:
         for node in sorted(set(page.unreachable) - set(self._silent)):
             note(f"Warning: {node} did not answer, so its lines are missing; see `towpath doctor`.")
         # A replica that the cursor does not name is new, and is wanted from its first line.
-        self._query = self._query.model_copy(update={"tail": ALL_LINES, "cursor": page.cursor})
+        unread = {replica: at for replica, at in self._query.cursor.items() if at == FROM_START}
+        cursor = unread | page.cursor
+        self._query = self._query.model_copy(update={"tail": ALL_LINES, "cursor": cursor})
         self._silent = page.unreachable
         return page.lines

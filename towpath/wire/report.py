@@ -247,6 +247,10 @@ class LogPage(Wire):
     """Nodes that did not answer."""
 
 
+FROM_START = "0:0"
+"""The cursor before the oldest line that a log still has."""
+
+
 class LogQuery(Wire):
     tail: int = Field(100, ge=0, le=10_000)
     """Lines per replica, for those that the cursor does not name."""

@@ -61,6 +61,8 @@ def test_a_job_gives_its_output_and_exit_code_and_a_failure_shows(cluster):
         assert (
             f'towpath_job_failed{{app="job"}} {code and 1}' in cluster.api("GET", "/metrics").text
         )
+    cluster.deploy("counter", {"kind": "job", "command": "seq 12000"})
+    assert cluster.cli("run", "counter").stdout.split() == list(map(str, range(1, 12001)))
     assert "run failed" in cluster.cli("events", "job").stdout
     cluster.deploy("job", {"kind": "job", "command": "sleep 600", "job_timeout": "500ms"})
     assert "TIMED_OUT" in cluster.cli("run", "job", check=False).stderr

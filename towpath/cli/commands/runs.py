@@ -9,13 +9,13 @@ import click
 from towpath.cli.attached import Attached, on_terminal
 from towpath.cli.completion import app_argument, app_names, node_names
 from towpath.cli.connection import connected, json_option
-from towpath.cli.log_reader import ALL_LINES, LogReader
+from towpath.cli.log_reader import LogReader
 from towpath.cli.output import Row, local_time, note, say, say_json, say_table
 from towpath.cli.waiting import OUTAGE_S, through_outage
 from towpath.client.api import Api, path_of
 from towpath.client.errors import TowpathError
 from towpath.wire.api import Done
-from towpath.wire.report import LogQuery
+from towpath.wire.report import FROM_START, LogQuery
 from towpath.wire.runs import Run, Runs
 
 _PAUSE_S = 0.1
@@ -61,7 +61,7 @@ async def _follow(api: Api, run: Run) -> Run:
         while (run := await later()).state == "RUNNING":
             pass
         return run
-    reader = LogReader(api, run.app, LogQuery(tail=ALL_LINES, replica=run.id))
+    reader = LogReader(api, run.app, LogQuery(replica=run.id, cursor={run.id: FROM_START}))
     while (lines := await through_outage(reader.read, OUTAGE_S)) or run.state == "RUNNING":
         for line in lines:
             (note if line.text.startswith("[towpath]") else say)(line.text)
