@@ -75,6 +75,16 @@ async def test_the_main_file_soon_holds_every_commit(stores, tmp_path):
     await until(lambda: b"a marker" in (tmp_path / "state.db").read_bytes())
 
 
+async def test_an_erased_value_soon_leaves_every_file(stores, tmp_path):
+    await (store := stores()).lead()
+    for number in range(10):
+        await store.commit({f"filler{number}": "x" * 5000})
+    await store.commit({"secret": "a marker"})
+    await store.commit({"secret": None})
+    await store.commit({"other": "change"})
+    await until(lambda: not any(b"a marker" in path.read_bytes() for path in tmp_path.iterdir()))
+
+
 async def test_the_files_are_private(stores, tmp_path):
     await (store := stores()).lead()
     await store.commit({"token": "secret"})

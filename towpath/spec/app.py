@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import JsonValue
 
 from towpath.spec.base import Tolerant
-from towpath.spec.run import Process, Resources, RunSpec
+from towpath.spec.run import Process, Resources, RunSpec, without_query
 from towpath.spec.units import Percentage, Seconds
 
 Balance = Literal["least_requests", "local_first", "model", "prefix"]
@@ -141,6 +141,11 @@ class AppSpec(Schedule, Pace, Workload, Serving, RunSpec):
     @property
     def run(self) -> RunSpec:
         return RunSpec.model_construct(**{f: getattr(self, f) for f in RunSpec.model_fields})
+
+    def without_secrets(self) -> Self:
+        paths = {"info": self.info, "metrics": self.metrics}
+        shown = {name: path and without_query(path) for name, path in paths.items()}
+        return super().without_secrets().model_copy(update=shown)
 
     def running(self, run: RunSpec) -> Self:
         """This app with another revision's fields. Settings that conflict with them are reset."""

@@ -17,7 +17,7 @@ REPLICA_VARIABLES = ("HOST", "PORT", "GRPC_PORT")
 HIDDEN = "<hidden>"
 
 
-def _without_query(text: str) -> str:
+def without_query(text: str) -> str:
     path, mark, _ = text.partition("?")
     return f"{path}?{HIDDEN}" if mark else path
 
@@ -39,7 +39,7 @@ class Request(Tolerant):
 
     def without_secrets(self) -> "Request":
         body = None if self.body is None else HIDDEN
-        return Request(request=_without_query(self.request), json=body)
+        return Request(request=without_query(self.request), json=body)
 
 
 class Sleep(Tolerant):
@@ -88,7 +88,7 @@ class Process(Tolerant):
             update={
                 "env": dict.fromkeys(self.env, HIDDEN),
                 "probe_headers": dict.fromkeys(self.probe_headers, HIDDEN),
-                "health": self.health and _without_query(self.health),
+                "health": self.health and without_query(self.health),
                 "warmup": [each.without_secrets() for each in self.warmup],
                 "sleep": self.sleep and self.sleep.without_secrets(),
             }

@@ -69,7 +69,8 @@ def find_undo(state: ClusterState, number: int | None, project: str | None) -> U
         raise NotFound("There is no such deployment; `towpath deployments` lists them.")
     if found[-1].key not in state.undos:
         raise Conflict(
-            f"Only the last {UNDOABLE} deployments can be undone; apply an earlier file."
+            f"Only the last {UNDOABLE} deployments can be undone, and none whose apps have been "
+            "deleted; apply an earlier file."
         )
     return state.undos[found[-1].key]
 

@@ -61,7 +61,10 @@ def delete(state: ClusterState, name: str, by: str) -> Effects:
     if name not in state.secrets:
         raise NotFound(f"There is no secret {name[:100]!r}; `towpath secret list` shows them.")
     if users := sorted({app for app, _ in _uses(state)[name]}):
-        raise Conflict(f"{', '.join(users[:5])} still run on {name}; take it out of their secrets.")
+        raise Conflict(
+            f"{', '.join(users[:5])} still run on {name}; take it out of their secrets, and let "
+            "the new revision run once."
+        )
     yield from (Drop(state.secrets[name]), AddEvent("delete secret", f"{by} deleted {name}"))
 
 

@@ -18,5 +18,8 @@ def todays_versions(state: ClusterState, app: str, run: RunSpec) -> dict[str, in
 
 
 def is_up_to_date(state: ClusterState, revision: Revision) -> bool:
+    provider = revision.run.provider
+    if provider and provider.secret and provider.secret not in state.secrets:
+        return False
     newest = {n: state.secrets[n].version for n in revision.secrets if n in state.secrets}
     return newest == revision.secrets

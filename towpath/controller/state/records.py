@@ -1,6 +1,7 @@
 """What the controller stores. Each record is one JSON text under `TABLE/key`."""
 
 import hashlib
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -260,7 +261,11 @@ class AppRecord(Record):
 
     @property
     def protocols(self) -> list[Protocol]:
-        """A protocol that the new revision drops is served until the rollout ends."""
+        """A protocol that the new revision drops is served until the rollout ends, unless the
+        settings that kept strangers out have gone with it."""
+        guards = attrgetter("internal", "hosts", "models")
+        if self.set_aside and guards(self.set_aside) != guards(self.spec):
+            return sorted(self.spec.protocols)
         return sorted({*self.spec.protocols, *self.run(self.stable or self.current).protocols})
 
     @property

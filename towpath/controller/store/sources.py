@@ -105,6 +105,9 @@ class Sources:
             except WriteRefused as error:
                 self._known = None
                 raise TryAgain(str(error)) from error
+            except asyncio.CancelledError:  # The client has left, but the write may go through.
+                self._known = None
+                raise
 
     async def _read(self, digests: Iterable[str], sizes: Mapping[str, int]) -> dict[str, bytes]:
         keys = [f"{digest}-{sizes[digest]}" for digest in digests if digest in sizes]

@@ -134,10 +134,11 @@ class _StateFile:
             raise LeadershipLost(f"{failure}; check its disk.") from error
 
     def checkpoint(self) -> None:
-        # A failed checkpoint is harmless: the commits stay durable in the write-ahead log.
+        # A failed checkpoint is harmless: the commits stay durable in the write-ahead log. The log
+        # is emptied, since its old pages may hold a secret that has been erased.
         if self._connection:
             with suppress(sqlite3.Error):
-                self._connection.execute("PRAGMA wal_checkpoint").fetchall()
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
         if self._connection:

@@ -94,7 +94,9 @@ def _with_spec(state: ClusterState, name: str, spec: AppSpec) -> AppRecord:
             app = at_revision(app, old.stable)
         else:
             app = with_move(state, with_new_revision(state, app, spec.run).but(promoted=False))
-        if spec.targets is not None and (earlier := whole_spec(old)).targets is None:
+        earlier = whole_spec(old)
+        loses_command = spec.targets is not None and earlier.targets is None
+        if loses_command or not set(earlier.protocols) <= set(spec.protocols):
             app = app.but(set_aside=earlier)
     elif old.rolling and not old.in_canary:
         app = app.but(promoted=True)  # Adding `canary` does not turn a running rollout into one.
@@ -170,7 +172,10 @@ def delete(state: ClusterState, name: str) -> Outcome[Change]:
     app = find(state, name)
     check_links(after := state.after([], dropped=[app]), [], [name])
     check_fallbacks(state, after, ())
-    return _delete(state, app)
+    for undo in state.undos.values():  # These would keep the app's sources in the store.
+        if name in undo.specs and after.apps.keys().isdisjoint(undo.specs):
+            yield Drop(undo)
+    return (yield from _delete(state, app))
 
 
 def _delete(state: ClusterState, app: AppRecord) -> Outcome[Change]:
