@@ -1,20 +1,33 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
-import sys
-from towpath.cli import main
+import importlib, sys
 from towpath.cli.loading import loading
 with loading():
-    import towpath.cli.commands.daemons, towpath.controller.daemon, towpath.agent.daemon
+    for name in sys.argv[1:]:
+        importlib.import_module(f"towpath.{name}")
 print(*sys.modules)
 import rich
 """
+NEVER = "rich grpc ruamel.yaml acme towpath.gateway.server towpath.builtin"
+# By what a process imports: the modules that it must not load before it needs them.
+UNNEEDED = {
+    "cli.commands.daemons controller.daemon": "towpath.client towpath.agent jinja2 pynvml pathspec",
+    "cli.commands.daemons agent.daemon haproxy": (
+        "towpath.client towpath.controller towpath.config.app cryptography prometheus_client"
+    ),
+    "cli.commands.status": "aiohttp.web towpath.config.app structlog uvloop psutil",
+    "cli.commands.apps": "aiohttp.web structlog uvloop psutil",
+}
 
 
-def test_the_daemons_load_no_large_library_before_they_need_it(tmp_path):
+@pytest.mark.parametrize("imported", UNNEEDED)
+def test_a_process_loads_no_large_module_before_it_needs_it(tmp_path, imported):
     (tmp_path / "rich.py").write_text("")
-    command = [sys.executable, "-c", PROGRAM]
-    loaded = subprocess.check_output(command, cwd=tmp_path, text=True).split()
-    assert "structlog" in loaded
-    assert not {"rich", "grpc", "ruamel.yaml", "towpath.gateway.server"} & set(loaded)
+    command = [sys.executable, "-c", PROGRAM, *imported.split()]
+    loaded = set(subprocess.check_output(command, cwd=tmp_path, text=True).split())
+    assert "aiohttp" in loaded
+    assert not loaded & {*NEVER.split(), *UNNEEDED[imported].split()}

@@ -20,8 +20,9 @@ from towpath.agent.limits.reservations import Outcome
 from towpath.agent.node import Node
 from towpath.agent.probes.sender import ProbeFailed
 from towpath.agent.replicas.client import refusal as unwanted_status
-from towpath.config.app import check_name
-from towpath.system.tls import NEEDS_TLS, caller, is_safe, server_context
+from towpath.config.names import check_name
+from towpath.system.serving import caller, is_safe
+from towpath.system.tls import NEEDS_TLS, server_context
 from towpath.system.trust import token_digest
 from towpath.wire.base import Wire
 from towpath.wire.proxy import ProxyError

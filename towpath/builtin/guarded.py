@@ -13,7 +13,8 @@ from towpath.builtin.context import Context
 from towpath.builtin.exchange import Exchange
 from towpath.builtin.relay import LogEntry, OwnReply, Relay
 from towpath.config.units import join_address
-from towpath.system.tls import caller, server_context
+from towpath.system.serving import caller
+from towpath.system.tls import server_context
 from towpath.wire.proxy import GUARDED_HOST
 from towpath.wire.request_limits import MAX_HOPS
 from towpath.wire.security import Credentials

@@ -22,7 +22,8 @@ from towpath.builtin.routing import ENDPOINT, host_name
 from towpath.config.settings import AgentSettings
 from towpath.system.listener import Listener, Timeouts
 from towpath.system.network import listen
-from towpath.system.tls import NEEDS_TLS, is_safe
+from towpath.system.serving import is_safe
+from towpath.system.tls import NEEDS_TLS
 from towpath.wire.endpoint import ERROR_HEADER, KEYS_PATH, RELAY_HEADER, RENAMED
 from towpath.wire.security import ACME_PATH
 from towpath.wire.targets import GROUP_HEADER, REFUSED_HEADER, group_key

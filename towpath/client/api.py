@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from towpath.client.access import find_access
 from towpath.client.errors import ApiError, ReplyLost, TowpathError, Unreachable
 from towpath.client.http import FAILED, cause
-from towpath.config.app import AppFile, check_name
+from towpath.config.names import check_name
 from towpath.longpoll.client import Controllers, Subscription
 from towpath.system.http import NOT_SENT, send_once
 from towpath.system.trust import Untrusted
@@ -98,7 +98,7 @@ class Api:
             )
         return await self.get(Status, "/v1/status", app=list(apps), node=node)
 
-    async def apply(self, file: AppFile | Mapping[str, Any], **flags: Flag) -> Changes:
+    async def apply(self, file: BaseModel | Mapping[str, Any], **flags: Flag) -> Changes:
         return await self.change(Changes, "POST", "/v1/apply", file, **flags)
 
     async def get(self, reply: type[Reply], path: str, **query: str | list[str] | None) -> Reply:

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from towpath.client.errors import ConfigError
-from towpath.system.files import write_private
+from towpath.system.files import state_home, write_private
 from towpath.system.process import ProcessId
 from towpath.wire.base import Wire
 
@@ -19,10 +19,6 @@ class Pointer(Wire):
     ca_file: Path | None = None
     owner: ProcessId
     """After this process ends, another program may have the port and must not get the token."""
-
-
-def state_home() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "towpath"
 
 
 def pointer_path() -> Path:

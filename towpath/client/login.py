@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import Field, ValidationError
 
 from towpath.client.errors import ConfigError
-from towpath.client.local import state_home
-from towpath.system.files import write_private
+from towpath.system.files import state_home, write_private
 from towpath.wire.base import Wire
 
 

@@ -13,7 +13,7 @@ from towpath.client.errors import ReplyLost, SelectionError, Unreachable
 from towpath.client.http import FAILED, cause, node_url
 from towpath.client.policy import Replica
 from towpath.client.trace import current_trace
-from towpath.config.app import Name
+from towpath.config.names import Name
 from towpath.config.units import IpAndPort
 from towpath.spec.run import Protocol
 from towpath.system.http import NOT_SENT

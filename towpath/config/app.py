@@ -3,8 +3,6 @@
 Each field here has a namesake in `spec/`, which says what it means to the rest of Towpath.
 """
 
-import re
-from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
@@ -19,6 +17,7 @@ from towpath.config.endpoint import (
     ProviderInput,
 )
 from towpath.config.jobs import Cron, Timezone
+from towpath.config.names import Labels, Name, RoutePrefix, matching
 from towpath.config.requests import Headers, Requests, SleepInput
 from towpath.config.shell import lost_flags
 from towpath.config.strict import Strict
@@ -40,28 +39,11 @@ MAX_REQUESTS = 100_000
 COMMANDS = ("command", "prepare", "pre_deploy", "stop_command")
 
 
-def _matching(pattern: str, remedy: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text[:80]!r} is not allowed; {remedy}")
-        return text
-
-    return check
-
-
-check_name = _matching(
-    r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}",
-    "use up to 63 letters, digits, '-', '_' and '.', starting with a letter or digit",
-)
-_check_route = _matching(
-    r"(?=.{1,200}$)(/|(/(?!\.\.?(/|$))[A-Za-z0-9._~@:+=-]+)+/?)",
-    "start with '/', and use up to 200 letters, digits and . _ ~ @ : + = - between single slashes",
-)
-_check_host = _matching(
+_check_host = matching(
     r"(?=.{1,253}$)(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*",
     "write a plain host name like chat.example.com or *.example.com, with no scheme or port",
 )
-_check_variable = _matching(
+_check_variable = matching(
     r"[A-Za-z_][A-Za-z0-9_.-]{0,254}", "use letters, digits and '_', and start with no digit"
 )
 _PATH = r"/[!-~]{0,1000}"
@@ -71,13 +53,6 @@ _NEED_HTTP = {
     "warmup": "warmup requests need HTTP",
     "sleep": "sleep requests need HTTP",
 }
-
-
-def _route(text: str) -> str:
-    route = _check_route(text).rstrip("/") or "/"
-    if f"{route}/".startswith("/-/"):
-        raise ValueError("/-/ is reserved for the proxy's own pages; choose another route")
-    return route
 
 
 def _variable(name: str) -> str:
@@ -102,24 +77,16 @@ def _distinct(items: list[Any]) -> list[Any]:
     return list(dict.fromkeys(items))
 
 
-Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_variable)]
-RoutePrefix = Annotated[str, AfterValidator(_route)]
 Text = Annotated[str, Field(max_length=32_768), AfterValidator(_text)]
-Labels = Annotated[
-    dict[
-        Annotated[str, Field(min_length=1, max_length=253)], Annotated[str, Field(max_length=253)]
-    ],
-    Field(max_length=64),
-]
 HostName = Annotated[str, AfterValidator(lambda host: _check_host(host.lower().removesuffix(".")))]
 HealthCheck = Annotated[
     str,
     AfterValidator(
-        _matching(rf"{_PATH}|grpc(:[\w.]{{1,200}})?", "write a path like /health, or grpc")
+        matching(rf"{_PATH}|grpc(:[\w.]{{1,200}})?", "write a path like /health, or grpc")
     ),
 ]
-InfoPath = Annotated[str, AfterValidator(_matching(_PATH, "write a path like /v1/models"))]
+InfoPath = Annotated[str, AfterValidator(matching(_PATH, "write a path like /v1/models"))]
 Command = Annotated[
     Annotated[Text, Tag("<line>")] | Annotated[list[Text], Field(max_length=1024), Tag("<list>")],
     Discriminator(lambda value: "<list>" if isinstance(value, list) else "<line>"),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 
-from towpath.config.app import check_name
+from towpath.config.names import check_name
 from towpath.config.units import Size
 
 

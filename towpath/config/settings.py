@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, ConfigDict, Field, IPvAnyNetwork, model_validator
 
-from towpath.config.app import Labels, Name, RoutePrefix
 from towpath.config.endpoint import Origin
 from towpath.config.gpus import GpuEntry
+from towpath.config.names import Labels, Name, RoutePrefix
 from towpath.config.strict import Strict
 from towpath.config.units import (
     Duration,

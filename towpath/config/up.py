@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from towpath.config.app import Name
+from towpath.config.names import Name
 from towpath.config.settings import AgentSettings, ControllerSettings, LogLevel
 from towpath.config.units import Duration, Port
 

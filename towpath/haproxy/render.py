@@ -68,6 +68,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
         # An upgrade replaces the files under a running agent, which must keep to its own.
         auto_reload=False,
+        optimized=False,  # Compiling takes longer than the few renderings could gain from it.
     )
     environment.filters["ms"] = lambda seconds: f"{max(round(seconds * 1000), 1)}ms"
     environment.globals["field"] = route_entry.field_expression

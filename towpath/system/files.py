@@ -10,6 +10,10 @@ from typing import BinaryIO
 from towpath.system.errors import DaemonError
 
 
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "towpath"
+
+
 def write_private(path: Path, data: bytes, *, durable: bool = True) -> None:
     with writing_private(path, durable=durable) as file:
         file.write(data)

@@ -18,7 +18,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
 
 from towpath.system.descriptors import RETRY_S, file_limit
-from towpath.system.http import BACKLOG, MAX_HEADER_BYTES, server_logger
+from towpath.system.http import BACKLOG, MAX_HEADER_BYTES
+from towpath.system.serving import server_logger
 from towpath.system.tasks import wait_at_most
 
 log = structlog.get_logger(__name__)

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from ipaddress import IPv4Network, IPv6Network, ip_address
-from typing import Any, NamedTuple
+from ipaddress import ip_address
+from typing import Any
 
 import aiohttp
-from aiohttp import web
 from yarl import URL
 
 from towpath.system.syscalls import memfd_create
@@ -56,37 +55,13 @@ def client_context(ca: str, certificate: str | None = None) -> ssl.SSLContext:
 
 
 def server_context(certificate: str, client_ca: str | None = None) -> ssl.SSLContext:
-    """With `client_ca`, a client may show a certificate too; see `caller`."""
+    """With `client_ca`, a client may show a certificate too; see `serving.caller`."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     load_certificate(context, certificate)
     if client_ca:
         context.load_verify_locations(cadata=client_ca)
         context.verify_mode = ssl.CERT_OPTIONAL
     return context
-
-
-class Caller(NamedTuple):
-    id: str
-    """It stays the same when a certificate is renewed, and is what a revocation names."""
-    is_controller: bool
-
-
-def caller(request: web.BaseRequest) -> Caller | None:
-    """The daemon whose verified certificate came with this request."""
-    if not (shown := request.get_extra_info("peercert")):
-        return None
-    subject = dict(attribute for part in shown["subject"] for attribute in part)
-    is_controller = ("DNS", CONTROLLER_NAME) in shown["subjectAltName"]
-    return Caller(subject["organizationalUnitName"], is_controller)
-
-
-def is_safe(request: web.BaseRequest, plain_networks: Sequence[IPv4Network | IPv6Network]) -> bool:
-    """Whether the request came over TLS, from this machine, or from a network that needs no TLS."""
-    remote = request.remote
-    if request.secure or not remote or is_loopback(remote):
-        return True
-    own = request.get_extra_info("sockname", [None])[0]
-    return remote == own or any(ip_address(remote) in network for network in plain_networks)
 
 
 def upgrading(context: Callable[[], ssl.SSLContext | None]) -> type[aiohttp.ClientRequest]:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from towpath.config.app import Name
 from towpath.config.endpoint import ModelNames
+from towpath.config.names import Name
 from towpath.config.strict import Strict
 from towpath.config.units import LongDuration
 from towpath.wire.base import Wire

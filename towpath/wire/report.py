@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from towpath.config.app import Labels, Name
+from towpath.config.names import Labels, Name
 from towpath.config.units import IpAddress
 from towpath.spec.run import Protocol
 from towpath.wire.base import Wire

@@ -7,7 +7,8 @@ import aiohttp
 from aiohttp import web
 
 from towpath.system.files import short_socket_path
-from towpath.system.http import STREAM_TIMEOUT, stream_reply
+from towpath.system.http import STREAM_TIMEOUT
+from towpath.system.serving import stream_reply
 from towpath.wire.endpoint import API_PREFIX, RELAY_HEADER
 
 _LOOK_AGAIN_S = 0.5

@@ -9,8 +9,8 @@ import click
 from towpath.cli.loading import loading
 from towpath.cli.options import setting_options, settings_from
 from towpath.cli.service import catch, run_daemon
-from towpath.client.local import state_home
 from towpath.config.settings import AgentSettings, ControllerSettings, DaemonSettings
+from towpath.system.files import state_home
 from towpath.system.tasks import first_of
 
 S = TypeVar("S", bound=DaemonSettings)

@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from towpath.config.errors import ConfigError, Location
-from towpath.config.limits import MAX_BYTES
 from towpath.config.reading.json_tree import line_in_json, parse_json
+from towpath.config.reading.limits import MAX_BYTES
 from towpath.config.text import to_text
 
 STDIN = Path("-")

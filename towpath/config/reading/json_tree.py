@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from towpath.config.errors import ConfigError, Location
-from towpath.config.limits import MAX_DEPTH, check_depth, check_entries, check_values
+from towpath.config.reading.limits import MAX_DEPTH, check_depth, check_entries, check_values
 from towpath.config.reading.scalars import Unquoted
 
 _TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}\[\],]|[^\s{}\[\],]+')

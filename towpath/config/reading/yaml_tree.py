@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from towpath.config.errors import ConfigError, Location
-from towpath.config.limits import MAX_BYTES, check_depth, check_entries, check_values
+from towpath.config.reading.limits import MAX_BYTES, check_depth, check_entries, check_values
 from towpath.config.reading.scalars import Folded, Unquoted
 from towpath.config.reading.shapes import kinds_at
 

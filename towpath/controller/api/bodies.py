@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from towpath.config.app import Name, Replicas, Text, Variable
+from towpath.config.app import Replicas, Text, Variable
+from towpath.config.names import Name
 from towpath.config.settings import LogFormat, LogLevel
 from towpath.config.strict import Strict
 from towpath.config.units import LongDuration

@@ -17,9 +17,10 @@ from towpath.controller.serving import certificates
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import NodeRecord
 from towpath.controller.state.refusals import Invalid, NotFound, TryAgain
-from towpath.system.http import NOT_SENT, STREAM_TIMEOUT, send_once, stream_reply
+from towpath.system.http import NOT_SENT, STREAM_TIMEOUT, send_once
+from towpath.system.serving import stream_reply
+from towpath.wire.api import Traffic
 from towpath.wire.base import Wire
-from towpath.wire.history import Traffic
 from towpath.wire.status import Certificates, ProxyState, Role
 
 operation = Operations()

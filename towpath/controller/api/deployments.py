@@ -6,7 +6,8 @@ from contextlib import aclosing
 
 from aiohttp import web
 
-from towpath.config.app import AppFile, AppInput, check_name
+from towpath.config.app import AppFile, AppInput
+from towpath.config.names import check_name
 from towpath.controller.api.apps import change, look_up_targets
 from towpath.controller.api.bodies import NewSecrets, Undo
 from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, read

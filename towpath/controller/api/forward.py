@@ -12,7 +12,8 @@ from yarl import URL
 
 from towpath.controller.controller import Controller
 from towpath.controller.state.refusals import TryAgain
-from towpath.system.http import STREAM_TIMEOUT, send_once, stream_reply
+from towpath.system.http import STREAM_TIMEOUT, send_once
+from towpath.system.serving import stream_reply
 from towpath.system.tls import CONTROLLER_NAME, is_loopback
 
 FORWARDED = "x-towpath-forwarded"

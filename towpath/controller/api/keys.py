@@ -12,8 +12,8 @@ from towpath.controller.publish.models import models
 from towpath.controller.serving import keys, usage
 from towpath.controller.serving.usage_history import MEASURES, usage_history
 from towpath.controller.state.refusals import Invalid, TryAgain
+from towpath.wire.api import UsageHistory
 from towpath.wire.gateway import DAY_S, month_of
-from towpath.wire.history import UsageHistory
 from towpath.wire.keys import (
     ChangedKey,
     CreatedKey,

@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from towpath.config.app import check_name
+from towpath.config.names import check_name
 from towpath.controller.api.gate import bearer
 from towpath.controller.api.operations import MAX_BODY_BYTES, Call, M, Operations, parsed, read
 from towpath.controller.nodes import membership

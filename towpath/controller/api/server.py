@@ -36,7 +36,8 @@ from towpath.controller.backup import Backup
 from towpath.controller.controller import Controller, Leadership
 from towpath.controller.state import refusals
 from towpath.controller.state.refusals import Refusal, TryAgain
-from towpath.system.tls import NEEDS_TLS, is_safe
+from towpath.system.serving import is_safe
+from towpath.system.tls import NEEDS_TLS
 from towpath.system.trust import TRUST_PATH, ca_mac
 from towpath.wire.status import Problem
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from towpath.controller.nodes.load import new_counts
 from towpath.controller.nodes.reports import REPORTS, listening_since
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.wire.history import Traffic, TrafficSeries
+from towpath.wire.api import Traffic, TrafficSeries
 from towpath.wire.report import Report
 
 STEP_S = 2

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from towpath.controller.serving.usage import HOUR_S, KEPT_S, with_reported
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.wire.api import UsageHistory, UsageSeries
 from towpath.wire.gateway import DAY_S, UsageRow
-from towpath.wire.history import UsageHistory, UsageSeries
 from towpath.wire.keys import OTHERS
 
 MOST_SERIES = 6
