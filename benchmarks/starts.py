@@ -67,7 +67,7 @@ def run() -> Iterator[Figure]:
         ours = [*(psutil.Process(each.pid) for each in daemons), *cluster.node.haproxy()]
         time.sleep(3)
         cpu = [cpu_percent(ours, 10) for _ in range(3)]
-        yield Figure("Controller, agent and HAProxy, idle", "MiB", [memory_mib(ours)], at_most=150)
+        yield Figure("Controller, agent and HAProxy, idle", "MiB", [memory_mib(ours)], at_most=130)
         shared_once = sum(process.memory_full_info().pss for process in ours) / MIB
         yield Figure("The same, with shared pages divided (PSS)", "MiB", [shared_once])
         yield Figure("Their CPU", "% of a core", cpu, at_most=1)

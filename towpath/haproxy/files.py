@@ -1,15 +1,17 @@
 """HAProxy's directory: what a worker starts from, and its logs."""
 
+import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from towpath.haproxy.admin import Admin
 from towpath.haproxy.certificates import certificates
 from towpath.haproxy.directory import Directory
 from towpath.haproxy.processes.process import ACCESS_LOG, OWN_LOG
 from towpath.haproxy.render import CONFIG, ISSUED_PREFIX, BaseConfig
-from towpath.system.logfile import rotate
+from towpath.system.logfile import exceeds, rotate
 from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup
 
 CANDIDATE = "candidate.cfg"
@@ -90,11 +92,11 @@ class Files:
         self._read_ends()
         return needs_reload
 
-    def rotate_logs(self, limit: int) -> bool:
+    async def rotate_logs(self, limit: int) -> bool:
         """Whether the access log was rotated, in which case HAProxy must be told to rewind it."""
         with self.writing():
-            rotate(self.directory / OWN_LOG, limit)
-            return rotate(self.directory / ACCESS_LOG, limit)
+            await _rotate(self.directory / OWN_LOG, limit)
+            return await _rotate(self.directory / ACCESS_LOG, limit)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -106,3 +108,8 @@ class Files:
                 f"Cannot use HAProxy's directory {self.directory} ({error.strerror}); "
                 "free space there, or fix its permissions."
             ) from error
+
+
+async def _rotate(path: Path, limit: int) -> bool:
+    """A turn in a thread costs more than the check, which comes every second."""
+    return exceeds(path, limit) and await asyncio.to_thread(rotate, path, limit)

@@ -1,6 +1,5 @@
 """HAProxy behind the interface that an agent drives."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -127,7 +126,7 @@ class HAProxy:
             return
         with self._upkeep.noting("logs"):
             limit = self._options.settings.log_file_size
-            if await asyncio.to_thread(self._files.rotate_logs, limit):
+            if await self._files.rotate_logs(limit):
                 await self._admin.ask(["rewind log"])
         with self._upkeep.noting("full disk"):
             self._files.move_to_disk()

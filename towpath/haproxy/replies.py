@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -70,11 +71,16 @@ def unexpected(command: str, reply: str) -> ProxyError:
     )
 
 
+@lru_cache(maxsize=16)
+def _places(header: str, names: tuple[str, ...]) -> list[int]:
+    return [header[2:].split(",").index(name) for name in names]
+
+
 def _columns(reply: str, *names: str) -> Iterator[tuple[str, ...]]:
     header, *lines = reply.splitlines() or [""]
     if not header.startswith("# pxname,"):
         raise unexpected("show stat", reply)
-    places = [header[2:].split(",").index(name) for name in names]
+    places = _places(header, names)
     pick, needed = itemgetter(*places), max(places) + 1
     return (pick(line.split(",", needed)) for line in lines if line)
 

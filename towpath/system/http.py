@@ -1,6 +1,5 @@
 """Where aiohttp's defaults do not suit Towpath."""
 
-
 import aiohttp
 
 from towpath.system.trust import Untrusted

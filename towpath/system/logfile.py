@@ -30,13 +30,20 @@ def rotated(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
+def exceeds(path: Path, limit: int) -> bool:
+    try:
+        return path.stat().st_size > limit
+    except FileNotFoundError:
+        return False
+
+
 def rotate(path: Path, limit: int) -> bool:
     """Move the last `limit` bytes of a file that has exceeded that size to its `.1` file.
 
     Returns whether it did. What is written between the read and the truncation is lost.
     """
     with suppress(FileNotFoundError):
-        if path.stat().st_size <= limit:
+        if not exceeds(path, limit):
             return False
         with path.open("r+b") as file:
             file.seek(-limit, os.SEEK_END)

@@ -34,6 +34,10 @@ class NodeLogs:
             os.utime(output.path)
         self.prune()
 
+    @property
+    def has_direct(self) -> bool:
+        return any(output.is_direct for output in self._open.values())
+
     def rotate_if_direct(self, limit: int) -> None:
         for output in list(self._open.values()):  # Replicas come and go while this thread runs.
             output.rotate_if_direct(limit)

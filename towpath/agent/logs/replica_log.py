@@ -70,9 +70,13 @@ class ReplicaLog:
         with self._stream() as stream:
             return stream.cursor(stream.size)
 
-    def rotate_if_direct(self, limit: int) -> None:
+    @property
+    def is_direct(self) -> bool:
         """A replica that the last release started writes to the file itself."""
-        if not self.pipe.exists():
+        return not self.pipe.exists()
+
+    def rotate_if_direct(self, limit: int) -> None:
+        if self.is_direct:
             with suppress(OSError):
                 rotate(self.path, limit)
 

@@ -260,7 +260,7 @@ class Driver:
 
     def _update_report(self) -> None:
         applied, report, state = self.applied, self.report, self._state
-        if self.proxy.pid is None:
+        if (pid := self.proxy.pid) is None:
             # A stopped proxy has no requests, and would start with the routes received so far.
             self._take(Sample(), time.monotonic())
             tls = TlsReport() if self.wanted else tls_report(self._wanted_options())
@@ -278,7 +278,7 @@ class Driver:
             )
         report = report.model_copy(
             update={
-                "pid": self.proxy.pid,
+                "pid": pid,
                 "reloads": sum(self.proxy.reloads.values()),
                 "error": self._retries.trouble.sentence or self.proxy.warning,
             }

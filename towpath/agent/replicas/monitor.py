@@ -175,7 +175,8 @@ class Monitor:
         loop = asyncio.get_running_loop()
         while True:
             await asyncio.sleep(self._context.settings.info_interval)
-            if self.health.phase != "healthy":
+            # A path that has been taken away needs one more turn, which forgets its last reply.
+            if self.health.phase != "healthy" or not (self._saved.order.info or self._info_path):
                 continue
             timeout_s = self._context.settings.health_timeout
             late = loop.call_later(timeout_s, self._info_is_late, timeout_s)

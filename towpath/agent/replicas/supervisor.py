@@ -218,8 +218,9 @@ class Replicas(Supervisor[Replica]):
             self._logs.prune()
             for _ in range(PRUNE_INTERVAL_S // MAINTENANCE_INTERVAL_S):
                 await asyncio.sleep(MAINTENANCE_INTERVAL_S)
-                limit = self._context.settings.log_file_size
-                await asyncio.to_thread(self._logs.rotate_if_direct, limit)
+                if self._logs.has_direct:
+                    limit = self._context.settings.log_file_size
+                    await asyncio.to_thread(self._logs.rotate_if_direct, limit)
                 self.keep_logging()
                 self.preparations.keep_logging()
                 self._dismiss_keeper()
