@@ -1,6 +1,7 @@
 """Fixtures for tests on real processes. tests/harness/cluster.py shows how they are used."""
 
 import gc
+import os
 import signal
 
 import pytest
@@ -49,6 +50,8 @@ def cluster(request, tmp_path):
 
 
 def pytest_configure():
+    # Every Python that a test starts would search all of the tests' packages for plugins.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"
     # A shell's background job ignores Ctrl-C, and one under nohup ignores a hang-up. So would
     # every command that a test starts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -12,10 +12,10 @@ with loading():
 print(*sys.modules)
 import rich
 """
-NEVER = "rich grpc ruamel.yaml acme towpath.gateway.server towpath.builtin"
+NEVER = "pathspec rich grpc ruamel.yaml acme towpath.gateway.server towpath.builtin"
 # By what a process imports: the modules that it must not load before it needs them.
 UNNEEDED = {
-    "cli.commands.daemons controller.daemon": "towpath.client towpath.agent jinja2 pynvml pathspec",
+    "cli.commands.daemons controller.daemon": "towpath.client towpath.agent jinja2 pynvml",
     "cli.commands.daemons agent.daemon haproxy": (
         "towpath.client towpath.controller towpath.config.app cryptography prometheus_client"
     ),

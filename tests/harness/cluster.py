@@ -110,7 +110,6 @@ class Cluster:
             "HARNESS_JOURNAL": str(self.directory / "journal"),
             "XDG_STATE_HOME": str(self.directory / "xdg"),
             "TOWPATH_ACME_DIRECTORY": "https://127.0.0.1:1/no-ca-in-tests",
-            "PYDANTIC_DISABLE_PLUGINS": "1",
         }
         self._loopback = Loopback()
         self._numbers = itertools.count(1)

@@ -89,6 +89,11 @@ class Launcher:
             raise OSError(*reply["error"])
         return Run(ProcessId(reply["pid"], reply["start_ticks"], boot_id()), exit_link)
 
+    def start_keeper(self) -> None:
+        """Let the keeper load while the agent does other work, as `start` waits for it."""
+        with suppress(OSError):  # `start` tries again, and reports the failure.
+            self._connect()
+
     def pump(self, pump: Pumping) -> None:
         """Have a log written again, after the keeper that did so was killed."""
         with suppress(OSError):

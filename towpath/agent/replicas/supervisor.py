@@ -182,6 +182,7 @@ class Replicas(Supervisor[Replica]):
         self._ended.pop(replica_id, None)
         self._told_to_stop.discard(replica_id)
         self._supervise(replica_id, replica)
+        self.launcher.start_keeper()
 
     def _stopped(self, key: str, member: Replica) -> None:
         self._ended[key] = member.report, time.monotonic()

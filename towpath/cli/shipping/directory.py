@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from towpath.config.text import to_text
 from towpath.wire import sources
 from towpath.wire.sources import BadSource, Entry
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 IGNORE_FILE = ".towpathignore"
 
@@ -76,7 +78,7 @@ def _files(directory: Path, app_file: str) -> dict[str, os.stat_result]:
     return files
 
 
-def _candidates(top: Path, folder: str, ignored: GitIgnoreSpec) -> Iterator[str]:
+def _candidates(top: Path, folder: str, ignored: "GitIgnoreSpec") -> Iterator[str]:
     """`folder` is empty or ends in a slash. It may be a repository of its own."""
     here = top / folder
     tracked = git(here, "ls-files", "-z")
@@ -94,7 +96,7 @@ def _candidates(top: Path, folder: str, ignored: GitIgnoreSpec) -> Iterator[str]
 
 
 def _walk(
-    top: Path, folder: str, rules: list[tuple[str, GitIgnoreSpec]], ignored: GitIgnoreSpec
+    top: Path, folder: str, rules: list[tuple[str, "GitIgnoreSpec"]], ignored: "GitIgnoreSpec"
 ) -> Iterator[str]:
     """Apply the `.gitignore` files where there is no repository. The deepest one decides."""
     rules = [(folder, _patterns(top / folder / ".gitignore")), *rules]
@@ -113,7 +115,9 @@ def _holds_secrets(path: str) -> bool:
     return f"{path.rpartition('/')[2]}.".startswith(".env.")
 
 
-def _patterns(path: Path) -> GitIgnoreSpec:
+def _patterns(path: Path) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Most commands that load this module read no source.
+
     try:
         lines = to_text(path.read_bytes()).splitlines() if path.is_file() else []
         return GitIgnoreSpec.from_lines(lines)
