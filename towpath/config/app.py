@@ -249,7 +249,8 @@ class AppInput(Strict):
     )
     balance: Balance = Field(
         "least_requests",
-        description="Or `local_first`, `model` or `prefix`, which is the default with `models`.",
+        description="One of `least_requests`, `local_first`, `model` and `prefix`. "
+        "With `models`, the default is `prefix`.",
     )
     busy_at: int | None = Field(
         None,
