@@ -112,6 +112,8 @@ def _sample_unless_one_ends(cluster: Cluster) -> Sample | None:
 def _sizes(directory: Path) -> list[int]:
     sizes = []
     for folder, folders, names in os.walk(directory):
+        if Path(folder) == directory / "data":  # Each app's own directory is never deleted.
+            folders.clear()
         for name in folders + names:
             with suppress(FileNotFoundError):  # Replicas come and go meanwhile.
                 sizes.append(Path(folder, name).stat().st_size)

@@ -11,7 +11,6 @@ import pytest
 
 from tests.agent.bench import GRPC_SERVER, SERVER, eventually
 from tests.harness.processes import alive
-from towpath.agent.replicas import supervisor
 
 
 async def test_replica_serves_and_stops(bench):
@@ -225,16 +224,3 @@ async def test_stop_all_ends_everything_and_ignores_later_orders(bench):
     bench.run(name="late")
     assert {report.phase for report in bench.replicas.reports().values()} == {"stopped"}
     assert not bench.pids()
-
-
-async def test_a_data_directory_goes_only_if_it_is_empty_and_its_app_has_left(bench, monkeypatch):
-    monkeypatch.setattr(supervisor, "TIDY_INTERVAL_S", 0.01)
-    await bench.reopen()
-    data = bench.directory / "data"
-    for app in ("writes", "leaves", "stays"):
-        await bench.serve(name=app, order={"app": app})
-    (data / "writes" / "orders.db").touch()
-    await bench.stop("writes")
-    await bench.stop("leaves")
-    await eventually(lambda: not (data / "leaves").exists())
-    assert sorted(path.name for path in data.iterdir()) == ["stays", "writes"]

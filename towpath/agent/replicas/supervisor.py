@@ -76,8 +76,9 @@ class Replicas(Supervisor[Replica]):
     async def adopt(self) -> None:
         await super().adopt()
         await self.preparations.adopt()
+        self.supplies.links.forget_all_but(self.linked_apps)
         self.supplies.links.add(self.linked_apps)
-        self._maintenance = asyncio.gather(self._maintain(), self._tidy_supplies())
+        self._maintenance = asyncio.gather(self._maintain(), self._tidy_copies())
 
     async def _load(self, path: Path) -> Replica | None:
         saved = SavedReplica.load(path)
@@ -207,11 +208,9 @@ class Replicas(Supervisor[Replica]):
         }
         self._told_to_stop &= self._members.keys() | self._ended.keys()
 
-    async def _tidy_supplies(self) -> None:
+    async def _tidy_copies(self) -> None:
         while True:
             await asyncio.sleep(TIDY_INTERVAL_S)
-            running = {order.app for order in [*self.orders, *self.preparations.orders]}
-            self.supplies.remove_empty_data_directories(running)
             await self.supplies.copies.tidy(self._needs_copy)
 
     async def _maintain(self) -> None:

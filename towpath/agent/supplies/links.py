@@ -1,10 +1,11 @@
 """The ports on loopback at which this node's proxy leads to linked apps.
 
-A process is told its links' URLs when it starts, so an app keeps its port for good.
+A process is told its links' URLs when it starts, so an app keeps its port while the agent runs,
+and afterwards for as long as a process links to it.
 """
 
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -40,6 +41,10 @@ class Links:
     @property
     def addresses(self) -> dict[str, tuple[str, int]]:
         return {app: (self._ip, port) for app, port in self._ports.items()}
+
+    def forget_all_but(self, apps: Collection[str]) -> None:
+        """The proxy could not start if another program had taken one of the other ports."""
+        self._ports = {app: port for app, port in self._ports.items() if app in apps}
 
     def add(self, apps: Iterable[str]) -> None:
         if not (new := sorted(set(apps) - self._ports.keys())):

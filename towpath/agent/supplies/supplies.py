@@ -20,7 +20,6 @@ class Supplies:
         self, directory: Path, address: str, ask: Ask, changed: Callable[[], object]
     ) -> None:
         self._data = directory / "data"
-        self._data_users: set[str] = set()
         self.copies = Copies(directory / "code", Downloads(directory / "files.db", ask), changed)
         self.secrets = Secrets(directory / "secrets.json", ask)
         self.links = Links(directory / "links.json", address)
@@ -41,14 +40,6 @@ class Supplies:
                 await asyncio.sleep(POLL_S)
 
     def data_directory(self, app: str) -> Path:
-        self._data_users.add(app)
         with suppress(OSError):  # An app that does not use it should start on a full disk too.
             (self._data / app).mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._data / app
-
-    def remove_empty_data_directories(self, running: set[str]) -> None:
-        """Otherwise every app that has ever run here would leave one behind."""
-        for app in self._data_users - running:
-            with suppress(OSError):  # It has data.
-                (self._data / app).rmdir()
-        self._data_users = running
