@@ -1,13 +1,16 @@
-"""An installed Towpath runs the example, with no help from the checkout."""
+"""A user who is not root installs Towpath and runs the example, with no help from the checkout."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import tomllib
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 
@@ -15,6 +18,18 @@ from tests.harness import web
 
 ROOT = Path(__file__).parents[3]
 CONDA_PYTHON = ROOT / ".tools/conda-python/bin/python"
+NOBODY = 65534
+# The interpreter and the lent packages may be in root's home, so the user may read any file.
+AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+AS_NOBODY += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+ORDINARY_USER = AS_NOBODY if os.geteuid() == 0 else []
+
+
+@pytest.fixture
+def home():
+    """Not under `tmp_path`, which belongs to whoever runs the tests."""
+    with tempfile.TemporaryDirectory(prefix="towpath-home-") as directory:
+        yield Path(directory)
 
 
 def run(*command, cwd):
@@ -62,21 +77,28 @@ def lend(requirements, site, extras=()):
     ids=["wheel", "git", "conda"],
 )
 @pytest.mark.extended
-def test_a_clean_install_serves_the_example(cluster, tmp_path, source, interpreter):
-    python, towpath = tmp_path / "venv/bin/python", tmp_path / "venv/bin/towpath"
-    run(interpreter, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lend(project["dependencies"], next(tmp_path.glob("venv/lib/*/site-packages")))
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", "--no-compile", source(tmp_path), cwd=tmp_path)
-    found = run(python, "-c", "import towpath.client as c; print(c.__file__)", cwd=tmp_path)
-    assert Path(found.strip()).is_relative_to(tmp_path)
+def test_a_clean_install_serves_the_example(home, cluster, source, interpreter):
+    as_user = [*ORDINARY_USER, "env", "--unset=XDG_STATE_HOME", "--unset=XDG_CACHE_HOME"]
+    as_user += [f"HOME={home}", "PATH=/usr/local/bin:/usr/bin:/bin"]
+    python, towpath = home / "venv/bin/python", home / "venv/bin/towpath"
+    package = source(home)
+    example = shutil.copytree(ROOT / "examples/hello", home / "hello")
+    if ORDINARY_USER:
+        run("chown", "--recursive", f"{NOBODY}:{NOBODY}", home, cwd=home)
 
-    example = shutil.copytree(ROOT / "examples/hello", tmp_path / "hello")
+    run(*as_user, interpreter, "-m", "venv", "--without-pip", "venv", cwd=home)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lend(project["dependencies"], next(home.glob("venv/lib/*/site-packages")))
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*as_user, *pip, "install", "--no-compile", package, cwd=home)
+    found = run(*as_user, python, "-c", "import towpath.client as c; print(c.__file__)", cwd=home)
+    assert Path(found.strip()).is_relative_to(home)
+
     ip = cluster.new_address()
     flags = ["--address", ip, "--listen", f"{ip}:7400"]
-    up = cluster.spawn("up", towpath, "up", example / "apps.yaml", *flags)
+    up = cluster.spawn("up", *as_user, towpath, "up", example / "apps.yaml", *flags)
     cluster.wait(lambda: web.request("GET", f"http://{ip}:8000/hello").text.startswith("Hello"))
+    assert 0 not in psutil.Process(up.pid).uids()
     page = web.request("GET", f"http://{ip}:7400/")
     assert (page.status, page.headers.get_content_type()) == (200, "text/html")
     up.stop(signal.SIGINT)
