@@ -29,6 +29,7 @@ PROXY_TESTS = (
     "tests/haproxy/",
     "tests/e2e/routing/test_from_zero.py",
     "tests/e2e/routing/test_limits.py",
+    "tests/e2e/security/test_guarded.py::test_a_call_that",
     "tests/real/test_llama_server.py",
 )
 TIMEOUT = pytest.StashKey()

@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from tests.haproxy.rig import KEYS, private_ip, route, until
+from tests.harness.relay import Relay
 from towpath.wire.endpoint import KEYS_PATH
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, Target, standing_pin
 
@@ -151,6 +152,27 @@ async def test_dead_targets_fail_no_call_while_one_is_alive(node, services, conn
     for service in dead:
         await service.server.stop(None)
     assert set(await asyncio.gather(*(say(connect(node.grpc)) for _ in range(40)))) == {b"a"}
+
+
+@pytest.mark.parametrize("calls_before", [0, 3], ids=["new connection", "kept connection"])
+async def test_a_call_that_its_replica_has_received_is_not_retried(
+    new_node, services, connect, calls_before
+):
+    a, b = services
+    node = new_node(threads=1)
+    ip = private_ip()
+    with Relay(f"http://{a.address}", ip) as relay:
+        a.target = Target(ip=ip, port=relay.port)
+        await node.serve(app([a]))
+        for _ in range(calls_before):
+            await say(connect(node.grpc))
+        call = say(connect(node.grpc), b"wait")
+        await until(lambda: a.running)
+        b.gate.set()
+        await node.serve(app([a, b]))
+    # The relay has closed its connections, as the death of the replica would.
+    assert (await failure(call))[0] == Code.UNAVAILABLE
+    assert not b.peers
 
 
 async def test_changes_and_a_reload_fail_no_call_and_cut_no_stream(node, services, connect):

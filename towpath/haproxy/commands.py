@@ -82,12 +82,12 @@ def pool_naming(major_version: int) -> str:
     return f"{keyword} rand,mul(txn.pool),mod(2147483647),or(1),set-var(txn.pool)"
 
 
-def health_checks(server: Server) -> str:
+def health_checks(server: Server, observe: str = "layer4") -> str:
     """The options that take a server out of use at its first failed connection, until it accepts
     one again. Without them a dead server has the fewest requests, and so attracts them all."""
     return (
         f"check inter {'1s' if server.polled else '1h'} fastinter 100ms downinter 500ms "
-        "rise 1 fall 1 observe layer4 error-limit 1 on-error mark-down"
+        f"rise 1 fall 1 observe {observe} error-limit 1 on-error mark-down"
     )
 
 

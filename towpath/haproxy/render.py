@@ -23,6 +23,7 @@ from towpath.haproxy.commands import (
 )
 from towpath.haproxy.connection_limits import connection_limits
 from towpath.haproxy.entries import digest
+from towpath.haproxy.grpc_retries import RETRY_REFUSED_CALLS
 from towpath.haproxy.layout import (
     GATEWAY,
     HANDOVER,
@@ -143,6 +144,7 @@ class BaseConfig:
             pooling=POOLING,
             pool_naming=pool_naming,
             own_connection=OWN_CONNECTION,
+            retry_refused_calls=RETRY_REFUSED_CALLS,
             mutual_tls=MUTUAL_TLS,
             needs_tls=NEEDS_TLS,
             acme_path=ACME_PATH,
@@ -192,6 +194,8 @@ def _pools(layout: Layout, *, has_tls: bool) -> str:
                 "    use-server %[var(txn.server)] if { var(txn.server) -m found }",
                 *_ways_back(pool),
             ]
+        if pool.protocol == "grpc":
+            lines.append(RETRY_REFUSED_CALLS)
         for name, server in servers.items():
             line = f"    server {name} {server.connects_to} maxconn {server.maxconn}"
             if has_tls and (server.has_tls or (pool.placeholders and name[0] == TLS_PLACEHOLDER)):
@@ -201,7 +205,8 @@ def _pools(layout: Layout, *, has_tls: bool) -> str:
             elif server.fresh:
                 line += " pool-max-conn 0"
             if pool.role != "home":
-                line += f" {health_checks(server)}"
+                observe = '"$GRPC_OBSERVE"' if pool.protocol == "grpc" else "layer4"
+                line += f" {health_checks(server, observe)}"
             if server.state == "ready":
                 lines.append(line)
             elif pool.placeholders:

@@ -12,6 +12,7 @@ from tests.harness import web
 from tests.harness.apps import REPLICA, grpc_app, http_app
 from tests.harness.chats import ChatLoad, GatedStream, bearer, chat, model_app
 from tests.harness.load import Load
+from tests.harness.processes import alive as is_alive
 from tests.harness.streams import EventStream, WebSocket
 from tests.harness.wiretap import wiretap
 from towpath.client import Client, Selection
@@ -98,6 +99,20 @@ def test_a_request_that_a_dead_replica_refuses_goes_to_another(cluster, network,
     replies = [n1.post("/a") for _ in range(8)]
     assert {reply.status for reply in replies} == {200}
     assert alive.id in {reply.json["replica"] for reply in replies}
+
+
+def test_a_call_that_a_dead_replica_refuses_goes_to_another(cluster, network):
+    cluster.start(nodes=2, encrypt="all")
+    cluster.deploy("rpc", grpc_app(replicas=2))
+    n1, n2 = cluster.nodes.values()
+    dead, alive = sorted(cluster.replicas("rpc"), key=lambda replica: replica.node is n1)
+    assert (dead.node, alive.node) == (n2, n1)
+    cluster.controller.kill()
+    n2.kill()
+    dead.signal(signal.SIGKILL)
+    cluster.wait(lambda: not is_alive(dead.pid))
+    with channel(n1.grpc_address) as opened:
+        assert {told(unary(opened, b"x"))["node"] for _ in range(8)} == {"n1"}
 
 
 def test_grpc_limits_pins_and_metrics_reach_guarded_replicas(cluster, network):

@@ -30,6 +30,14 @@ core.register_action("readmit", { "http-req" }, function(txn, group, key, model,
     txn.http:req_set_header(requeued, arrived ~= "" and arrived or wakeups.now_ms())
 end, 5)
 
+-- Ends a gRPC call before HAProxy can retry it; see grpc_retries.py.
+core.register_action("fail_call", { "tcp-res" }, function(txn)
+    local reply = txn:reply({ status = 502 })
+    reply:add_header("grpc-status", "14")
+    reply:add_header("grpc-message", "The replica sent no valid answer.")
+    txn:done(reply)
+end)
+
 local function is_down(backend)
     local proxy = core.backends[backend]
     return not proxy or proxy:get_stats().act == 0
