@@ -14,12 +14,17 @@ from aiohttp import web
 from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.haproxy import HAProxy
 from towpath.haproxy.admin import Admin
+from towpath.haproxy.processes.program import find_program
 from towpath.wire.assignment import ClusterKeys
 from towpath.wire.proxy import ProxyOptions, ProxySetup, ServedGroup
 from towpath.wire.targets import Target, TargetGroup
 
 KEYS = ClusterKeys(peer="ab" * 16, client="cd" * 16)
 BINARY = os.environ.get("TOWPATH_HAPROXY_BINARY", "haproxy")
+
+
+def is_haproxy_2_6():
+    return find_program(BINARY).version.startswith("2.6.")
 
 
 def private_ip():

@@ -8,7 +8,7 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
-from tests.haproxy.rig import route, until
+from tests.haproxy.rig import is_haproxy_2_6, route, until
 
 GROUP = "app/http"
 HALF_A_REQUEST = "POST /app HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{"
@@ -48,6 +48,8 @@ def stalled_download(node, path):
 @pytest.mark.parametrize("hop", ["home", "successor"])
 async def test_a_reply_counts_until_its_last_hop_has_passed_it_on(node, a, hop):
     """The socket between two hops buffers the end of a reply, so the inner hop finishes first."""
+    if is_haproxy_2_6():
+        pytest.skip("Only HTTP/2 can stall a reply at its last byte, and HAProxy 2.6 refuses it.")
     limit = {"max_ongoing_requests": 1, "home": node.peer} if hop == "home" else {}
     await node.serve(route("app", hold_s=60, **limit))
     with stalled_download(node, "/app/large"):

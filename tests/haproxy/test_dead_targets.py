@@ -3,9 +3,13 @@
 import asyncio
 
 import pytest
+import trustme
 
-from tests.haproxy.rig import load, more, route, until
-from towpath.wire.targets import Canary
+from tests.haproxy.rig import KEYS, is_haproxy_2_6, load, more, route, until
+from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, Canary, standing_pin
+
+PARTIAL_FILE, STREAM_RESET = 18, 92  # Exit statuses of curl.
+LINK_PORT = 18100
 
 GROUP = "app/http"
 
@@ -177,3 +181,49 @@ async def test_after_a_reload_the_queue_keeps_its_order_and_drops_the_abandoned(
     await asyncio.gather(*requests)
     assert len(a.seen) == 11
     assert a.seen[2:] == sorted(a.seen[2:])
+
+
+async def curl(*arguments):
+    options = ["--silent", "--no-buffer", "--noproxy", "*", "--max-time", "30"]
+    options += ["--write-out", "%{http_code} over %{http_version}"]
+    return await asyncio.create_subprocess_exec(
+        "curl", *options, *arguments, stdout=asyncio.subprocess.PIPE
+    )
+
+
+async def killed_midway(replica, client):
+    """The client's exit status and its last words, if the replica dies after the first line."""
+    assert await client.stdout.readline() == b"first\n"
+    await replica.kill()
+    rest, _ = await client.communicate()
+    return client.returncode, rest.decode()
+
+
+async def test_over_tls_a_client_learns_that_its_reply_was_cut(new_node, tmp_path, a):
+    authority, site, ca = trustme.CA(), tmp_path / "site.pem", tmp_path / "ca.pem"
+    node = new_node(tls_cert=[site])
+    authority.issue_cert(node.ip).private_key_and_cert_chain_pem.write_to_path(site)
+    authority.cert_pem.write_to_path(ca)
+    await node.serve(route("app", [a]))
+    client = await curl("--http2", "--cacert", ca, f"https://{node.ip}:18443/app/events")
+    assert await killed_midway(a, client) == (
+        (PARTIAL_FILE, "200 over 1.1") if is_haproxy_2_6() else (STREAM_RESET, "200 over 2")
+    )
+
+
+@pytest.mark.parametrize("port", ["public", "link", "peer"])
+async def test_a_client_that_insists_on_http2_learns_of_the_cut_or_is_refused(node, a, port):
+    await node.serve(route("app", [a]), links={"app": (node.ip, LINK_PORT)})
+    pin = standing_pin(KEYS.client, "app/http", "a")
+    pinned = ["--header", f"{GROUP_HEADER}: app/http", "--header", f"{PIN_HEADER}: {pin}"]
+    request = {
+        "public": [f"{node.url}/app/events"],
+        "link": [f"http://{node.ip}:{LINK_PORT}/events"],
+        "peer": [*pinned, f"http://{node.peer}/events"],
+    }
+    client = await curl("--http2-prior-knowledge", *request[port])
+    if is_haproxy_2_6():
+        said, _ = await client.communicate()
+        assert said.endswith(b"use HTTP/1.1, or upgrade HAProxy.\n505 over 2") and not a.seen
+    else:
+        assert await killed_midway(a, client) == (STREAM_RESET, "200 over 2")

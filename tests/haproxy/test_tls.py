@@ -6,7 +6,7 @@ import ssl
 import pytest
 import trustme
 
-from tests.haproxy.rig import route
+from tests.haproxy.rig import is_haproxy_2_6, route
 from towpath.wire.proxy import ProxyError
 
 
@@ -36,7 +36,7 @@ async def shown(node, trust, name):
     return found, protocol
 
 
-async def test_certificates_are_chosen_by_name_and_http2_is_offered(
+async def test_certificates_are_chosen_by_name_and_http2_is_offered_after_2_6(
     new_node, tmp_path, authority, trust, a
 ):
     paths = [tmp_path / "one #1.pem", tmp_path / "two.pem"]
@@ -50,7 +50,7 @@ async def test_certificates_are_chosen_by_name_and_http2_is_offered(
         await node.proxy.reload("test")
     trust.set_alpn_protocols(["h2", "http/1.1"])
     for name in ("one.test", "two.test"):
-        assert await shown(node, trust, name) == ([name], "h2")
+        assert await shown(node, trust, name) == ([name], "http/1.1" if is_haproxy_2_6() else "h2")
 
 
 async def test_a_renewal_needs_no_reload_and_a_bad_one_is_refused(

@@ -70,22 +70,22 @@ def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(clu
     node = cluster.node
 
     def curl(host, trusted):
-        command = ["curl", "-s", "--noproxy", "*", "--cacert", trusted, "-w", " %{http_version}"]
+        command = ["curl", "-s", "--noproxy", "*", "--cacert", trusted, "-w", " %{http_code}"]
         command += ["--resolve", f"{host}:8443:{node.address}", f"https://{host}:8443/a"]
         return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
 
     for host in ("one.test", "two.test"):
         assert '"x-forwarded-proto": "https"' in (answer := curl(host, ca_file))
-        assert answer.endswith(" 2")
+        assert answer.endswith(" 200")
     assert cluster.watch("PROXIES")["value"]["https"]["n1"]["port"] == 8443
 
     renewer, renewed_ca = authority_in(cluster.directory, "renewed.pem")
     issue(renewer, pems[1], "two.test")
-    cluster.wait(lambda: curl("two.test", renewed_ca).endswith(" 2"), "the new certificate")
+    cluster.wait(lambda: curl("two.test", renewed_ca).endswith(" 200"), "the new certificate")
     served = ssl.get_server_certificate((node.address, 8443))
     pems[0].write_text(served)  # It has no key.
     cluster.wait(lambda: "one.pem" in node.status()["message"], "the refusal to show in status")
-    assert curl("one.test", ca_file).endswith(" 2")
+    assert curl("one.test", ca_file).endswith(" 200")
     assert node.status()["proxy"]["reloads"] == 0
 
 
