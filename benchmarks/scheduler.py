@@ -50,9 +50,15 @@ def _report_waiting(world: World, waiting: dict[str, int]) -> None:
     world.deliver("n1", report.model_copy(update={"traffic": traffic}))
 
 
+class _LargeWorld(World):
+    def receive_groups(self, node) -> None:
+        """Only the cursor, as a simulated node would read every target for each of its reports."""
+        node.applied = self.feeds.cursor("TARGET_GROUPS")
+
+
 def _full_cluster(newcomers: dict[str, object]) -> World:
     """Every device has one idle replica, and the newcomers are proven and stopped."""
-    world = World(0)
+    world = _LargeWorld(0)
     for _ in range(NODES):
         world.add_node(**gpus(*[24] * DEVICES))
     world.run(1)

@@ -56,6 +56,8 @@ class Ledger:
 
     def _fit(self, node: str, footprint: Footprint) -> _Fits:
         room = self.room(node)
+        if room.soon.devices_lacking(footprint) > 0:
+            return None, None
         usable = self.usable_devices(node, room.soon)
         if usable is None or (soon := room.soon.fit(footprint, usable)) is None:
             return None, None

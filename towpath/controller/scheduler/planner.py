@@ -122,7 +122,10 @@ class _Search:
             ranked = policy.ranked(there)
             vacancies.append(cheapest_vacancy(ledger, demand, ranked, {sleeper.node}, sleeper))
         nodes = {node for zone in inventory.open_nodes(demand.nodes).values() for node in zone}
-        vacancies.append(cheapest_vacancy(ledger, demand, policy.ranked(offers.values()), nodes))
+        ranked = policy.ranked(
+            offers.values(), lambda node: ledger.room(node).soon.devices_lacking(demand.footprint)
+        )
+        vacancies.append(cheapest_vacancy(ledger, demand, ranked, nodes))
         # Of equal costs `min` takes the first, so a wake wins over a start.
         return min(filter(None, vacancies), key=lambda vacancy: vacancy.cost, default=None)
 

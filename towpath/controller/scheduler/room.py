@@ -115,7 +115,7 @@ class Room:
         """
         if footprint.cpus and footprint.cpus > self.cpus + _ROUNDING:
             return None
-        if any(self.taken_ports[port] for port in footprint.ports):
+        if footprint.ports and any(self.taken_ports[port] for port in footprint.ports):
             return None
         gpus: list[str] = []
         if footprint.devices:
@@ -127,6 +127,15 @@ class Room:
             )[: footprint.devices]
         memory = self._memory_for(footprint, gpus)
         return None if memory and memory > self.memory else gpus
+
+    def devices_lacking(self, footprint: Footprint) -> int:
+        """At least this many must be freed. It is quick, as it counts only awake replicas."""
+        lacking, share, memory = footprint.devices, footprint.gpu_share, footprint.gpu_memory
+        for device in self.devices.values():
+            part = memory / device.size if memory and device.size else share
+            if device.awake + part <= 1 + 2 * _ROUNDING:
+                lacking -= 1
+        return lacking
 
     def is_crowded(self, footprint: Footprint, gpus: Iterable[str]) -> bool:
         return any(self.devices[gpu].is_crowded_for(footprint) for gpu in gpus)

@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from towpath.controller.nodes.load import IN_USE_S
@@ -63,21 +63,42 @@ class Policy:
         self._demand, self._own, self._spoken_for = demand, own, spoken_for
         self._own_count = own.total()
         self._now, self._unheard_user = inventory.now, inventory.unheard_user
+        self._by_app: dict[str, dict[str, Candidate]] = {}
 
-    def ranked(self, offers: Iterable[Offer]) -> Iterator[Candidate]:
+    def ranked(
+        self, offers: Iterable[Offer], devices_lacking: Callable[[str], int] = lambda node: 0
+    ) -> Iterator[Candidate]:
         """The replicas that the demand may evict, now or later, in the order to give them up.
 
         A search mostly ends after a few. So an app waits in the heap as one entry that sorts
-        before any of its replicas could, and its replicas are judged when that entry comes up.
+        before any of its replicas could, and its replicas come up with that entry. A node's
+        replicas are judged only once those that have come up hold as many devices as it lacks.
+        They then come late, but giving them up earlier could not have ended the search.
         """
         heap: list[tuple[Any, ...]] = [self._best_case(offer) for offer in offers]
         heapq.heapify(heap)
+        lacking: dict[str, int] = {}
+        unjudged: defaultdict[str, list[tuple[Offer, str]]] = defaultdict(list)
         while heap:
             if isinstance(entry := heapq.heappop(heap), Candidate):
                 yield entry
-            else:
-                for candidate in self._candidates(entry[-1]):
-                    heapq.heappush(heap, candidate)
+                continue
+            offer = entry[-1]
+            for occupant in offer.occupants:
+                node = occupant.node
+                before = lacking[node] if node in lacking else devices_lacking(node)
+                lacking[node] = left = before - len(occupant.gpus)
+                unjudged[node].append((offer, occupant.id))
+                if left <= 0:
+                    for candidate in self._judged(unjudged.pop(node)):
+                        heapq.heappush(heap, candidate)
+
+    def _judged(self, replicas: Iterable[tuple[Offer, str]]) -> Iterator[Candidate]:
+        for offer, replica in replicas:
+            if offer.app not in self._by_app:
+                self._by_app[offer.app] = {c.occupant.id: c for c in self._candidates(offer)}
+            if candidate := self._by_app[offer.app].get(replica):
+                yield candidate
 
     def _best_case(self, offer: Offer) -> tuple[Any, ...]:
         in_use, safe_until = offer.in_use(self._now), offer.all_safe_until
