@@ -43,11 +43,13 @@ class Process:
     def report(self, now):
         run = self.order["run"]
         env = run["env"]
-        phase, failures, check = "starting", 0, None
+        phase, failures, check, taken_port = "starting", 0, None, None
         if self.ends_at is not None:
             phase = "stopped" if now >= self.ends_at else "stopping"
         elif "BROKEN" in env:
             phase, failures = "backoff", int(now - self.started_at)
+        elif "LEAVES_PORT" in env:
+            phase, failures, taken_port = "port_taken", 1, self.order["ports"]["http"]
         elif "WRONG_PATH" in env:
             check = FailedCheck(reason="HTTP 404", remedy="check the health path", listening=True)
         elif now >= self.started_at + float(env.get("START", 0)):
@@ -61,6 +63,7 @@ class Process:
             phase=phase,
             restarts=self.restarts,
             failures=failures,
+            taken_port=taken_port,
             failed_check=check,
             misconfigured=bool(check) and now >= self.started_at + 10,
             failure=Failure(cause="exited with code 1", exit_code=1, timed_out="BROKEN" not in env)

@@ -1,5 +1,6 @@
 """Publishes, withdraws or retires replicas by what their nodes report."""
 
+import math
 from dataclasses import replace
 
 from towpath.controller.nodes.checks import REPLICAS_ANSWER, answers, has_proxy
@@ -8,7 +9,7 @@ from towpath.controller.nodes.load import LOAD
 from towpath.controller.nodes.reports import node_report
 from towpath.controller.scheduler.inventory import has_lost_its_gpu
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.effects import AddEvent, Await, Effects
+from towpath.controller.state.effects import AddEvent, Await, AwaitTime, Effects, Memory, Outcome
 from towpath.controller.state.lifecycle import Life
 from towpath.controller.state.records import AppRecord, ReplicaRecord
 from towpath.controller.workloads import replicas
@@ -16,6 +17,10 @@ from towpath.wire.report import ProxyReport, ReplicaReport
 from towpath.wire.targets import ReplicaInfo
 
 _TAKEN = {"app", "revision", "ports", "gpus", "gpu_share", "gpu_memory", "cpus", "memory"}
+MOST_PORT_DELAY_S = 300.0
+
+_PORT_BACKOFF = Memory(AppRecord, (-math.inf, 0.0))
+"""When a replica was last replaced for a port that its failed run left taken, and the delay."""
 
 
 def follow_reports(state: ClusterState, app: AppRecord) -> Effects:
@@ -39,7 +44,7 @@ def follow_reports(state: ClusterState, app: AppRecord) -> Effects:
             if whole.gpu_lost and has_lost_its_gpu(state, replica):
                 yield from replicas.stop(app, replica, "its GPU is lost")
             elif report is None or report.phase != "healthy":
-                yield from _while_down(app, replica, report)
+                yield from _while_down(state, app, replica, report)
             elif replica.guarded and not replica.ready and not _peer_port_is_open(whole.proxy):
                 yield Await(node.name)
             elif not replica.ready or app.spec.info or replica.info:
@@ -50,8 +55,33 @@ def _peer_port_is_open(proxy: ProxyReport) -> bool:
     return proxy.pid is not None and proxy.tls.peers != "none"
 
 
-def _while_down(app: AppRecord, replica: ReplicaRecord, report: ReplicaReport | None) -> Effects:
-    if report and report.phase == "port_taken":
+def _may_take_another_port(
+    state: ClusterState, app: AppRecord, report: ReplicaReport
+) -> Outcome[bool]:
+    """After a failed run, the port may be held by what that run left behind, such as a container.
+
+    Its replacement would then do the same, and its agent's backoff begins anew with each replica.
+    """
+    if not report.failures:
+        return True
+    last_at, delay_s = _PORT_BACKOFF.of(state, app.name)
+    if state.now < last_at + delay_s:
+        yield AwaitTime(last_at + delay_s)
+        return False
+    is_first = state.now > last_at + delay_s + app.spec.start_timeout + MOST_PORT_DELAY_S
+    next_delay_s = 1 if is_first else min(2 * delay_s, MOST_PORT_DELAY_S)
+    yield _PORT_BACKOFF.set(app.name, (state.now, next_delay_s))
+    return True
+
+
+def _while_down(
+    state: ClusterState, app: AppRecord, replica: ReplicaRecord, report: ReplicaReport | None
+) -> Effects:
+    if (
+        report
+        and report.phase == "port_taken"
+        and (yield from _may_take_another_port(state, app, report))
+    ):
         reason = f"another program uses port {report.taken_port}"
         yield from replicas.stop(app, replica.but(taken_port=report.taken_port), reason)
     elif report and report.phase == "stopped":
