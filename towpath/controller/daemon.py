@@ -19,6 +19,8 @@ from towpath.config.units import join_address, split_address
 from towpath.controller import tokens
 from towpath.controller.api.server import make_app
 from towpath.controller.controller import Controller
+from towpath.controller.loop.checks import MOST_PER_S
+from towpath.controller.nodes.membership import MAX_NODES
 from towpath.controller.security.identity import Identity
 from towpath.controller.store import StoreError, open_store
 from towpath.system.descriptors import raise_file_limit
@@ -33,6 +35,8 @@ log = structlog.get_logger(__name__)
 
 API_SHARE_OF_FILES = 0.7
 """The rest are for the store, for checks of proxies and for requests passed on to the leader."""
+KEEP_ALIVE_S = 1.2 * MAX_NODES / MOST_PER_S
+"""Even in the largest cluster, a proxy's next check finds its connection and needs no handshake."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ async def run_controller(settings: ControllerSettings) -> AsyncIterator[RunningC
         except StoreError as error:
             raise DaemonError(str(error)) from error
         # There is no limit, because a follower needs a connection for each forwarded poll.
-        connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls)
+        connector = aiohttp.TCPConnector(limit=0, ssl=leader_tls, keepalive_timeout=KEEP_ALIVE_S)
         identity = Identity([URL(shared_url).raw_host or ""])
         session = await stack.enter_async_context(
             aiohttp.ClientSession(

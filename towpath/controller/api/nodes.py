@@ -5,7 +5,7 @@ from pydantic import ValidationError
 from towpath.config.names import check_name
 from towpath.controller.api.gate import bearer
 from towpath.controller.api.operations import MAX_BODY_BYTES, Call, M, Operations, parsed, read
-from towpath.controller.nodes import membership
+from towpath.controller.nodes import heartbeats, membership
 from towpath.controller.security import credentials
 from towpath.controller.state.refusals import Invalid
 from towpath.wire.api import Done
@@ -18,7 +18,8 @@ operation = Operations()
 @operation("POST /v1/nodes/{name}/join", "agent", Credentials, Join)
 async def join(call: Call) -> Credentials:
     """Get a node's own token and certificate. With that token, it renews the certificate."""
-    name, asked, token = _name(call), await _body(call, Join), bearer(call.request)
+    name, token = _name(call), bearer(call.request)
+    asked = await _parse(Join, await read(call.request, MAX_BODY_BYTES))
     if call.node is None:
         admin = call.role == "admin"
         return await call.leader.command(lambda s: credentials.join(s, name, asked, by_admin=admin))
@@ -30,7 +31,11 @@ async def join(call: Call) -> Credentials:
 async def report(call: Call) -> Receipt:
     """An agent's report. The first one registers its node."""
     call.require_node(name := _name(call))
-    return await call.leader.receive(name, await _body(call, Report))
+    leader, body = call.leader, await read(call.request, MAX_BODY_BYTES)
+    if (sent := heartbeats.recognize(leader.state, name, body)) is None:
+        sent = await _parse(Report, body)
+        leader.observe(lambda state: heartbeats.remember(state, name, body, sent))
+    return await leader.receive(name, sent)
 
 
 def _name(call: Call) -> str:
@@ -40,10 +45,10 @@ def _name(call: Call) -> str:
         raise Invalid(f"The node's name {error}.", "name") from None
 
 
-async def _body(call: Call, model: type[M]) -> M:
+async def _parse(model: type[M], body: bytes) -> M:
     """Unlike what users send, an agent's body may have members that this release does not know."""
     try:
-        return await parsed(model.model_validate_json, await read(call.request, MAX_BODY_BYTES))
+        return await parsed(model.model_validate_json, body)
     except ValidationError as error:
         first, kind = error.errors()[0], model.__name__.lower()
         field = ".".join(map(str, first["loc"]))

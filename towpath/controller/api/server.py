@@ -191,7 +191,8 @@ async def _unknown(request: web.Request) -> web.Response:
 
 def make_app(controller: Controller) -> web.Application:
     app, server = web.Application(client_max_size=MAX_BODY_BYTES), _Server(controller)
-    for each in OPERATIONS:
+    # Routes are tried in order, and most requests are reports.
+    for each in sorted(OPERATIONS, key=lambda each: each.handler is not nodes.report):
         app.router.add_route(each.method, each.path, server.protected(partial(server.serve, each)))
     app.router.add_get("/healthz", _explained(server.health))
     app.router.add_get(TRUST_PATH, _explained(server.trust))

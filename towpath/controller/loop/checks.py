@@ -21,6 +21,8 @@ from towpath.wire.targets import KEY_HEADER
 
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
+MOST_IN_ALL_PER_S = 250
+"""Without a limit, a busy controller's checks would time out, and their retries keep it busy."""
 RECENT_S = 5
 """A proxy whose agent is silent counts as using a replica for this long after a request."""
 
@@ -35,6 +37,7 @@ class Checks:
         self._leader, self._session, self._tasks = leader, session, tasks
         self._interval_s = leader.state.settings.proxy_check_interval
         self._hurry: dict[str, asyncio.Event] = {}
+        self._last_turn_at = 0.0
 
     def check_soon(self, name: str) -> None:
         if name not in self._hurry:
@@ -44,12 +47,18 @@ class Checks:
 
     async def _watch(self, name: str) -> None:
         hurry = self._hurry[name]
-        while node := self._leader.state.nodes.get(name):
+        while node := await self._in_its_turn(name):
             hurry.clear()
             began = time.monotonic()
             await self._check(node)
             await wait_at_most(began + self._pause_s(name) - time.monotonic(), hurry.wait())
         del self._hurry[name]
+
+    async def _in_its_turn(self, name: str) -> NodeRecord | None:
+        now = time.monotonic()
+        self._last_turn_at = max(self._last_turn_at + 1 / MOST_IN_ALL_PER_S, now)
+        await asyncio.sleep(self._last_turn_at - now)
+        return self._leader.state.nodes.get(name)
 
     async def _check(self, node: NodeRecord) -> None:
         state, name, since = self._leader.state, node.name, self._leader.state.stamp(node).at
