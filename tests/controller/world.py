@@ -5,7 +5,7 @@ import json
 from tests.controller.fake_nodes import FakeNode
 from towpath.config.app import AppInput
 from towpath.config.settings import ClusterSettings
-from towpath.controller.loop import step
+from towpath.controller.loop import backlog, step
 from towpath.controller.loop.editor import Editor
 from towpath.controller.loop.intake import Intake
 from towpath.controller.nodes import checks, membership, reports
@@ -89,7 +89,7 @@ class World:
 
     def command(self, decision, *arguments, **options):
         self.editor.advance(self.now, self.now)
-        result = self.editor.result_of(decision(self.state, *arguments, **options))
+        result = backlog.run_command(self.editor, decision(self.state, *arguments, **options))
         self.acknowledged = self.step()
         return result
 

@@ -13,10 +13,12 @@ from towpath.controller.api.bodies import NewSecrets, Undo
 from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, read
 from towpath.controller.deployments import history, preview, secret_values
 from towpath.controller.deployments.history import Origin
+from towpath.controller.loop.backlog import APPS_PER_STEP
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.effects import Outcome
+from towpath.controller.state.effects import Outcome, collect
 from towpath.controller.state.refusals import Forbidden, Invalid, Refusal
 from towpath.controller.workloads import commands
+from towpath.controller.workloads.drafts import Drafts
 from towpath.spec.app import AppSpec
 from towpath.wire import sources
 from towpath.wire.api import Done
@@ -71,14 +73,17 @@ async def _deploy(
             raise Invalid(f"The {name} has over {_MAX_MESSAGE} characters; shorten it.", name)
     origin = Origin(call.by, query.get("message"), query.get("commit"), project)
     await _check_sources(call, specs)
-    lookups = await look_up_targets(specs.values())
+    lookups, drafts = await look_up_targets(specs.values()), Drafts()
 
     def command(state: ClusterState) -> Outcome[Changes]:
         applied = commands.apply(
-            state, specs, lookups, prune=prune, project=project, take_over=take_over
+            state, specs, lookups, prune=prune, project=project, take_over=take_over, drafts=drafts
         )
         return history.recording(state, applied, origin)
 
+    if len(specs) > APPS_PER_STEP and not call.flag("dry_run"):
+        copy = await call.leader.read(ClusterState.copy)
+        await asyncio.to_thread(lambda: collect(command(copy)))  # This fills the drafts.
     changes = await change(call, command)
     if not call.flag("dry_run"):
         return changes

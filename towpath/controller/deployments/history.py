@@ -1,6 +1,6 @@
 """Each apply that changes something is kept as a deployment, which can be undone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from towpath.controller.rollouts.revisions import at_revision, whole_spec, with_new_revision
@@ -9,6 +9,7 @@ from towpath.controller.state.effects import Drop, Effects, Outcome
 from towpath.controller.state.records import AppRecord, DeploymentRecord, UndoRecord
 from towpath.controller.state.refusals import Conflict, NotFound
 from towpath.controller.workloads import commands
+from towpath.controller.workloads.drafts import Drafts
 from towpath.controller.workloads.progress import PROGRESS
 from towpath.spec.app import AppSpec
 from towpath.wire.status import Change, Changes
@@ -91,7 +92,8 @@ def undo(state: ClusterState, number: int, lookups: commands.Lookups, by: str) -
         if n in before.specs
     ]
     created = [state.apps[name] for name in ours if name in state.apps and name not in before.specs]
-    change = commands.replace_apps(state, apps, created, lookups, f"deployment {number} was undone")
+    why = f"deployment {number} was undone"
+    change = commands.replace_apps(state, apps, created, lookups, why, Drafts())
     return recording(state, change, Origin(by, f"undo deployment {number}", None, project))
 
 
@@ -107,9 +109,10 @@ def _as_before(state: ClusterState, name: str, spec: AppSpec) -> AppRecord:
     return with_new_revision(state, app, spec.run)
 
 
-def judge_deployments(state: ClusterState) -> Effects:
+def judge_deployments(state: ClusterState, waiting: Set[str]) -> Effects:
+    """A deployment is not judged while one of its apps is `waiting` to be reconciled."""
     for deployment in state.deployments.values():
-        if deployment.outcome == "RUNNING":
+        if deployment.outcome == "RUNNING" and waiting.isdisjoint(deployment.apps.keys()):
             yield deployment.but(outcome=_outcome(state, deployment.apps))
 
 

@@ -4,6 +4,8 @@ import heapq
 import math
 from typing import Literal, get_args
 
+from towpath.controller.state.records import AppRecord
+
 Kind = Literal[
     "place",
     "liveness",
@@ -31,6 +33,8 @@ class Agenda:
         self._times: dict[Topic, float] = {}
         self._heap: list[tuple[float, Topic]] = []
         self._waiting: dict[str, set[Topic]] = {}
+        self.backlog: dict[str, AppRecord | None] = {}
+        """The apps that `backlog.py` has put off, in order, each as it was last published."""
         self.running: Topic | None = None
         """The topic whose decisions are running."""
         self.room_changed = False
@@ -38,7 +42,7 @@ class Agenda:
 
     @property
     def next_at(self) -> float:
-        if any(self._due.values()):
+        if self.backlog or any(self._due.values()):
             return -math.inf
         return self._heap[0][0] if self._heap else math.inf
 

@@ -19,7 +19,7 @@ from towpath.controller.state.effects import (
     Remember,
     collect,
 )
-from towpath.controller.state.records import EventRecord, Record
+from towpath.controller.state.records import AppRecord, EventRecord, Record
 
 T = TypeVar("T")
 
@@ -66,6 +66,15 @@ class Editor:
         effects, result = collect(decision)
         self.apply(effects)
         return result
+
+    def put_off(self, apps: Iterable[AppRecord]) -> None:
+        """Edit these apps, and put them in the backlog."""
+        for app in apps:
+            old = self.state.apps.get(app.name)
+            self._edit_quietly(old, app)
+            self.agenda.backlog.setdefault(app.name, old)
+            self.visited_apps.discard(app.name)  # A step that was undone may have visited it.
+        self.wakeups.after_put_off()
 
     def take_news(self, decision: Iterable[Effect]) -> None:
         """Between steps only memory can change. News comes once, so its events are kept until a
@@ -117,6 +126,8 @@ class Editor:
             self._restamp(path, stamp)
         self._news_events_in_step = 0
         self.agenda.running = None
+        waiting = self.agenda.backlog.items()
+        self.agenda.backlog = {name: old for name, old in waiting if name in self.state.apps}
         self.wakeups.everything()
 
     def _apply(self, effect: Effect) -> None:
@@ -149,6 +160,10 @@ class Editor:
         self.wakeups.after_memory(memory, key, old, new)
 
     def _edit(self, old: Record | None, new: Record | None) -> None:
+        self._edit_quietly(old, new)
+        self.wakeups.after_record(old, new)
+
+    def _edit_quietly(self, old: Record | None, new: Record | None) -> None:
         record = new or old
         assert record is not None
         path = record.path
@@ -156,7 +171,6 @@ class Editor:
         self._swap(old, new)
         if (phase := new and new.phase) != (old and old.phase):
             self._restamp(path, Stamp(self.state.now) if new and phase is not None else None)
-        self.wakeups.after_record(old, new)
 
     def _swap(self, old: Record | None, new: Record | None) -> None:
         self.state.swap(old, new)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from towpath.controller.loop import intake, step
+from towpath.controller.loop import backlog, intake, step
 from towpath.controller.loop.editor import MAX_STEP_GAP_S, Editor
 from towpath.controller.loop.metrics import Metrics
 from towpath.controller.loop.shared_state import NOT_LEADING, SharedState
@@ -216,7 +216,9 @@ class Leader:
         editor, began = self._editor, time.perf_counter()
         for command in commands:
             try:
-                results = [editor.result_of(decide(self.state)) for decide in command.decisions]
+                results = [
+                    backlog.run_command(editor, decide(self.state)) for decide in command.decisions
+                ]
                 command.result = results[0]
             except Refusal as refusal:
                 command.refusal = refusal

@@ -1,4 +1,4 @@
-"""Feeds that change all the time, and so are rendered once a second, and only while watched."""
+"""Feeds that change all the time, and so are rendered at intervals, and only while watched."""
 
 import asyncio
 import time
@@ -30,8 +30,11 @@ class SampledFeeds:
             self._watched.set()
 
     async def run(self) -> None:
+        took_s = 0.0
         while await self._watched.wait():
-            await asyncio.sleep(PERIOD_S)
+            # Drawing a large cluster slows every step, so it gets at most a third of the time.
+            await asyncio.sleep(max(PERIOD_S, 2 * took_s))
+            began_s = time.monotonic()
             for key in list(self._polled_at):
                 polled_lately = time.monotonic() < self._polled_at[key] + _UNWATCHED_S
                 if polled_lately or self._leader.feeds.waiters(key):
@@ -39,6 +42,7 @@ class SampledFeeds:
                 else:
                     del self._polled_at[key]
                     self._leader.feeds.remove(key)
+            took_s = time.monotonic() - began_s
             if not self._polled_at:
                 self._watched.clear()
 

@@ -2,18 +2,19 @@
 
 A step works through the agenda, one kind of topic after another. `wakeups.py` puts topics back on
 the agenda as the effects are applied, so the step ends when no decision has more to change.
+Only the apps of a very large command are left for later steps; see `backlog.py`.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 
 from towpath.controller.deployments import history, secret_values
+from towpath.controller.loop import backlog
 from towpath.controller.loop.agenda import Kind, Topic
 from towpath.controller.loop.editor import Editor
 from towpath.controller.nodes import encryption, liveness, membership, ports, proxies, shutdown
 from towpath.controller.publish.documents import UNSTORABLE_SINCE, cannot_store
 from towpath.controller.publish.feeds import (
-    Edit,
     Feeds,
     edited_apps,
     publish_groups,
@@ -31,6 +32,7 @@ from towpath.controller.runs import jobs, life, moving
 from towpath.controller.scheduler.inventory import DEMANDS, OFFERS, UNMET
 from towpath.controller.serving import homes, routes, tokens, usage
 from towpath.controller.state.cluster_state import Wait
+from towpath.controller.state.effects import PUBLICATION, Await
 from towpath.controller.workloads import (
     demands,
     drains,
@@ -161,6 +163,12 @@ def _count_usage(editor: Editor, _: str) -> None:
     editor.apply(usage.compact(editor.state))
 
 
+def _judge_deployments(editor: Editor, _: str) -> None:
+    editor.apply(history.judge_deployments(editor.state, editor.agenda.backlog.keys()))
+    if editor.agenda.backlog:
+        editor.apply([Await(PUBLICATION)])
+
+
 _WORK: Mapping[Kind, Callable[[Editor, str], object]] = {
     "place": _place,
     "liveness": _judge_liveness,
@@ -172,7 +180,7 @@ _WORK: Mapping[Kind, Callable[[Editor, str], object]] = {
     "schedule": _schedule,
     "shutdown": lambda editor, _: editor.apply(shutdown.advance_shutdown(editor.state)),
     "usage": _count_usage,
-    "deployments": lambda editor, _: editor.apply(history.judge_deployments(editor.state)),
+    "deployments": _judge_deployments,
     "secrets": lambda editor, _: editor.apply(secret_values.erase_unused(editor.state)),
     "tokens": lambda editor, _: editor.apply(tokens.drop_expired(editor.state)),
 }
@@ -185,6 +193,7 @@ def decide(editor: Editor) -> list[tuple[Topic, Exception]]:
     """
     faults, passes = [], Counter[Topic]()
     editor.agenda.advance(editor.state.now)
+    backlog.take_up_next(editor)
     editor.add_news_events()
     while topics := editor.agenda.take():
         for topic in topics:
@@ -222,7 +231,7 @@ def _block(editor: Editor, apps: set[str], reason: str) -> None:
 def publish(editor: Editor, feeds: Feeds, *, everything: bool = False) -> None:
     """Publish a journal that has been stored."""
     state = editor.state
-    edits: list[Edit] = list(editor.net_edits().values())
+    edits = backlog.edits_to_publish(editor)
     if everything:
         edits += [(None, record) for record in state.records()]
     editor.apply([UNSTORABLE_SINCE.forget("")])

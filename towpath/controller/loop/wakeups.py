@@ -95,6 +95,11 @@ class Wakeups:
             for wake in self._by_key[memory]:
                 wake(key)
 
+    def after_put_off(self) -> None:
+        """Like `after_record` for an app, except that the app itself waits in the backlog."""
+        self._agenda.add("deployments")
+        self._agenda.add("secrets")
+
     def after_record(self, old: Any, new: Any) -> None:
         add = self._agenda.add
         record: Record = new or old
@@ -188,7 +193,7 @@ class Wakeups:
         if (
             old is None
             or old.stopping != new.stopping
-            or new.replicas.keys() - state.replicas.keys()
+            or not new.replicas.keys() <= state.replicas.keys()
         ):
             agenda.add("node", node)
         prepared = new.preparations, new.copies, new.gpu_lost
@@ -201,7 +206,7 @@ class Wakeups:
                     if replica.gpus:  # Its load may be in a neighbour's way, or the reverse.
                         agenda.add("schedule")
         checked = old.static_targets if old else {}
-        if checked != new.static_targets:
+        if checked is not new.static_targets and checked != new.static_targets:
             self._apps(sorted({app for app, _ in checked.items() ^ new.static_targets.items()}))
 
     def _check(self, node: str) -> None:

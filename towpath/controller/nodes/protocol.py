@@ -1,6 +1,9 @@
 """Which agents a controller works with: those of its own release, and of the one before."""
 
+from collections.abc import Iterable
+
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.records import AppRecord
 from towpath.controller.state.refusals import Conflict
 from towpath.spec.app import NEED_MODELS, AppSpec
 from towpath.spec.hosts import is_wildcard
@@ -29,16 +32,16 @@ def checks_static_targets(facts: NodeFacts) -> bool:
     return facts.protocol >= 3
 
 
-def check_app(state: ClusterState, name: str, spec: AppSpec) -> None:
-    used = [
-        field for field in _SINCE_3 if getattr(spec, field) != AppSpec.model_fields[field].default
-    ]
-    used += ["hosts"] if any(map(is_wildcard, spec.hosts)) else []
-    for node in state.nodes.values() if used else ():
-        if node.facts.protocol < 3:
+def check_apps(state: ClusterState, apps: Iterable[AppRecord]) -> None:
+    old_node = next((name for name, node in state.nodes.items() if node.facts.protocol < 3), None)
+    for app in apps if old_node else ():
+        spec, fields = app.spec, AppSpec.model_fields
+        used = [field for field in _SINCE_3 if getattr(spec, field) != fields[field].default]
+        used += ["hosts"] if any(map(is_wildcard, spec.hosts)) else []
+        if used:
             raise Conflict(
-                f"The agent on {node.name} is too old for the {used[0]} of {name}; upgrade it.",
-                f"apps.{name}.{used[0]}",
+                f"The agent on {old_node} is too old for the {used[0]} of {app.name}; upgrade it.",
+                f"apps.{app.name}.{used[0]}",
             )
 
 

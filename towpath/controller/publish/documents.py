@@ -74,6 +74,7 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
     mode: ProxyMode = "drain" if node.proxy is ProxyState.DRAINING else "serve"
     there, prepared = state.replicas_on(node.name), state.preparations_on(node.name)
     copies = {preparations.copy_id(state.apps[each.app], each.revision) for each in prepared}
+    run = {each.id: _order_document(state, each) for each in there if each.started}
     return Assignment(
         settings=state.settings,
         keys=state.cluster.keys,
@@ -84,7 +85,7 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         logging=state.cluster.logging,
         proxy=mode if node.runs_proxy else "off",
         proxy_restarts=node.proxy_restarts + node.proxy_reloads,
-        run={each.id: _order(state, each) for each in there if each.started},
+        run={},
         prepare={
             each.id: _revision(state.apps[each.app], each.revision)
             for each in prepared
@@ -93,7 +94,7 @@ def assignment(state: ClusterState, node: NodeRecord) -> Document:
         copies=sorted(filter(None, copies)),
         stop=sorted(each.id for each in there if each.state in lifecycle.STOPPING),
         sleep=sorted(each.id for each in there if each.state in _TO_SLEEP),
-    ).document() | {"key_ring": key_ring(state)}
+    ).document() | {"run": run, "key_ring": key_ring(state)}
 
 
 def cannot_store(state: ClusterState) -> bool:
@@ -122,10 +123,17 @@ def _run_order(app: AppRecord, replica: ReplicaRecord, run: RunRecord) -> Replic
     )
 
 
-def _order(state: ClusterState, replica: ReplicaRecord) -> ReplicaOrder:
+def _order_document(state: ClusterState, replica: ReplicaRecord) -> Document:
+    """An unchanged order keeps the same object, so a diff passes over it at once."""
     app = state.apps[replica.app]
     if replica.is_run:
-        return _run_order(app, replica, state.runs[replica.id])
+        return _run_order(app, replica, state.runs[replica.id]).document()
+    return state.cached_across_edits(
+        replica, "order", app.spec, lambda: _order(app, replica).document()
+    )
+
+
+def _order(app: AppRecord, replica: ReplicaRecord) -> ReplicaOrder:
     prefix = app.spec.route_prefix(app.name).rstrip("/")
     up_after_s = 0 if replica.ports else app.spec.min_healthy
     return ReplicaOrder(

@@ -192,7 +192,13 @@ class ClusterState:
 
     def cached(self, record: Record, name: str, sources: object, make: Callable[[], T]) -> T:
         """What `make` gave the last time, if the record and the other sources are the same."""
-        entries, sources = self._cache.setdefault(record.path, {}), (record, sources)
+        return self.cached_across_edits(record, name, (record, sources), make)
+
+    def cached_across_edits(
+        self, record: Record, name: str, sources: object, make: Callable[[], T]
+    ) -> T:
+        """Like `cached`, for a value that does not depend on what may change in the record."""
+        entries = self._cache.setdefault(record.path, {})
         if (entry := entries.get(name)) is None or entry[0] != sources:
             entry = entries[name] = sources, make()
         value: T = entry[1]

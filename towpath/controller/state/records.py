@@ -270,8 +270,8 @@ class AppRecord(Record):
 
     @property
     def claims(self) -> list[str]:
-        spec, protocols = self.spec, self.protocols
-        if protocols != spec.protocols:
+        spec = self.spec
+        if self.rolling and (protocols := self.protocols) != spec.protocols:
             spec = spec.model_copy(update={"protocols": protocols})
         return spec.claims(self.name)
 

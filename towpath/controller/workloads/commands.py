@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 
 from towpath.config.app import MAX_APPS, command_warnings
-from towpath.controller.nodes.protocol import check_app
+from towpath.controller.nodes.protocol import check_apps
 from towpath.controller.nodes.shutdown import resume
 from towpath.controller.rollouts import preparations
 from towpath.controller.rollouts.moves import at_stage, lacks_pre_deploy, with_move
@@ -22,10 +22,11 @@ from towpath.controller.serving.endpoint import endpoint_warnings
 from towpath.controller.serving.features import check_limit_can_hold, unsupported
 from towpath.controller.serving.offers import check_fallbacks, provider_warnings
 from towpath.controller.state.cluster_state import ClusterState
-from towpath.controller.state.effects import AddEvent, Drop, Outcome
+from towpath.controller.state.effects import AddEvent, Drop, Outcome, collect
 from towpath.controller.state.records import AppRecord, Lookup
 from towpath.controller.state.refusals import Conflict, Invalid, NotFound
 from towpath.controller.workloads import replicas
+from towpath.controller.workloads.drafts import Drafts
 from towpath.controller.workloads.ownership import check_links, check_project
 from towpath.spec.app import AppSpec, Autoscaling
 from towpath.spec.run import RunSpec
@@ -58,25 +59,37 @@ def apply(
     prune: bool = False,
     project: str | None = None,
     take_over: bool = False,
+    drafts: Drafts | None = None,
 ) -> Outcome[dict[str, Change]]:
+    drafts = drafts or Drafts()
+    drafts.rebase(state)
     if not take_over:
         check_project(state, specs, project)
-    others = (app for name, app in sorted(state.apps.items()) if name not in specs)
-    pruned = [app for app in others if app.project == project] if prune else []
-    apps = [_with_spec(state, name, spec).but(project=project) for name, spec in specs.items()]
-    return replace_apps(state, apps, pruned, lookups, "it was applied")
+    others = (state.apps[name] for name in sorted(state.apps.keys() - specs)) if prune else ()
+    pruned = [app for app in others if app.project == project]
+
+    def record(name: str) -> AppRecord:
+        return _with_spec(state, name, specs[name]).but(project=project)
+
+    apps = [drafts.get(name, "record", record, name) for name in specs]
+    return replace_apps(state, apps, pruned, lookups, "it was applied", drafts)
 
 
 def replace_apps(
-    state: ClusterState, apps: list[AppRecord], pruned: list[AppRecord], lookups: Lookups, why: str
+    state: ClusterState,
+    apps: list[AppRecord],
+    pruned: list[AppRecord],
+    lookups: Lookups,
+    why: str,
+    drafts: Drafts,
 ) -> Outcome[dict[str, Change]]:
     added = sum(app.name not in state.apps for app in apps)
     if len(state.apps) + added - len(pruned) > MAX_APPS:
         raise Invalid(f"A cluster has at most {MAX_APPS:,} apps; delete some first.")
     for app in apps:
         check_limit_can_hold(state, app.name, app.spec)
-        check_app(state, app.name, app.spec)
-    changes = yield from _store_with_routes(state, apps, pruned, lookups, why)
+    check_apps(state, apps)
+    changes = yield from _store_with_routes(state, apps, pruned, lookups, why, drafts)
     for app in pruned:
         changes[app.name] = yield from _delete(state, app)
     yield from resume(state)
@@ -116,10 +129,17 @@ def is_like(state: ClusterState, revision: Revision, run: RunSpec) -> bool:
 
 
 def _store_with_routes(
-    state: ClusterState, apps: list[AppRecord], pruned: list[AppRecord], lookups: Lookups, why: str
+    state: ClusterState,
+    apps: list[AppRecord],
+    pruned: list[AppRecord],
+    lookups: Lookups,
+    why: str,
+    drafts: Drafts,
 ) -> Outcome[dict[str, Change]]:
     """Routes are checked as they will be afterwards, so that two apps can swap theirs."""
-    apps = [static_targets.with_lookups(app, lookups) for app in apps]
+    apps = [
+        drafts.get(app.name, "lookups", static_targets.with_lookups, app, lookups) for app in apps
+    ]
     taking = routes.taking_served_paths(state, {app.name: app.spec for app in apps})
     after, changes = state.after(apps, dropped=pruned), {}
     check_links(after, apps, [app.name for app in pruned])
@@ -128,13 +148,22 @@ def _store_with_routes(
         routes.check_route_is_free(after, app)
         if app.name in taking and not routes.may_take_route(after, app):
             app = app.but(route_pending=True)
-        warnings = endpoint_warnings(after, app) + provider_warnings(app)
-        warnings += [f"{field} {text}" for field, text in command_warnings(app.spec)]
-        if wait := static_targets.unresolved(app):
-            warnings.append(wait.reason)
-        changes[app.name] = yield from _store(state, app, why, *warnings)
-        yield from static_targets.lookup_events(state.apps.get(app.name), app)
+        storing, part = _store_with_warnings(state, after, app, why), ("effects", app.route_pending)
+        effects, changes[app.name] = drafts.get(app.name, part, collect, storing)
+        yield from effects
     return changes
+
+
+def _store_with_warnings(
+    state: ClusterState, after: ClusterState, app: AppRecord, why: str
+) -> Outcome[Change]:
+    warnings = endpoint_warnings(after, app) + provider_warnings(app)
+    warnings += [f"{field} {text}" for field, text in command_warnings(app.spec)]
+    if wait := static_targets.unresolved(app):
+        warnings.append(wait.reason)
+    change = yield from _store(state, app, why, *warnings)
+    yield from static_targets.lookup_events(state.apps.get(app.name), app)
+    return change
 
 
 def _store(state: ClusterState, app: AppRecord, why: str, *more_warnings: str) -> Outcome[Change]:
@@ -251,7 +280,9 @@ def rollback(
     apps = [with_todays_secrets(state, app, number).but(promoted=True, move=returned(app))]
     for other, its_number in () if app.move else _returning_too(state, app, app.run(number)):
         apps.append(with_todays_secrets(state, other, its_number).but(promoted=True))
-    changes = yield from _store_with_routes(state, apps, [], lookups, "it was rolled back")
+    changes = yield from _store_with_routes(
+        state, apps, [], lookups, "it was rolled back", Drafts()
+    )
     return changes.pop(name).model_copy(update={"together": changes})
 
 
