@@ -36,10 +36,11 @@ async def _measure(cluster: Cluster) -> list[Figure]:
     async with Fleet(cluster, 20) as fleet:
         await asyncio.to_thread(cluster.deploy, "big", {"command": "serve", "replicas": TARGETS})
         agent = fleet.agents[0]
-        replica = next(iter(agent.replicas.values()))
+        name, healthy = next(iter(agent.replicas.items()))
+        unhealthy = healthy.model_copy(update={"phase": "unhealthy"})
 
         async def flip() -> None:
-            replica["phase"] = "healthy" if replica["phase"] == "unhealthy" else "unhealthy"
+            agent.replicas[name] = unhealthy if agent.replicas[name] is healthy else healthy
             agent.news.set()
 
         ours, theirs, sizes = [], [], []

@@ -13,29 +13,13 @@ from benchmarks.figure import Figure
 from benchmarks.simulated import Fleet, Link, link_to
 from tests.harness.cluster import Cluster
 from tests.harness.etcd import Etcd
+from towpath.config.app import MAX_APPS
 
 AGENTS, ROUNDS, PAUSE_S = 20, 3, 0.02
-_REPORT = {
-    "cluster": None,
-    "session": "1",
-    "sequence": 1,
-    "facts": {
-        "agent_id": "s0",
-        "address": "127.255.0.1",
-        "public_ip": "127.255.0.1",
-        "public_ports": {"http": 8000},
-        "agent_port": 7401,
-        "peer_port": 17402,
-    },
-    "proxy": {"pid": 1},
-}
-"""The first report of the first simulated agent. Sent again, it is answered and changes nothing."""
-PROBES = [
-    ("GET /healthz", b""),
-    ("GET /v1/status?app=probe", b""),
-    ("GET /v1/watch/TARGET_GROUPS/probe", b""),
-    ("POST /v1/nodes/s0/report", json.dumps(_REPORT).encode()),
-]
+SLEEPERS, TURN_S = 40, 0.25
+"""These apps are woken in turn, so that no quarter of a second goes without a wake."""
+_SLEEPER = {"command": "serve", "replicas": {"min": 0, "max": 1, "idle_after": 1}}
+_SLEEPERS = {f"sleeper{n}": _SLEEPER for n in range(SLEEPERS)}
 
 
 @dataclass
@@ -43,7 +27,9 @@ class Times:
     answers_ms: list[float] = field(default_factory=list)
     status_ms: list[float] = field(default_factory=list)
     puts_s: list[float] = field(default_factory=list)
+    wakes_s: list[float] = field(default_factory=list)
     apply_s: float = 0
+    settle_s: float = 0
     new_terms: int = 0
 
 
@@ -62,7 +48,28 @@ async def _probe(link: Link, line: str, body: bytes, times: Times) -> None:
 async def _change(link: Link, times: Times) -> None:
     while True:
         times.puts_s.append(await _seconds(link, "PUT /v1/apps/probe", _probe_app(times.puts_s)))
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(TURN_S)
+
+
+async def _until_targets(link: Link, app: str, count: int) -> None:
+    cursor = ""
+    while True:
+        reply = json.loads(await link.ask(f"GET /v1/watch/TARGET_GROUPS/{app}?cursor={cursor}"))
+        if "value" in reply and len(reply["value"][f"{app}/http"]["targets"]) == count:
+            return
+        cursor = reply["cursor"]
+
+
+async def _wake(link: Link, app: str, first_in_s: float, times: Times) -> None:
+    """From the call until the app's replica is a published target. It starts in no time."""
+    await asyncio.sleep(first_in_s)
+    while True:
+        began = time.perf_counter()
+        await link.ask(f"POST /v1/apps/{app}/wake")
+        await _until_targets(link, app, 1)
+        times.wakes_s.append(time.perf_counter() - began)
+        await asyncio.sleep(began + SLEEPERS * TURN_S - time.perf_counter())
+        await _until_targets(link, app, 0)
 
 
 def _probe_app(earlier: list[float]) -> bytes:
@@ -80,25 +87,58 @@ async def _term(link: Link) -> int:
 
 
 def _app_file(count: int) -> bytes:
-    """With the app `probe` there are `count` apps. Every other one has a replica to place."""
+    """With the app `probe` there are `count` apps. Every other new one has a replica to place."""
     kinds = [{"command": "serve --port $PORT"}, {"targets": ["127.0.0.1:9"]}]
-    return json.dumps({"apps": {f"app{n}": kinds[n % 2] for n in range(count - 1)}}).encode()
+    new = {f"app{n}": kinds[n % 2] for n in range(count - SLEEPERS - 1)}
+    return json.dumps({"apps": new | _SLEEPERS}).encode()
+
+
+async def _put_sleepers_to_sleep(link: Link) -> None:
+    await link.ask("POST /v1/apply", json.dumps({"apps": _SLEEPERS}).encode())
+    while True:
+        apps = json.loads(await link.ask("GET /v1/status"))["apps"]
+        if all(apps[name]["settled"] and not apps[name]["replicas"] for name in _SLEEPERS):
+            return
+        await asyncio.sleep(TURN_S)
+
+
+async def _settled(link: Link, count: int) -> None:
+    """Each new app has been seen settled. The others never all are, since they keep changing."""
+    waiting = {f"app{n}" for n in range(count - SLEEPERS - 1)}
+    last = f"GET /v1/status?app=app{len(waiting) - 1}"
+    while not json.loads(await link.ask(last))["apps"].popitem()[1]["settled"]:
+        await asyncio.sleep(TURN_S)
+    while waiting:
+        apps = json.loads(await link.ask("GET /v1/status"))["apps"]
+        waiting = {name for name in waiting if not apps[name]["settled"]}
 
 
 async def _measure(cluster: Cluster, count: int) -> Times:
-    times, body = Times(), _app_file(count)
-    link, watcher, writer, *probers = links = [link_to(cluster) for _ in range(3 + len(PROBES))]
+    times, body, links = Times(), _app_file(count), []
+
+    def new_link() -> Link:
+        links.append(link_to(cluster))
+        return links[-1]
+
+    link = new_link()
     async with Fleet(cluster, AGENTS) as fleet, asyncio.TaskGroup() as group:
         await link.ask("PUT /v1/apps/probe", _probe_app([]))
+        await _put_sleepers_to_sleep(link)
         term = await _term(link)
-        others = [_watch_status(watcher), _change(writer, times)]
-        others += [_probe(each, *probe, times) for each, probe in zip(probers, PROBES, strict=True)]
-        tasks = [group.create_task(each) for each in others]
+        probes = [
+            ("GET /healthz", b""),
+            ("GET /v1/status?app=probe", b""),
+            ("GET /v1/watch/TARGET_GROUPS/probe", b""),
+            # The first report of this agent is answered when sent again, and changes nothing.
+            ("POST /v1/nodes/s0/report", fleet.agents[0].report(1)),
+        ]
+        others = [_watch_status(new_link()), _change(new_link(), times)]
+        others += [_probe(new_link(), *probe, times) for probe in probes]
+        others += [_wake(new_link(), app, n * TURN_S, times) for n, app in enumerate(_SLEEPERS)]
+        tasks, began = [group.create_task(each) for each in others], time.perf_counter()
         times.apply_s = await _seconds(link, "POST /v1/apply", body)
-        while b'"settled":false' in await link.ask("GET /v1/status"):
-            await asyncio.sleep(0.5)
-        started = sum(len(agent.replicas) for agent in fleet.agents)
-        assert started == count // 2, f"{started} replicas were started"
+        await _settled(link, count)
+        times.settle_s = time.perf_counter() - began
         for path in ("/metrics", "/v1/backup", "/v1/apps"):
             await _seconds(link, f"GET {path}")
         for _ in range(ROUNDS):
@@ -121,10 +161,11 @@ def _times(store: str, count: int) -> Times:
 
 def run() -> Iterator[Figure]:
     for store in ("SQLite", "etcd"):
-        for count in (5_000, 10_000):
-            times, case = _times(store, count), f"{count:,} apps on {store}"
-            yield Figure(f"{case}: the slowest answer", "ms", [max(times.answers_ms)], at_most=250)
-            yield Figure("The status of all apps", "ms", times.status_ms, at_most=250)
-            yield Figure("The apply", "s", [times.apply_s])
-            yield Figure("The slowest PUT, which waits its turn", "s", [max(times.puts_s)])
-            yield Figure("Changes of leader", "", [times.new_terms], at_most=0)
+        times, case = _times(store, MAX_APPS), f"{MAX_APPS:,} apps on {store}"
+        yield Figure(f"{case}: the slowest answer", "ms", [max(times.answers_ms)], at_most=250)
+        yield Figure("The slowest PUT", "s", [max(times.puts_s)], at_most=1)
+        yield Figure("The slowest wake from zero", "s", [max(times.wakes_s)], at_most=1)
+        yield Figure("The status of all apps", "ms", times.status_ms, at_most=250)
+        yield Figure("The apply", "s", [times.apply_s])
+        yield Figure("Until all its apps have settled", "s", [times.settle_s])
+        yield Figure("Changes of leader", "", [times.new_terms], at_most=0)

@@ -1,9 +1,13 @@
-"""The controller with a hundred and with a thousand simulated agents."""
+"""The controller with a hundred, a thousand and five thousand simulated agents, over TLS.
+
+It needs root, for the network namespaces that put the agents beyond loopback.
+"""
 
 import asyncio
 import json
+import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 import psutil
@@ -11,10 +15,23 @@ import uvloop
 
 from benchmarks.figure import Figure
 from benchmarks.measure import cpu_percent, memory_mib
-from benchmarks.simulated import Fleet, Link, link_to
+from benchmarks.simulated import REPORT_INTERVAL_S, Fleet, Link, link_to
 from tests.harness.cluster import Cluster
+from tests.harness.netns import Network
+from towpath.controller.daemon import API_SHARE_OF_FILES
+from towpath.controller.nodes.membership import MAX_NODES
 
 ROUNDS, REPLICAS_PER_APP, REPLICAS_PER_AGENT = 3, 100, 10
+AT_REST_S = 10
+"""The rounds together span a long poll's wait."""
+_PATIENT = {
+    "report_interval": 10,
+    "node_timeout": 60,
+    "proxy_check_interval": 10,
+    "proxy_start_timeout": 60,
+}
+"""The largest cluster is built with rare reports and long deadlines, so that it takes minutes less.
+At rest its agents report every 2 s, and its proxies are checked as often as by default."""
 
 
 @dataclass
@@ -22,13 +39,14 @@ class Costs:
     deploy_s: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
+    reports_per_s: list[float] = field(default_factory=list)
     change_s: list[float] = field(default_factory=list)
     restart_s: list[float] = field(default_factory=list)
 
 
 async def _settled(link: Link, apps: list[str]) -> None:
     """An app is settled only when every agent has reported its last change as applied."""
-    async with asyncio.timeout(120):
+    async with asyncio.timeout(300):
         for app in apps:
             while not json.loads(await link.ask(f"GET /v1/status?app={app}"))["apps"][app][
                 "settled"
@@ -36,20 +54,55 @@ async def _settled(link: Link, apps: list[str]) -> None:
                 await asyncio.sleep(0.1)
 
 
-async def _measure(cluster: Cluster, agents: int) -> Costs:
-    costs, link = Costs(), link_to(cluster)
+async def _start_replicas(link: Link, agents: int) -> list[str]:
     apps = [f"app{n}" for n in range(agents * REPLICAS_PER_AGENT // REPLICAS_PER_APP)]
     specs = {name: {"command": "serve", "replicas": REPLICAS_PER_APP} for name in apps}
+    await link.ask("POST /v1/apply", json.dumps({"apps": specs}).encode())
+    await _settled(link, apps)
+    return apps
+
+
+async def _rest(fleet: Fleet, link: Link, costs: Costs, seconds: float) -> None:
+    """A figure counts only if the controller kept up, so that nothing at all happened."""
+    await asyncio.sleep(3)
+    controller, events = (
+        [psutil.Process(fleet.cluster.controller.pid)],
+        await link.poll("EVENTS", ""),
+    )
+    reports = sum(agent.reports for agent in fleet.agents)
+    for _ in range(ROUNDS):
+        costs.cpu.append(await asyncio.to_thread(cpu_percent, controller, seconds))
+        costs.memory.append(memory_mib(controller))
+    reports = sum(agent.reports for agent in fleet.agents) - reports
+    costs.reports_per_s.append(reports / (ROUNDS * seconds))
+    assert await link.poll("EVENTS", "") == events, "the cluster was not at rest"
+
+
+async def _only_at_rest(cluster: Cluster, agents: int) -> Costs:
+    costs, link = Costs(), link_to(cluster)
+    fleet = Fleet(cluster, agents, one_poll=_lacks_files(agents))
+    fleet.interval_s = _PATIENT["report_interval"]
+    async with fleet:
+        await _start_replicas(link, agents)
+        fleet.interval_s = REPORT_INTERVAL_S
+        await asyncio.sleep(_PATIENT["report_interval"])
+        await _rest(fleet, link, costs, AT_REST_S)
+    link.close()
+    return costs
+
+
+def _lacks_files(agents: int) -> bool:
+    """Whether the controller may not keep four connections for each agent."""
+    return 4 * agents >= API_SHARE_OF_FILES * resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+async def _measure(cluster: Cluster, agents: int) -> Costs:
+    costs, link = Costs(), link_to(cluster)
     async with Fleet(cluster, agents) as fleet:
         began = time.perf_counter()
-        await link.ask("POST /v1/apply", json.dumps({"apps": specs}).encode())
-        await _settled(link, apps)
+        apps = await _start_replicas(link, agents)
         costs.deploy_s.append(time.perf_counter() - began)
-        await asyncio.sleep(3)
-        controller = [psutil.Process(cluster.controller.pid)]
-        for _ in range(ROUNDS):
-            costs.cpu.append(await asyncio.to_thread(cpu_percent, controller, 6))
-            costs.memory.append(memory_mib(controller))
+        await _rest(fleet, link, costs, AT_REST_S / 3)
         for turn in range(ROUNDS):
             began = time.perf_counter()
             await link.ask(f"PUT /v1/apps/new{turn}", b'{"targets": ["127.0.0.1:9"]}')
@@ -68,16 +121,28 @@ async def _measure(cluster: Cluster, agents: int) -> Costs:
     return costs
 
 
-def _costs(agents: int) -> Costs:
-    with Cluster(quick=False) as cluster:
-        return uvloop.run(_measure(cluster.start(nodes=0), agents))
+def _costs(
+    measure: Callable[[Cluster, int], Awaitable[Costs]], agents: int, **settings: float
+) -> Costs:
+    with Network() as network, Cluster(quick=False, network=network) as cluster:
+        return uvloop.run(measure(cluster.start(nodes=0, **settings), agents))
 
 
 def run() -> Iterator[Figure]:
-    small, large = _costs(100), _costs(1000)
+    full = _costs(_only_at_rest, MAX_NODES, **_PATIENT)
+    work = f"{MAX_NODES:,} nodes at rest" + ", on two connections each" * _lacks_files(MAX_NODES)
+    yield Figure(work, "% of a core", full.cpu, at_most=100)
+    yield Figure(
+        "Their reports",
+        "a second",
+        full.reports_per_s,
+        at_least=0.95 * MAX_NODES / REPORT_INTERVAL_S,
+    )
+    yield Figure("The controller's memory", "MiB", full.memory)
+    small, large = _costs(_measure, 100), _costs(_measure, 1000)
     for work, unit, name, most in [
-        ("At rest", "% of a core", "cpu", 50),
-        ("At rest", "MiB", "memory", 500),
+        ("1,000 nodes at rest", "% of a core", "cpu", 50),
+        ("The controller's memory", "MiB", "memory", 500),
         ("A PUT reaches every agent", "s", "change_s", 1),
         ("Killed, until every agent has confirmed the new start", "s", "restart_s", 10),
         ("Starting every replica", "s", "deploy_s", None),
