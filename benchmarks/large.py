@@ -140,7 +140,8 @@ async def _measure(cluster: Cluster, count: int) -> Times:
         await _settled(link, count)
         times.settle_s = time.perf_counter() - began
         for path in ("/metrics", "/v1/backup", "/v1/apps"):
-            await _seconds(link, f"GET {path}")
+            reply = await asyncio.to_thread(cluster.api, "GET", path, timeout_s=120)
+            assert reply.status == 200, path
         for _ in range(ROUNDS):
             times.status_ms.append(await _seconds(link, "GET /v1/status") * 1000)
         times.new_terms = int(await _term(link) != term)
