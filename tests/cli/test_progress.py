@@ -73,6 +73,12 @@ def test_a_block_fails_the_wait_only_once_it_has_lasted():
     assert tracker.see(blocked, 21).failure == "a cannot go on: no room"
 
 
+def test_a_wait_without_news_says_once_how_long_it_may_take():
+    tracker, slow = Tracker(), {"a": Verdict("moving", "HTTP 404", hint="it may take long")}
+    told = [tracker.see(slow, now).new_lines for now in (0, 19, 20, 50)]
+    assert told == [["a: HTTP 404"], [], ["a: it may take long"], []]
+
+
 def test_progress_is_told_once_and_every_app_must_finish():
     tracker, first = Tracker(), {"a": Verdict("done", "2/2"), "b": Verdict("moving", "0/1")}
     assert tracker.see(first, 0).new_lines == ["a: 2/2", "b: 0/1"]

@@ -9,6 +9,12 @@ from towpath.wire.status import AppStatus, Change, Progress, Status
 
 BLOCKED_FOR_S = 10.0
 """How long a change may be blocked before the wait fails. A joining node may unblock it."""
+QUIET_FOR_S = 20.0
+"""After this long without news, a verdict's hint is shown, once."""
+_SLOW_START = (
+    "still waiting, as a replica may take its start_timeout; Ctrl-C ends the wait and not the "
+    "change, `towpath logs` shows the output, and `towpath undo` goes back"
+)
 _TIME = re.compile(r"\d+(?:[.:,]\d+){2,}")
 """Like `12:00:01,250`. A server's error line often has one, which differs at each restart."""
 
@@ -18,6 +24,7 @@ class Verdict:
     kind: Literal["moving", "blocked", "done", "failed"]
     text: str
     warnings: Sequence[str] = ()
+    hint: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Tracker:
     def __init__(self) -> None:
         self._printed: dict[str, str] = {}
         self._blocked_since: dict[str, float] = {}
+        self._hinted: set[str] = set()
+        self._news_at: float | None = None
         self.unfinished: list[str] = []
         """What was last said of each part of the change that is not done."""
 
@@ -48,6 +57,10 @@ class Tracker:
                 failure = failure or f"{name} cannot go on: {verdict.text}"
             elif self._is_news(name, line := _one_line(verdict.text)):
                 new_lines.append(f"{name}: {line}")
+        if new_lines or self._news_at is None:
+            self._news_at = now
+        elif now - self._news_at >= QUIET_FOR_S:
+            new_lines += self._new_hints(verdicts)
         self.unfinished = [
             f"{name}: {_one_line(verdict.text)}"
             for name, verdict in verdicts.items()
@@ -57,6 +70,11 @@ class Tracker:
             for name, verdict in verdicts.items():
                 new_lines += [f"Warning: {name}: {warning}" for warning in verdict.warnings]
         return Summary(new_lines, done, failure)
+
+    def _new_hints(self, verdicts: Mapping[str, Verdict]) -> list[str]:
+        new = {each.hint: name for name, each in verdicts.items() if each.hint not in self._hinted}
+        self._hinted |= new.keys()
+        return [f"{name}: {hint}" for hint, name in new.items() if hint]
 
     def _is_news(self, name: str, line: str) -> bool:
         before, self._printed[name] = self._printed.get(name), _TIME.sub("", line)
@@ -110,7 +128,8 @@ def _app_verdict(app: AppStatus | None, change: Change) -> Verdict:
         return Verdict("failed", f"a later change replaced this one with revision {app.revision}.")
     counts = f", {ready(app)} ready" if app.desired else ""
     verdict = _verdict(app.model_copy(update={"message": with_output(app)}), f"{app.state}{counts}")
-    return replace(verdict, warnings=app.warnings)
+    is_starting = any(replica.state == "STARTING" for replica in app.replicas.values())
+    return replace(verdict, warnings=app.warnings, hint=_SLOW_START if is_starting else "")
 
 
 def node_verdict(status: Status, name: str, goal: str) -> Verdict:

@@ -28,7 +28,7 @@ from towpath.gateway.outgoing import Cause, Outgoing, Refusal, prepare
 from towpath.gateway.providers import messages
 from towpath.gateway.providers.connections import no_answer, unreachable
 from towpath.gateway.refusals import PROXY_ERROR, refusal_in
-from towpath.gateway.request import ANYONE, Request
+from towpath.gateway.request import ANYONE, Request, may_use
 from towpath.gateway.rewriting import IdSealer, Replacer
 from towpath.gateway.server import ClientConnection
 from towpath.gateway.spool import Spool
@@ -91,6 +91,7 @@ class Exchange:
             self._refuse(ApiError(503, f"{cause}; try again, or free its disk.", retry_after_s=1))
         finally:
             if is_logged:
+                self._note_closed_fallback()
                 entry.model = request.model and request.model[:256]
                 self._context.request_log.add(self._bill.close())
 
@@ -103,6 +104,13 @@ class Exchange:
     def _note(self, reason: str) -> None:
         entry = self._bill.entry
         entry.reason = f"{entry.reason or ''} {reason}".strip()[-MAX_REASON_LENGTH:]
+
+    def _note_closed_fallback(self) -> None:
+        entry = self._bill.entry
+        if _is_failure(entry.status) and entry.served_by in self._config.models:
+            for name in self._config.app_of(entry.served_by).fallback:
+                if not may_use(self._grant, name):
+                    self._note(f"The fallback {name} was skipped, as the key does not open it.")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._config.max_body_bytes):
@@ -207,7 +215,7 @@ class Exchange:
             raise unreachable(model, error) from None
         try:
             reply = await upstream.send(outgoing.head, self._body.edited(outgoing.edits))
-            if (failure := messages.failure_in(reply, model)) or _is_failure(reply):
+            if (failure := messages.failure_in(reply, model)) or _is_failure(reply.status):
                 providers.failed(model, for_all=False)
             else:
                 providers.answered(model)
@@ -236,7 +244,7 @@ class Exchange:
             return refusal
         if PROXY_ERROR in reply.fields:
             raise from_proxy(reply.status, await _sentence(upstream))
-        if outgoing.fallbacks and _is_failure(reply):
+        if outgoing.fallbacks and _is_failure(reply.status):
             raise ApiError(reply.status, f"It answered {reply.status}")
         return None
 
@@ -308,8 +316,8 @@ class Exchange:
             client.close()
 
 
-def _is_failure(reply: Reply) -> bool:
-    return reply.status == 429 or reply.status >= 500
+def _is_failure(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 async def _sentence(upstream: Upstream) -> str:

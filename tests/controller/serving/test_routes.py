@@ -33,7 +33,9 @@ def test_an_overlapping_route_is_published_with_its_first_target(world, claim):
     world.start_controller()
     while not group(world, "new")["targets"]:
         assert group(world, "new")["route_prefix"] == "/-/pending/new"
-        assert world.app("new").notes == ["app old keeps the paths of its route until it can serve"]
+        assert world.app("new").notes == [
+            "until this app is ready, app old goes on answering at its route"
+        ]
         world.tick()
     assert group(world, "new")["route_prefix"] == claim["route"]
     assert world.app("new").notes == []

@@ -34,7 +34,8 @@ def test_errors_lead_along_the_list_but_only_to_models_that_the_key_opens(cluste
     reply = chat(cluster.node, "a", key=keys["abcde"], stream=True)
     assert served_by(reply) == "c"
     assert served_by(chat(cluster.node, "a", key=keys["ad"])) == "d"
-    assert chat(cluster.node, "a", key=keys["ab"]).status == 429
+    assert (stopped := chat(cluster.node, "a", key=keys["ab"])).status == 429
+    assert "The fallback c was skipped" in logged(cluster, stopped)["reason"]
     assert chat(cluster.node, "e", key=keys["abcde"]).status == 400
     entry = logged(cluster, reply)
     assert (entry["model"], entry["served_by"], entry["cost"]) == ("a", "c", 3e-6)

@@ -144,7 +144,8 @@ class Reporter:
         except (aiohttp.ClientError, OSError) as error:
             raise _Undelivered(
                 f"Cannot reach the controller at {url} ({_cause(error)}), so the agent keeps "
-                "trying; check that it runs, and that --controller names it."
+                "trying; check that it runs, that --controller names it, and that its --listen "
+                "lets other machines in."
             ) from error
         return _parsed(url, response.status, body, reply, newcomer=self._newcomer)
 

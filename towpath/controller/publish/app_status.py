@@ -222,7 +222,7 @@ def _revisions(
 def _notes(state: ClusterState, app: AppRecord, wanted: list[ReplicaRecord]) -> list[str]:
     notes = unsupported(state, app.spec) + endpoint_notes(state, app) + lookup_notes(app)
     if other := serving_meanwhile(state, app):
-        notes.append(f"app {other} keeps the paths of its route until it can serve")
+        notes.append(f"until this app is ready, app {other} goes on answering at its route")
     for node, failed in sorted(failed_nodes(state, app, app.current).items())[:3]:
         notes.append(f"node {node} is avoided for now, as revision {app.current} {failed.cause}")
     if len(wanted) > 1 and len(nodes := {replica.node for replica in wanted}) == 1:

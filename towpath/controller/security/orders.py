@@ -66,7 +66,7 @@ async def _order(leader: Leader, settings: ControllerSettings, host: str) -> Non
 def _count_try(state: ClusterState, host: str, directory: str) -> Effects:
     record = state.certificates.get(host) or CertificateRecord(host=host)
     tries = record.tries if record.directory == directory else 0
-    yield record.but(directory=directory, tries=tries + 1, tried_at=state.wall)
+    yield record.but(directory=directory, tries=tries + 1, tried_at=state.wall, hurried=False)
 
 
 def _update(state: ClusterState, host: str, event: AddEvent, **fields: object) -> Effects:

@@ -1,10 +1,11 @@
 """Which hosts need a certificate and when, and what is wrong with those that nodes serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from towpath.controller.nodes.reports import REPORTS, heard
 from towpath.controller.state.cluster_state import ClusterState
+from towpath.controller.state.effects import Effects
 from towpath.controller.state.records import AppRecord, CertificateRecord
 from towpath.spec.hosts import is_covered, is_wildcard
 from towpath.wire.gateway import DAY_S
@@ -15,8 +16,13 @@ NEAR_END_S = 14 * DAY_S
 # Let's Encrypt allows a host five failed checks in an hour, and in the long run one a day. It
 # allows an account 300 orders in three hours.
 _RETRY_AFTER_S = (10, 300, 1200, 2400, *[3600] * 24, DAY_S)
+_HURRIED_RETRY_AFTER_S = (10, 10, 10, 10, 3600)
 _ORDERS, _ORDERS_WINDOW_S = 250, 3 * 3600
 _MOST_TRIES_IN_WINDOW = 7
+_NO_PORT_80 = (
+    "no node listens on port 80, where a CA checks a host; unless that port is forwarded, "
+    "give the agents --http-port 80 and --https-port 443"
+)
 
 
 def https(state: ClusterState) -> Https:
@@ -36,7 +42,15 @@ def next_order_at(record: CertificateRecord, directory: str) -> float:
         return 0
     if not record.tries:
         return record.renew_at
-    return record.tried_at + _RETRY_AFTER_S[min(record.tries, len(_RETRY_AFTER_S)) - 1]
+    pauses_s = _HURRIED_RETRY_AFTER_S if record.hurried else _RETRY_AFTER_S
+    return record.tried_at + pauses_s[min(record.tries, len(pauses_s)) - 1]
+
+
+def hurry(state: ClusterState, apps: Iterable[AppRecord]) -> Effects:
+    """Order again, as soon as the CA allows, for those hosts of these apps that have failed."""
+    for host in (host for app in apps if app.spec.https for host in app.spec.hosts):
+        if (record := state.certificates.get(host)) and record.error:
+            yield record.but(hurried=True)
 
 
 def hosts_to_order(state: ClusterState, directory: str) -> list[str]:
@@ -122,11 +136,13 @@ def warnings(state: ClusterState, app: AppRecord) -> list[str]:
             retry = _date(next_order_at(record, record.directory))
             kind = "new certificate" if record.pem else "certificate"
             found.append(f"{host} has no {kind}: {record.error}; the next try is at {retry}")
+            if all(state.nodes[node].facts.public_ports.get("http") != 80 for node in reports):
+                found.append(_NO_PORT_80)
         elif not any(state.nodes[node].facts.proxy == "haproxy" for node in reports):
             found.append(f"{host} has no certificate, as no node serves clients with HAProxy")
         elif not record.pem:
             found.append(f"{host} has no certificate yet; one is being ordered")
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _date(wall: float) -> str:

@@ -138,6 +138,8 @@ class CertificateRecord(Record):
     tries: int = 0
     """The orders since the last that succeeded, including one that is under way."""
     tried_at: float = 0
+    hurried: bool = False
+    """Its app has been applied since the last order, perhaps because the cause is mended."""
     error: str | None = None
 
     @property

@@ -17,7 +17,7 @@ from towpath.controller.rollouts.revisions import (
     with_todays_secrets,
 )
 from towpath.controller.rollouts.secret_versions import is_up_to_date
-from towpath.controller.serving import routes, static_targets
+from towpath.controller.serving import certificates, routes, static_targets
 from towpath.controller.serving.endpoint import endpoint_warnings
 from towpath.controller.serving.features import check_limit_can_hold, unsupported
 from towpath.controller.serving.offers import check_fallbacks, provider_warnings
@@ -92,6 +92,7 @@ def replace_apps(
     changes = yield from _store_with_routes(state, apps, pruned, lookups, why, drafts)
     for app in pruned:
         changes[app.name] = yield from _delete(state, app)
+    yield from certificates.hurry(state, apps)
     yield from resume(state)
     return changes
 
