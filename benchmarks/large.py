@@ -162,11 +162,11 @@ def _times(store: str, count: int) -> Times:
 
 def run() -> Iterator[Figure]:
     for store in ("SQLite", "etcd"):
-        times, case = _times(store, MAX_APPS), f"{MAX_APPS:,} apps on {store}"
-        yield Figure(f"{case}: the slowest answer", "ms", [max(times.answers_ms)], at_most=250)
-        yield Figure("The slowest PUT", "s", [max(times.puts_s)], at_most=1)
-        yield Figure("The slowest wake from zero", "s", [max(times.wakes_s)], at_most=1)
-        yield Figure("The status of all apps", "ms", times.status_ms, at_most=250)
-        yield Figure("The apply", "s", [times.apply_s])
-        yield Figure("Until all its apps have settled", "s", [times.settle_s])
-        yield Figure("Changes of leader", "", [times.new_terms], at_most=0)
+        times = _times(store, MAX_APPS)
+        yield Figure(f"{store}: the slowest answer", "ms", [max(times.answers_ms)], at_most=250)
+        yield Figure(f"{store}: the slowest PUT", "s", [max(times.puts_s)], at_most=1)
+        yield Figure(f"{store}: the slowest wake", "s", [max(times.wakes_s)], at_most=1)
+        yield Figure(f"{store}: the whole status", "ms", times.status_ms, at_most=250)
+        yield Figure(f"{store}: the apply", "s", [times.apply_s])
+        yield Figure(f"{store}: until all have settled", "s", [times.settle_s])
+        yield Figure(f"{store}: changes of leader", "", [times.new_terms], at_most=0)

@@ -17,7 +17,10 @@ def table(rows: list[list[str]]) -> str:
 
 
 def _is_listed(figure: Figure, rows: list[str]) -> bool:
-    return any(row.startswith(f"| {figure.work} |") and figure.baseline in row for row in rows)
+    found = (row for row in rows if row.startswith(f"| {figure.work} |"))
+    if figure.baseline:
+        return any(f"| {figure.baseline}:" in row for row in found)
+    return any(found)
 
 
 def write(name: str, figures: list[Figure]) -> None:

@@ -138,16 +138,16 @@ def run() -> Iterator[Figure]:
         full.reports_per_s,
         at_least=0.95 * MAX_NODES / REPORT_INTERVAL_S,
     )
-    yield Figure("The controller's memory", "MiB", full.memory)
+    yield Figure(f"Memory with {MAX_NODES:,} nodes", "MiB", full.memory)
     small, large = _costs(_measure, 100), _costs(_measure, 1000)
     for work, unit, name, most in [
         ("1,000 nodes at rest", "% of a core", "cpu", 50),
-        ("The controller's memory", "MiB", "memory", 500),
-        ("A PUT reaches every agent", "s", "change_s", 1),
-        ("Killed, until every agent has confirmed the new start", "s", "restart_s", 10),
-        ("Starting every replica", "s", "deploy_s", None),
+        ("Memory with 1,000 nodes", "MiB", "memory", 500),
+        ("A change reaches 1,000 nodes", "s", "change_s", 1),
+        ("A restart, until 1,000 nodes have confirmed it", "s", "restart_s", 10),
+        ("Starting 10,000 replicas", "s", "deploy_s", None),
     ]:
         ours, base = getattr(large, name), getattr(small, name)
         if most:
             yield Figure(work, unit, ours, at_most=most)
-        yield Figure("Its growth" if most else work, unit, ours, "A tenth", base, at_most=10)
+        yield Figure(work, unit, ours, "A tenth", base, at_most=10)

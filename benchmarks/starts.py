@@ -70,7 +70,7 @@ def run() -> Iterator[Figure]:
         yield Figure("Controller, agent and HAProxy, idle", "MiB", [memory_mib(ours)], at_most=130)
         shared_once = sum(process.memory_full_info().pss for process in ours) / MIB
         yield Figure("The same, with shared pages divided (PSS)", "MiB", [shared_once])
-        yield Figure("Their CPU", "% of a core", cpu, at_most=1)
+        yield Figure("Their CPU, idle", "% of a core", cpu, at_most=1)
 
         waits = [_first_request_ms(cluster, f"app{turn}") for turn in range(ROUNDS)]
         yield Figure("A replica listening to its first request", "ms", waits, at_most=50)
