@@ -132,6 +132,12 @@ def test_a_command_has_the_apps_setting_and_the_clients_streams(cluster):
     assert "cat" not in cluster.api("GET", "/v1/runs", token=reader).text
 
 
+def test_a_command_whose_prepare_fails_says_so(cluster):
+    cluster.start().put("web", http_app(prepare="exit 127"))
+    result = cluster.cli("run", "web", "--", "true", check=False)
+    assert result.returncode == 1 and "prepare" in result.stderr
+
+
 def test_a_command_on_a_terminal_is_interactive(cluster):
     cluster.start().deploy("web", http_app())
     ours, theirs = pty.openpty()

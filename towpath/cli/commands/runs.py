@@ -41,7 +41,9 @@ async def run(api: Api, app: str, command: tuple[str, ...], node: str | None) ->
                 await api.change(Done, "DELETE", path_of("run", started.id))
         raise
     if ended.exit_code is None:
-        raise click.ClickException(f"Run {ended.id} is {ended.state}: {ended.message}.")
+        raise click.ClickException(
+            f"Run {ended.id} is {ended.state}: {ended.message}; see `towpath logs {app}`."
+        )
     raise click.exceptions.Exit(ended.exit_code)
 
 

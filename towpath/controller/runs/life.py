@@ -123,7 +123,8 @@ def _find_a_place(
     if limited and left_s <= 0:
         yield from end(state, run, "TIMED_OUT", Failure(cause="got no room within job_timeout"))
     elif failure := next(filter(None, failures), None):
-        yield from end(state, run, "FAILED", failure)
+        # The exit code is that of `prepare`, and the run's own command has none.
+        yield from end(state, run, "FAILED", failure.model_copy(update={"exit_code": None}))
     elif queued:
         node = state.nodes[queued.node]
         if node.lost or node.draining or not room_will_be_vacated(state, queued):
