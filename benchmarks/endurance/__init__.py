@@ -42,6 +42,7 @@ def _change(
 ) -> None:
     cluster = models.cluster
     other = cluster.nodes["n3"]
+    print(f"{time.time():.0f} change {turn % 12}", file=sys.stderr)
     match turn % 12:
         case 0:
             cluster.deploy("a", http_app(turn, replicas=3))

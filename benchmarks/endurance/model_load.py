@@ -5,7 +5,7 @@ import time
 from itertools import accumulate
 
 from tests.harness import web
-from tests.harness.chats import CHAT, chat_body
+from tests.harness.chats import CHAT, chat, chat_body
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.load import Background
@@ -50,6 +50,10 @@ class ModelLoad(Background):
             self.cluster.apply({f"m{n}": self.spec(n) for n in range(first, first + 20)})
         self._secrets = [self._create_key(f"key{number}") for number in range(KEYS)]
         self._wait_for_key(self._secrets[-1], 200)
+        # A node has a file for each key that it has seen. Rare keys would add theirs all through
+        # the run, and look like a leak.
+        for key in self._secrets:
+            assert chat(self.cluster.node, "no such model", key=key).status == 404
 
     def create_and_revoke_a_key(self, name: str) -> None:
         secret = self._create_key(name)
@@ -85,4 +89,4 @@ class ModelLoad(Background):
                 assert reply.status == 200 and reply.json["app"] == f"m{model}", reply
                 self.took_s.append(time.monotonic() - began)
             except (AssertionError, OSError) as error:
-                self.failures.append(f"model{model}: {error!r}")
+                self.failures.append(f"{time.time():.0f} model{model}: {error!r}")
