@@ -46,12 +46,11 @@ class SmallDisk:
         daemon.command = ["unshare", "--mount", "sh", "-c", script, "sh", *daemon.command]
         daemon.start()
 
-    @property
-    def _filler(self) -> Path:
-        return Path(f"/proc/{self._daemon.pid}/root{self._daemon.state_dir}/filler")
+    def path(self, name: str) -> Path:
+        return Path(f"/proc/{self._daemon.pid}/root{self._daemon.state_dir}/{name}")
 
     def fill(self):
-        with self._filler.open("ab", buffering=0) as file:
+        with self.path("filler").open("ab", buffering=0) as file:
             for _ in range(4096):
                 try:
                     file.write(bytes(4096))
@@ -61,7 +60,7 @@ class SmallDisk:
         raise AssertionError("the disk did not fill")
 
     def empty(self):
-        self._filler.unlink()
+        self.path("filler").unlink()
 
 
 def pids(cluster, app) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """An agent can die or be replaced, and a whole node can go, while the rest serves."""
 
+import itertools
 import json
 import re
 import shlex
@@ -145,12 +146,19 @@ def test_a_full_disk_is_reported_and_routes_still_change(cluster):
     node = cluster.node
     disk = SmallDisk(node)
     cluster.deploy("chat", http_app())
-    target = cluster.serve("legacy")
+    target, timeouts = cluster.serve("legacy"), itertools.count(100)
+
+    def fails_to_save():
+        """A save that was under way may have freed a page, in which later ones would fit."""
+        disk.fill()
+        cluster.put("legacy", {"targets": [target], "request_timeout": next(timeouts)})
+        return "No space left" in json.dumps(node.status())
+
     with Load(node.url, "/chat") as load:
         disk.fill()
         cluster.put("legacy", {"targets": [target]})
         cluster.wait(lambda: node.get("/legacy").status == 200, "the route, saved or not")
-        cluster.wait(lambda: "No space left" in json.dumps(node.status()), "status to say why")
+        cluster.wait(fails_to_save, "status to say why")
         disk.empty()
         cluster.wait(lambda: "No space left" not in json.dumps(node.status()), "a save")
     load.assert_clean()

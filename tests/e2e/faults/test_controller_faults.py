@@ -176,6 +176,8 @@ def test_a_full_disk_refuses_the_write_with_its_cause_and_traffic_goes_on(cluste
     cluster.deploy("chat", http_app())
     large = http_app(env={f"PAD{n}": "x" * 30_000 for n in range(4)})
     with Load(cluster.urls, "/chat") as load:
+        # The store empties its log soon after a write, which would make room again.
+        cluster.wait(lambda: not disk.path("state.db-wal").stat().st_size, "an empty log")
         disk.fill()
         reply = cluster.api("PUT", "/v1/apps/large", json=large)
         assert reply.status == 503
