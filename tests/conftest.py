@@ -22,6 +22,8 @@ LONGEST_FIRST = [
     "tests/e2e/faults/test_partitions.py",
     "tests/e2e/",
     "tests/deploy/",
+    "tests/upgrade/",
+    "tests/manual/",
     "tests/haproxy/",
 ]
 # scripts/test runs these a second time, on HAProxy 3.
