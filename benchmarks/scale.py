@@ -129,16 +129,6 @@ def _costs(
 
 
 def run() -> Iterator[Figure]:
-    full = _costs(_only_at_rest, MAX_NODES, **_PATIENT)
-    work = f"{MAX_NODES:,} nodes at rest" + ", on two connections each" * _lacks_files(MAX_NODES)
-    yield Figure(work, "% of a core", full.cpu, at_most=100)
-    yield Figure(
-        "Their reports",
-        "a second",
-        full.reports_per_s,
-        at_least=0.95 * MAX_NODES / REPORT_INTERVAL_S,
-    )
-    yield Figure(f"Memory with {MAX_NODES:,} nodes", "MiB", full.memory)
     small, large = _costs(_measure, 100), _costs(_measure, 1000)
     for work, unit, name, most in [
         ("1,000 nodes at rest", "% of a core", "cpu", 50),
@@ -151,3 +141,13 @@ def run() -> Iterator[Figure]:
         if most:
             yield Figure(work, unit, ours, at_most=most)
         yield Figure(work, unit, ours, "A tenth", base, at_most=10)
+    full = _costs(_only_at_rest, MAX_NODES, **_PATIENT)
+    work = f"{MAX_NODES:,} nodes at rest" + ", on two connections each" * _lacks_files(MAX_NODES)
+    yield Figure(work, "% of a core", full.cpu, at_most=100)
+    yield Figure(
+        "Their reports",
+        "a second",
+        full.reports_per_s,
+        at_least=0.95 * MAX_NODES / REPORT_INTERVAL_S,
+    )
+    yield Figure(f"Memory with {MAX_NODES:,} nodes", "MiB", full.memory)

@@ -162,6 +162,7 @@ def _model_figures(models: ModelLoad, starts_before: int) -> list[Figure]:
 
 def _growth_figures(samples: list[tuple[float, Sample]]) -> Iterator[Figure]:
     """Whatever has grown is also set against a later time, to tell a leak from warming up."""
+    growths = []
     for key in samples[0][1]:
         sixths = [
             median(sample[key] for minutes, sample in samples if minutes * 6 // MINUTES == sixth)
@@ -169,10 +170,12 @@ def _growth_figures(samples: list[tuple[float, Sample]]) -> Iterator[Figure]:
         ]
         print(f"{key[0]}, in each sixth:", *(f"{each:.5g}" for each in sixths), file=sys.stderr)
         first, middle, last = ([sixths[sixth]] for sixth in (0, 3, 5))
-        yield Figure(*key, last, f"First {MINUTES / 6:g} minutes", first, at_most=1)
+        yield Figure(*key, last, f"First {MINUTES / 6:g} minutes", first)
+        growths.append(last[0] / first[0])
         if last > first:
             halfway = f"Minutes {MINUTES / 2:g} to {MINUTES * 2 / 3:g}"
             yield Figure(*key, last, halfway, middle, at_most=LEVEL)
+    yield Figure("The largest growth since the first minutes", "times", [max(growths)], at_most=1)
 
 
 def _start(cluster: Cluster, models: ModelLoad, shop: Shop) -> None:
