@@ -39,7 +39,7 @@ class Tracker:
         self._printed: dict[str, str] = {}
         self._blocked_since: dict[str, float] = {}
         self._hinted: set[str] = set()
-        self._news_at: float | None = None
+        self._news_at = 0.0
         self.unfinished: list[str] = []
         """What was last said of each part of the change that is not done."""
 
@@ -57,7 +57,7 @@ class Tracker:
                 failure = failure or f"{name} cannot go on: {verdict.text}"
             elif self._is_news(name, line := _one_line(verdict.text)):
                 new_lines.append(f"{name}: {line}")
-        if new_lines or self._news_at is None:
+        if new_lines:
             self._news_at = now
         elif now - self._news_at >= QUIET_FOR_S:
             new_lines += self._new_hints(verdicts)

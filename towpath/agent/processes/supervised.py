@@ -204,7 +204,7 @@ class Supervised(ABC, Generic[R]):
         """Replace a keeper that was killed, before the pipe is full and the process blocks."""
         log = self._output
         with suppress(OSError):  # The agent may be out of descriptors, and soon tries again.
-            if self._run and log.pipe.exists() and not log.is_pumped:
+            if self._run and not log.is_direct and not log.is_pumped:
                 self._context.launcher.pump(log.pumping(self._context.settings.log_file_size))
 
     async def _conclude(self, run: Run, ending: Failure) -> None:

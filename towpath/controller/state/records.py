@@ -171,6 +171,9 @@ class Move(Wire):
     pre_deploy_run: str | None = None
 
 
+_guards_of = attrgetter("internal", "hosts", "models")
+
+
 class AppRecord(Record):
     TABLE = "app"
 
@@ -265,8 +268,7 @@ class AppRecord(Record):
     def protocols(self) -> list[Protocol]:
         """A protocol that the new revision drops is served until the rollout ends, unless the
         settings that kept strangers out have gone with it."""
-        guards = attrgetter("internal", "hosts", "models")
-        if self.set_aside and guards(self.set_aside) != guards(self.spec):
+        if self.set_aside and _guards_of(self.set_aside) != _guards_of(self.spec):
             return sorted(self.spec.protocols)
         return sorted({*self.spec.protocols, *self.run(self.stable or self.current).protocols})
 
