@@ -50,16 +50,20 @@ def test_errors_lead_along_the_list_but_only_to_models_that_the_key_opens(cluste
 
 
 @PROXIES
-def test_a_cold_start_costs_no_wait_and_the_model_still_wakes(cluster, proxy):
+def test_a_cold_start_costs_no_wait_and_the_model_still_wakes(cluster, proxy, tmp_path):
     cluster.start(nodes=[{"proxy": proxy}])
     idle = {"min": 0, "max": 1, "idle_after": 0}
     cold = model_app("cold", replicas=idle, fallback=["warm"], fallback_after=0)
+    # A replica that started within the proxy's least wait would rightly get the first request.
+    script, may_start = 'until [ -e "$0" ]; do sleep 0.02; done; exec "$@"', tmp_path / "go"
+    cold["command"] = ["sh", "-c", script, str(may_start), *cold["command"]]
     cluster.apply({"cold": cold, "warm": model_app("warm")})
     cluster.wait(lambda: cluster.app("cold")["state"] == "IDLE" and not cluster.replicas("cold"))
     cluster.put("cold", cold | {"replicas": idle | {"idle_after": "1h"}})
     await_models(cluster, "cold", "warm")
     assert served_by(chat(cluster.node, "cold")) == "warm"
-    cluster.wait(lambda: cluster.replicas("cold"), "one request to wake the model")
+    cluster.wait(lambda: cluster.app("cold")["replicas"], "one request to wake the model")
+    may_start.touch()
     cluster.wait(lambda: served_by(chat(cluster.node, "cold")) == "cold")
 
 
