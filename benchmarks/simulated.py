@@ -1,4 +1,4 @@
-"""Simulated agents and subscribers. They speak the real API, and run no proxy and no replica.
+"""Simulated agents and subscribers. They speak the real API, and run no replica.
 
 Thousands share one process and the controller's cores, so they do the least HTTP that works, and
 read only the cursor from the feeds that they merely acknowledge. Their reports are a real agent's.
@@ -13,13 +13,10 @@ import time
 import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from ipaddress import IPv4Network
 from itertools import islice
 
 from tests.harness.cluster import Cluster
-from tests.harness.web import UNVERIFIED
-from towpath.system.tls import server_context
 from towpath.wire.gateway import GatewayReport
 from towpath.wire.report import PROTOCOL, NodeFacts, ProxyReport, ReplicaReport, Report
 
@@ -30,8 +27,11 @@ _LENGTH = re.compile(rb"(?i)content-length: (\d+)")
 _BROKEN = (OSError, asyncio.IncompleteReadError, RuntimeError)  # uvloop's, for a closed socket.
 _HEAD_BYTES = 1000
 _JOINS_PER_S, _QUIET_S = 100, 3
-_LISTENERS = 64
-"""Each accepts only one connection in a turn of the event loop."""
+
+# One process makes all agents' handshakes. P-384, which some systems prefer, costs four times more.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_TLS.check_hostname, _TLS.verify_mode = False, ssl.CERT_NONE
+_TLS.set_ecdh_curve("prime256v1")
 
 
 class Link:
@@ -91,20 +91,12 @@ def cursor_of(reply: bytes) -> str:
 
 
 def link_to(cluster: Cluster) -> Link:
-    tls = UNVERIFIED if cluster.network else None
+    tls = _TLS if cluster.network else None
     return Link(cluster.controller.settings["listen"], cluster.token, tls)
 
 
-class _Healthy(asyncio.Protocol):
-    def connection_made(self, transport) -> None:
-        self._transport = transport
-
-    def data_received(self, data: bytes) -> None:
-        self._transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: 7\r\n\r\nsuccess")
-
-
 class Agent:
-    """It joins, has a real agent's three polls, reports as often, and answers checks."""
+    """It joins, has a real agent's three polls, and reports as often."""
 
     def __init__(self, fleet: "Fleet", number: int) -> None:
         self.name, self._fleet, ip = f"s{number}", fleet, str(fleet.addresses[number + 1])
@@ -242,11 +234,7 @@ class Fleet:
         first, *others = self.agents
         certificate = await first.join()
         self._start(first.run())
-        # No address is checked, so one certificate and a few shared listeners do for all proxies.
-        tls = server_context(certificate) if network else None
-        listen = partial(asyncio.get_running_loop().create_server, ssl=tls, reuse_port=bool(tls))
-        hosts = ["0.0.0.0"] * _LISTENERS if network else self._ips()
-        self._proxies = [await listen(_Healthy, host, PEER_PORT) for host in hosts]
+        self._start_proxy(certificate)
         waiting = iter(others)
 
         async def join(agent: Agent) -> None:
@@ -262,14 +250,23 @@ class Fleet:
         return self
 
     async def __aexit__(self, *failure: object) -> None:
-        for proxy in self._proxies:
-            proxy.close()
         for task in self._running:
             task.cancel()
         await self._tasks.__aexit__(*failure)
 
-    def _ips(self) -> list[str]:
-        return [str(self.addresses[number + 1]) for number in range(len(self.agents))]
+    def _start_proxy(self, certificate: str) -> None:
+        """One HAProxy answers the checks of all nodes, however busy this process is."""
+        pem, config = (self.cluster.directory / f"simulated.{kind}" for kind in ("pem", "cfg"))
+        pem.write_text(certificate)
+        if self.cluster.network:  # No address is checked, so one certificate does for all.
+            binds = [f"0.0.0.0:{PEER_PORT} ssl crt {pem}"]
+        else:
+            binds = [f"{self.addresses[n + 1]}:{PEER_PORT}" for n in range(len(self.agents))]
+        lines = ["global", "nbthread 1", f"maxconn {len(self.agents) + 1000}", "frontend checks"]
+        lines += ["mode http", "timeout client 10m", *(f"bind {bind}" for bind in binds)]
+        lines += ["http-request return content-type text/plain string success"]
+        config.write_text("\n".join(lines) + "\n")
+        self.cluster.spawn("simulated", "haproxy", "-f", config)
 
     def _start(self, work: Awaitable[None]) -> None:
         self._running.append(self._tasks.create_task(work))

@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
 
 from towpath.system.descriptors import RETRY_S, file_limit
+from towpath.system.handshakes import Handshakes
 from towpath.system.http import BACKLOG, MAX_HEADER_BYTES
 from towpath.system.serving import server_logger
 from towpath.system.tasks import wait_at_most
@@ -110,6 +111,7 @@ class Listener:
         self._open: set[_Connection] = set()
         self._idle_since: OrderedDict[_Connection, float] = OrderedDict()
         self._one_closed = asyncio.Event()
+        self._handshakes = Handshakes()
         self._warn_at = 0.0
         self._make_request, server.request_factory = server.request_factory, self._began
         sock.setblocking(False)
@@ -123,7 +125,7 @@ class Listener:
         self._socket.close()
 
     async def _accept_all(self) -> None:
-        async with asyncio.TaskGroup() as handshakes:
+        async with asyncio.TaskGroup() as starts:
             while True:
                 await self._until_readable(self._socket)
                 most = max(int(self._share * file_limit()), 1)
@@ -135,7 +137,7 @@ class Listener:
                         connection = _Connection(self, sock, self._timeouts())
                         self._open.add(connection)
                         self._became_idle(connection)
-                        handshakes.create_task(self._start(connection, sock))
+                        starts.create_task(self._start(connection, sock))
                 except (BlockingIOError, ConnectionAbortedError):
                     continue
                 except OSError as error:
@@ -164,6 +166,7 @@ class Listener:
             await self._until_readable(sock)
             if sock.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) != _TLS_HANDSHAKE:
                 return None
+            await self._handshakes.admit(sock)
             if context := self._tls():
                 return context
             raise ConnectionError("There is no certificate yet.")

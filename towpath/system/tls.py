@@ -30,7 +30,7 @@ def replica_name(node: str, port: int | str) -> str:
     return f"{port}.{hashlib.sha256(node.encode()).hexdigest()[:16]}.{NODE_NAME}"
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**13)
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ip_address(host).is_loopback

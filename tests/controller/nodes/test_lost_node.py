@@ -67,3 +67,18 @@ def test_replicas_of_a_node_that_returns_keep_their_memory_until_they_have_stopp
         running = [p for p in node.processes.values() if (p.ends_at or 1e9) > world.now]
         assert len(running) <= 1
     assert world.app("new").state == "RUNNING"
+
+
+def test_a_new_leader_loses_no_node_while_others_are_still_reconnecting():
+    world = World(12)
+    *slow, dead = list(world.nodes.values())[7:]
+    for node in (*slow, dead):
+        node.reachable = False
+    world.start_controller()
+    for node in slow:
+        world.run(world.settings.node_timeout - 1)
+        node.reachable = True
+    world.run(world.settings.node_timeout - 1)
+    assert not world.events("lose node")
+    world.run(2)
+    assert [event.node for event in world.events("lose node")] == [dead.name]

@@ -223,3 +223,14 @@ def test_facts_that_could_not_be_read_back_are_not_stored():
     facts = world.nodes["n1"].facts.model_copy(update={"cpus": float("inf")})
     with pytest.raises(Refusal, match="cpus"):
         world.command(membership.admit, "n1", facts)
+
+
+def test_a_starting_proxy_is_not_restarted_before_its_first_check():
+    world = World(0)
+    world.check_proxies = lambda: None
+    node = world.add_node()
+    world.run(3 * world.settings.proxy_start_timeout)
+    del world.check_proxies
+    world.run(2 * world.settings.proxy_check_interval)
+    assert world.state.nodes[node.name].proxy == "HEALTHY"
+    assert not world.events("proxy UNHEALTHY")

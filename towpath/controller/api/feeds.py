@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import math
+from contextlib import suppress
 from functools import lru_cache
 
 from aiohttp import web
@@ -33,6 +34,7 @@ _FAMILIES = (targets.TARGET_GROUPS, targets.LOAD, targets.ASSIGNMENT)
 _DEFAULT_WAIT_S = 30
 _LONGEST_NAME = 63
 _COMPRESS_BYTES = 16 * 1024
+_TLS_RECORD_BYTES = 16 * 1024
 
 
 @operation("GET /v1/status", "reader", Status, app="string", node="string")
@@ -62,7 +64,7 @@ async def get_status(call: Call) -> Status | web.Response:
     delta="boolean",
     node="string",
 )
-async def watch(call: Call) -> web.Response:
+async def watch(call: Call) -> web.StreamResponse:
     """Long-poll one key."""
     key, query = call.request.match_info["key"], call.request.query
     family, _, name = key.partition("/")
@@ -84,11 +86,26 @@ async def watch(call: Call) -> web.Response:
         raise TryAgain("This node is lost, and gets its routes again once it has reported.")
     if caller_of(call.request, call.leader.state) is None:
         raise Unauthenticated("The token has been revoked; use another.")
+    headers = {"Content-Type": "application/json"}
     if len(reply) > _COMPRESS_BYTES and "gzip" in call.request.headers.get("Accept-Encoding", ""):
-        headers = {"Content-Encoding": "gzip"}
-        body = await asyncio.shield(_compressed(reply))
-        return web.Response(body=body, content_type="application/json", headers=headers)
-    return web.Response(body=reply, content_type="application/json")
+        headers["Content-Encoding"] = "gzip"
+        reply = await asyncio.shield(_compressed(reply))
+    if call.request.secure and len(reply) > _TLS_RECORD_BYTES:
+        return await _send_in_pieces(call.request, reply, headers)
+    return web.Response(body=reply, headers=headers)
+
+
+async def _send_in_pieces(
+    request: web.Request, body: bytes, headers: dict[str, str]
+) -> web.StreamResponse:
+    """A TLS connection keeps a buffer as large as its largest write, and there are thousands."""
+    response = web.StreamResponse(headers=headers)
+    response.content_length = len(body)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        for start in range(0, len(body), _TLS_RECORD_BYTES):
+            await response.write(body[start : start + _TLS_RECORD_BYTES])
+    return response
 
 
 @lru_cache(maxsize=8)

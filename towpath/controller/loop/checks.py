@@ -22,7 +22,8 @@ from towpath.wire.targets import KEY_HEADER
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
 MOST_IN_ALL_PER_S = 250
-"""Without a limit, a busy controller's checks would time out, and their retries keep it busy."""
+_AT_ONCE = 4
+_SLICES = 20
 RECENT_S = 5
 """A proxy whose agent is silent counts as using a replica for this long after a request."""
 
@@ -37,7 +38,7 @@ class Checks:
         self._leader, self._session, self._tasks = leader, session, tasks
         self._interval_s = leader.state.settings.proxy_check_interval
         self._hurry: dict[str, asyncio.Event] = {}
-        self._last_turn_at = 0.0
+        self._turns = asyncio.Semaphore(_AT_ONCE)
 
     def check_soon(self, name: str) -> None:
         if name not in self._hurry:
@@ -55,9 +56,9 @@ class Checks:
         del self._hurry[name]
 
     async def _in_its_turn(self, name: str) -> NodeRecord | None:
-        now = time.monotonic()
-        self._last_turn_at = max(self._last_turn_at + 1 / MOST_IN_ALL_PER_S, now)
-        await asyncio.sleep(self._last_turn_at - now)
+        """A busy event loop wakes each sleeper late, so that fewer checks add to its load."""
+        async with self._turns:
+            await asyncio.sleep(_AT_ONCE / MOST_IN_ALL_PER_S)
         return self._leader.state.nodes.get(name)
 
     async def _check(self, node: NodeRecord) -> None:
@@ -82,11 +83,22 @@ class Checks:
 
     @waits_for_descriptors
     async def _ask(self, node: NodeRecord) -> Answer:
+        """The deadline is counted in slices, which an overloaded event loop stretches. Otherwise
+        the controller would restart sound proxies because it was too busy to hear them."""
+        asking = asyncio.create_task(self._get_health(node))
+        try:
+            for _ in range(_SLICES):
+                await asyncio.wait([asking], timeout=self._interval_s / _SLICES)
+                if asking.done():
+                    return asking.result()
+            return "silent"
+        finally:
+            asking.cancel()
+
+    async def _get_health(self, node: NodeRecord) -> Answer:
         try:
             async with self._session.get(
-                f"http://{node.peer_address}/-/healthz",
-                timeout=aiohttp.ClientTimeout(total=self._interval_s),
-                allow_redirects=False,
+                f"http://{node.peer_address}/-/healthz", allow_redirects=False
             ) as response:
                 await response.content.read(1024)
                 return "ready" if response.status == 200 else "answered"

@@ -1,5 +1,6 @@
 """Which replicas are guarded, and how an upgraded cluster comes to require TLS."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 
 from towpath.controller.nodes.reports import REPORTS
@@ -26,10 +27,13 @@ def needs_guard(state: ClusterState, app: AppRecord, node: NodeRecord) -> bool:
         return False
     everything = state.settings.encrypt == "all"
     return (
-        bool(app.spec.models or app.spec.internal)
-        or everything
-        or ip_address(node.facts.address).is_global
+        bool(app.spec.models or app.spec.internal) or everything or _is_public(node.facts.address)
     )
+
+
+@lru_cache(maxsize=2**13)
+def _is_public(address: str) -> bool:
+    return ip_address(address).is_global
 
 
 def can_guard(state: ClusterState, app: AppRecord, node: NodeRecord) -> bool:

@@ -90,6 +90,8 @@ def _while_starting(state: ClusterState, node: NodeRecord) -> Outcome[Verdict]:
     answer = CHECKS.of(state, node.name).last
     if answer == "ready":
         return HEALTHY, "it answered its readiness check"
+    if answer is None:  # When thousands start together, its first check may come late.
+        return None
     allowed_s = state.settings.proxy_start_timeout * (1 + node.proxy_restarts)
     if state.now >= (deadline := state.stamp(node).at + allowed_s):
         return UNHEALTHY, f"it was not ready within {allowed_s:g}s"

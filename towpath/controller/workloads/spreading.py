@@ -33,7 +33,7 @@ def spread(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
     if (members := frozenset(m.id for m in plan.keep)) == WELL_SPREAD.of(state, app.name):
         return
     inventory, demand = ClusterInventory(state), one_replica(state, app, app.current, plan.keep)
-    for member in _crowded(plan.keep):
+    for member in () if _is_even(state, plan.keep) else _crowded(plan.keep):
         if there := planner.better_location(inventory, demand, Location(member.node, member.zone)):
             yield (replica := state.replicas[member.id].become(Life.MOVING))
             yield AddEvent("move replica", f"node {there.node} has fewer", replica)
@@ -58,6 +58,13 @@ def guard(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
 def _is_at_rest(state: ClusterState, app: AppRecord, plan: Plan) -> bool:
     changing = plan.lingering or plan.retire or plan.outgoing or app.rolling
     return plan.complete and not changing and state.cluster.shutdown == "no"
+
+
+def _is_even(state: ClusterState, members: Sequence[Member]) -> bool:
+    """Whether not even an empty node would be better. This spares ranking all nodes."""
+    in_zone = Counter(member.zone for member in members)
+    counts = [in_zone[zone] for zone in {node.facts.zone or "" for node in state.nodes.values()}]
+    return max(counts) - min(counts) <= 1 and len({each.node for each in members}) == len(members)
 
 
 def _crowded(members: Sequence[Member]) -> list[Member]:
