@@ -72,10 +72,10 @@ class Usage(Wire):
 class ModelStatus(Wire):
     model: str
     app: str
-    state: Literal["LOADED", "ASLEEP", "WAITING", "IDLE", "FAILED"]
+    state: Literal["LOADED", "ASLEEP", "WAITING", "IDLE", "STOPPED", "FAILED"]
     """WAITING means that a replica is wanted and none is ready yet. IDLE means none is wanted.
 
-    FAILED means that its app cannot start.
+    STOPPED means that no request will wake it, and FAILED that its app cannot start.
     """
     loaded: list[str] = []
     """For each ready replica its node, and for each of the app's `targets` its address."""

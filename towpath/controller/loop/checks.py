@@ -22,7 +22,7 @@ from towpath.wire.targets import KEY_HEADER
 MOST_PER_S = 100
 """In a large cluster, a proxy that passed its last check waits longer for the next."""
 MOST_IN_ALL_PER_S = 250
-_AT_ONCE = 4
+_AT_ONCE = 16
 _SLICES = 20
 RECENT_S = 5
 """A proxy whose agent is silent counts as using a replica for this long after a request."""
@@ -56,9 +56,9 @@ class Checks:
         del self._hurry[name]
 
     async def _in_its_turn(self, name: str) -> NodeRecord | None:
-        """A busy event loop wakes each sleeper late, so that fewer checks add to its load."""
-        async with self._turns:
-            await asyncio.sleep(_AT_ONCE / MOST_IN_ALL_PER_S)
+        """A busy event loop gives turns back late, so that fewer checks add to its load."""
+        await self._turns.acquire()
+        asyncio.get_running_loop().call_later(_AT_ONCE / MOST_IN_ALL_PER_S, self._turns.release)
         return self._leader.state.nodes.get(name)
 
     async def _check(self, node: NodeRecord) -> None:

@@ -38,18 +38,17 @@ def _check_newcomer(state: ClusterState, name: str, facts: NodeFacts) -> None:
     check_name_is_free(state, name, facts.agent_id)
     if old is None and len(state.nodes) >= MAX_NODES:
         raise Conflict(f"A cluster has at most {MAX_NODES} nodes; forget some first.")
-    others = [node for node in state.nodes.values() if node.name != name]
-    for other in others:
-        if other.facts.address == facts.address:
-            raise Conflict(
-                f"Node {other.name} already has the address {facts.address}; give this one its "
-                f"own --address, or run `towpath forget {other.name}` if that node has gone.",
-            )
+    if holders := state.nodes_by_address.get(facts.address, {}).keys() - {name}:
+        raise Conflict(
+            f"Node {min(holders)} already has the address {facts.address}; give this one its "
+            f"own --address, or run `towpath forget {min(holders)}` if that node has gone.",
+        )
     loopback = ipaddress.ip_address(facts.address).is_loopback
-    if others and ipaddress.ip_address(others[0].facts.address).is_loopback != loopback:
+    other = next((node for node in state.nodes.values() if node.name != name), None)
+    if other and ipaddress.ip_address(other.facts.address).is_loopback != loopback:
         raise Conflict(
             f"Nodes on loopback and on other addresses cannot reach each other ({facts.address} "
-            f"here, {others[0].facts.address} on {others[0].name}); give every agent an "
+            f"here, {other.facts.address} on {other.name}); give every agent an "
             "--address that the others can reach.",
         )
 

@@ -6,7 +6,7 @@ from towpath.controller.publish.status import status
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.wire.keys import ModelStatus
 
-_Unloaded = Literal["WAITING", "ASLEEP", "IDLE", "FAILED"]
+_Unloaded = Literal["WAITING", "ASLEEP", "IDLE", "STOPPED", "FAILED"]
 
 
 def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
@@ -17,8 +17,8 @@ def models(state: ClusterState, *, with_output: bool) -> list[ModelStatus]:
         loaded = [spec.provider.url] if spec.provider else loaded
         asleep = sorted(each.node for each in replicas if each.state == "SLEEPING")
         unloaded: _Unloaded = "WAITING" if app.desired else "ASLEEP" if asleep else "IDLE"
-        if app.state == "FAILED":
-            loaded, unloaded = [], "FAILED"
+        if app.state in ("FAILED", "STOPPED"):
+            loaded, unloaded = [], app.state
         found += [
             ModelStatus(
                 model=model,

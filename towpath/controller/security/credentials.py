@@ -37,7 +37,7 @@ def join(state: ClusterState, name: str, asked: Join, *, by_admin: bool) -> Outc
             f"The node name {name} belongs to another machine; run `towpath forget {name}` first, "
             "join with an admin token, or give this one another name with --node."
         )
-    unused = [each for each in state.credentials.values() if each.node not in state.nodes]
+    unused = [state.credentials[each] for each in sorted(state.credentials.keys() - state.nodes)]
     yield from (Drop(each) for each in unused if each.issued_at < state.wall - _UNUSED_FOR_S)
     if old is None and len(state.credentials) >= 2 * MAX_NODES:
         raise Conflict("Too many agents have joined without reporting; try again in an hour.")

@@ -106,6 +106,7 @@ class ClusterState:
         """Apps by host and route. A row has two only in an apply that will be refused."""
         self.models: Index[None] = {}
         """Apps by the names in their `models`, likewise."""
+        self.nodes_by_address: Index[None] = {}
         self.replicas_by_node: Index[ReplicaRecord] = {}
         self._replicas_by_app: Index[ReplicaRecord] = {}
         self._preparations_by_node: Index[PreparationRecord] = {}
@@ -253,6 +254,8 @@ class ClusterState:
             case PreparationRecord():
                 yield self._preparations_by_app, record.app, key, record
                 yield self._preparations_by_node, record.node, key, record
+            case NodeRecord():
+                yield self.nodes_by_address, record.facts.address, key, None
             case RunRecord():
                 yield self._runs_by_app, record.app, key, record
             case QuarantinedPort():

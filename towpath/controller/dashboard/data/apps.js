@@ -57,7 +57,7 @@ export function readiness(app) {
 
 /** The same states as `towpath models` shows. */
 export function modelState(app) {
-  if (app.state === "FAILED") return "FAILED";
+  if (["FAILED", "STOPPED"].includes(app.state)) return app.state;
   if (app.provider || app.targets.length || inState(app, "RUNNING")) return "LOADED";
   if (app.desired) return "WAITING";
   return inState(app, "SLEEPING") ? "ASLEEP" : "IDLE";
