@@ -1,5 +1,7 @@
 """The controller's sources, on a fake clock."""
 
+import asyncio
+
 import pytest
 
 from towpath.controller.state.refusals import TooLarge
@@ -40,3 +42,19 @@ async def test_only_a_restore_may_exceed_the_limit(tmp_path, monkeypatch):
         await library.add(blobs)
     await library.add(blobs, unlimited=True)
     await library.check(name, 2000)
+
+
+async def test_what_an_interrupted_upload_wrote_is_removed_too(tmp_path):
+    class SlowToAnswer(SqliteBlobs):
+        async def put(self, blobs):
+            await super().put(blobs)
+            upload.cancel()
+            await asyncio.Event().wait()
+
+    now, blobs = 0, SlowToAnswer(tmp_path / "files.db")
+    library = stored.Sources(blobs, lambda: now)
+    await asyncio.wait([upload := asyncio.create_task(library.add(source_of(b"text")[1]))])
+    assert await blobs.keys()
+    now = stored.SPARED_S + 1
+    await library.keep_only([])
+    assert await blobs.keys() == []

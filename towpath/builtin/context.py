@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from weakref import WeakValueDictionary
 
 import aiohttp
@@ -11,6 +10,7 @@ from towpath.builtin.early_reply import keep_early_replies
 from towpath.builtin.routing import RouteTable
 from towpath.builtin.traffic import Traffic
 from towpath.system.http import MAX_HEADER_BYTES
+from towpath.system.tasks import wait_at_most
 from towpath.wire.proxy import ProxyOptions, ServedGroup
 
 IDLE_CONNECTION_S = 1
@@ -63,9 +63,7 @@ class Context:
 
     async def route_changed(self, key: str, timeout_s: float) -> None:
         """Return when this route changes or gets a free slot, or else after the timeout."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await self._changes.setdefault(key, asyncio.Event()).wait()
+        await wait_at_most(timeout_s, self._changes.setdefault(key, asyncio.Event()).wait())
 
 
 def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:

@@ -1,6 +1,7 @@
 """Durations and shares, which are numbers in Python, and text like `5m` and `25%` in JSON."""
 
 import re
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
@@ -23,6 +24,7 @@ def to_seconds(value: object) -> float:
     return round(seconds, 3)
 
 
+@lru_cache(maxsize=256)  # Every stored app has several, and nearly all are defaults.
 def format_duration(seconds: float) -> str:
     for unit, size in _UNITS_S.items():
         if size >= 1 and seconds >= size and seconds % size == 0:

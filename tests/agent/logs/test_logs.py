@@ -1,5 +1,6 @@
 """Bounded logs, and pages of them."""
 
+import errno
 import os
 import time
 
@@ -58,10 +59,21 @@ async def test_a_follower_gets_each_line_once_across_rotations(bench, tmp_path):
     assert began <= got[0].time < got[-1].time <= time.time()
 
 
-async def test_a_replica_outlives_its_keeper_and_is_logged_again(bench, tmp_path):
+@pytest.mark.parametrize("out_of_descriptors", [False, True])
+async def test_a_replica_outlives_its_keeper_and_is_logged_again(
+    bench, tmp_path, monkeypatch, out_of_descriptors
+):
+    def fail_once(log):
+        monkeypatch.setattr(ReplicaLog, "is_pumped", is_pumped)
+        raise OSError(errno.EMFILE, "Too many open files")
+
     flood = "seq 100000; touch done"  # That is more than a pipe holds.
     script = f"(until [ -e go ]; do sleep 0.02; done; {flood}) & exec {SERVER}"
     report = await bench.serve(script, cwd=str(tmp_path))
+    if out_of_descriptors:
+        is_pumped = ReplicaLog.is_pumped
+        monkeypatch.setattr(ReplicaLog, "is_pumped", property(fail_once))
+        await eventually(lambda: ReplicaLog.is_pumped is is_pumped)
     psutil.Process(report.pid).parent().kill()
     (tmp_path / "go").touch()
     await eventually(lambda: bench.lines(tail=1) == ["100000"])

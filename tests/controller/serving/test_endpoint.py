@@ -3,6 +3,7 @@
 import pytest
 
 from tests.controller.world import World, spec
+from towpath.controller.publish.models import models
 from towpath.controller.state.refusals import Conflict
 from towpath.controller.workloads import commands
 from towpath.wire.endpoint import served_names
@@ -99,3 +100,10 @@ def test_new_models_restart_nothing_and_a_new_served_model_is_a_revision():
     world.command(commands.promote, "chat")
     world.settle()
     assert served_names(group(world, "chat")) == {"big": 1}
+
+
+def test_a_model_that_no_request_would_wake_is_stopped_and_not_idle():
+    world, wakes = World(), {"min": 0, "max": 1, "idle_after": 0}
+    world.apply(a=spec(models=["a"], replicas=0), b=spec(models=["b"], replicas=wakes))
+    world.settle()
+    assert [each.state for each in models(world.state, with_output=False)] == ["STOPPED", "IDLE"]

@@ -17,6 +17,7 @@ from towpath.agent.processes.run import Launcher, Run, own_variables
 from towpath.gateway import files
 from towpath.system.logfile import open_log, without_input
 from towpath.system.process import ProcessId
+from towpath.system.tasks import wait_at_most
 from towpath.wire.gateway import UsageCounter
 
 log = structlog.get_logger()
@@ -100,9 +101,7 @@ class Workers:
         for worker in workers:
             worker.process.send(signal.SIGTERM)
         for worker in workers:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(STOP_TIMEOUT_S):
-                    await worker.process.exited()
+            await wait_at_most(STOP_TIMEOUT_S, worker.process.exited())
             worker.process.send(signal.SIGKILL)
 
     def detach(self) -> None:

@@ -10,7 +10,7 @@ from towpath.config.app import AppFile, AppInput
 from towpath.config.names import check_name
 from towpath.controller.api.apps import change, look_up_targets
 from towpath.controller.api.bodies import NewSecrets, Undo
-from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, read
+from towpath.controller.api.operations import Call, Operations, read
 from towpath.controller.deployments import history, preview, secret_values
 from towpath.controller.deployments.history import Origin
 from towpath.controller.loop.backlog import APPS_PER_STEP
@@ -146,7 +146,7 @@ async def missing_blobs(call: Call) -> Digests:
 async def add_blobs(call: Call) -> Done:
     """Store blobs, each of which follows its length."""
     try:
-        blobs = await asyncio.to_thread(sources.unpack, await read(call.request, MAX_BODY_BYTES))
+        blobs = await asyncio.to_thread(sources.unpack, await read(call.request))
     except BadSource as error:
         raise Invalid(f"The body {error}.") from None
     await call.leadership.sources.add(blobs)

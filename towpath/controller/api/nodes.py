@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from towpath.config.names import check_name
 from towpath.controller.api.gate import bearer
-from towpath.controller.api.operations import MAX_BODY_BYTES, Call, M, Operations, parsed, read
+from towpath.controller.api.operations import Call, M, Operations, parsed, read
 from towpath.controller.nodes import heartbeats, membership
 from towpath.controller.security import credentials
 from towpath.controller.state.refusals import Invalid
@@ -19,7 +19,7 @@ operation = Operations()
 async def join(call: Call) -> Credentials:
     """Get a node's own token and certificate. With that token, it renews the certificate."""
     name, token = _name(call), bearer(call.request)
-    asked = await _parse(Join, await read(call.request, MAX_BODY_BYTES))
+    asked = await _parse(Join, await read(call.request))
     if call.node is None:
         admin = call.role == "admin"
         return await call.leader.command(lambda s: credentials.join(s, name, asked, by_admin=admin))
@@ -31,7 +31,7 @@ async def join(call: Call) -> Credentials:
 async def report(call: Call) -> Receipt:
     """An agent's report. The first one registers its node."""
     call.require_node(name := _name(call))
-    leader, body = call.leader, await read(call.request, MAX_BODY_BYTES)
+    leader, body = call.leader, await read(call.request)
     if (sent := heartbeats.recognize(leader.state, name, body)) is None:
         sent = await _parse(Report, body)
         leader.observe(lambda state: heartbeats.remember(state, name, body, sent))

@@ -71,7 +71,7 @@ class Call:
         return value in ("1", "true")
 
     async def body(self, model: type[M]) -> M:
-        data = await read(self.request, MAX_BODY_BYTES)
+        data = await read(self.request)
         return await parsed(partial(parse_body, model), data or b"{}")
 
     async def long_reply(self, view: Callable[[ClusterState], BaseModel]) -> web.Response:
@@ -83,9 +83,8 @@ async def parsed(parse: Callable[[bytes], M], data: bytes) -> M:
     return await asyncio.to_thread(parse, data) if len(data) > LARGE_BODY_BYTES else parse(data)
 
 
-async def read(request: web.Request, limit: int) -> bytes:
-    if limit != request.client_max_size:
-        request = request.clone(client_max_size=limit)
+async def read(request: web.Request) -> bytes:
+    limit = MAX_BODY_BYTES
     with suppress(web.HTTPRequestEntityTooLarge):
         if (request.content_length or 0) <= limit:
             encoding = request.headers.get("Content-Encoding", "identity").lower()

@@ -5,7 +5,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from towpath.controller.api.bodies import NewRun
-from towpath.controller.api.operations import MAX_BODY_BYTES, Call, Operations, read
+from towpath.controller.api.operations import Call, Operations, read
 from towpath.controller.runs import jobs
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Outcome
@@ -64,7 +64,7 @@ async def cancel_run(call: Call) -> Done:
 async def exchange(call: Call) -> Exchanged:
     """Give a command input, or wait for its output. It ends when nobody has asked for 15 s."""
     try:
-        asked = Exchange.model_validate_json(await read(call.request, MAX_BODY_BYTES))
+        asked = Exchange.model_validate_json(await read(call.request))
     except ValidationError as error:
         raise Invalid(f"The body is not valid: {error.errors()[0]['msg']}.") from None
     state = call.leader.state

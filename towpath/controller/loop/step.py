@@ -14,12 +14,7 @@ from towpath.controller.loop.agenda import Kind, Topic
 from towpath.controller.loop.editor import Editor
 from towpath.controller.nodes import encryption, liveness, membership, ports, proxies, shutdown
 from towpath.controller.publish.documents import UNSTORABLE_SINCE, cannot_store
-from towpath.controller.publish.feeds import (
-    Feeds,
-    edited_apps,
-    publish_groups,
-    publish_the_rest,
-)
+from towpath.controller.publish.feeds import edited_apps, publish_groups, publish_the_rest
 from towpath.controller.rollouts import (
     comparison,
     node_history,
@@ -49,6 +44,7 @@ from towpath.controller.workloads import (
     stop_first,
 )
 from towpath.controller.workloads.progress import PROGRESS, Progress
+from towpath.longpoll.publisher import Publisher
 from towpath.wire.targets import TARGET_GROUPS
 
 _FAULT_RETRY_S = 5.0
@@ -228,7 +224,7 @@ def _block(editor: Editor, apps: set[str], reason: str) -> None:
     editor.apply(PROGRESS.set(name, blocked) for name in apps & editor.state.apps.keys())
 
 
-def publish(editor: Editor, feeds: Feeds, *, everything: bool = False) -> None:
+def publish(editor: Editor, feeds: Publisher, *, everything: bool = False) -> None:
     """Publish a journal that has been stored."""
     state = editor.state
     edits = backlog.edits_to_publish(editor)
@@ -244,7 +240,7 @@ def publish(editor: Editor, feeds: Feeds, *, everything: bool = False) -> None:
     editor.published(position)
 
 
-def abandon(editor: Editor, feeds: Feeds) -> None:
+def abandon(editor: Editor, feeds: Publisher) -> None:
     """Undo a step that could not be stored.
 
     If that has lasted, no replica will be published soon, so proxies are told to stop holding

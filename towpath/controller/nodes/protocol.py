@@ -28,12 +28,13 @@ def check_agent(state: ClusterState, node: str, facts: NodeFacts) -> None:
         )
 
 
-def checks_static_targets(facts: NodeFacts) -> bool:
-    return facts.protocol >= 3
+def is_of_last_release(facts: NodeFacts) -> bool:
+    """Such an agent takes no runs, checks no static targets, and knows no budgets."""
+    return facts.protocol < 3
 
 
 def check_apps(state: ClusterState, apps: Iterable[AppRecord]) -> None:
-    old_node = next((name for name, node in state.nodes.items() if node.facts.protocol < 3), None)
+    old_node = next((n for n, node in state.nodes.items() if is_of_last_release(node.facts)), None)
     for app in apps if old_node else ():
         spec, fields = app.spec, AppSpec.model_fields
         used = [field for field in _SINCE_3 if getattr(spec, field) != fields[field].default]
@@ -45,10 +46,6 @@ def check_apps(state: ClusterState, apps: Iterable[AppRecord]) -> None:
             )
 
 
-def takes_runs(facts: NodeFacts) -> bool:
-    return facts.protocol >= 3
-
-
 def token_hashes(state: ClusterState, facts: NodeFacts) -> list[str]:
     digests = (token.digest for token in state.tokens.values())
-    return sorted(digests if facts.protocol < 3 else map(token_digest, digests))
+    return sorted(digests if is_of_last_release(facts) else map(token_digest, digests))

@@ -1,7 +1,7 @@
 """Works out which long-poll documents some edits have touched, and publishes those."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from towpath.controller.publish import documents
 from towpath.controller.state.cluster_state import ClusterState
@@ -18,18 +18,11 @@ from towpath.controller.state.records import (
     RunRecord,
     TokenRecord,
 )
+from towpath.longpoll.publisher import Publisher
 from towpath.wire.targets import ASSIGNMENT, EVENTS, NODES, PROXIES, TARGET_GROUPS
 
 Edit = tuple[Record | None, Record | None]
 """A record before and after."""
-
-
-class Feeds(Protocol):
-    def update(self, key: str, members: Mapping[str, Any]) -> object: ...
-    def replace(self, key: str, value: dict[str, Any]) -> object: ...
-    def remove(self, key: str) -> object: ...
-    def value(self, key: str) -> Mapping[str, Any]: ...
-    def position(self, key: str) -> int: ...
 
 
 def edited_apps(state: ClusterState, edits: Iterable[Edit]) -> set[str]:
@@ -47,7 +40,7 @@ def edited_apps(state: ClusterState, edits: Iterable[Edit]) -> set[str]:
     return apps
 
 
-def publish_groups(state: ClusterState, feeds: Feeds, apps: Iterable[str]) -> None:
+def publish_groups(state: ClusterState, feeds: Publisher, apps: Iterable[str]) -> None:
     members: dict[str, Any] = {}
     for name in sorted(apps):
         members |= (groups := documents.groups(state, name))
@@ -58,7 +51,7 @@ def publish_groups(state: ClusterState, feeds: Feeds, apps: Iterable[str]) -> No
     feeds.update(TARGET_GROUPS, members)
 
 
-def publish_the_rest(state: ClusterState, feeds: Feeds, edits: Iterable[Edit]) -> None:
+def publish_the_rest(state: ClusterState, feeds: Publisher, edits: Iterable[Edit]) -> None:
     assigned: set[str] = set()
     listed: set[str] = set()
     events = {}
@@ -98,7 +91,7 @@ def _https_hosts(record: Record | None) -> list[str]:
     return record.spec.hosts if isinstance(record, AppRecord) and record.spec.https else []
 
 
-def _publish_nodes(state: ClusterState, feeds: Feeds, names: Collection[str]) -> None:
+def _publish_nodes(state: ClusterState, feeds: Publisher, names: Collection[str]) -> None:
     nodes = {name: state.nodes.get(name) for name in sorted(names)}
     feeds.update(
         NODES, {name: n and documents.peer(state, n).document() for name, n in nodes.items()}

@@ -145,9 +145,9 @@ def status(
     with_output: bool,
 ) -> Status:
     """The status of everything, or of only the named apps and nodes."""
-    present = state.apps.keys() | PUBLISHED_AT.all(state).keys()
+    published = PUBLISHED_AT.all(state)
     if everything := not apps and not nodes:
-        apps, nodes = present, state.nodes
+        apps, nodes = state.apps.keys() | published, state.nodes
     behind, held = _none_serves(state) or slowest(state), Counter(HELD_BY.all(state).values())
     wait = _shutdown_wait(state)
     draw, notes = cached_app_status(state, behind, with_output=with_output), []
@@ -171,7 +171,11 @@ def status(
         message=wait.reason if wait else "",
         settled=wait is None,
         blocked=bool(wait and wait.blocked),
-        apps={name: draw(name) for name in sorted(present.intersection(apps))},
+        apps={
+            name: draw(name)
+            for name in sorted(set(apps))
+            if name in state.apps or name in published
+        },
         nodes={
             name: _node(state, state.nodes[name], held.get(name, 0))
             for name in sorted(state.nodes.keys() & set(nodes))

@@ -1,7 +1,7 @@
 """The life of a run. Once it has a node, a replica with the same id holds its room there."""
 
 from towpath.controller.nodes.failures import FAILED_RUNS
-from towpath.controller.nodes.protocol import takes_runs
+from towpath.controller.nodes.protocol import is_of_last_release
 from towpath.controller.nodes.reports import replica_report
 from towpath.controller.rollouts import preparations
 from towpath.controller.rollouts.moves import goes_on
@@ -154,7 +154,7 @@ def _without_room(state: ClusterState, run: RunRecord, node: str) -> ReplicaReco
 def some_node(state: ClusterState, app: AppRecord, demand: Demand) -> str | None:
     """A node for a command that takes no room: best one that has the app's code and files."""
     zones = find_open_nodes(state, demand.nodes).values()
-    nodes = [name for zone in zones for name in zone if takes_runs(state.nodes[name].facts)]
+    nodes = [n for zone in zones for n in zone if not is_of_last_release(state.nodes[n].facts)]
     own = (each for each in state.preparations_of(app.name) if each.revision == demand.revision)
     prepared = {each.node for each in own if each.done}
     used = {each.node for each in state.replicas_of(app.name) if each.ready}

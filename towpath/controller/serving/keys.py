@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from towpath.config.units import join_address
+from towpath.controller.nodes.protocol import is_of_last_release
 from towpath.controller.serving import usage
 from towpath.controller.serving.endpoint import grpc_warnings
 from towpath.controller.state.cluster_state import ClusterState
@@ -69,7 +70,7 @@ def _changed(
         uncounted = spending.cost_this_month[grant.name] - sum(record.cost for record in records)
         fields["spent_before"] = {month: uncounted} if uncounted > 0 else {}
     for node in state.nodes.values() if change.budget_per_month or change.max_concurrent else ():
-        if node.facts.protocol < 3:
+        if is_of_last_release(node.facts):
             raise Conflict(f"The agent on {node.name} is too old for that limit; upgrade it.")
     return grant.model_copy(update=fields)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from towpath.config.app import MAX_REPLICAS
 from towpath.config.targets import names_in
 from towpath.config.units import join_address, split_address
-from towpath.controller.nodes.protocol import checks_static_targets
+from towpath.controller.nodes.protocol import is_of_last_release
 from towpath.controller.nodes.reports import node_report
 from towpath.controller.state.cluster_state import ClusterState, Wait
 from towpath.controller.state.effects import AddEvent, Effects
@@ -80,7 +80,7 @@ def waiting_for(state: ClusterState, app: AppRecord) -> Wait | None:
         if node.runs_proxy and not node.lost:
             report = node_report(state, name)
             found = report.static_targets.get(app.name, "") if report else ""
-            if found in addresses or not checks_static_targets(node.facts):
+            if found in addresses or is_of_last_release(node.facts):
                 return None
             wait = ALL_REFUSE if found is None else wait or Wait("no proxy has tried its targets")
     return wait

@@ -200,7 +200,8 @@ class ClusterState:
     ) -> T:
         """Like `cached`, for a value that does not depend on what may change in the record."""
         entries = self._cache.setdefault(record.path, {})
-        if (entry := entries.get(name)) is None or entry[0] != sources:
+        entry = entries.get(name)
+        if entry is None or not (entry[0] is sources or entry[0] == sources):
             entry = entries[name] = sources, make()
         value: T = entry[1]
         return value
