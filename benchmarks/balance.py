@@ -10,7 +10,7 @@ from benchmarks.figure import Figure
 from tests.harness.cluster import Cluster
 
 ROUNDS, REQUESTS, CLIENTS, MODELS = 3, 1000, 8, 50
-SERVER = [sys.executable, str(Path(__file__).with_name("model_server.py"))]
+SERVER = [sys.executable, str(Path(__file__).parent / "support/model_server.py")]
 
 
 def _round(cluster: Cluster, seed: int) -> tuple[float, float]:

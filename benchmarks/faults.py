@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.figure import Figure
-from benchmarks.measure import until, until_served
+from benchmarks.support.measure import until, until_served
 from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
 from tests.harness.etcd import Etcd
-from tests.harness.load import Load
 from tests.harness.netns import Network
 from tests.harness.processes import alive, send
+from tests.harness.traffic.load import Load
 
 ROUNDS = 3
 _WATCH_S = 6.5

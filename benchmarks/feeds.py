@@ -10,8 +10,8 @@ import psutil
 import uvloop
 
 from benchmarks.figure import Figure
-from benchmarks.measure import memory_mib
-from benchmarks.simulated import Fleet, Link, link_to
+from benchmarks.support.measure import memory_mib
+from benchmarks.support.simulated import Fleet, Link, link_to
 from tests.harness.cluster import Cluster
 
 ROUNDS, TARGETS, SUBSCRIBERS, CROWD = 9, 1000, 1000, 10_000
@@ -29,7 +29,7 @@ async def _to_the_last_ms(links: list[Link], cursor: str, change: Callable[[], A
 
 async def _measure(cluster: Cluster) -> list[Figure]:
     bare_ip = cluster.new_address()
-    cluster.spawn("bare", sys.executable, Path(__file__).with_name("bare_feed.py"), bare_ip)
+    cluster.spawn("bare", sys.executable, Path(__file__).parent / "support/bare_feed.py", bare_ip)
     bare, *bare_links = (Link(f"{bare_ip}:8080", cluster.token) for _ in range(SUBSCRIBERS + 1))
     own, *links = (link_to(cluster) for _ in range(CROWD + 1))
     await bare.ask("POST /")

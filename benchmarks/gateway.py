@@ -11,10 +11,10 @@ from statistics import median
 
 import psutil
 
-from benchmarks import chat_server, gateway_peers
-from benchmarks.baselines import PORT
 from benchmarks.figure import Figure
-from benchmarks.measure import MIB, cpu_s, seconds_of, until
+from benchmarks.support import chat_server, gateway_peers
+from benchmarks.support.baselines import PORT
+from benchmarks.support.measure import MIB, cpu_s, seconds_of, until
 from tests.harness import web
 from tests.harness.chats import CHAT, gateways
 from tests.harness.cluster import Cluster

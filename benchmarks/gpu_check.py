@@ -10,7 +10,7 @@ from statistics import median
 
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, GPU_REPLICA, SLEEP, FakeGpus
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 MIB = 2**20
 CONTEXT = GIB

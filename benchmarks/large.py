@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import uvloop
 
 from benchmarks.figure import Figure
-from benchmarks.simulated import Fleet, Link, link_to
+from benchmarks.support.simulated import Fleet, Link, link_to
 from tests.harness.cluster import Cluster
 from tests.harness.etcd import Etcd
 from towpath.config.app import MAX_APPS

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator
 
-from benchmarks import chat_server
 from benchmarks.figure import Figure
 from benchmarks.gateway import MODEL, ROUNDS, Subject, chat
-from benchmarks.measure import until
+from benchmarks.support import chat_server
+from benchmarks.support.measure import until
 from tests.harness.cluster import Cluster
 from tests.harness.daemons import Node
 from tests.harness.netns import Network

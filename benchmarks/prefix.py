@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from benchmarks.figure import Figure
 from tests.harness.cluster import Cluster
-from tests.harness.conversations import computed_tokens
 from tests.harness.llama import chat_app
+from tests.harness.traffic.conversations import computed_tokens
 
 ROUNDS, OPENING_WORDS = 3, 100
 CHATS_BY_CLIENTS = {1: 6, 6: 12}

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import psutil
 
-from benchmarks import chat_server
-from benchmarks.baselines import PORT
 from benchmarks.figure import Figure
 from benchmarks.gateway import MODEL, SIZES, Subject, chat
-from benchmarks.measure import cpu_s, until
+from benchmarks.support import chat_server
+from benchmarks.support.baselines import PORT
+from benchmarks.support.measure import cpu_s, until
 from tests.harness.cluster import Cluster
 from tests.upgrade.released import COMMIT, Release
 from towpath.controller import backup

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from benchmarks.baselines import PORT, BareHAProxy, Traefik, nginx
 from benchmarks.figure import Figure
-from benchmarks.measure import seconds_of, until, until_served
+from benchmarks.support.baselines import PORT, BareHAProxy, Traefik, nginx
+from benchmarks.support.measure import seconds_of, until, until_served
 from tests.harness import web
 from tests.harness.cluster import Cluster
 

@@ -14,8 +14,8 @@ import psutil
 import uvloop
 
 from benchmarks.figure import Figure
-from benchmarks.measure import cpu_percent, memory_mib
-from benchmarks.simulated import REPORT_INTERVAL_S, Fleet, Link, link_to
+from benchmarks.support.measure import cpu_percent, memory_mib
+from benchmarks.support.simulated import REPORT_INTERVAL_S, Fleet, Link, link_to
 from tests.harness.cluster import Cluster
 from tests.harness.netns import Network
 from towpath.controller.daemon import API_SHARE_OF_FILES

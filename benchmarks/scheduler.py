@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 
 from benchmarks.figure import Figure
-from benchmarks.measure import seconds_of
+from benchmarks.support.measure import seconds_of
 from tests.controller.model_world import ModelWorld, gpus, model
 from tests.controller.world import World
 from towpath.wire.report import AppTraffic

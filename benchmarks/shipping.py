@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.figure import Figure
-from benchmarks.measure import memory_mib, seconds_of
+from benchmarks.support.measure import memory_mib, seconds_of
 from tests.e2e.shipping.projects import SERVER, Project
 from tests.harness.cluster import Cluster
 from tests.harness.netns import Network

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.figure import Figure
-from benchmarks.measure import MIB, cpu_percent, memory_mib, seconds_of, until, until_served
+from benchmarks.support.measure import MIB, cpu_percent, memory_mib, seconds_of, until, until_served
 from tests.harness.cluster import Cluster
 
 ROUNDS = 7
 HELLO = Path(__file__).parents[1] / "examples" / "hello" / "apps.yaml"
-STAMP = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stamp_server.py"))]
+STAMP = [sys.executable, "-I", "-S", str(Path(__file__).parent / "support/stamp_server.py")]
 HELD = 1000
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.figure import Figure
-from benchmarks.measure import seconds_of, until_served
+from benchmarks.support.measure import seconds_of, until_served
 from tests.harness import web
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus

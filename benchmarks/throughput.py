@@ -4,9 +4,16 @@ import re
 import subprocess
 from collections.abc import Iterator
 
-from benchmarks.baselines import GRPC_PORT, PORT, BareHAProxy, HandWrittenHAProxy, Traefik, nginx
 from benchmarks.figure import Figure
-from benchmarks.measure import until_served
+from benchmarks.support.baselines import (
+    GRPC_PORT,
+    PORT,
+    BareHAProxy,
+    HandWrittenHAProxy,
+    Traefik,
+    nginx,
+)
+from benchmarks.support.measure import until_served
 from tests.harness import web
 from tests.harness.cluster import Cluster
 

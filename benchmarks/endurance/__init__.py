@@ -22,12 +22,12 @@ import psutil
 from benchmarks.endurance.model_load import KEYS, MODELS, ModelLoad
 from benchmarks.endurance.shop import Shop
 from benchmarks.figure import Figure
-from benchmarks.measure import MIB, memory_mib
+from benchmarks.support.measure import MIB, memory_mib
 from tests.harness.apps import http_app
 from tests.harness.chats import gateways
 from tests.harness.cluster import Cluster
-from tests.harness.load import Load, Outcome
 from tests.harness.netns import Network
+from tests.harness.traffic.load import Load, Outcome
 
 MINUTES = float(os.environ.get("ENDURANCE_MINUTES", 30))
 HURRIED = [sys.executable, str(Path(__file__).with_name("hurried.py"))]

@@ -8,7 +8,7 @@ from tests.harness import web
 from tests.harness.chats import CHAT, chat, chat_body
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
-from tests.harness.load import Background
+from tests.harness.traffic.load import Background
 
 MODELS = KEYS = 300
 """Ten times the 30 models of the scheduler's benchmark, and a key for each."""

@@ -7,10 +7,10 @@ import trustme
 
 from tests.e2e.shipping.projects import SERVER, Project
 from tests.harness import web
-from tests.harness.calls import Calls
 from tests.harness.cluster import Cluster
 from tests.harness.daemons import Node
 from tests.harness.pebble import Pebble
+from tests.harness.traffic.calls import Calls
 
 HOST = "shop.test"
 FILES, CHANGED_FILES, FILE_BYTES = 20, 5, 10_000

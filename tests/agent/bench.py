@@ -7,9 +7,9 @@ import os
 import re
 import shlex
 import sys
-from pathlib import Path
 
 from tests.harness import web
+from tests.harness.apps import SERVERS
 from tests.harness.processes import describe, kill_marked, marked
 from tests.harness.waiting import PATIENCE_S
 from towpath.agent.gpus.monitor import GpuMonitor
@@ -20,9 +20,8 @@ from towpath.config.settings import AgentSettings, ClusterSettings
 from towpath.wire.assignment import ReplicaOrder
 from towpath.wire.report import LogQuery
 
-HARNESS = Path(__file__).parents[1] / "harness"
-SERVER = shlex.join([sys.executable, "-S", str(HARNESS / "replica.py")])
-GRPC_SERVER = [sys.executable, str(HARNESS / "grpc_replica.py")]
+SERVER = shlex.join([sys.executable, "-S", str(SERVERS / "replica.py")])
+GRPC_SERVER = [sys.executable, str(SERVERS / "grpc_replica.py")]
 
 
 async def eventually(condition):

@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.held import Held
 from tests.harness.shared import only_haproxy
+from tests.harness.traffic.held import Held
 
 pytestmark = only_haproxy
 

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from tests.builtin.rig import until
-from tests.harness.closing import closing_replica
+from tests.harness.servers.closing import closing_replica
 
 
 async def test_a_server_that_closes_after_a_reply_fails_no_request(rig):

@@ -11,10 +11,10 @@ from tests.deploy.containers import COMPOSE, Engine, compose_config, services_of
 from tests.deploy.files import ROOT, TOOLS, in_memory
 from tests.deploy.images import Images
 from tests.harness import web
-from tests.harness.apps import HERE
+from tests.harness.apps import SERVERS
 from tests.harness.chats import CHAT, chat_body
-from tests.harness.load import Balancer, Load
 from tests.harness.netns import Network
+from tests.harness.traffic.load import Balancer, Load
 from tests.harness.waiting import wait_for
 from tests.manual.pages import opening, page
 from towpath.cli.commands.up import GRACE_S
@@ -178,7 +178,7 @@ def test_two_models_take_turns_on_a_gpu_behind_a_key_whose_usage_is_kept(docker,
     up = f"docker compose -f compose.yaml -f {tmp_path}/gpu.json up --no-build --wait node1 node2"
     docker.run(up)
     server = "/var/lib/towpath/server.py"
-    docker.run(f"docker compose exec -T node1 sh -c 'cat >{server}' <{HERE}/openai_replica.py")
+    docker.run(f"docker compose exec -T node1 sh -c 'cat >{server}' <{SERVERS}/openai_replica.py")
     model = {"command": f"python3 {server}", "gpu_memory": "20GiB"}
     model |= {"env": {"HARNESS_JOURNAL": "/dev/null"}, "replicas": {"min": 0, "max": 1}}
     model |= {"min_healthy": 0, "min_uptime": 0}

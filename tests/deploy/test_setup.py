@@ -10,7 +10,7 @@ import pytest
 from tests.deploy.files import in_memory
 from tests.deploy.machine import CHECKOUT, Machine
 from tests.harness import web
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import wait_for
 from tests.manual.pages import follow, opening
 

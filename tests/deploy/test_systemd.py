@@ -12,8 +12,8 @@ from tests.e2e.serving import later
 from tests.harness import web
 from tests.harness.chats import CHAT, chat_body
 from tests.harness.llama import CHAT_MODEL, chat_app, llama_command
-from tests.harness.load import Load
 from tests.harness.netns import Network
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import PATIENCE_S, wait_for
 from tests.manual.pages import opening, page
 

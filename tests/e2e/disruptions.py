@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from tests.harness.load import Background
+from tests.harness.traffic.load import Background
 
 QUICK_LOSS = {"node_timeout": 5, "peer_timeout": 3}
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.haproxy.rig import route, until
-from tests.harness.closing import closing_replica
+from tests.harness.servers.closing import closing_replica
 from towpath.wire.targets import GROUP_HEADER, PIN_HEADER
 
 

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from tests.haproxy.rig import KEYS, private_ip, route, until
-from tests.harness.relay import Relay
+from tests.harness.servers.relay import Relay
 from towpath.wire.endpoint import KEYS_PATH
 from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, Target, standing_pin
 

@@ -3,10 +3,10 @@
 import sys
 from pathlib import Path
 
-HERE = Path(__file__).parent
+SERVERS = Path(__file__).with_name("servers")
 # Without site-packages, Python starts in half the time.
-REPLICA = [sys.executable, "-I", "-S", str(HERE / "replica.py")]
-GRPC_REPLICA = [sys.executable, str(HERE / "grpc_replica.py")]
+REPLICA = [sys.executable, "-I", "-S", str(SERVERS / "replica.py")]
+GRPC_REPLICA = [sys.executable, str(SERVERS / "grpc_replica.py")]
 
 
 def http_app(version="1", *, env=None, **fields) -> dict:

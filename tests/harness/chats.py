@@ -9,15 +9,15 @@ from contextlib import suppress
 import psutil
 
 from tests.harness import web
-from tests.harness.apps import HERE, http_app
-from tests.harness.load import Background
+from tests.harness.apps import SERVERS, http_app
+from tests.harness.traffic.load import Background
 from tests.harness.waiting import wait_for
 
 CHAT = "/v1/chat/completions"
 
 
 def model_app(*models, version="1", **fields) -> dict:
-    command = [sys.executable, "-I", "-S", str(HERE / "openai_replica.py")]
+    command = [sys.executable, "-I", "-S", str(SERVERS / "openai_replica.py")]
     return http_app(version, command=command, models=list(models), **fields)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 GIB = 2**30
-GPU_REPLICA = [sys.executable, "-I", "-S", str(HERE / "gpu_replica.py")]
+GPU_REPLICA = [sys.executable, "-I", "-S", str(HERE / "servers/gpu_replica.py")]
 SLEEP = {"request": "POST /sleep", "wake": "POST /wake_up"}
 
 

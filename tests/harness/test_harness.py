@@ -10,9 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.harness import web
 from tests.harness.apps import GRPC_REPLICA, REPLICA
-from tests.harness.load import Load
-from tests.harness.relay import Relay
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.servers.relay import Relay
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.waiting import wait_for
 
 

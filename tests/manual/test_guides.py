@@ -17,7 +17,7 @@ from tests.harness.chats import CHAT, chat_body, model_app
 from tests.harness.examples import EXAMPLES
 from tests.harness.llama import CHAT_MODEL, LLAMA_SERVER
 from tests.harness.pebble import Pebble
-from tests.harness.provider import KEY, Provider
+from tests.harness.servers.provider import KEY, Provider
 from tests.manual.pages import ROOT, follow, opening, page, run, start
 
 LOCAL = "http://127.0.0.1:8000"

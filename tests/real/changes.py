@@ -5,8 +5,8 @@ import time
 import pytest
 
 from tests.e2e.serving import deploy_asleep
-from tests.harness.calls import Calls
-from tests.harness.load import Balancer
+from tests.harness.traffic.calls import Calls
+from tests.harness.traffic.load import Balancer
 
 CLIENTS = 6
 # The built-in proxy has no limits. Six clients fill two replicas of two slots, and their queue.

@@ -12,7 +12,7 @@ import pytest
 
 from tests.e2e.shipping.projects import listed
 from tests.harness import web
-from tests.harness.calls import Calls
+from tests.harness.traffic.calls import Calls
 
 ROOT = Path(__file__).parents[2]
 MIGRATION = """

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.harness.calls import Calls
 from tests.harness.llama import CHAT_MODEL, chat_app, llama_command
+from tests.harness.traffic.calls import Calls
 from tests.real.changes import CLIENTS, assert_no_change_fails_a_call, proxies_and_limits
 
 PATH = "/v1/completions"

@@ -9,9 +9,9 @@ import sys
 import pytest
 from openai import OpenAI
 
-from tests.harness.calls import Calls
 from tests.harness.examples import EXAMPLES, up
 from tests.harness.llama import ANSWER, CHAT_MODEL, PROMPT, TOOLS
+from tests.harness.traffic.calls import Calls
 from tests.harness.waiting import PATIENCE_S
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.serving import later, results
 from tests.harness.llama import CHAT_MODEL, PROMPT, chat_app, llama_command
-from tests.harness.load import Background
+from tests.harness.traffic.load import Background
 from tests.real.official_clients import Clients
 
 MODELS = ("a", "b", "c")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.harness.conversations import computed_tokens
 from tests.harness.llama import chat_app
+from tests.harness.traffic.conversations import computed_tokens
 
 
 @pytest.mark.timeout(600)

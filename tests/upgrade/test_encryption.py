@@ -8,7 +8,7 @@ from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.chats import ChatLoad, GatedStream, bearer, model_app
 from tests.harness.etcd import Etcd
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 from tests.upgrade.released import Release, upgrade
 
 

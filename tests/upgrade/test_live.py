@@ -13,8 +13,8 @@ from tests.harness.apps import http_app
 from tests.harness.chats import ChatLoad, GatedStream, chat, gateways, model_app
 from tests.harness.etcd import Etcd
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
-from tests.harness.load import Load
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.upgrade.released import Release, upgrade
 
 STEADY = ("chat", "canary", "limited", "full")

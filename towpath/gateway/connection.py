@@ -3,7 +3,7 @@
 They are written on httptools because aiohttp costs too much. With aiohttp 3.14's low-level server
 and its client, the same work took 2.3 times the CPU for a request of 1 KB, and 1.9 times for a
 streamed event. Those are medians of the process's CPU time, in alternating rounds of `h2load`
-against `benchmarks/chat_server.py`.
+against `benchmarks/support/chat_server.py`.
 """
 
 import asyncio

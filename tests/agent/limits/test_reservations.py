@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.load import Load
 from tests.harness.shared import only_haproxy
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 from towpath.wire.targets import GROUP_HEADER, PIN_HEADER, REFUSED_HEADER
 

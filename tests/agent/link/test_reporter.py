@@ -1,7 +1,7 @@
 """A real agent's reports, over a path that loses the replies."""
 
 from tests.harness.apps import http_app
-from tests.harness.relay import Relay
+from tests.harness.servers.relay import Relay
 
 
 def test_requests_count_once_when_receipts_are_lost(cluster):

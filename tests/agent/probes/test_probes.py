@@ -9,13 +9,14 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.agent.bench import GRPC_SERVER, HARNESS, SERVER, eventually
+from tests.agent.bench import GRPC_SERVER, SERVER, eventually
 from tests.harness import web
+from tests.harness.apps import SERVERS
 from towpath.agent.probes.listeners import listener_remedy
 from towpath.agent.replicas import monitor
 from towpath.agent.replicas.monitor import Monitor
 
-PICKY = shlex.join([sys.executable, "-S", str(HARNESS / "picky_replica.py")])
+PICKY = shlex.join([sys.executable, "-S", str(SERVERS / "picky_replica.py")])
 KEY = {"Authorization": "Bearer $KEY"}
 
 

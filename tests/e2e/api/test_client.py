@@ -29,7 +29,7 @@ from tests.e2e.serving import (
 )
 from tests.harness import web
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 from towpath.client import (
     ApiError,

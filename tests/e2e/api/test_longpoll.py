@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness.apps import http_app
-from tests.harness.relay import Relay
+from tests.harness.servers.relay import Relay
 
 
 def merged(document, patch):

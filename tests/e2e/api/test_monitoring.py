@@ -16,7 +16,7 @@ from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.chats import ChatLoad, model_app
 from tests.harness.gpus import GIB, FakeGpus
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 SHIPPED = Path(__file__).parents[3] / "deploy" / "monitoring"
 

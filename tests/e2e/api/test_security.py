@@ -12,7 +12,7 @@ import trustme
 from tests.harness import web
 from tests.harness.apps import REPLICA, http_app
 from tests.harness.etcd import Etcd
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def issue(authority, path, *names):

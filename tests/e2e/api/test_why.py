@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from tests.harness.apps import HERE, REPLICA, http_app
-from tests.harness.load import Load
+from tests.harness.apps import REPLICA, SERVERS, http_app
+from tests.harness.traffic.load import Load
 
 NODES = 1
-PICKY = [sys.executable, "-S", str(HERE / "picky_replica.py")]
+PICKY = [sys.executable, "-S", str(SERVERS / "picky_replica.py")]
 SERVER = shlex.join(REPLICA)
 
 

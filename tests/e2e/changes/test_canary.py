@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def canary_share(cluster, requests_per_node=400):

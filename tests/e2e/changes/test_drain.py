@@ -6,11 +6,11 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.held import Held
-from tests.harness.load import Balancer, Load
 from tests.harness.processes import alive
 from tests.harness.shared import only_haproxy
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.waiting import holds
 
 

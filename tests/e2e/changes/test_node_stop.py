@@ -3,9 +3,9 @@
 import signal
 
 from tests.harness.apps import http_app
-from tests.harness.held import Held
-from tests.harness.load import Balancer, Load
 from tests.harness.processes import send
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Balancer, Load
 
 
 def stop_node(node):

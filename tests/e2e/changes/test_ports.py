@@ -4,8 +4,8 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.held import Held
-from tests.harness.load import Load
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Load
 
 
 def ports(cluster, app):

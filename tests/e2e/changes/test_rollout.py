@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import pytest
 
 from tests.harness.apps import http_app
-from tests.harness.load import Load
 from tests.harness.processes import alive
 from tests.harness.shared import only_haproxy
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.waiting import holds
 
 

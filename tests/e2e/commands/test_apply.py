@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from tests.harness.apps import REPLICA, http_app
-from tests.harness.load import Load
 from tests.harness.processes import alive
+from tests.harness.traffic.load import Load
 
 TYPED = {
     "OCTAL": "007",

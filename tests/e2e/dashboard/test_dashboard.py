@@ -18,8 +18,8 @@ from tests.harness.browser import (
     watched_page,
 )
 from tests.harness.cluster import Cluster
-from tests.harness.load import Load
 from tests.harness.shared import emptied
+from tests.harness.traffic.load import Load
 
 # The word is in the output and not in the command, which a reader may see.
 BOOM = {"command": ["sh", "-c", "echo b''oom; exit 1"]}

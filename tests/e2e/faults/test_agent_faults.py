@@ -15,10 +15,10 @@ import towpath
 from tests.e2e.disruptions import QUICK_LOSS, SmallDisk, haproxy_pids, pids, shunned, starts
 from tests.harness import web
 from tests.harness.apps import REPLICA, http_app
-from tests.harness.held import Held
-from tests.harness.load import Load
 from tests.harness.processes import alive
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.waiting import holds
 
 

@@ -15,8 +15,8 @@ from tests.e2e.disruptions import (
     wait_saved,
 )
 from tests.harness.apps import http_app
-from tests.harness.load import Load
-from tests.harness.streams import EventStream
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream
 from tests.harness.waiting import holds
 
 

@@ -9,8 +9,8 @@ import pytest
 from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.etcd import Etcd
-from tests.harness.load import Load
-from tests.harness.relay import Relay
+from tests.harness.servers.relay import Relay
+from tests.harness.traffic.load import Load
 
 
 @pytest.fixture

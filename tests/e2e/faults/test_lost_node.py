@@ -4,7 +4,7 @@ import psutil
 
 from tests.e2e.disruptions import QUICK_LOSS
 from tests.harness.apps import http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def test_starts_go_on_beside_a_lost_node_and_no_port_leads_to_the_wrong_app(cluster):

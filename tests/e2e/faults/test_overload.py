@@ -11,8 +11,8 @@ import pytest
 from tests.e2e.disruptions import haproxy_pids, pids
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.held import Held
-from tests.harness.load import Load
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 from towpath.system.descriptors import raise_file_limit
 

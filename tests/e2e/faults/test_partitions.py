@@ -6,8 +6,8 @@ import pytest
 
 from tests.e2e.disruptions import QUICK_LOSS, pids, shunned, starts
 from tests.harness.apps import http_app
-from tests.harness.held import Held
-from tests.harness.load import Load
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 from towpath.haproxy.admin import ADMIN_SOCKET, MASTER_SOCKET
 

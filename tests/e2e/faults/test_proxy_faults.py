@@ -6,9 +6,9 @@ import pytest
 
 from tests.e2e.disruptions import assert_no_post_ran_twice, haproxy_pids, pids
 from tests.harness.apps import http_app
-from tests.harness.held import Held
-from tests.harness.load import Load
 from tests.harness.processes import alive, send
+from tests.harness.traffic.held import Held
+from tests.harness.traffic.load import Load
 
 PARTS = {"both": slice(None), "the master": slice(1), "the worker": slice(1, None)}
 

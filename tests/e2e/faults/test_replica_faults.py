@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.e2e.disruptions import assert_no_post_ran_twice, shunned, starts
 from tests.harness.apps import http_app
-from tests.harness.load import Load
 from tests.harness.processes import alive
+from tests.harness.traffic.load import Load
 
 LOST = [502, None]
 """When a reused connection to a replica closes, HAProxy closes the client's kept one too."""

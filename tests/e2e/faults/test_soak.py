@@ -14,11 +14,11 @@ import psutil
 import pytest
 
 from tests.e2e.soak_operator import PAIR, QUEUED_CLIENTS, Operator
-from tests.harness.calls import Calls
 from tests.harness.chats import CHAT, chat_body
-from tests.harness.load import Balancer, Load
-from tests.harness.openai_replica import USAGE
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.servers.openai_replica import USAGE
+from tests.harness.traffic.calls import Calls
+from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 
 OPERATIONS = int(os.environ.get("SOAK_OPERATIONS", 24))
 SEED = int(os.environ.get("SOAK_SEED", 1))

@@ -14,9 +14,9 @@ from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
-from tests.harness.load import Load
 from tests.harness.shared import emptied
-from tests.harness.streams import WebSocket
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import WebSocket
 from tests.harness.waiting import holds
 
 FROM_ZERO = {"min": 0, "max": 1}

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.harness.chats import ChatLoad, GatedStream, await_models, chat, logged, model_app
-from tests.harness.provider import KEY, Provider
+from tests.harness.servers.provider import KEY, Provider
 
 PROXIES = pytest.mark.parametrize("proxy", ["haproxy", "builtin"])
 

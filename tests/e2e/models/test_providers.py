@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.chats import CHAT, await_models, bearer, chat, chat_body, logged
 from tests.harness.cluster import Cluster
-from tests.harness.provider import KEY, Provider
+from tests.harness.servers.provider import KEY, Provider
 
 PRICE = {"input": 2, "output": 10, "cached": 1}
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from tests.harness.apps import REPLICA, http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 NODES = 3
 SERVER = shlex.join(REPLICA)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 from towpath.system.network import try_bind
 
 NODES = [{"proxy": "haproxy"}, {"proxy": "builtin"}]

@@ -12,7 +12,7 @@ from grpc import RpcError, StatusCode
 
 from tests.e2e.serving import ask_grpc, channel, told, unary
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.load import Background, Balancer
+from tests.harness.traffic.load import Background, Balancer
 from tests.harness.waiting import PATIENCE_S, wait_for
 
 LARGE = random.Random(0).randbytes(4 * 2**20)

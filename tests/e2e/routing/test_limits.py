@@ -18,7 +18,7 @@ from tests.e2e.serving import (
     wait_waiting,
 )
 from tests.harness.apps import http_app
-from tests.harness.load import Balancer, Load
+from tests.harness.traffic.load import Balancer, Load
 from tests.harness.waiting import holds
 
 NODES = 3

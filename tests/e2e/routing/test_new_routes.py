@@ -2,7 +2,7 @@
 
 from tests.harness.apps import http_app
 from tests.harness.chats import ChatLoad, chat, model_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def test_a_nested_route_takes_its_paths_only_once_it_can_serve(cluster):

@@ -7,8 +7,8 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.load import Load
 from tests.harness.shared import only_haproxy
+from tests.harness.traffic.load import Load
 
 ROUTES = {"root": "/", "api": "/api", "v2": "/api/v2", "apiary": "/apiary"}
 OWNERS = {

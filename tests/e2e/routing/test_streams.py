@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.streams import EventStream, WebSocket
 
 PEER_PORT_APP = """
 async def app(scope, receive, send):

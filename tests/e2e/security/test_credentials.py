@@ -11,7 +11,7 @@ from tests.harness import web
 from tests.harness.apps import http_app
 from tests.harness.chats import bearer, chat, model_app
 from tests.harness.etcd import Etcd
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 from towpath.controller.security.authority import LIFETIME_S, issue
 from towpath.controller.state.records import Authority
 from towpath.system.tls import NODE_NAME, client_context, replica_name

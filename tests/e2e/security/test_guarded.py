@@ -11,9 +11,9 @@ from tests.e2e.serving import channel, release, send_through, statuses, told, un
 from tests.harness import web
 from tests.harness.apps import REPLICA, grpc_app, http_app
 from tests.harness.chats import ChatLoad, GatedStream, bearer, chat, model_app
-from tests.harness.load import Load
 from tests.harness.processes import alive as is_alive
-from tests.harness.streams import EventStream, WebSocket
+from tests.harness.traffic.load import Load
+from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.wiretap import wiretap
 from towpath.client import Client, Selection
 

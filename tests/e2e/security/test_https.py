@@ -10,9 +10,9 @@ import trustme
 
 from tests.harness import web
 from tests.harness.apps import http_app
-from tests.harness.calls import Calls
 from tests.harness.etcd import Etcd
 from tests.harness.pebble import Pebble
+from tests.harness.traffic.calls import Calls
 from tests.harness.waiting import holds
 
 HOST = "shop.test"

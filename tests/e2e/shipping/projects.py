@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 
-from tests.harness.apps import HERE
+from tests.harness.apps import SERVERS
 
 PYTHON = f"{sys.executable} -I -S"
 SERVER = {"command": f"{PYTHON} replica.py", "health": "/health", "min_healthy": "200ms"}
@@ -17,7 +17,7 @@ class Project:
     def __init__(self, cluster, name="shop"):
         self.cluster, self.directory = cluster, cluster.directory / name
         self.directory.mkdir()
-        shutil.copy(HERE / "replica.py", self.directory)
+        shutil.copy(SERVERS / "replica.py", self.directory)
         self.write(version="1")
         self.write(**{"worker.sh": 'echo "working on $(cat version)"; exec sleep 600'})
         self.file = self.directory / "apps.json"

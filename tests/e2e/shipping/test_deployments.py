@@ -4,7 +4,7 @@ import json
 
 from tests.e2e.shipping.projects import SERVER, WORKER, Project, listed, version
 from tests.harness.apps import http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def shop(cluster, **web):

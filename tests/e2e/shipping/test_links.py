@@ -8,7 +8,7 @@ from tests.e2e.serving import channel, deploy_asleep, later, release, results, u
 from tests.harness import web
 from tests.harness.apps import grpc_app, http_app
 from tests.harness.chats import CHAT, bearer, chat_body, model_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def link(node, variable="TO"):

@@ -2,7 +2,7 @@
 
 from tests.e2e.shipping.projects import listed
 from tests.harness.apps import REPLICA, http_app
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 OLD, NEW = "the-first-value", "the-second-value"
 

@@ -10,7 +10,7 @@ from tests.e2e.shipping.projects import SERVER, Project, version
 from tests.harness import web
 from tests.harness.etcd import Etcd
 from tests.harness.examples import up
-from tests.harness.load import Load
+from tests.harness.traffic.load import Load
 
 
 def test_files_arrive_as_they_are_and_only_a_changed_one_makes_a_revision(cluster):

@@ -8,7 +8,7 @@ from contextlib import closing
 import aiohttp
 
 from tests.harness import web
-from tests.harness.load import Background, Urls, current
+from tests.harness.traffic.load import Background, Urls, current
 from tests.harness.waiting import PATIENCE_S, wait_for
 
 

@@ -7,11 +7,11 @@ loopback.
 import json
 from pathlib import Path
 
-from benchmarks.baselines import PORT
+from benchmarks.support.baselines import PORT
 from tests.harness.cluster import Cluster
 from tests.harness.processes import Daemon
 
-PROGRAMS = Path(__file__).parents[1] / ".tools/gateway-peers/bin"
+PROGRAMS = Path(__file__).parents[2] / ".tools/gateway-peers/bin"
 
 
 def litellm(cluster: Cluster, ip: str, servers: list[str], model: str, key: str) -> Daemon:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import trustme
 
-from tests.harness.openai_replica import USAGE
+from tests.harness.servers.openai_replica import USAGE
 
 KEY = "sk-proj-of/the-provider-0123456789"
 

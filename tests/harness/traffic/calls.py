@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from tests.harness import web
-from tests.harness.load import Load, Outcome, Urls
+from tests.harness.traffic.load import Load, Outcome, Urls
 
 
 class Calls(Load):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.measure import until
+from benchmarks.support.measure import until
 from tests.harness import web
 from tests.harness.cluster import Cluster
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from tests.harness.load import Background
+from tests.harness.traffic.load import Background
 
 
 class Relay(Background):
