@@ -37,6 +37,10 @@ def test_agents_and_clients_verify_the_controllers_certificate(cluster):
     cluster.deploy("a", http_app())
     assert cluster.controller.url.startswith("https://")
     assert "RUNNING" in cluster.cli("status").stdout
+    # Over TLS, a reply of this size is sent in pieces.
+    cluster.put("wide", {"targets": [f"{address}:{n + 1}" for n in range(1000)]})
+    groups = cluster.call("GET", "/v1/watch/TARGET_GROUPS/wide")["value"]
+    assert len(groups["wide/http"]["targets"]) == 1000
 
     refused = cluster.cli("status", check=False, env={"TOWPATH_CA_FILE": str(other_ca)})
     assert refused.returncode and "certificate" in refused.stderr
