@@ -225,6 +225,23 @@ def test_a_websocket_is_counted_and_closed_when_its_key_has_no_tokens_left(rig):
     assert (row.input_tokens, row.output_tokens, row.estimated) == (14, 6, 0)
 
 
+@pytest.mark.parametrize("later", [{}, {"a": {"expires_at": 1}}, {"a": {"models": ["alias"]}}])
+def test_a_websocket_takes_no_message_once_its_key_no_longer_opens_the_model(rig, later):
+    rig.configure(keys=key_ring(a={}))
+    headers = {"connection": "upgrade", "upgrade": "websocket", "x-api-key": "secret-a"}
+    client, proxy = rig.client().send_head("GET", "/v1/realtime?model=plain", headers), rig.proxy()
+    proxy.receive()
+    proxy.send(b"HTTP/1.1 101 X\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n")
+    assert client.file.readline().startswith(b"HTTP/1.1 101 ")
+    client.send(b"first")
+    assert proxy.file.read(5) == b"first"
+
+    rig.configure(keys=key_ring(**later))
+    client.send(b"second")
+
+    assert proxy.file.read() == b""
+
+
 def test_a_websocket_goes_to_the_model_in_its_query(rig):
     upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
     client = rig.client().send_head("GET", "/v1/realtime?a=1&model=alias&b=2", upgrade)

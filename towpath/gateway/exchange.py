@@ -17,6 +17,7 @@ from towpath.gateway.counting.bill import Bill
 from towpath.gateway.counting.estimates import RequestSize
 from towpath.gateway.counting.limits import has_shares
 from towpath.gateway.counting.meters import Meter
+from towpath.gateway.counting.reported import Tokens
 from towpath.gateway.counting.websocket import WebSocketMeter
 from towpath.gateway.destinations import stored
 from towpath.gateway.destinations.stored import PROVIDER
@@ -214,7 +215,11 @@ class Exchange:
             providers.failed(model, for_all=True)
             raise unreachable(model, error) from None
         try:
-            reply = await upstream.send(outgoing.head, self._body.edited(outgoing.edits))
+            try:
+                reply = await upstream.send(outgoing.head, self._body.edited(outgoing.edits))
+            except asyncio.CancelledError:  # The client has left, but the provider will charge.
+                self._meter = replies.meter_without_reply(self._request, self._request_size)
+                raise
             if (failure := messages.failure_in(reply, model)) or _is_failure(reply.status):
                 providers.failed(model, for_all=False)
             else:
@@ -270,10 +275,21 @@ class Exchange:
 
     async def _tunnel(self, upstream: Upstream, reply: Reply, outgoing: Outgoing) -> None:
         def send(data: bytes) -> None:
-            meter.count_sent(len(data))
-            upstream.write(data)
+            """A WebSocket can start any number of responses, so its key is checked each time."""
+            try:
+                self._grant = self._request.grant(self._context.config.current(), time.time())
+                if outgoing.model and not may_use(self._grant, outgoing.model):
+                    raise ApiError(403, "The key no longer opens this model.")
+            except ApiError as error:
+                self._note(str(error))
+                self._client.close()
+            else:
+                meter.count_sent(len(data))
+                upstream.write(data)
 
-        spend = partial(self._bill.spend, self._grant, outgoing)
+        def spend(tokens: Tokens) -> None:
+            self._bill.spend(self._grant, outgoing, tokens)
+
         meter = self._meter = WebSocketMeter(self._context.space, spend)
         upstream.source = self._client
         sending = asyncio.create_task(self._client.read_body(send))

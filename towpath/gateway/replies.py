@@ -46,7 +46,7 @@ def choose_meter(
     hide_usage: bool,
     on_first_token: Callable[[], None],
 ) -> Meter:
-    if reply.status >= 300 or request.only_reads or request.plain_path.endswith(_RUN_NO_MODEL):
+    if reply.status >= 300 or _runs_no_model(request):
         return Meter()
     content_type = reply.fields.get(b"content-type", b"").lower()
     compressed = reply.fields.get(b"content-encoding", b"identity") != b"identity"
@@ -55,6 +55,15 @@ def choose_meter(
     if is_stream(reply):
         return StreamMeter(size, space, hide_usage, on_first_token)
     return JsonMeter(size, space)
+
+
+def meter_without_reply(request: Request, size: Sizer) -> Meter:
+    """Counts the input alone."""
+    return Meter() if _runs_no_model(request) else DataMeter(size)
+
+
+def _runs_no_model(request: Request) -> bool:
+    return request.only_reads or request.plain_path.endswith(_RUN_NO_MODEL)
 
 
 def is_stream(reply: Reply) -> bool:

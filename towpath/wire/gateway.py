@@ -58,6 +58,8 @@ class KeyLimits(Wire):
 class KeyGrant(KeyLimits):
     spent_before: dict[int, int] = Field({}, exclude_if=lambda spent: not spent)
     """By month, the cost that no node has counted against the budget, as the key had none yet."""
+    tokens_before: dict[int, int] = Field({}, exclude_if=lambda tokens: not tokens)
+    """Likewise by day, for `tokens_per_day`."""
 
 
 class KeyRing(Wire):

@@ -1,9 +1,11 @@
 """Apps with `provider`: what reaches the provider, and what comes back from it."""
 
 import json
+import subprocess
 
 import pytest
 
+from tests.harness import web
 from tests.harness.chats import CHAT, await_models, bearer, chat, chat_body, logged
 from tests.harness.cluster import Cluster
 from tests.harness.servers.provider import KEY, Provider
@@ -166,3 +168,29 @@ def test_a_new_secret_is_used_at_once_and_outlasts_the_controller(cluster, provi
     finally:
         cluster.controller.start()
         cluster.settle()
+
+
+def test_the_input_of_a_client_that_left_before_the_reply_is_charged(cluster, provider):
+    secret = cluster.call("POST", "/v1/keys", {"name": "hasty", "tokens_per_day": 100})["secret"]
+    await_models(cluster, "gpt", key=secret)
+    provider.may_answer.clear()
+    body = {"model": "gpt", "messages": [{"role": "user", "content": "word " * 1000}]}
+    connection = web.Connection(cluster.node.url).raw
+    connection.request("POST", CHAT, json.dumps(body), bearer(secret))
+    cluster.wait(lambda: provider.seen, "the request to arrive")
+    connection.close()
+
+    def booked():
+        return [row for row in cluster.call("GET", "/v1/usage")["usage"] if row["key"] == "hasty"]
+
+    (row,) = cluster.wait(booked, "the usage")
+    assert row["input_tokens"] > 1000 and row["cost"] > 0 and row["estimated"] == 1
+    provider.may_answer.set()
+    assert chat(cluster.node, "gpt", key=secret).status == 429
+
+
+def test_a_client_that_offers_an_upgrade_to_http2_keeps_its_body(cluster, provider):
+    for node in cluster.nodes.values():
+        curl = ["curl", "-sS", "--http2", "--noproxy", "*", "-H", f"x-api-key: {cluster.key}"]
+        curl += ["--json", json.dumps(chat_body("gpt")), node.url + CHAT]
+        assert "usage" in json.loads(subprocess.check_output(curl))

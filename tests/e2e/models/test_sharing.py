@@ -126,3 +126,22 @@ def test_the_log_has_each_nodes_requests_with_their_waits_and_no_prompt(cluster)
 
     cluster.wait(lambda: counts().get("towpath_model_output_tokens_per_second_count") == 1)
     assert counts()["towpath_model_first_token_seconds_count"] == 1
+
+
+def test_a_new_limit_and_a_new_key_of_the_same_name_count_what_was_used_before(cluster):
+    def statuses(secret, count):
+        return [chat(cluster.node, "m", key=secret).status for _ in range(count)]
+
+    cluster.start()
+    cluster.deploy("m", model_app("m", price=A_DOLLAR_A_REQUEST))
+    secret = key(cluster, "k")
+    assert statuses(secret, 2) == [200, 200]
+    cluster.wait(lambda: listed(cluster)["k"]["spent"] == 2, "the usage")
+    cluster.cli("key", "update", "k", "--tokens-per-day", "30")  # A request takes 10.
+    assert statuses(secret, 2) == [200, 429]
+
+    secret = key(cluster, "again", "--budget-per-month", "3")
+    assert statuses(secret, 2) == [200, 200]
+    cluster.wait(lambda: listed(cluster)["again"]["spent"] == 2, "the usage")
+    cluster.cli("key", "revoke", "again")
+    assert statuses(key(cluster, "again", "--budget-per-month", "3"), 2) == [200, 429]

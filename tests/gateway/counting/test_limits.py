@@ -1,11 +1,13 @@
+import os
 import random
 from datetime import UTC, datetime
 
 import pytest
 
-from towpath.gateway.counting.limit_files import LimitFiles
+from towpath.gateway.counting.limit_files import FILE_BYTES, LimitFiles, file_name
 from towpath.gateway.counting.limits import KeyUse, Share, admit, must_wait, spend
 from towpath.gateway.errors import ApiError
+from towpath.system.process import ProcessId
 from towpath.wire.gateway import DAY_S, NANO, KeyGrant, LimitUse
 
 NOON = 20_000 * DAY_S + DAY_S // 2
@@ -82,3 +84,25 @@ def test_a_budget_lasts_until_the_next_utc_month():
         admit(grant, here, None, leap_day)
     assert refusal.value.retry_after_s == DAY_S // 2
     admit(grant, here, None, leap_day + DAY_S // 2)
+
+
+def test_the_shares_of_many_workers_cost_no_count_and_those_of_dead_ones_no_room(tmp_path):
+    limits, own = LimitFiles(tmp_path), ProcessId.of(os.getpid())
+    dead = ProcessId(own.pid, own.start_ticks + 1, own.boot_id)
+    limits.update("a", lambda use: spend(use, 7, NOON, 49))
+    limits.update("a", lambda use: setattr(use, "running", [(dead, 1)] * 200))
+    assert (tmp_path / file_name("a")).stat().st_size == FILE_BYTES
+    for count in (200, 0):
+        limits.update("a", lambda use, count=count: setattr(use, "running", [(own, 1)] * count))
+        assert limits.update("a", lambda use: sum(use.cost.values())) == 49
+        assert sum(limits.read(file_name("a"), NOON).cost.values()) == 49
+
+
+def test_a_revoked_keys_file_goes_once_nothing_in_it_counts(tmp_path):
+    limits = LimitFiles(tmp_path)
+    limits.update("unused", lambda use: None)
+    limits.update("tokens", lambda use: spend(use, 7, NOON))
+    limits.update("cost", lambda use: spend(use, 0, NOON, 49))
+    for days, kept in [(0, {"tokens", "cost"}), (1, {"cost"}), (31, set())]:
+        limits.keep_only([], NOON + days * DAY_S)
+        assert set(limits.names()) == set(map(file_name, kept))

@@ -251,3 +251,17 @@ def test_a_websocket_counts_each_response_and_estimates_an_unfinished_one(cuts):
 
     assert counted == [Tokens(9, 3, 4)] * 2
     assert meter.close() == Tokens(0, 7, estimated=True)
+
+
+@pytest.mark.parametrize(("visible", "total"), [(18, 1175), (1160, 1175), (1160, 0)])
+def test_reasoning_counts_once_whether_or_not_the_completion_includes_it(visible, total):
+    counts = usage(15, visible) | {"total_tokens": total}
+    assert plain({"usage": counts}) == Tokens(15, 1160)
+    assert streamed([chunk("Hi", "stop"), {"choices": [], "usage": counts}]) == Tokens(15, 1160)
+
+
+@pytest.mark.parametrize("cached", [0, 5000])
+def test_a_later_zero_replaces_the_input_only_if_the_cache_then_has_it(cached):
+    start = {"message": {"usage": {"input_tokens": 5000, "output_tokens": 1}}}
+    end = {"usage": {"input_tokens": 0, "cache_read_input_tokens": cached, "output_tokens": 9}}
+    assert streamed([start, {"delta": {"text": "Hi"}}, end]) == Tokens(5000, 9, cached)

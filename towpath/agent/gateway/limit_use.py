@@ -20,10 +20,10 @@ class LimitWatch:
         """The files whose counts change by the mere passing of time."""
         self._read_all_at = 0
 
-    def take_keys(self, ring: KeyRing) -> None:
+    def take_keys(self, ring: KeyRing, now: int) -> None:
         if ring != self._ring:
             grants = {file_name(grant.name): grant for grant in ring.grants.values()}
-            self._files.keep_only(grants)
+            self._files.keep_only(grants, now)
             self._limited = {name: g.name for name, g in grants.items() if is_limited(g)}
             self._ring, self._read_all_at = ring, 0
 

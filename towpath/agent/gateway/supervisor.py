@@ -82,7 +82,7 @@ class Gateway:
             self._view_changed = False
             with suppress(OSError):
                 self._make_folders()
-                self._limits.take_keys(config.keys)
+                self._limits.take_keys(config.keys, int(time.time()))
 
     async def upgraded(self) -> None:
         """Wait for this release's workers, since the proxy may send what older ones refuse."""
@@ -198,7 +198,8 @@ class Gateway:
             if self._written.get(name) != document:
                 self._make_folders()
                 if document is config:
-                    self._limits.take_keys(files.save_config(self._directory, config))
+                    keys = files.save_config(self._directory, config)
+                    self._limits.take_keys(keys, int(time.time()))
                 else:
                     data = document.model_dump_json().encode()
                     write_private(self._directory / name, data, durable=False)

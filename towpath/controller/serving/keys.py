@@ -64,11 +64,17 @@ def _changed(
     if "expires" in change.model_fields_set:
         now = round(state.wall, 3)
         fields["expires_at"] = None if change.expires is None else now + change.expires
+    # Nodes count only against the limits that a key has, so a new limit is told of earlier use.
+    today = int(state.wall // DAY_S)
+    counted = [each for each in state.spent.values() if each.key_name == grant.name]
     if change.budget_per_month and not grant.budget_per_month:
-        month = month_of(int(state.wall // DAY_S))
-        records = (r for r in state.spent.values() if (r.key_name, r.day) == (grant.name, month))
-        uncounted = spending.cost_this_month[grant.name] - sum(record.cost for record in records)
-        fields["spent_before"] = {month: uncounted} if uncounted > 0 else {}
+        cost = sum(each.cost for each in counted if each.day == month_of(today))
+        uncounted = spending.cost_this_month[grant.name] - cost
+        fields["spent_before"] = {month_of(today): uncounted} if uncounted > 0 else {}
+    if change.tokens_per_day and not grant.tokens_per_day:
+        tokens = sum(each.tokens for each in counted if each.day == today)
+        uncounted = spending.tokens_today[grant.name] - tokens
+        fields["tokens_before"] = {today: uncounted} if uncounted > 0 else {}
     for node in state.nodes.values() if change.budget_per_month or change.max_concurrent else ():
         if is_of_last_release(node.facts):
             raise Conflict(f"The agent on {node.name} is too old for that limit; upgrade it.")

@@ -196,6 +196,6 @@ def spending(state: ClusterState) -> Spending:
         row, day = record.row, record.start // DAY_S
         if day >= month_of(today):
             found.cost_this_month[row.key] += round(row.cost * NANO)
-    for spent in state.spent.values():
-        found.tokens_today[spent.key_name] += spent.tokens * (spent.day == today)
+        if day == today:
+            found.tokens_today[row.key] += row.input_tokens + row.output_tokens
     return found

@@ -13,11 +13,13 @@ from typing import TypeVar
 
 import msgspec
 
-from towpath.gateway.counting.limits import KeyUse, reportable
+from towpath.gateway.counting.limits import KeyUse, forget_dead_workers, reportable
 from towpath.wire.gateway import LimitUse, key_hash
 
 FILE_BYTES = 4096
 """A file is padded to this size, so it is overwritten in place, also on a full disk."""
+_MOST_BYTES = 2**16
+"""It grows only if a dozen workers hold shares at once. This is enough for the most workers."""
 CHANGED = "changed"
 """The folder of the marks. A mark is a second name of the file, and so takes no room."""
 
@@ -44,11 +46,12 @@ class LimitFiles:
             return change(self._unsaved.setdefault(key, KeyUse()))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            use = self._unsaved.get(key) or _decode(os.read(descriptor, FILE_BYTES))
+            saved = os.read(descriptor, _MOST_BYTES)
+            use = self._unsaved.get(key) or _decode(saved)
             result = change(use)
             self._unsaved[key] = use
             with suppress(OSError):
-                os.pwrite(descriptor, msgspec.json.encode(use).ljust(FILE_BYTES), 0)
+                os.pwrite(descriptor, _encode(use, max(len(saved), FILE_BYTES)), 0)
                 del self._unsaved[key]
                 os.link(path, f"{self._directory}/{CHANGED}/{name}")
             return result
@@ -72,9 +75,18 @@ class LimitFiles:
         except OSError:
             return None
 
-    def keep_only(self, names: Iterable[str]) -> None:
+    def keep_only(self, names: Iterable[str], now: int) -> None:
+        """Another file stays while it still counts, as its key's name may be used again."""
         for name in set(self.names()).difference(names):
-            (self._directory / name).unlink()
+            if not ((use := self.read(name, now)) and (use.tokens or use.cost)):
+                (self._directory / name).unlink()
+
+
+def _encode(use: KeyUse, size: int) -> bytes:
+    if len(data := msgspec.json.encode(use)) > size:
+        forget_dead_workers(use)
+        data = msgspec.json.encode(use)
+    return data.ljust(size)
 
 
 def _decode(data: bytes) -> KeyUse:

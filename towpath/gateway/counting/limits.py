@@ -119,9 +119,8 @@ def must_wait(
 
 
 def tokens_left(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> int:
-    day = now // DAY_S
-    used = here.tokens.get(day, 0) + (elsewhere or _NOTHING).tokens.get(day, 0)
-    return (grant.tokens_per_day or 0) - used
+    parts = here.tokens, (elsewhere or _NOTHING).tokens, grant.tokens_before
+    return (grant.tokens_per_day or 0) - sum(part.get(now // DAY_S, 0) for part in parts)
 
 
 def _budget_left(grant: KeyGrant, here: KeyUse, elsewhere: LimitUse | None, now: int) -> int:
@@ -149,6 +148,11 @@ def reportable(use: KeyUse, now: int) -> LimitUse | None:
         if held := _sum(_of_live_workers(getattr(use, name))):
             members[name] = {until: held}
     return LimitUse(**members) if any(members.values()) else None
+
+
+def forget_dead_workers(use: KeyUse) -> None:
+    for name in UNDER_WAY:
+        setattr(use, name, _of_live_workers(getattr(use, name)))
 
 
 def _sum(held: Held) -> int:

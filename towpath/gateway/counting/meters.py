@@ -142,8 +142,12 @@ class StreamUsage:
         lines = [memoryview(event)[slice(*line.span(1))] for line in DATA_LINE.finditer(event)]
         document = parse(lines[0] if len(lines) == 1 else b"\n".join(lines))
         counts, choices = document.counts(), document.parsed_choices()
-        self._latest |= counts
-        if tokens := tokens_of(counts):
+        tokens = tokens_of(counts)
+        # In place of an input that they have already reported, some servers send zeros.
+        self._latest |= (
+            counts if tokens and tokens.input else {k: n for k, n in counts.items() if n}
+        )
+        if tokens:
             self._output_since_usage = False
             if not choices or choices[0].finish_reason:
                 self._at_ends.append(tokens)
