@@ -1,11 +1,16 @@
 """What may go to a provider, and how its replies are rewritten."""
 
+import asyncio
 import json
 import random
+import socket
 
 import pytest
 
+from tests.builtin.rig import until
+from towpath.gateway.connection import Disconnected
 from towpath.gateway.providers.allowed import problem_with
+from towpath.gateway.providers.connections import ProviderPool
 from towpath.gateway.request import Request
 from towpath.gateway.rewriting import IdSealer, Replacer
 
@@ -84,3 +89,12 @@ def test_replies_are_rewritten_alike_however_they_are_cut(seed):
         IdSealer(str.upper, is_stream=True), (stream % (response, response)).encode(), seed
     )
     assert passed.decode() == stream % (sealed, sealed)
+
+
+async def test_a_connection_that_closed_before_its_first_request_fails_that_at_once():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        upstream = await ProviderPool(f"http://127.0.0.1:{server.getsockname()[1]}", 600).connect()
+        server.accept()[0].close()
+    await until(upstream.transport.is_closing)
+    with pytest.raises(Disconnected):
+        await asyncio.wait_for(upstream.send(b"GET / HTTP/1.1\r\n\r\n", iter([])), 30)

@@ -63,7 +63,8 @@ def meter_without_reply(request: Request, size: Sizer) -> Meter:
 
 
 def _runs_no_model(request: Request) -> bool:
-    return request.only_reads or request.plain_path.endswith(_RUN_NO_MODEL)
+    has_no_input = request.only_reads or request.method == b"DELETE"
+    return has_no_input or request.plain_path.endswith(_RUN_NO_MODEL)
 
 
 def is_stream(reply: Reply) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import httptools
 
-from towpath.gateway.connection import Connection
+from towpath.gateway.connection import Connection, Disconnected
 from towpath.gateway.request import Headers
 
 IDLE_S = 0.5
@@ -49,6 +49,8 @@ class Upstream(Connection):
 
     async def send(self, head: bytes, body: Iterator[bytes]) -> Reply:
         """Returns the reply's head, which may come while the body is still being sent."""
+        if self.transport.is_closing():  # It may have closed before `connect` returned.
+            raise Disconnected
         self.whole, self._reply, self._unsent = False, None, itertools.chain([head], body)
         self._ends_at_close = False
         self._send_body()

@@ -4,11 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from towpath.gateway.counting.limit_files import FILE_BYTES, LimitFiles, file_name
+from towpath.agent.gateway.limit_use import LimitWatch
+from towpath.gateway.counting.limit_files import CHANGED, FILE_BYTES, LimitFiles, file_name
 from towpath.gateway.counting.limits import KeyUse, Share, admit, must_wait, spend
 from towpath.gateway.errors import ApiError
 from towpath.system.process import ProcessId
-from towpath.wire.gateway import DAY_S, NANO, KeyGrant, LimitUse
+from towpath.wire.gateway import DAY_S, NANO, KeyGrant, KeyRing, LimitUse
 
 NOON = 20_000 * DAY_S + DAY_S // 2
 
@@ -106,3 +107,14 @@ def test_a_revoked_keys_file_goes_once_nothing_in_it_counts(tmp_path):
     for days, kept in [(0, {"tokens", "cost"}), (1, {"cost"}), (31, set())]:
         limits.keep_only([], NOON + days * DAY_S)
         assert set(limits.names()) == set(map(file_name, kept))
+
+
+def test_what_a_request_spends_after_its_key_was_revoked_is_still_reported(tmp_path):
+    (tmp_path / CHANGED).mkdir()
+    watch = LimitWatch(limits := LimitFiles(tmp_path))
+    watch.take_keys(KeyRing(grants={"x": KeyGrant(name="a", tokens_per_day=1000)}), NOON)
+    limits.update("a", lambda use: spend(use, 100, NOON))
+    watch.take_keys(KeyRing(), NOON)
+    limits.update("a", lambda use: spend(use, 500, NOON))
+    watch.refresh(NOON)
+    assert watch.by_key["a"].tokens == {NOON // DAY_S: 600}

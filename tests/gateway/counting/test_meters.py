@@ -265,3 +265,9 @@ def test_a_later_zero_replaces_the_input_only_if_the_cache_then_has_it(cached):
     start = {"message": {"usage": {"input_tokens": 5000, "output_tokens": 1}}}
     end = {"usage": {"input_tokens": 0, "cache_read_input_tokens": cached, "output_tokens": 9}}
     assert streamed([start, {"delta": {"text": "Hi"}}, end]) == Tokens(5000, 9, cached)
+
+
+def test_input_that_only_the_total_has_is_not_taken_for_output():
+    relayed = usage(10, 20) | {"cache_read_input_tokens": 5000, "total_tokens": 5030}
+    assert plain({"usage": relayed}).output == 20
+    assert plain({"usage": {"prompt_tokens": 0, "total_tokens": 500}}).output == 0

@@ -24,7 +24,9 @@ class LimitWatch:
         if ring != self._ring:
             grants = {file_name(grant.name): grant for grant in ring.grants.values()}
             self._files.keep_only(grants, now)
-            self._limited = {name: g.name for name, g in grants.items() if is_limited(g)}
+            # A request that outlasts its key or its limit adds to the file, so that is still read.
+            former = {n: self._limited[n] for n in self._limited.keys() & self._files.names()}
+            self._limited = former | {name: g.name for name, g in grants.items() if is_limited(g)}
             self._ring, self._read_all_at = ring, 0
 
     def refresh(self, now: int) -> None:

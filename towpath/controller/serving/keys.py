@@ -66,14 +66,13 @@ def _changed(
         fields["expires_at"] = None if change.expires is None else now + change.expires
     # Nodes count only against the limits that a key has, so a new limit is told of earlier use.
     today = int(state.wall // DAY_S)
-    counted = [each for each in state.spent.values() if each.key_name == grant.name]
     if change.budget_per_month and not grant.budget_per_month:
-        cost = sum(each.cost for each in counted if each.day == month_of(today))
-        uncounted = spending.cost_this_month[grant.name] - cost
-        fields["spent_before"] = {month_of(today): uncounted} if uncounted > 0 else {}
+        month = month_of(today)
+        records = (r for r in state.spent.values() if (r.key_name, r.day) == (grant.name, month))
+        uncounted = spending.cost_this_month[grant.name] - sum(record.cost for record in records)
+        fields["spent_before"] = {month: uncounted} if uncounted > 0 else {}
     if change.tokens_per_day and not grant.tokens_per_day:
-        tokens = sum(each.tokens for each in counted if each.day == today)
-        uncounted = spending.tokens_today[grant.name] - tokens
+        uncounted = spending.tokens_today[grant.name] - spending.counted_today[grant.name]
         fields["tokens_before"] = {today: uncounted} if uncounted > 0 else {}
     for node in state.nodes.values() if change.budget_per_month or change.max_concurrent else ():
         if is_of_last_release(node.facts):
@@ -161,11 +160,12 @@ def listed(state: ClusterState) -> list[KeyInfo]:
 
 
 def _stopped_by(
-    grant: KeyGrant, spending: usage.Spending
+    grant: KeyGrant, spending: usage.Spending, today: int
 ) -> Literal["budget_per_month", "tokens_per_day"] | None:
     if spending.cost_this_month[grant.name] >= (grant.budget_per_month or math.inf) * NANO:
         return "budget_per_month"
-    if spending.tokens_today[grant.name] >= (grant.tokens_per_day or math.inf):
+    tokens = spending.counted_today[grant.name] + grant.tokens_before.get(today, 0)
+    if tokens >= (grant.tokens_per_day or math.inf):
         return "tokens_per_day"
     return None
 
@@ -177,7 +177,7 @@ def _info(state: ClusterState, record: KeyRecord, spending: usage.Spending) -> K
     return KeyInfo(
         **dict(grant),
         spent=spending.cost_this_month[grant.name] / NANO,
-        stopped_by=_stopped_by(grant, spending) if is_active else None,
+        stopped_by=_stopped_by(grant, spending, int(state.wall // DAY_S)) if is_active else None,
         state="REVOKED" if record.revoked_at is not None else "EXPIRED" if expired else "ACTIVE",
         created_at=record.created_at,
         revoked_at=record.revoked_at,

@@ -188,14 +188,18 @@ class Spending(NamedTuple):
     tokens_today: Counter[str]
     cost_this_month: Counter[str]
     """In `NANO`."""
+    counted_today: Counter[str]
+    """The tokens that nodes have counted against a limit, by their own clocks."""
 
 
 def spending(state: ClusterState) -> Spending:
-    found, today = Spending(Counter(), Counter()), int(state.wall // DAY_S)
+    found, today = Spending(Counter(), Counter(), Counter()), int(state.wall // DAY_S)
     for record in state.usage.values():
         row, day = record.row, record.start // DAY_S
         if day >= month_of(today):
             found.cost_this_month[row.key] += round(row.cost * NANO)
         if day == today:
             found.tokens_today[row.key] += row.input_tokens + row.output_tokens
+    for spent in state.spent.values():
+        found.counted_today[spent.key_name] += spent.tokens * (spent.day == today)
     return found

@@ -78,7 +78,7 @@ class LimitFiles:
     def keep_only(self, names: Iterable[str], now: int) -> None:
         """Another file stays while it still counts, as its key's name may be used again."""
         for name in set(self.names()).difference(names):
-            if not ((use := self.read(name, now)) and (use.tokens or use.cost)):
+            if self.read(name, now) is None:
                 (self._directory / name).unlink()
 
 

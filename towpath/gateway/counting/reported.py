@@ -85,11 +85,12 @@ def tokens_of(counts: Counts) -> Tokens | None:
     made = counts.get("completion_tokens", counts.get("output_tokens"))
     if sent is None and made is None:  # Rerankers make no tokens, and give only a total.
         sent = counts.get("total_tokens")
-    elif "prompt_tokens" in counts:  # xAI and Gemini count reasoning in the total alone.
-        made = max(made or 0, counts.get("total_tokens", 0) - counts["prompt_tokens"])
     read = counts.get("cache_read_input_tokens", 0)
+    in_cache = read + counts.get("cache_creation_input_tokens", 0)
     if "prompt_tokens" not in counts:  # The Messages API counts its cache apart from its input.
-        sent = (sent or 0) + read + counts.get("cache_creation_input_tokens", 0)
+        sent = (sent or 0) + in_cache
+    elif sent:  # xAI and Gemini count reasoning in the total alone.
+        made = max(made or 0, counts.get("total_tokens", 0) - sent - in_cache)
     # Some servers fill in zeros when they have not counted.
     return (
         Tokens(sent or 0, made or 0, counts.get("cached_tokens") or read) if sent or made else None
