@@ -7,6 +7,7 @@ from tests.controller.world import World, spec
 from towpath.controller.loop import step
 from towpath.controller.loop.editor import MAX_EVENTS
 from towpath.controller.nodes import load, membership
+from towpath.controller.nodes.reports import LAST_FIRST_REPORT
 from towpath.controller.state.records import NodeRecord
 from towpath.controller.state.refusals import Conflict, Refusal
 from towpath.controller.workloads import commands, placement
@@ -179,7 +180,9 @@ def test_revisions_events_and_views_stay_bounded(world):
     world.run(30)
     state = world.state
     about_apps = [
-        entries for memory, entries in state.memory.items() if memory.about is not NodeRecord
+        entries
+        for memory, entries in state.memory.items()
+        if memory.about is not NodeRecord and memory is not LAST_FIRST_REPORT
     ]
     assert not any([*about_apps, state.quarantined_ports])
     assert all(path.startswith("node/") for path in state.stamps)

@@ -35,7 +35,7 @@ HEALTHY_SINCE = Memory(ReplicaRecord, math.inf)
 """When the replica's present run last began to pass its checks."""
 LISTENING_SINCE = Memory(None, -math.inf)
 """When this controller's own pause or network fault ended. No silence counts from before."""
-_LAST_FIRST_REPORT = Memory(None, -math.inf)
+LAST_FIRST_REPORT = Memory(None, -math.inf)
 """When this leader last heard a node for the first time."""
 
 
@@ -56,7 +56,7 @@ def silence(state: ClusterState, node: str) -> float:
     """A new leader takes a while to accept a large cluster's connections. So a node that it has
     never heard is not to blame for as long as others are still arriving."""
     last = REPORTS.of(state, node)
-    heard_at = last.at if last.report else _LAST_FIRST_REPORT.of(state)
+    heard_at = last.at if last.report else LAST_FIRST_REPORT.of(state)
     return state.now - max(heard_at, listening_since(state))
 
 
@@ -110,7 +110,7 @@ def take_report(
     busy, known = frozenset(proxy.busy), frozenset(proxy.known)
     yield REPORTS.set(name, LastReport(report, state.now, applied, saved, busy, known))
     if last is None:
-        yield _LAST_FIRST_REPORT.set("", state.now)
+        yield LAST_FIRST_REPORT.set("", state.now)
     foreign = {gpu: use.foreign for gpu, use in report.gpu_use.items() if use.foreign}
     if foreign != FOREIGN_USE.of(state, name):
         yield FOREIGN_USE.set(name, foreign)
