@@ -143,7 +143,8 @@ def run() -> Iterator[Figure]:
         yield Figure(work, unit, ours, "A tenth", base, at_most=10)
     full = _costs(_only_at_rest, MAX_NODES, **_PATIENT)
     work = f"{MAX_NODES:,} nodes at rest" + ", on two connections each" * _lacks_files(MAX_NODES)
-    yield Figure(work, "% of a core", full.cpu, at_most=100)
+    # The controller cannot use much over one core, so only its reports show whether it keeps up.
+    yield Figure(work, "% of a core", full.cpu)
     yield Figure(
         "Their reports",
         "a second",
