@@ -9,7 +9,7 @@ from typing import TypeVar
 import uvloop
 
 from towpath.config.settings import DaemonSettings
-from towpath.system import memory, systemd
+from towpath.system import systemd
 from towpath.system.logs import configure_logging
 from towpath.system.tasks import first_of
 
@@ -31,12 +31,11 @@ def run_service(
     numbers: Iterable[signal.Signals] = (signal.SIGINT, signal.SIGTERM),
 ) -> None:
     async def supervised() -> None:
-        upkeep = [*map(asyncio.create_task, (systemd.feed_watchdog(), memory.keep_trimming()))]
+        watchdog = asyncio.create_task(systemd.feed_watchdog())
         try:
             await body(catch(numbers))
         finally:
-            for task in upkeep:
-                task.cancel()
+            watchdog.cancel()
 
     configure_logging(settings.log_level, settings.log_format)
     uvloop.run(supervised())
