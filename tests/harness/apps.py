@@ -25,3 +25,8 @@ def grpc_app(version="1", **fields) -> dict:
     return http_app(
         version, **{"command": GRPC_REPLICA, "protocols": ["grpc"], "health": "grpc", **fields}
     )
+
+
+def behind_gate(command: list[str], gate: Path, closed="sleep 0.05") -> list[str]:
+    """The command starts once the file `gate` exists. Until then, `closed` runs over and over."""
+    return ["sh", "-c", f'until [ -e "$0" ]; do {closed}; done; exec "$@"', str(gate), *command]

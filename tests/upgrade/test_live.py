@@ -9,7 +9,7 @@ import pytest
 from tests.e2e.serving import deploy_asleep, release, send_through, statuses, wait_waiting
 from tests.formats.stores import lost
 from tests.harness import web
-from tests.harness.apps import http_app
+from tests.harness.apps import behind_gate, http_app
 from tests.harness.chats import ChatLoad, GatedStream, chat, gateways, model_app
 from tests.harness.etcd import Etcd
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
@@ -31,9 +31,8 @@ def start_released(cluster, old, controllers):
 
 def gated_app(gate):
     """An app that scales to zero, and whose replicas start only while the file `gate` exists."""
-    script = 'until [ -e "$0" ]; do sleep 0.1; done; exec "$@"'
     spec = http_app(replicas={"min": 0, "max": 1})
-    return spec | {"command": ["sh", "-c", script, str(gate), *spec["command"]]}
+    return spec | {"command": behind_gate(spec["command"], gate, "sleep 0.1")}
 
 
 def pids(cluster):

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.harness.apps import behind_gate
 from tests.harness.chats import ChatLoad, GatedStream, await_models, chat, logged, model_app
 from tests.harness.servers.provider import KEY, Provider
 
@@ -55,8 +56,8 @@ def test_a_cold_start_costs_no_wait_and_the_model_still_wakes(cluster, proxy, tm
     idle = {"min": 0, "max": 1, "idle_after": 0}
     cold = model_app("cold", replicas=idle, fallback=["warm"], fallback_after=0)
     # A replica that started within the proxy's least wait would rightly get the first request.
-    script, may_start = 'until [ -e "$0" ]; do sleep 0.02; done; exec "$@"', tmp_path / "go"
-    cold["command"] = ["sh", "-c", script, str(may_start), *cold["command"]]
+    may_start = tmp_path / "go"
+    cold["command"] = behind_gate(cold["command"], may_start)
     cluster.apply({"cold": cold, "warm": model_app("warm")})
     cluster.wait(lambda: cluster.app("cold")["state"] == "IDLE" and not cluster.replicas("cold"))
     cluster.put("cold", cold | {"replicas": idle | {"idle_after": "1h"}})

@@ -23,7 +23,7 @@ from tests.e2e.serving import (
     wait_idle,
     wait_waiting,
 )
-from tests.harness.apps import REPLICA, grpc_app, http_app
+from tests.harness.apps import REPLICA, behind_gate, grpc_app, http_app
 from tests.harness.waiting import holds
 
 IDLE_AFTER_S = 0.5
@@ -36,8 +36,7 @@ def gated(cluster, closed: str, apps: dict, **once_asleep):
     """Put apps to sleep. Until the returned file exists, each start runs `closed` over and over."""
     gate = cluster.directory / f"gate-{time.monotonic_ns()}"
     gate.touch()
-    shell = ["sh", "-c", f'until [ -e "$0" ]; do {closed}; done; exec "$@"', str(gate)]
-    command = [*shell, *REPLICA]
+    command = behind_gate(REPLICA, gate, closed)
     specs = {name: http_app(command=command, replicas=COLD, **own) for name, own in apps.items()}
     deploy_asleep(cluster, specs, **once_asleep)
     gate.unlink()

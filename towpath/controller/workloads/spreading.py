@@ -32,8 +32,11 @@ def spread(state: ClusterState, app: AppRecord, plan: Plan) -> Effects:
         return
     if (members := frozenset(m.id for m in plan.keep)) == WELL_SPREAD.of(state, app.name):
         return
+    if _is_even(state, plan.keep):
+        yield WELL_SPREAD.set(app.name, members)
+        return
     inventory, demand = ClusterInventory(state), one_replica(state, app, app.current, plan.keep)
-    for member in () if _is_even(state, plan.keep) else _crowded(plan.keep):
+    for member in _crowded(plan.keep):
         if there := planner.better_location(inventory, demand, Location(member.node, member.zone)):
             yield (replica := state.replicas[member.id].become(Life.MOVING))
             yield AddEvent("move replica", f"node {there.node} has fewer", replica)
