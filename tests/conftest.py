@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import time
 
 import pytest
 
@@ -35,6 +36,7 @@ PROXY_TESTS = (
     "tests/real/test_llama_server.py",
 )
 TIMEOUT = pytest.StashKey()
+DAY_S, BEFORE_MIDNIGHT_S = 86_400, 120
 
 
 @pytest.fixture
@@ -61,6 +63,14 @@ def pytest_configure():
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)  # A child does not inherit a handler.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol():
+    """Keys' limits and spending start afresh at midnight UTC, so no test begins just before it."""
+    if (left_s := -time.time() % DAY_S) < BEFORE_MIDNIGHT_S:
+        time.sleep(left_s + 1)
+    return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from tests.longpoll.documents import documents, seeded, text, without_nulls
 from tests.longpoll.serving import serving, until
 from towpath.longpoll.patch import apply
-from towpath.longpoll.publisher import HISTORY_BYTES, HISTORY_PATCHES, Publisher, PublisherClosed
+from towpath.longpoll.publisher import (
+    HISTORY_BYTES,
+    HISTORY_PATCHES,
+    HISTORY_PATCHES_OF_ONE,
+    Publisher,
+    PublisherClosed,
+)
 
 
 @pytest.fixture
@@ -214,3 +220,12 @@ async def test_a_document_that_is_encoded_in_parts_arrives_whole():
         feeds = Publisher("c", 1)
         feeds.replace("key", document)
         assert json.loads(await feeds.poll("key", None, 0, True))["value"] == document
+
+
+async def test_a_key_of_one_app_has_a_short_history(publisher):
+    cursors = []
+    for number in range(HISTORY_PATCHES_OF_ONE + 1):
+        cursors.append(publisher.cursor("K/app"))
+        publisher.update("K/app", {"a": number})
+    kinds = [(await ask(publisher, cursor, key="K/app"))["kind"] for cursor in cursors]
+    assert kinds == ["snapshot"] + ["delta"] * HISTORY_PATCHES_OF_ONE

@@ -219,8 +219,8 @@ class Api:
         reservation, view = await _body(request, Reservation), self._node.view
         group = view.routing.groups.get(reservation.group)
         by_reader = view.keys and hmac.compare_digest(_bearer(request), view.keys.client.encode())
-        if by_reader and group and group.needs_key:
-            raise _Refusal(403, "That app's models need a key, so readers cannot reserve it.")
+        if by_reader and group and group.closed_to_readers:
+            raise _Refusal(403, "Readers cannot reserve an app that is internal or needs a key.")
         try:
             outcome = await self._node.reservations.reserve(request.match_info["pin"], reservation)
         except ProxyError as error:

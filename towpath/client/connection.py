@@ -57,11 +57,16 @@ class Connection:
 
     def key_for(self, group: TargetGroup) -> str:
         """The key that reserves and pins this group's targets. Raises if the token has none."""
-        key = self._client_key.models_key if group.needs_key else self._client_key.key
+        key = self._client_key.models_key if group.closed_to_readers else self._client_key.key
         if key is None:
+            why = (
+                "whose models need a key; send the request to the endpoint with a key"
+                if group.needs_key
+                else "which is internal; call it from an app that links to it"
+            )
             raise ApiError(
-                f"A reader's token cannot choose replicas of {group.app_name}, whose models need "
-                "a key; send the request to the endpoint with a key, or use an admin token.",
+                f"A reader's token cannot choose replicas of {group.app_name}, {why}, "
+                "or use an admin token.",
                 403,
             )
         return key

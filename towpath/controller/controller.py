@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -164,7 +165,7 @@ class Controller:
                 tasks.create_task(leadership.keys.run())
                 tasks.create_task(follow_addresses(leader))
                 tasks.create_task(self._until_deposed())
-                tasks.create_task(self._collect_daily())
+                tasks.create_task(self._collect_daily(leader))
                 tasks.create_task(self._remove_unused_sources(leadership))
                 self.leadership = leadership
                 self.settled.set()
@@ -179,9 +180,12 @@ class Controller:
         await self.store.deposed()
         raise LeadershipLost(self.store.trouble or "Its lease has ended.")
 
-    async def _collect_daily(self) -> None:
+    async def _collect_daily(self, leader: Leader) -> None:
         while True:
             await asyncio.sleep(DAY_S)
+            leader.observe(leader.intake.forget_departed)
+            with suppress(Refusal):  # The term has ended.
+                await leader.read_all(ClusterState.prune_cache)
             self.collector.collect_frozen()
 
     async def _remove_unused_sources(self, leadership: Leadership) -> None:

@@ -21,6 +21,8 @@ from towpath.longpoll.patch import Document, apply, diff, diff_members
 MAX_WAIT_S = 300.0
 WAIT_JITTER = 0.1
 HISTORY_PATCHES = 128
+HISTORY_PATCHES_OF_ONE = 8
+"""For a key that names one app or node. There are thousands of those, with small snapshots."""
 HISTORY_BYTES = 256 * 1024
 CACHED_REPLIES = 16
 MEMBERS_AT_ONCE = 500
@@ -64,12 +66,12 @@ class _Feed:
     replies: dict[int | None, bytes] = field(default_factory=dict)
     """Encoded replies, by the position that the subscriber has. None is the key of the snapshot."""
 
-    def advanced(self, patch: Document, position: int) -> "_Feed":
+    def advanced(self, patch: Document, position: int, most_patches: int) -> "_Feed":
         """The next version. This one stays as it is, for a poll that is reading it."""
         encoded, history = _encode(patch), self.history.copy()
         history.append((self.position, encoded))
         history_bytes = self.history_bytes + len(encoded)
-        while len(history) > HISTORY_PATCHES or history_bytes > HISTORY_BYTES:
+        while len(history) > most_patches or history_bytes > HISTORY_BYTES:
             history_bytes -= len(history.popleft()[1])
         # The new value is made from the patch, so a snapshot always equals the sum of the deltas.
         return _Feed(apply(self.value, patch), position, history, history_bytes)
@@ -155,7 +157,8 @@ class Publisher:
 
     def _publish(self, key: str, patch: Document) -> None:
         if patch:
-            feed = (self._feeds.get(key) or _Feed()).advanced(patch, next(self._counter))
+            most = HISTORY_PATCHES_OF_ONE if "/" in key else HISTORY_PATCHES
+            feed = (self._feeds.get(key) or _Feed()).advanced(patch, next(self._counter), most)
             if not feed.history:
                 # The patch was too large to keep, so every subscriber will need the snapshot.
                 self._reply(feed, None)

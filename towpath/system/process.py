@@ -17,12 +17,16 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def read_proc(pid: int, name: str) -> bytes:
+    # Path is slow, and on Python 3.12 it keeps the text of every pid in memory for good.
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read()
+
+
 def read_stat(pid: int) -> list[bytes] | None:
     """The fields of /proc/PID/stat from the state on; None if the process has ended."""
     try:
-        # Path is slow for a check that runs every few milliseconds while a replica starts.
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
-            fields = file.read().rpartition(b")")[2].split()
+        fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
     # A zombie that still counts other threads has not yet closed its files and devices.

@@ -70,7 +70,7 @@ class ClusterKeys(Wire):
 
     @property
     def models(self) -> str:
-        """Takes the place of `client` for an app that needs a key. Readers are not given it."""
+        """Takes the place of `client` for an app that is closed to readers, who never get it."""
         return hmac.new(self.peer.encode(), b"models", "sha256").hexdigest()
 
     @property
@@ -79,7 +79,7 @@ class ClusterKeys(Wire):
         return hmac.new(self.peer.encode(), b"relay", "sha256").hexdigest()
 
     def for_clients_of(self, group: TargetGroup) -> str:
-        return self.models if group.needs_key else self.client
+        return self.models if group.closed_to_readers else self.client
 
 
 class Logging(Wire):

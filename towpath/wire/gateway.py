@@ -135,14 +135,14 @@ class UsageCounter(Wire):
     """The totals of one gateway process since it started. They never fall."""
 
     rows: list[UsageRow] = []
-    """A report may leave out rows that this controller has already had in its current term."""
+    """A report leaves out those that the controller has had in this term, or that do not fit."""
     first_token: dict[str, Histogram] = {}
     """By model, the seconds from a whole request to the first output of its streamed reply."""
     token_rate: dict[str, Histogram] = {}
     """By model, the output tokens a second of each reply, once it no longer waited."""
     ended: bool = False
-    """The process has ended, and `rows` is whole. The agent deletes its copy once a report with
-    this is answered, so the controller stores it before it answers."""
+    """The process has ended, and these rows are its last. The agent deletes its copy once a report
+    with this is answered, so the controller stores all of its rows before it answers."""
 
 
 class GatewayReport(Wire):

@@ -209,7 +209,7 @@ class ClientKey(Wire):
 
     key: str
     models_key: str | None = None
-    """Used in place of `key` for a group that has `needs_key`. Readers do not get it."""
+    """Used in place of `key` for a group with `needs_key` or `internal`. Readers do not get it."""
     ca: str | None = None
     """The cluster's CA, for nodes that have `tls`."""
 

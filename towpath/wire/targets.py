@@ -126,7 +126,7 @@ class TargetGroup(Wire):
     """The current revision's `served_model`. Each target gives its own revision's."""
     offer: Offer | None = None
     needs_key: bool | None = None
-    """The app has models and the endpoint needs a key, so readers may not pin or reserve it."""
+    """The app has models and the endpoint needs a key."""
     route_needs_key: bool | None = None
     """The app has models, and has not opened its own route and gRPC. So requests for that route
     pass the gateway, and gRPC calls are refused once a key exists."""
@@ -154,3 +154,8 @@ class TargetGroup(Wire):
     """With no target, a request waits this long for one. Unset, it gets a 503 at once."""
     unavailable: str | None = None
     """Why there is no target: one line of ASCII that anyone may see, for the 503."""
+
+    @property
+    def closed_to_readers(self) -> bool:
+        """Whether a reader's token may neither pin nor reserve its targets."""
+        return bool(self.needs_key or self.internal)

@@ -2,21 +2,26 @@
 
 import asyncio
 import errno
+import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.gateway.rig import key_ring
 from tests.harness.waiting import wait_for
-from towpath.agent.gateway import Gateway, workers
+from towpath.agent.gateway import Gateway, delivery, generations, supervisor, workers
 from towpath.agent.link.membership import Membership
 from towpath.agent.link.view import View
 from towpath.agent.processes.run import Launcher
 from towpath.agent.proxy.routes import Routing
 from towpath.agent.wakeup import Wakeup
 from towpath.gateway import files
+from towpath.system.process import ProcessId
+from towpath.wire.gateway import UsageCounter, UsageRow
+from towpath.wire.report import Receipt
 from towpath.wire.targets import TargetGroup
 
 
@@ -38,7 +43,7 @@ def view(keys) -> View:
 
 
 @pytest.fixture
-async def start(tmp_path):
+async def start(tmp_path, monkeypatch):
     """Starts a supervisor, in the place of the one before it."""
     (tmp_path / "proxy").mkdir()
     running = []
@@ -52,6 +57,7 @@ async def start(tmp_path):
         return gateway
 
     yield start
+    monkeypatch.setattr(supervisor, "LAST_REPORT_S", 0)
     for gateway, task in running:
         await gateway.stop()
         task.cancel()
@@ -120,3 +126,42 @@ async def test_an_agent_with_older_saved_state_does_not_revive_a_revoked_key(sta
     assert (await until(gateway, lambda report: report.pids)).pids == pids
     config = files.Config.model_validate_json((tmp_path / "gateway" / files.CONFIG).read_bytes())
     assert config.keys.grants == {}
+
+
+async def test_a_silent_worker_is_spared_while_the_disk_is_read_only(start, monkeypatch):
+    gateway, refused = start(view(key_ring())), []
+    (pid,) = (await until(gateway, lambda report: report.pids)).pids
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *asked: refused.append(asked))
+        patch.setattr(workers, "STUCK_S", -1)
+        assert (await until(gateway, lambda _: len(refused) > 1)).pids == [pid]
+
+
+async def test_an_ended_workers_file_stays_until_one_leader_has_all_its_rows(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(delivery, "MOST_ROWS", 1)
+    totals = UsageCounter(rows=[UsageRow(key=key, model="m", requests=1) for key in "ab"])
+    path = files.worker_path(tmp_path / "gateway", "old-0")
+    path.parent.mkdir(parents=True)
+    saved = files.SavedWorker(process=ProcessId(1, 1, "an earlier boot"), counter=totals)
+    path.write_text(saved.model_dump_json())
+    gateway = start(view(key_ring()))
+
+    def report_to(term):
+        sent = gateway.report()
+        gateway.reported(SimpleNamespace(gateway=sent), Receipt(cluster="c", term=term))
+        return [row.key for row in sent.counters["old-0"].rows], path.exists()
+
+    assert [report_to(term) for term in (1, 2, 2)] == [(["a"], True), (["b"], True), (["a"], False)]
+
+
+async def test_a_worker_with_many_rows_is_replaced_but_not_while_it_is_young(start, monkeypatch):
+    monkeypatch.setattr(generations, "MOST_ROWS", -1)
+    gateway = start(view(key_ring()))
+    first = (await until(gateway, lambda report: report.pids)).pids
+    gateway._step()
+    assert len(gateway._workers.by_id) == 1
+
+    monkeypatch.setattr(generations, "LEAST_AGE_S", 0)
+    await until(gateway, lambda report: report.pids not in ([], first))

@@ -125,7 +125,8 @@ async def test_a_whole_gpu_is_cleared_of_a_sleeper_only_if_it_is_in_the_booked_s
     await bench.until("a", phase="sleeping")
     run(bench, "b", gpus.app((21 if sleep else 24) * GIB, gpu_memory=0, gpus=1, sleep=sleep))
     await eventually(lambda: bench.report("b").phase == "healthy" or bench.report("b").failures)
-    assert (bench.report("a").phase, bench.report("b").failures) == (phase, 0)
+    assert bench.report("b").failures == 0
+    await bench.until("a", phase=phase)
 
 
 async def test_a_server_that_took_the_whole_device_is_not_woken_beside_a_sleeper(bench, gpus):

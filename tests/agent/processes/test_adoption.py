@@ -52,6 +52,7 @@ async def test_replica_that_died_meanwhile_waits_for_the_assignment(bench, wante
     report = await bench.serve(f"(setsid sleep 600 &); exec {SERVER}")
     await bench.replicas.close()
     await kill(report.pid)
+    await eventually(bench.record().with_suffix(".exit").is_symlink)
     await bench.open()
     await eventually(lambda: not bench.pids())
     report = await bench.until(phase="backoff", pid=None)

@@ -48,6 +48,24 @@ def test_a_route_that_takes_no_paths_is_published_at_once(world, claim):
     assert "hold_s" not in group(world, "new")
 
 
+@pytest.mark.parametrize(
+    ("host", "route", "waits"),
+    [
+        ("a.example", "/shop", True),
+        ("a.example", "/shop/cart", True),
+        ("a.example", "/", True),
+        ("a.example", "/blog", False),
+        ("a.b.example", "/shop", False),
+        ("*.example", "/blog", False),
+    ],
+)
+def test_a_host_takes_paths_from_its_wildcard_only_once_it_can_serve(world, host, route, waits):
+    world.apply(old=spec(route="/shop", hosts=["*.example"]))
+    world.settle()
+    world.apply(new=spec(env=SLOW, route=route, hosts=[host]))
+    assert group(world, "new")["route_prefix"] == ("/-/pending/new" if waits else route)
+
+
 def test_an_app_that_cannot_start_never_takes_the_paths(world):
     world.apply(new=spec(env={"BROKEN": "1"}, route="/api/v2"))
     world.run(30)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.controller.world import World
+from tests.controller.world import World, spec
 from towpath.agent.gateway.delivery import Delivery
 from towpath.controller import backup
 from towpath.controller.loop import step
@@ -13,6 +13,7 @@ from towpath.controller.nodes import membership, shutdown
 from towpath.controller.serving import usage
 from towpath.controller.serving.gateway_reports import HistogramTotals, SharedLimits
 from towpath.controller.state.formats import parse_records
+from towpath.controller.workloads import commands
 from towpath.wire.gateway import (
     DAY_S,
     GatewayReport,
@@ -61,25 +62,28 @@ def leap(world, seconds):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_totals_are_exact_whatever_becomes_of_reports_and_controllers(seed):
+def test_totals_are_exact_whatever_becomes_of_reports_and_controllers(seed, monkeypatch):
+    monkeypatch.setattr("towpath.agent.gateway.delivery.MOST_ROWS", 3 if seed % 2 else 5000)
     world, chance, delivery = World(1), random.Random(seed), Delivery()
     truth, workers, ended, sent = Counter(), {"w0": Counter()}, set(), []
 
     def send(*, answered):
-        counters = {
-            name: delivery.undelivered(name, counter(requests), ended=name in ended)
+        whole = {
+            name: counter(requests).model_copy(update={"ended": name in ended})
             for name, requests in workers.items()
         }
+        counters = delivery.undelivered(whole)
         sent.append(GatewayReport(counters=counters))
         take(world, sent[-1])
-        if ended:
+        if any(each.ended for each in counters.values()):
             world.command(usage.store_reported)
         if not answered:
             delivery.failed()
             return
         delivery.delivered(counters, "c", world.state.cluster.term)
-        while ended:
-            del workers[ended.pop()]
+        for name, each in counters.items():
+            if each.ended and not delivery.lacking(name, whole[name]):
+                del workers[name]
 
     for number in range(1, 200):
         match chance.choice([*"cccssrr", "end", "late", "restart", "refuse", "read"]):
@@ -104,7 +108,7 @@ def test_totals_are_exact_whatever_becomes_of_reports_and_controllers(seed):
                 step.abandon(world.editor, world.feeds)
             case "read":
                 assert Counter(totals(world)) <= truth
-    for _ in range(2):
+    for _ in range(20):
         send(answered=True)
     world.run(2 * usage.STORE_EVERY_S)
     assert not usage.UNSTORED.all(world.state)
@@ -255,3 +259,22 @@ def test_an_agent_that_has_just_started_is_not_told_its_own_spending_as_anothers
     limits.take("a", {"k": spent})
     limits.take("a", {})
     assert limits.elsewhere("a", wall) == {} and limits.elsewhere("b", wall) == {"k": spent}
+
+
+def test_what_is_kept_for_departed_models_nodes_and_apps_is_freed():
+    world, wall = World(1), 40 * DAY_S
+    world.apply(a=spec(models=["m"]), gone=spec())
+    older = world.state.copy()
+    world.command(lambda state: commands.delete(state, "gone"))
+    world.settle()
+    older.cached(older.apps["gone"], "status", None, lambda: "first")
+    times, histograms = Histogram(counts=[1], sum_s=1), world.intake.histograms["first_token"]
+    histograms.take("n1", {"w": {"m": times, "gone": times}})
+    world.intake.limits.take("gone", {"k": LimitUse(requests={wall: 1}, tokens={40: 5})})
+
+    world.observe(world.intake.forget_departed)
+    world.state.prune_cache()
+
+    assert histograms.by_model == {"m": times}
+    assert world.intake.limits.elsewhere("b", wall) == {"k": LimitUse(tokens={40: 5})}
+    assert older.cached(older.apps["gone"], "status", None, lambda: "anew") == "anew"

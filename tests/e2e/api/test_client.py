@@ -40,7 +40,7 @@ from towpath.client import (
     SelectionError,
     Unreachable,
 )
-from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER
+from towpath.wire.targets import GROUP_HEADER, KEY_HEADER, PIN_HEADER, standing_pin
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "prefill_decode"
 FOR_GOOD = {"ttl_s": 300, "timeout_s": 30}
@@ -100,6 +100,24 @@ async def test_it_applies_reads_status_and_says_what_is_wrong(shared, client):
     reader = shared.call("POST", "/v1/tokens", {"role": "reader"})["token"]
     async with Client(shared.controller.url, reader) as reading:
         assert (await ask(reading.app("chat")))["app"] == "chat"
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+async def test_a_reader_cannot_reach_an_internal_app(shared, client, limit):
+    shared.deploy("inner", http_app(internal=True, max_ongoing_requests=limit))
+    assert (await ask(client.app("inner")))["app"] == "inner"
+    reader = shared.call("POST", "/v1/tokens", {"role": "reader"})["token"]
+    async with Client(shared.controller.url, reader) as reading:
+        with pytest.raises(ApiError, match="which is internal"):
+            await ask(reading.app("inner"))
+    assert shared.api("POST", "/v1/apps/inner/wake", token=reader).status == 403
+
+    key, (replica,) = shared.call("GET", "/v1/client-key")["key"], shared.replicas("inner")
+    pinned = {GROUP_HEADER: "inner/http", PIN_HEADER: standing_pin(key, "inner/http", replica.id)}
+    assert web.request("GET", f"{shared.node.peer_url}/x", headers=pinned).status == 503
+    slot = {"group": "inner/http", "target": replica.id, "ttl_s": 1}
+    url, bearer = f"{shared.node.agent_url}/v1/reservations/{'0' * 32}", f"Bearer {key}"
+    assert web.request("PUT", url, json=slot, headers={"Authorization": bearer}).status == 403
 
 
 @pytest.mark.parametrize("limit", [None, 2])

@@ -44,7 +44,7 @@ def test_a_crash_is_headed_by_its_error_and_is_an_event(shared):
     assert shared.app("crash")["message"].endswith(
         "exited with code 1: ModuleNotFoundError: No module named 'no_such_module'"
     )
-    shown = shared.cli("status").stdout
+    shown = shared.wait(lambda: "silent node" not in (text := shared.cli("status").stdout) and text)
     assert shown.splitlines()[0].endswith("DEGRADED, with 1 failed app: crash")
     assert shown.count("loading the model") == shown.count("Traceback") == 1
     assert set(reasons(shared, "crash", "replica failed")) == {"it exited with code 1"}

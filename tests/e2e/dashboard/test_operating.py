@@ -1,5 +1,6 @@
 """The dashboard where it could mislead an operator, and its pages for deployments and jobs."""
 
+import calendar
 import re
 from datetime import datetime
 
@@ -152,14 +153,15 @@ def test_a_deployment_shows_its_changes_and_can_be_undone_by_an_admin(cluster, p
 
 
 def test_a_job_is_run_from_its_page_and_a_worker_has_no_traffic(cluster, page):
-    job = {"kind": "job", "command": "echo swept; exit 3", "schedule": "0 3 1 1 *"}
+    month = (datetime.now().month + 5) % 12 + 1  # The page would leave out today's date.
+    job = {"kind": "job", "command": "echo swept; exit 3", "schedule": f"0 12 15 {month} *"}
     worker = {"kind": "worker", "command": "echo busy; exec sleep 600", "min_healthy": 0.1}
     cluster.apply({"sweep": job, "mill": worker})
     sign_in(page, cluster.token)
     expect(keyed(page, "mill")).to_contain_text("worker")
     expect(keyed(page, "mill").locator(".figures")).to_have_count(0)
     page.goto("/#/apps/sweep")
-    expect(keyed(page, "Next run")).to_contain_text("Jan 1")
+    expect(keyed(page, "Next run")).to_contain_text(f"{calendar.month_abbr[month]} 15")
     press(page, "Run now")
     confirm(page, "Run now")
     expect(keyed(page, "Runs")).to_contain_text(re.compile("code 3.*failed"))

@@ -71,6 +71,7 @@ def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, 
     expect(replies).to_have_text(["Hel"])
     gate.touch()
     expect(replies).to_have_text(["Hello"])
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
     picker.select_option("c")
     page.reload()
     say(page, "second")
@@ -81,6 +82,7 @@ def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, 
         "second",
     ]
 
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
     picker.select_option("huge")
     say(page, "third")
     expect(page.locator(".transcript .notice")).to_contain_text(re.compile("cannot start.*99 ?GiB"))

@@ -115,3 +115,12 @@ def test_after_a_reboot_without_a_controller_the_endpoint_serves_and_needs_its_k
 
     cluster.wait(lambda: chat(node, "alpha", key=key).status == 200, "the model to be served")
     assert chat(node, "alpha").status == 401
+
+
+def test_a_node_that_stops_for_good_reports_its_last_usage(cluster):
+    node = cluster.start(nodes=[{"node_stop_timeout": 0.01}]).node
+    cluster.deploy("a", model_app("alpha"))
+    serving(cluster, node)
+    assert chat(node, "alpha").status == 200
+    assert node.stop(signal.SIGUSR1) == 0
+    assert counted(cluster) == 1

@@ -96,6 +96,7 @@ def test_a_request_that_a_dead_replica_refuses_goes_to_another(cluster, network,
     if proxies[1] == "haproxy":
         n2.kill()
     dead.signal(signal.SIGKILL)
+    cluster.wait(lambda: not is_alive(dead.pid))
     replies = [n1.post("/a") for _ in range(8)]
     assert {reply.status for reply in replies} == {200}
     assert alive.id in {reply.json["replica"] for reply in replies}

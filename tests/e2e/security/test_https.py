@@ -59,7 +59,7 @@ def test_a_certificate_is_ordered_once_shared_and_followed_by_redirects(cluster,
     late = cluster.add_node()
     assert cluster.wait(lambda: secure(late, ca.tls))[1] == served[0][1]
     assert (ca.orders, warnings(cluster)) == (1, "")
-    assert cluster.watch("PROXIES")["value"]["https"].keys() == {"n1", "n2", "n3"}
+    cluster.wait(lambda: cluster.watch("PROXIES")["value"]["https"].keys() == {"n1", "n2", "n3"})
     reader = cluster.call("POST", "/v1/tokens", {"role": "reader"})["token"]
     for path in ("/v1/status", "/v1/watch/TARGET_GROUPS", "/v1/watch/NODES", "/v1/apps"):
         assert "PRIVATE KEY" not in cluster.api("GET", path, token=reader).text
@@ -118,7 +118,7 @@ def test_a_wildcard_has_the_users_own_certificate_whose_end_and_absence_show(clu
     issued = authority.issue_cert("*.shop.test", not_after=ends)
     issued.private_key_and_cert_chain_pem.write_to_path(pem)
     tls = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
-    cluster.start(nodes=[{"tls_cert": [pem]}, {}])
+    cluster.start(nodes=[{"tls_cert": [pem]}, {}], report_interval=3)
     n1, n2 = cluster.nodes.values()
     exact = http_app(hosts=["admin.shop.test"])
     cluster.apply({"shop": http_app(hosts=["*.shop.test"], https=True), "admin": exact})

@@ -42,6 +42,7 @@ def test_the_old_worker_has_ended_before_the_new_one_starts(cluster):
         cluster.deploy("w", spec | {"env": {"V": number}})
     cluster.replicas("w")[0].node.drain()
     cluster.settle("w")
+    cluster.wait(lambda: len(notes.read_text().splitlines()) >= 5, "the last one's first line")
     assert notes.read_text().splitlines() == ["start 1", "end 1", "start 2", "end 2", "start 2"]
     assert not cluster.watch("TARGET_GROUPS")["value"] and cluster.app("w")["route"] is None
     cluster.put("w", spec | {"command": "true", "min_healthy": "1m"})
@@ -49,7 +50,7 @@ def test_the_old_worker_has_ended_before_the_new_one_starts(cluster):
 
 
 def test_a_job_gives_its_output_and_exit_code_and_a_failure_shows(cluster):
-    cluster.start()
+    cluster.start(report_interval=3)  # A node that is late with a report fails the check too.
     cluster.deploy("job", {"kind": "job", "command": "echo one; echo two >&2; exit $(cat code)"})
     assert cluster.app("job")["state"] == "IDLE" and cluster.cli("status", "--check")
     for code, state in [(3, "FAILED"), (0, "IDLE")]:
@@ -113,7 +114,7 @@ def test_a_job_takes_the_gpu_of_an_idle_model(cluster):
 
 
 def test_a_command_has_the_apps_setting_and_the_clients_streams(cluster):
-    cluster.start(nodes=2)
+    cluster.start(nodes=2, report_interval=3)
     cluster.cli("secret", "set", "KEY", input="the-secret")
     project = Project(cluster)
     project.define(web=SERVER | {"secrets": ["KEY"], "env": {"A": "b"}, "links": {"SELF": "web"}})

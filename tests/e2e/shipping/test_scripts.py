@@ -20,7 +20,7 @@ def test_logs_are_in_order_of_time_and_can_be_narrowed(cluster):
 
     cluster.deploy("mill", worker("old"))
     (old,) = cluster.app("mill")["replicas"]
-    cluster.deploy("mill", worker("new"))
+    cluster.deploy("mill", worker("new") | {"min_healthy": 3})  # It prints before the old stops.
     shown = cluster.cli("logs", "mill", "--timestamps", "--since", "1h").stdout
     stamp = r"[\d: -]+\.\d{3}"
     assert re.match(rf"{stamp} {old} n1 \(stopped\) \| old\n{stamp} mill-\w+ n1 \| new\n", shown)
@@ -37,10 +37,11 @@ def test_names_are_completed(cluster, line, name):
     asked = {"_TOWPATH_COMPLETE": "bash_complete", "COMP_WORDS": f"towpath {line}"}
     asked["COMP_CWORD"] = str(line.count(" ") + 1)
     command = [f"{sys.prefix}/bin/towpath"]
-    assert (
-        subprocess.check_output(command, env=cluster.client_env | asked)
-        == f"plain,{name}\n".encode()
+    # Completion gives up on a slow answer, and then prints no name.
+    offered = cluster.wait(
+        lambda: subprocess.check_output(command, env=cluster.client_env | asked).strip()
     )
+    assert offered == f"plain,{name}".encode()
 
 
 def test_a_token_ends_at_its_expiry(cluster):

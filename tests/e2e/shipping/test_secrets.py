@@ -1,5 +1,6 @@
 """A secret reaches the processes that name it, and nothing else."""
 
+from tests.e2e.disruptions import wait_saved
 from tests.e2e.shipping.projects import listed
 from tests.harness.apps import REPLICA, http_app
 from tests.harness.traffic.load import Load
@@ -40,6 +41,7 @@ def test_a_value_goes_only_where_it_is_needed_and_nothing_gives_it_back(cluster)
     assert "key is ***" in seen[-1]
     assert OLD not in "".join([*seen, cluster.controller.log, n1.log])
 
+    wait_saved(n1)
     cluster.controller.kill()
     n1.power_off()
     n1.start()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.disruptions import wait_saved
 from tests.e2e.shipping.projects import SERVER, Project, version
 from tests.harness import web
 from tests.harness.etcd import Etcd
@@ -68,6 +69,7 @@ def test_a_node_keeps_what_ran_last_or_has_changed_and_needs_no_controller(clust
 
     cluster.cli("rollback", "web", "--to", "2", "--wait")
     assert version(node) == "2" and (second / "built").exists()
+    wait_saved(node)
     cluster.controller.kill()
     node.power_off()
     node.start()

@@ -139,6 +139,20 @@ async def test_a_request_goes_only_to_replicas_that_know_its_name(node, gateway,
     assert await gateway.served_by("big") == "new"
 
 
+@only_haproxy
+async def test_a_request_is_held_while_every_replica_that_knows_its_name_is_dead(
+    node, gateway, a, new_replica
+):
+    new = await new_replica("new", revision=2, served_model="big")
+    await node.serve(chat([a, new], max_ongoing_requests=1))
+    await new.kill()
+    held = asyncio.create_task(gateway.served_by("big"))
+    await node.waiting("chat/http", 1)
+    assert await gateway.served_by("m") == "a"
+    await new.revive()
+    assert await held == "new"
+
+
 async def test_a_held_request_is_dropped_when_the_gateway_lets_go(node, gateway, a):
     await node.serve(chat(hold_s=30))
     leaves, stays = (asyncio.create_task(gateway.send(f"/v1/{n}")) for n in ("leaves", "stays"))

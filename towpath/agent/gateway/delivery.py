@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 from towpath.wire.gateway import UsageCounter, UsageRow
 
+MOST_ROWS = 5000
+"""In one report, so that it stays well within the size that the controller accepts."""
+
 
 class Delivery:
     def __init__(self) -> None:
@@ -11,11 +14,22 @@ class Delivery:
         self._delivered: dict[str, dict[tuple[str, str], UsageRow]] = {}
         """By counter, the rows that the controller has in its current term."""
 
-    def undelivered(self, counter_id: str, counter: UsageCounter, *, ended: bool) -> UsageCounter:
-        """The rows that the controller lacks. The last report of a counter has all its rows."""
-        known = {} if ended else self._delivered.get(counter_id, {})
-        rows = [row for row in counter.rows if known.get((row.key, row.model)) != row]
-        return counter.model_copy(update={"rows": rows, "ended": ended})
+    def undelivered(self, counters: Mapping[str, UsageCounter]) -> dict[str, UsageCounter]:
+        """Every counter, with the rows that the controller lacks, as far as they fit.
+
+        A counter is told as ended only together with its last rows.
+        """
+        parts, room = {}, MOST_ROWS
+        for name, counter in counters.items():
+            lacking = self.lacking(name, counter)
+            part = {"rows": lacking[:room], "ended": counter.ended and len(lacking) <= room}
+            parts[name] = counter.model_copy(update=part) if room else UsageCounter()
+            room -= len(parts[name].rows)
+        return parts
+
+    def lacking(self, name: str, counter: UsageCounter) -> list[UsageRow]:
+        known = self._delivered.get(name, {})
+        return [row for row in counter.rows if known.get((row.key, row.model)) != row]
 
     def delivered(self, counters: Mapping[str, UsageCounter], cluster: str, term: int) -> None:
         """Remember the rows of a report that the controller has acknowledged."""

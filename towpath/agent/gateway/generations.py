@@ -28,6 +28,9 @@ log = structlog.get_logger()
 
 START_TIMEOUT_S = 30.0
 RETRY_S = 1.0
+MOST_ROWS, LEAST_AGE_S = 2000, 3600
+"""A worker keeps a row for each key and model that it has ever served, and writes them all twice a
+second. So one with more rows is replaced, but no sooner than this."""
 
 
 def _fingerprint(workers: int) -> str:
@@ -65,7 +68,7 @@ class Generations:
             return
         self._retire_all_but(self.current)
         backing_off = self.trouble.sentence and time.monotonic() < self._started_at + RETRY_S
-        if not backing_off and not self._is_whole(self.current):
+        if not backing_off and (not self._is_whole(self.current) or self._has_grown()):
             self._advance(self._start())
 
     def retire(self) -> None:
@@ -80,6 +83,11 @@ class Generations:
             and generation.startswith(self._fingerprint)
             and len(self._workers.running(generation)) == self._size
         )
+
+    def _has_grown(self) -> bool:
+        counters = [worker.counter for worker in self._workers.running(self.current)]
+        is_old = time.monotonic() > self._started_at + LEAST_AGE_S
+        return is_old and any(len(each.rows) > MOST_ROWS for each in counters if each)
 
     def _start(self) -> str:
         generation = f"{self._fingerprint}{secrets.token_hex(8)}"

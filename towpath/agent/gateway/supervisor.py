@@ -33,6 +33,7 @@ from towpath.wire.report import Receipt, Report
 from towpath.wire.targets import TargetGroup
 
 UPGRADE_WAIT_S = 10.0
+LAST_REPORT_S = 2.0
 RETIRE_AFTER_S = 2.0
 """When the last app loses its models, its route leads to the gateway until the proxy has heard."""
 
@@ -112,17 +113,25 @@ class Gateway:
     async def stop(self) -> None:
         self._stopped = True
         await self._workers.stop()
+        with suppress(OSError):
+            self._workers.scan()
+        # The machine may never start again, so its last usage is reported now.
+        deadline = time.monotonic() + LAST_REPORT_S
+        while self._workers.by_id and time.monotonic() < deadline:
+            self._report_due.set()
+            await asyncio.sleep(SCAN_S / 10)
 
     def report(self) -> GatewayReport | None:
         if not self._wanted and not self._workers.by_id:
             return None
         counters = {
-            name: self._delivery.undelivered(name, worker.counter, ended=worker.ended)
+            name: worker.counter.model_copy(update={"ended": worker.ended})
             for name, worker in self._workers.by_id.items()
             if worker.counter
         }
         pids, limit_use, error = self._urgent_facts()
-        return GatewayReport(pids=pids, counters=counters, limit_use=limit_use, error=error)
+        news = self._delivery.undelivered(counters)
+        return GatewayReport(pids=pids, counters=news, limit_use=limit_use, error=error)
 
     def reported(self, report: Report, receipt: Receipt | None) -> None:
         """Take the outcome of a report. There is no receipt if it failed."""
@@ -132,7 +141,9 @@ class Gateway:
         counters = report.gateway.counters if report.gateway else {}
         self._delivery.delivered(counters, receipt.cluster, receipt.term)
         for name, counter in counters.items():
-            if counter.ended:
+            whole = self._workers.by_id[name].counter
+            # Its other rows may have gone to a former leader, which did not store them.
+            if counter.ended and whole and not self._delivery.lacking(name, whole):
                 with suppress(OSError):  # The counter is then reported again.
                     self._workers.forget(name)
         known, today = self._other_nodes.limit_use, int(time.time()) // DAY_S

@@ -141,6 +141,7 @@ class Workers:
                 worker.counter = files.SavedWorker.model_validate_json(data).counter
                 worker.file_content = data
         worker.ended = ended
-        if not ended and worker.silent_s > STUCK_S:
+        # On a disk that has turned read-only, no worker can touch its file, and none could start.
+        if not ended and worker.silent_s > STUCK_S and os.access(path, os.W_OK):
             log.warning("killing a gateway worker that is stuck", pid=worker.process.pid)
             worker.process.send(signal.SIGKILL)

@@ -6,12 +6,11 @@ import re
 import resource
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 from psutil import RLIMIT_LOCKS  # Linux has not enforced it since 2.4.25.
 
-from towpath.system.process import ProcessId, read_stat
+from towpath.system.process import ProcessId, read_proc, read_stat
 
 MARKER = "TOWPATH_RUN"
 _MARKER_ENTRY = re.compile(f"\0{MARKER}=([^\0]*)".encode())
@@ -32,7 +31,7 @@ class ProcessEntry:
 
 def _environment_of(pid: int) -> bytes:
     try:
-        return Path(f"/proc/{pid}/environ").read_bytes()
+        return read_proc(pid, "environ")
     except OSError:
         return b""
 

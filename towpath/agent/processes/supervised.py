@@ -232,10 +232,11 @@ class Supervised(ABC, Generic[R]):
         self._publish()
 
     async def _stop(self) -> None:
-        was_running = self._run is not None
+        run = self._run
         if self._has_processes:
             await self._end_processes()
-        if was_running:
+        if run:
+            await run.ended()  # Otherwise the keeper's link could come after the record has gone.
             self._output.note(f"The {self.noun} was stopped.")
         self._remove_record()
         self._context.logs.close(self._output)

@@ -114,6 +114,10 @@ async def wake(call: Call) -> Done:
             f"A reader's token cannot wake {app.name}, whose models need a key; "
             "ask for one of them with a key, or use an admin token."
         )
+    if call.role == "reader" and app.spec.internal:
+        raise Forbidden(
+            f"A reader's token cannot wake {app.name}, which is internal; use an admin token."
+        )
     call.leader.observe(lambda state: load.wake(state, app.name))
     return Done()
 

@@ -18,6 +18,13 @@ class Intake:
         self.limits = SharedLimits(state.spent.values())
         self.histograms = {name: HistogramTotals() for name in HISTOGRAMS}
 
+    def forget_departed(self, state: ClusterState) -> Effects:
+        """Free what is kept for models and nodes that have gone."""
+        self.limits.keep_only({node.facts.agent_id for node in state.nodes.values()})
+        for totals in self.histograms.values():
+            totals.keep_only(state.models, state.nodes)
+        yield from ()
+
     def take_usage(self, state: ClusterState, name: str, report: Report) -> Effects:
         """Totals may come in any order, so this takes a report that is out of date too."""
         if gateway := report.gateway:

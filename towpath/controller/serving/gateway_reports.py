@@ -1,7 +1,7 @@
 """Sums over all gateways that the leader keeps in memory, outside its state."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from towpath.controller.state.records import SpentRecord
 from towpath.wire.gateway import DAY_S, UNDER_WAY, Histogram, LimitUse, month_of
@@ -49,6 +49,11 @@ class SharedLimits:
         if use:
             self._by_agent[agent] = use
         return raised
+
+    def keep_only(self, agents: Container[str]) -> None:
+        """Forget what other agents have under way. What they have spent still counts."""
+        for agent in [agent for agent in self._by_agent if agent not in agents]:
+            self.take(agent, {})
 
     def elsewhere(self, agent: str, wall: float) -> dict[str, LimitUse]:
         """By key: what all other nodes have used, as far as it can still count."""
@@ -130,3 +135,7 @@ class HistogramTotals:
                     counted[id_, model] = latest
         if counted:
             self._counted[node] = counted
+
+    def keep_only(self, models: Container[str], nodes: Container[str]) -> None:
+        self.by_model = {model: each for model, each in self.by_model.items() if model in models}
+        self._counted = {node: each for node, each in self._counted.items() if node in nodes}

@@ -16,6 +16,7 @@ from towpath.controller.state.effects import AddEvent, Effects
 from towpath.controller.state.records import AppRecord
 from towpath.controller.state.refusals import Conflict
 from towpath.spec.app import AppSpec, Autoscaling
+from towpath.spec.hosts import wildcard_of
 
 
 def check_route_is_free(state: ClusterState, app: AppRecord) -> None:
@@ -63,20 +64,23 @@ class Overlaps:
         for claim in claims:
             host, slash, rest = claim.partition("/")
             route = slash + rest
-            taken = [at + prefix for at in dict.fromkeys([host, ""]) for prefix in _prefixes(route)]
-            if host:  # A host's own route also beats every longer route that is for any host.
-                taken += self._hostless_below.get(route, ())
+            hosts = list(dict.fromkeys([host, host and wildcard_of(host), ""]))
+            taken = [at + prefix for at in hosts for prefix in _prefixes(route)]
+            for wider in hosts[1:]:  # A route also beats every longer one that is for more hosts.
+                taken += self._below.get(wider + route, ())
             for other in taken:
                 for owner in sorted(self._state.claims.get(other, ())):
                     if owner != name and not self._state.apps[owner].route_pending:
                         yield self._state.apps[owner]
 
     @cached_property
-    def _hostless_below(self) -> dict[str, list[str]]:
+    def _below(self) -> dict[str, list[str]]:
+        """The claims for any host or for a wildcard, listed under each of their prefixes."""
         below: dict[str, list[str]] = {}
         for claim in self._state.claims:
-            for prefix in _prefixes(claim) if claim.startswith("/") else ():
-                below.setdefault(prefix, []).append(claim)
+            host, slash, rest = claim.partition("/")
+            for prefix in _prefixes(slash + rest) if host[:1] in ("", "*") else ():
+                below.setdefault(host + prefix, []).append(claim)
         return below
 
 

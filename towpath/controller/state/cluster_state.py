@@ -206,6 +206,11 @@ class ClusterState:
         value: T = entry[1]
         return value
 
+    def prune_cache(self) -> None:
+        """A reader of an older copy can put back the entry of a record that has just gone."""
+        for path in set(self._cache) - {record.path for record in self.records()}:
+            self._cache.pop(path, None)
+
     def copy(self) -> "ClusterState":
         """Every value is immutable, so only the tables are copied. The cache is shared."""
         other = copy.copy(self)

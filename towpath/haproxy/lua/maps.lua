@@ -66,6 +66,18 @@ function maps.list(name)
     end
 end
 
+-- A request from the gateway needs a backend whose replicas know the model by the name in the
+-- request. This prefers `wanted`, and returns nil if there is none. Other requests get `wanted`.
+function maps.backend_for_model(txn, entry, wanted)
+    local model, found = entry.has_models and txn:get_var("txn.model"), nil
+    if not model then return wanted end
+    for backend in maps.list(entry.group .. "/serving/" .. model):gmatch("[^,]+") do
+        if backend == wanted then return backend end
+        found = backend
+    end
+    return found
+end
+
 function maps.stopping(txn)
     local answer = txn.f:stopping()
     return answer == true or answer == 1

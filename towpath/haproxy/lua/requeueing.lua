@@ -52,7 +52,8 @@ local function without_dead_backends(txn, entry)
     elseif entry.canary and is_down(entry.backend) then
         entry.backend, entry.canary = entry.canary, nil
     end
-    if not is_down(entry.backend) then return entry end
+    local backend = maps.backend_for_model(txn, entry, entry.backend) or entry.backend
+    if not is_down(backend) then return entry end
     local refusal = maps.refusal(entry, "14", "No replica accepts connections.")
     refusal.hold_ms, refusal.max_queued = entry.down_hold_ms, entry.max_queued
     refusal.all_down = true

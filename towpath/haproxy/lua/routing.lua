@@ -15,24 +15,10 @@ local function unknown(txn)
     return entry
 end
 
--- The backend for a request from the gateway, among those whose replicas know the model by the
--- name in the request. It prefers `wanted`, and returns nil if there is none.
-local function backend_for_model(entry, wanted, model)
-    local found
-    for backend in maps.list(entry.group .. "/serving/" .. model):gmatch("[^,]+") do
-        if backend == wanted then return backend end
-        found = backend
-    end
-    return found
-end
-
 -- Returns nil if no replica knows the request's model by its name.
 local function pick_backend(txn, entry)
     local is_canary = entry.canary and math.random() * 100 < tonumber(entry.canary_percent)
-    local backend = is_canary and entry.canary or entry.backend
-    local model = entry.has_models and txn:get_var("txn.model")
-    if model then return backend_for_model(entry, backend, model) end
-    return backend
+    return maps.backend_for_model(txn, entry, is_canary and entry.canary or entry.backend)
 end
 
 -- Picks the backend and server, and leaves a plain route entry for the config's rules to follow.

@@ -16,7 +16,7 @@ from towpath.haproxy.admin import MASTER_SOCKET, Admin, Unreachable
 from towpath.haproxy.render import CONFIG
 from towpath.system import systemd
 from towpath.system.logfile import open_log
-from towpath.system.process import ProcessId
+from towpath.system.process import ProcessId, read_proc
 from towpath.system.tasks import wait_at_most
 from towpath.wire.proxy import ProxyError
 
@@ -180,7 +180,7 @@ class Master:
         members = []
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
-                line = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+                line = read_proc(pid, "cmdline").split(b"\0")
                 runs = os.fsencode(self._config) in line and b"-W" in line
                 # An exiting worker loses its command line before it closes its ports.
                 exits = line == [b""] and self._process and os.getsid(pid) == self._process.pid
