@@ -144,7 +144,7 @@ async def test_a_request_is_held_while_every_replica_that_knows_its_name_is_dead
     node, gateway, a, new_replica
 ):
     new = await new_replica("new", revision=2, served_model="big")
-    await node.serve(chat([a, new], max_ongoing_requests=1))
+    await node.serve(chat([a, new], max_ongoing_requests=1, canary=Canary(revision=2, percent=50)))
     await new.kill()
     held = asyncio.create_task(gateway.served_by("big"))
     await node.waiting("chat/http", 1)
