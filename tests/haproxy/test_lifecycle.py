@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import aiohttp
@@ -14,6 +15,7 @@ from tests.haproxy.rig import load, route, until
 from towpath.config.settings import ClusterSettings
 from towpath.haproxy import proxy as proxy_module
 from towpath.haproxy.processes.workers import Workers
+from towpath.system.files import short_socket_path
 from towpath.wire.proxy import ProxyError
 
 
@@ -235,6 +237,48 @@ async def test_a_frozen_master_does_not_hide_a_worker_that_serves(node, a):
     await until(lambda: psutil.Process(node.proxy.pid).status() == "stopped")
     await node.echo("/app")
     assert (await node.proxy.sample()).arrived == 1
+
+
+async def test_asking_a_worker_as_it_exits_leaves_the_master_answering(node, a, monkeypatch):
+    monkeypatch.setattr("towpath.haproxy.admin.SILENCE_S", 1)  # HAProxy 3 may drop one question.
+    await node.serve(route("app", [a]))
+    for _ in range(5):
+        a.gate.clear()
+        slow = node.begin("/app/wait", headers={"connection": "close"})
+        await until(lambda: a.running)
+        (old,) = workers(node)
+        await node.proxy.reload("test")
+        a.gate.set()
+        while old in workers(node):
+            with suppress(ProxyError):
+                await node.admin.ask_worker(old, ["show info"])
+        assert (await slow).status == 200
+        await until(lambda: len(psutil.Process(node.proxy.pid).net_connections("unix")) <= 8)
+
+
+async def test_a_master_that_accepts_no_connection_is_reloaded_with_the_latest_routes(
+    node, a, b, monkeypatch
+):
+    await node.serve(route("app", [a]))
+    await node.serve(route("app", [b]))
+    monkeypatch.setattr("towpath.haproxy.admin.SILENCE_S", 1)
+    monkeypatch.setattr("towpath.haproxy.processes.process.STUCK_S", 0)
+    with ExitStack() as stack, short_socket_path(node.directory, "master.sock") as path:
+        for _ in range(10):
+            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(path)
+        before = workers(node)
+        async with load(node, "/app") as outcomes:
+            with pytest.raises(ProxyError, match="Cannot reach HAProxy"):
+                await node.proxy.sample()
+            await until(lambda: {*workers(node)} - {*before})
+            monkeypatch.undo()
+
+            async def sampled():
+                with suppress(ProxyError):
+                    return await node.proxy.sample()
+
+            await until(sampled)
+    assert (set(outcomes), a.seen, node.proxy.reloads) == ({200}, [], {"repair": 1})
 
 
 async def test_a_busy_port_is_named_with_its_flag(node):

@@ -63,20 +63,20 @@ class Admin:
         return (await self._exchange(ADMIN_SOCKET, f"{line} <<\n{payload.strip()}\n\n")).strip()
 
     async def ask_master(self, line: str) -> str:
-        return (await self._exchange(MASTER_SOCKET, f"{line}\n", half_close=True)).strip()
+        # Closing our half would end the exchange too. But if the worker that is asked has just
+        # exited, the master would then keep the connection for good, and it accepts only ten.
+        return (await self._exchange(MASTER_SOCKET, f"{line}; quit\n")).strip()
 
     async def ask_worker(self, pid: int, lines: Sequence[str]) -> list[str]:
         return [await self.ask_master(f"@!{pid} {line}") for line in lines]
 
-    async def _exchange(self, name: str, text: str, *, half_close: bool = False) -> str:
+    async def _exchange(self, name: str, text: str) -> str:
         chunks = []
         try:
             with short_socket_path(self._directory, name) as path:
                 reader, writer = await _unless_silent(lambda: asyncio.open_unix_connection(path))
             try:
                 writer.write(text.encode())
-                if half_close:
-                    writer.write_eof()
                 while chunk := await _unless_silent(lambda: reader.read(2**18)):
                     chunks.append(chunk)
             finally:

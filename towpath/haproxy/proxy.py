@@ -19,6 +19,7 @@ from towpath.haproxy.processes.process import Master
 from towpath.haproxy.processes.program import check_ports, find_program
 from towpath.haproxy.processes.workers import Workers
 from towpath.haproxy.render import BaseConfig, listeners, render
+from towpath.haproxy.replies import Processes
 from towpath.haproxy.routes import Routes
 from towpath.haproxy.upkeep import Upkeep
 from towpath.wire.proxy import ProxyError, ProxyOptions, ProxySetup, Sample, ServedGroup
@@ -182,14 +183,17 @@ class HAProxy:
         await self.detach()
 
     async def detach(self) -> None:
-        if self.pid and self._unsaved and self._layout_known and not self._outdated:
-            with self._upkeep.noting("files"):
-                self._files.write(render(self._wanted_base_config, self._differ.layout))
+        self._save_now()
         self._files.close()
         self._master.detach()
         if self._hold_listener:
             self._hold_listener.close()
             self._hold_listener = None
+
+    def _save_now(self) -> None:
+        if self.pid and self._unsaved and self._layout_known and not self._outdated:
+            with self._upkeep.noting("files"):
+                self._files.write(render(self._wanted_base_config, self._differ.layout))
 
     async def _start(self) -> None:
         await self._master.kill()
@@ -262,15 +266,26 @@ class HAProxy:
         self._unsaved |= bool(batch)
         await self._admin.run(batch)
 
+    async def _processes(self) -> Processes:
+        try:
+            return await self._master.processes()
+        except Unreachable:
+            if self._master.stuck:
+                log.warning("the proxy's master does not answer; reloading")
+                self._save_now()
+                self._master.unstick()
+                self._reloads["repair"] += 1
+            raise
+
     async def _reread(self) -> None:
-        await self._workers.follow(await self._master.processes())
+        await self._workers.follow(await self._processes())
         worker = self._workers.current
         worker.layout = await worker.read_layout() or Layout.spare(self._setup.agent.spare_backends)
         self._differ = Differ(worker.layout, self._site)
 
     async def _follow(self) -> None:
         """Catch up with a reload that someone else asked for, or a change that was interrupted."""
-        if await self._workers.follow(await self._master.processes()):
+        if await self._workers.follow(await self._processes()):
             self._layout_known = False
         if not self._layout_known:
             await self._converge(None)

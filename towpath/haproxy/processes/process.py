@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ ACCESS_LOG = "access.log"
 OWN_LOG = "haproxy.log"
 START_TIMEOUT_S = 30.0
 STOP_TIMEOUT_S = 2.0
+STUCK_S = 10.0
 
 
 class Master:
@@ -32,6 +34,7 @@ class Master:
         self._process: ProcessId | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._watcher: asyncio.Task[None] | None = None
+        self._silent_since: float | None = None
 
     @property
     def pid(self) -> int | None:
@@ -99,12 +102,25 @@ class Master:
         # A stopped master answers nothing, although its worker may be serving.
         if self._process and self._process.frozen:
             self._process.send(signal.SIGCONT)
+        self._silent_since = self._silent_since or time.monotonic()
         found = replies.processes(await self._admin.ask_master("show proc"))
+        self._silent_since = None
         if found.current is None and found.failed:
             # After a failed reload, the worker that still serves is listed among the old ones.
             pid = await self._serving()
             return replace(found, current=pid, old=[old for old in found.old if old != pid])
         return found
+
+    @property
+    def stuck(self) -> bool:
+        """Whether its socket has long been silent. Some HAProxy releases leak its connections."""
+        return self._silent_since is not None and time.monotonic() > self._silent_since + STUCK_S
+
+    def unstick(self) -> None:
+        """Make it run its program anew, which closes those connections and reloads the files."""
+        self._silent_since = None
+        if self._process:
+            self._process.send(signal.SIGUSR2)
 
     async def _serving(self) -> int:
         return replies.pid(*await self._admin.ask(["show info"]))
@@ -153,7 +169,7 @@ class Master:
         if self._process:
             await self._exit_of(self._process)
         self._reap()
-        self._process = None
+        self._process = self._silent_since = None
 
     def detach(self) -> None:
         if self._watcher:
