@@ -1,4 +1,4 @@
-"""`towpath`, with its slowest timers shortened so that each comes round many times in a run."""
+"""`towpath`, with its slowest timers and longest histories cut, so that a run outlasts each."""
 
 import os
 import sys
@@ -8,11 +8,17 @@ from towpath.cli.loading import loading
 
 with loading():
     if sys.argv[1] == "controller":
+        from towpath.controller.deployments import history
+        from towpath.controller.runs import life
         from towpath.controller.security import authority
+        from towpath.controller.serving import usage
         from towpath.controller.store import sources
 
         authority.RENEW_AFTER_S = 60  # Otherwise 30 days.
         sources.SPARED_S = 60  # Otherwise an hour.
+        history.KEPT_DEPLOYMENTS = 40  # Otherwise 200.
+        life.KEPT_PRE_DEPLOYS = 10  # Otherwise 50.
+        usage.MAX_RECORDS = 900  # Otherwise 50,000.
     elif os.environ.get("RENEW_OFTEN"):
         from towpath.agent.link import reporter
 

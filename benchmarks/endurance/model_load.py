@@ -2,16 +2,18 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from tests.harness import web
-from tests.harness.chats import CHAT, chat, chat_body
+from tests.harness.chats import CHAT, chat_body
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.traffic.load import Background
 
 MODELS = KEYS = 300
 """Ten times the 30 models of the scheduler's benchmark, and a key for each."""
+KEYS_PER_MODEL = 3
 CLIENTS, PAUSE_S = 4, 0.25
 DEVICES_BY_NODE = ("0,1,2,3", "4,5", "6,7")
 SIZES_GIB = (4, 6, 8, 12, 16, 20)
@@ -50,10 +52,11 @@ class ModelLoad(Background):
             self.cluster.apply({f"m{n}": self.spec(n) for n in range(first, first + 20)})
         self._secrets = [self._create_key(f"key{number}") for number in range(KEYS)]
         self._wait_for_key(self._secrets[-1], 200)
-        # A node has a file for each key that it has seen. Rare keys would add theirs all through
-        # the run, and look like a leak.
-        for key in self._secrets:
-            assert chat(self.cluster.node, "no such model", key=key).status == 404
+        # The first use of a key or a model adds a file or a row of usage. Rare ones would add
+        # theirs all through the run, and look like a leak.
+        pairs = [(model, key) for model in range(MODELS) for key in range(KEYS_PER_MODEL)]
+        with ThreadPoolExecutor(3 * KEYS_PER_MODEL) as clients:
+            list(clients.map(lambda pair: self._chat(*pair), pairs))
 
     def create_and_revoke_a_key(self, name: str) -> None:
         secret = self._create_key(name)
@@ -79,14 +82,15 @@ class ModelLoad(Background):
         shares = list(accumulate(1 / (rank + 1) for rank in range(MODELS)))
         while self._rest(PAUSE_S):
             (model,) = chance.choices(range(MODELS), cum_weights=shares)
-            # A model has three keys. With any key for any model, rows of usage would be added
-            # all through the run, and look like a leak.
-            key = self._secrets[(model + chance.randrange(3)) % KEYS]
-            body, headers = chat_body(f"model{model}"), {"x-api-key": key}
-            try:
-                url, began = self.cluster.node.url + CHAT, time.monotonic()
-                reply = web.request("POST", url, json=body, headers=headers)
-                assert reply.status == 200 and reply.json["app"] == f"m{model}", reply
-                self.took_s.append(time.monotonic() - began)
-            except (AssertionError, OSError) as error:
-                self.failures.append(f"{time.time():.0f} model{model}: {error!r}")
+            self._chat(model, chance.randrange(KEYS_PER_MODEL))
+
+    def _chat(self, model: int, nth_key: int) -> None:
+        body = chat_body(f"model{model}")
+        headers = {"x-api-key": self._secrets[(model + nth_key) % KEYS]}
+        try:
+            url, began = self.cluster.node.url + CHAT, time.monotonic()
+            reply = web.request("POST", url, json=body, headers=headers)
+            assert reply.status == 200 and reply.json["app"] == f"m{model}", reply
+            self.took_s.append(time.monotonic() - began)
+        except (AssertionError, OSError) as error:
+            self.failures.append(f"{time.time():.0f} model{model}: {error!r}")

@@ -10,6 +10,7 @@ import uvloop
 
 from towpath.config.settings import DaemonSettings
 from towpath.system import systemd
+from towpath.system.heap import limit_fragmentation
 from towpath.system.logs import configure_logging
 from towpath.system.tasks import first_of
 
@@ -37,6 +38,7 @@ def run_service(
         finally:
             watchdog.cancel()
 
+    limit_fragmentation()
     configure_logging(settings.log_level, settings.log_format)
     uvloop.run(supervised())
 
