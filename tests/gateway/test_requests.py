@@ -245,6 +245,21 @@ def test_tokens_used_here_and_on_other_nodes_count_against_the_days_limit(rig):
 
     reply = rig.client().post(PLAIN, headers=bearer("spender")).reply()
     assert refusal(reply) == (429, "rate_limit_exceeded")
+    told = [reply.headers[f"x-ratelimit-{name}-tokens"] for name in ("limit", "remaining", "reset")]
+    assert told == ["100", "0", f"{reply.headers['retry-after']}s"]
+    assert reply.headers["x-should-retry"] == "false"
+
+
+@pytest.mark.parametrize("limit", [{"tokens_per_day": 10**6}, {"budget_per_month": 5}])
+def test_a_key_with_a_limit_cannot_start_a_response_whose_output_goes_uncounted(rig, limit):
+    rig.configure(keys=key_ring(capped=limit, free={}))
+    body, path = PLAIN | {"background": True}, "/v1/responses"
+
+    reply = rig.client().post(body, path, bearer("capped")).reply()
+
+    assert reply.status == 400 and "`background`" in reply.json["error"]["message"]
+    assert json.loads(rig.exchange(body, path=path, headers=bearer("free")).body)["background"]
+    assert rig.exchange(body | {"background": False}, path=path, headers=bearer("capped")).body
 
 
 def test_browsers_may_call_only_from_listed_origins(rig):

@@ -29,6 +29,17 @@ async def test_a_request_is_held_wakes_the_agent_and_is_served(node, a):
     await node.waiting("app/http", 0)
 
 
+async def test_the_access_log_has_the_wait_for_a_start(node, a):
+    await node.serve(route("app", hold_s=60), route("clock", hold_s=0.2))
+    held = node.begin("/app/x")
+    await node.waiting("app/http", 1)
+    assert await node.status("/clock") == 503
+    await node.serve(route("app", [a]))
+    assert (await held).status == 200
+    line = await until(lambda: re.search(r" replica=a .* held_ms=(\d+) ", access_log(node)))
+    assert int(line[1]) >= 150
+
+
 @pytest.mark.parametrize("limited", [False, True])
 async def test_a_hold_outlasts_the_other_timeouts(new_node, a, limited):
     short = ("header_timeout", "request_timeout", "queue_timeout", "keep_alive_timeout")

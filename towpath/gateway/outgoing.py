@@ -98,6 +98,12 @@ def prepare(
     edits, follows, later = list[Edit](), None, list[str]()
     if stores and spool.size and not in_body:  # Its `previous_response_id` would go unchecked.
         raise NoModel
+    is_capped = grant.tokens_per_day or grant.budget_per_month
+    if stores and is_capped and in_body and in_body.runs_in_background():
+        raise bad_request(
+            "The output of a `background` response cannot be counted against this key's limit; "
+            "leave that field out, or use a key with no limit on tokens or cost."
+        )
     if stores and in_body and (previous := in_body.previous_response()):
         follows = stored.unseal(config, request, previous[0])
         edits.append(Edit(*previous[1], msgspec.json.encode(follows.id)))

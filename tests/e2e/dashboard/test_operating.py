@@ -92,6 +92,31 @@ def test_a_dialog_acts_only_on_what_it_showed(cluster, page):
     assert cluster.app("web")["revision"] == 3
 
 
+def test_a_rollback_works_after_a_secret_has_changed(cluster, page):
+    cluster.cli("secret", "set", "SALT", input="one")
+    for number in "12":
+        cluster.deploy("salted", http_app(number, secrets=["SALT"]))
+    cluster.cli("secret", "set", "SALT", input="two")
+    cluster.settle("salted")
+    sign_in(page, cluster.token, "apps/salted")
+    press(page, "Roll back to 1")
+    confirm(page, "Roll back", "It returns to revision 1, as 4.")
+    cluster.settle("salted")
+    assert cluster.node.get("/salted").json["version"] == "1"
+
+
+def test_undo_names_every_app_and_refuses_if_one_was_scaled_meanwhile(cluster, page):
+    cluster.deploy("web", http_app())
+    cluster.apply({"web": http_app("2")} | {f"a{n}": http_app(replicas=0) for n in range(9)})
+    sign_in(page, cluster.token, "deployments")
+    dialog = page.get_by_role("dialog")
+    press(keyed(page, "Deployments").locator("tbody tr").first, "Undo")
+    expect(dialog).to_contain_text(re.compile("a8 is deleted.*web is then at revision 1"))
+    cluster.scale("web", 2)
+    press(dialog, "Undo")
+    expect(dialog.get_by_role("alert")).to_contain_text(CHANGED)
+
+
 def test_scaling_keeps_a_range_and_warns_of_zero(cluster, page):
     bounds = {"min": 0, "max": 2, "idle_after": 0}
     cluster.apply({"idle": http_app(replicas=bounds), "fixed": http_app()})
@@ -118,7 +143,15 @@ def test_draining_the_last_node_says_what_stops_and_then_shows_the_outage(cluste
     cluster.deploy("web", http_app())
     sign_in(page, cluster.token, "nodes")
     press(page, "Drain")
-    confirm(page, "Cancel", "every route goes down: web")
+    confirm(page, "Drain", "every route goes down: web")
+    cluster.wait(lambda: cluster.node.status()["proxy"]["state"] == "DRAINING")
+    page.goto("/#/apps")
+    page.reload()
+    expect(keyed(page, "web")).to_be_visible()
+    assert cluster.node.get("/web").status == 200
+    expect(page.locator("main")).not_to_contain_text("No proxy serves")
+    cluster.node.undrain()
+    page.goto("/#/nodes")
     cluster.delete("web")
     cluster.deploy("idle", http_app(replicas=0))
     expect(page.locator("#pages .badge")).to_have_count(0)

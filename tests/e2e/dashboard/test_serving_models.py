@@ -52,6 +52,13 @@ def test_memory_shows_its_models_and_marks_those_that_are_not_loaded(cluster, gp
     assert_fits_a_phone(page)
 
 
+def test_a_running_job_is_not_starting(cluster, gpus, page):
+    cluster.deploy("batch", {"kind": "job", "command": "exec sleep 600", "gpu_memory": GIB})
+    cluster.call("POST", "/v1/apps/batch/runs", {})
+    sign_in(page, cluster.token, "gpus")
+    expect(keyed(page, "n1/0").locator("rect.loaded")).to_have_count(1)
+
+
 def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, page):
     gate = cluster.directory / "gate"
     apps = {
@@ -104,7 +111,8 @@ def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, 
 
 
 def test_a_key_comes_with_a_command_and_can_be_edited_and_shows_when_it_is_spent(cluster, page):
-    cluster.deploy("m", model_app("m", price={"output": 10**6}))
+    free, dear = {"output": 0}, {"output": 10**6}
+    cluster.apply({"a": model_app("a-embed", price=free), "m": model_app("m", price=dear)})
     page.context.grant_permissions(["clipboard-write"])
     sign_in(page, cluster.token, "keys")
     dialog, row = page.get_by_role("dialog"), keyed(page, "Keys", "ci")

@@ -1,6 +1,7 @@
 """Apps that share a source move together, and a deployment can be undone."""
 
 import json
+import subprocess
 
 from tests.e2e.shipping.projects import SERVER, WORKER, Project, listed, version
 from tests.harness.apps import http_app
@@ -147,3 +148,30 @@ def test_undo_returns_routes_counts_and_apps_of_its_own_project_alone(cluster):
     assert cluster.status()["apps"].keys() == {"web", "old", "new", "posts"}
     assert (version(cluster.node), len(cluster.replicas("web"))) == ("1", 1)
     assert cluster.node.get("/moved").status == 404
+
+
+def test_check_lists_what_is_sent_and_a_deployment_has_its_commit(cluster):
+    cluster.start()
+    project = Project(cluster)
+    project.define(web=SERVER)
+    project.write(**{".gitignore": "notes", "notes": "private"})
+    git = ["git", "-C", project.directory, "-c", "user.name=test", "-c", "user.email=test@test"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "First"]):
+        subprocess.run([*git, *words], check=True)
+    head = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+    sent = cluster.cli("check", project.file).stderr.splitlines()
+    assert "  replica.py" in sent and "  notes" not in sent
+    project.apply()
+    project.write(version="2")
+    project.apply()
+    deployments = cluster.call("GET", "/v1/deployments")["deployments"]
+    assert [each["commit"] for each in deployments] == [head, f"{head}-dirty"]
+
+
+def test_there_is_no_undo_to_a_revision_that_never_served(cluster):
+    cluster.start()
+    cluster.put("web", {"command": "exit 1"})
+    cluster.deploy("web", http_app())
+    refused = cluster.cli("undo", check=False)
+    assert refused.returncode == 1 and "No revision of web had served" in refused.stderr

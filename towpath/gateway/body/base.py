@@ -37,6 +37,10 @@ class Body(ABC):
         """The id of the stored response that the request follows up, and where it stands."""
         return None
 
+    def runs_in_background(self) -> bool:
+        """Whether the response is to go on after its request has ended."""
+        return False
+
     def size(self) -> RequestSize | None:
         """None if the body is mostly not text."""
         return None

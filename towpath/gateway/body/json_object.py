@@ -172,6 +172,9 @@ class JsonBody(Body):
         except ValueError:
             raise bad_request("`previous_response_id` is not a string; correct it.") from None
 
+    def runs_in_background(self) -> bool:
+        return bool(_lax(_FLAG, self._values.get("background")))
+
     def size(self) -> RequestSize:
         values = self._values
         most = (_lax(_COUNT, values.get(name)) for name in _MAX_OUTPUT)

@@ -3,6 +3,7 @@
 import { Polled } from "./polling.js";
 
 const BROKEN_REPLICA = ["UNHEALTHY", "BACKOFF", "LOST"];
+const TAKING_REQUESTS = ["HEALTHY", "DRAINING"];
 
 /** Users choose names, and `constructor` is a fine one. */
 export const member = (object, name) =>
@@ -25,11 +26,12 @@ export function severity(app) {
   return app.warnings.length || inState(app, ...BROKEN_REPLICA) ? 1 : 0;
 }
 
-/** It is on its way up from zero, perhaps by a swap, and nothing has gone wrong. */
+/** It is on its way up from zero, perhaps by a swap, and nothing holds it back for long. */
 export const isWaking = (app) =>
   ["PENDING", "DEPLOYING"].includes(app.state) &&
   app.revisions[app.revision]?.role === "stable" &&
   !severity(app) &&
+  !app.message.includes("has a higher priority") &&
   !inState(app, "RUNNING");
 
 /** Its message. That a waking replica does not answer yet is left out, as it reads as an error. */
@@ -41,7 +43,7 @@ export const servingNodes = ({ nodes }) =>
 /** Some app has a public route, and no proxy takes requests for it. */
 export const isDown = (status) =>
   status.state === "RUNNING" &&
-  !servingNodes(status).length &&
+  !Object.values(status.nodes).some(({ proxy }) => TAKING_REQUESTS.includes(proxy.state)) &&
   Object.values(status.apps).some((app) => app.route);
 
 export function troubledApps(status) {
@@ -54,6 +56,11 @@ export function readiness(app) {
   const running = inState(app, "RUNNING");
   return { ready: Math.min(running, app.desired), extra: Math.max(0, running - app.desired) };
 }
+
+const NOT_FOR_CHAT = /embed|rerank|minilm|\b(bge|e5|gte|tts)\b|whisper/i;
+
+/** Whether a model's name does not rule out a chat. */
+export const mayChat = (model) => !NOT_FOR_CHAT.test(model);
 
 /** The same states as `towpath models` shows. */
 export function modelState(app) {

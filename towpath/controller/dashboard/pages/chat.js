@@ -1,6 +1,6 @@
 // A chat box for any model, with the same request as curl and as Python.
 
-import { followOutput, modelState, news } from "../data/apps.js";
+import { mayChat, followOutput, modelState, news } from "../data/apps.js";
 import { Conversation, lastModel } from "../data/conversation.js";
 import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
@@ -16,15 +16,13 @@ const conversations = new WeakMap();
 const modelsIn = ({ apps }) =>
   new Map(byName(apps).flatMap((pair) => pair[1].models.map((model) => [model, pair])));
 
-const NOT_FOR_CHAT = /embed|rerank|minilm|\b(bge|e5|gte|tts)\b|whisper/i;
-
 /** The last one used, or else one that has made tokens, or whose name does not rule it out. */
 function firstChoice(models, usage) {
   const writers = new Set(usage.filter((row) => row.output_tokens).map((row) => row.model));
   const merit = (model) =>
     8 * (model === lastModel()) +
     4 * writers.has(model) +
-    2 * !NOT_FOR_CHAT.test(model) +
+    2 * mayChat(model) +
     (modelState(models.get(model)[1]) === "LOADED");
   return [...models.keys()].sort((a, b) => merit(b) - merit(a))[0];
 }

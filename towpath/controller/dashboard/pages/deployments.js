@@ -46,7 +46,7 @@ const SECRET_COLUMNS = {
   "Used by": ({ apps }) => (apps.length ? some(apps) : muted("no app")),
 };
 
-function effect(name, { action, revision, fields }) {
+function effect({ name, action, revision, fields }) {
   if (action === "deleted") return html("span", { class: "bad" }, `${name} is deleted.`);
   if (action === "unchanged") return `${name} stays as it is.`;
   const restored = fields.length ? `, with its earlier ${some(fields)}` : "";
@@ -54,16 +54,25 @@ function effect(name, { action, revision, fields }) {
 }
 
 function undo(api, id, onDone) {
-  let tried = null;
+  let shown = [];
   confirm({
     title: `Undo deployment ${id}?`,
     verb: "Undo",
     dangerous: true,
-    subject: async () => (await api.get("v1/deployments")).deployments.at(-1).id,
-    async preview() {
-      tried = await api.call("POST", "v1/undo?dry_run=1", { id });
+    async subject() {
+      const last = (await api.get("v1/deployments")).deployments.at(-1).id;
+      const { apps } = await api.call("POST", "v1/undo?dry_run=1", { id });
+      return {
+        last,
+        apps: byName(apps).map(([name, { action, revision, fields }]) => {
+          return { name, action, revision, fields };
+        }),
+      };
     },
-    content: () => tried && perApp(tried.apps, effect),
+    async preview({ apps }) {
+      shown = apps;
+    },
+    content: () => shown.map((each) => html("p", {}, effect(each))),
     async run() {
       await api.call("POST", "v1/undo", { id });
       onDone();

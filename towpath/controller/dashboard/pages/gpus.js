@@ -72,8 +72,9 @@ const LEAVING = ["DRAINING", "STOPPING"];
 
 /** A replica takes what it declared, or what it uses if that is more. */
 function segment([id, { app, declared, measured }], apps) {
-  const { models = [], replicas = {} } = member(apps, app) ?? {};
-  const { state = "STARTING", message } = replicas[id] ?? {};
+  const { models = [], replicas = {}, last_run: run } = member(apps, app) ?? {};
+  const isRunningJob = run?.id === id && run.state === "RUNNING" && run.started_at;
+  const { state = isRunningJob ? "RUNNING" : "STARTING", message } = replicas[id] ?? {};
   const kind = KINDS[state] ?? (LEAVING.includes(state) ? "leaving" : "broken");
   const word = { loaded: "", asleep: " asleep" }[kind] ?? [" ", badge(state)];
   return {

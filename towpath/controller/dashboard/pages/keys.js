@@ -1,5 +1,6 @@
 // The keys that open the endpoint for models. Only admins may list them.
 
+import { mayChat } from "../data/apps.js";
 import { Polled } from "../data/polling.js";
 import { html } from "../dom.js";
 import { confirm, field } from "../parts/dialog.js";
@@ -124,7 +125,7 @@ function makeKey(session, { route, needs_key: required }, onDone) {
       const key = await session.api.call("POST", "v1/keys", wanted);
       onDone();
       const { apps, nodes } = session.status;
-      const model = key.models?.[0] ?? Object.values(apps).flatMap((app) => app.models)[0];
+      const model = (key.models ?? Object.values(apps).flatMap((app) => app.models)).find(mayChat);
       const messages = [{ role: "user", content: "Hello" }];
       const request = { url: endpointUrl(nodes, route), needsKey: true, model, messages };
       const expiry = key.expires_at ? `expires on ${moment(key.expires_at)}` : "never expires";

@@ -13,7 +13,9 @@ const MOST = 1000;
 const SHOWN = { all: "All", errors: "Errors", fallbacks: "Fallbacks" };
 
 const fellBack = ({ model, served_by: other }) => Boolean(other) && other !== model;
-const TESTS = { all: () => true, errors: ({ status }) => status >= 400, fallbacks: fellBack };
+/** A stream that breaks has already been given its status. */
+const failed = ({ status, reason }) => status >= 400 || Boolean(reason?.includes("cut short"));
+const TESTS = { all: () => true, errors: failed, fallbacks: fellBack };
 const time = (seconds) => typeof seconds === "number" && figure(exactly(seconds));
 
 const COLUMNS = {
@@ -74,7 +76,8 @@ export function requestsPage(context) {
   return () => {
     const [{ requests }, unreachable] = [read, polled.value?.unreachable ?? []];
     const shown = requests.filter(TESTS[filter.only]);
-    const options = { key: (each) => `${each.at} ${each.node}`, empty: "No request matches." };
+    const empty = `No request matches${requests.length < MOST ? "" : ` among the last ${MOST}`}.`;
+    const options = { key: (each) => `${each.at} ${each.node}`, empty };
     const controls = [
       choice("Show", SHOWN, filter.only, (only) => setFilter({ only })),
       search("Key", filter.key, (key) => setFilter({ key }), "A key's whole name"),

@@ -32,7 +32,7 @@ function changeApp(api, name, command, { describe, tried = {}, body = () => ({})
       return change.warnings;
     },
     async run() {
-      await api.call("POST", path, body(change));
+      await api.call("POST", path, body());
     },
   });
 }
@@ -96,13 +96,22 @@ export const rollBack = (api, name, revision) =>
     verb: "Roll back",
     dangerous: true,
     tried: { revision },
+    async subject() {
+      const change = await api.call("POST", `v1/apps/${name}/rollback?dry_run=1`, { revision });
+      return [await specAndRevision(api, name), change.revision, Object.keys(change.together)];
+    },
     describe: (change) => [
-      text(`It returns to revision ${change.revision}.${replacing(change)}`),
+      text(
+        // If a secret has changed since, the controller makes a new revision with today's.
+        revision && revision !== change.revision
+          ? `It returns to revision ${revision}, as ${change.revision}.${replacing(change)}`
+          : `It returns to revision ${change.revision}.${replacing(change)}`,
+      ),
       Object.keys(change.together).map((other) =>
         text(`${other} has its source, and returns too.`),
       ),
     ],
-    body: (change) => ({ revision: change.revision }),
+    body: () => ({ revision }),
   });
 
 const runNow = (api, name) =>
@@ -154,7 +163,11 @@ function drainEffects({ routes, moving, stranded }) {
     moving.length > 0 && text(`Replicas of ${some(moving)} move, if another node has room.`),
     stranded.length > 0 && text(`No other node can take the replicas of ${some(stranded)}.`),
     routes.length > 0 &&
-      notice(`No other proxy serves, so every route goes down: ${some(routes)}.`, "bad"),
+      notice(
+        "No other proxy serves. Its health check fails at once, and when its replicas have left, " +
+          `every route goes down: ${some(routes)}.`,
+        "bad",
+      ),
   ];
 }
 
