@@ -1,6 +1,8 @@
 """What is sent of a directory."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +45,24 @@ def test_a_checkout_and_an_export_send_what_git_would_add(tree):
     (tree / "main.py").unlink()
     assert set(paths(tree)) ^ set(SENT) == {".env", "a.log", "main.py"}
     assert paths(tree / "build") == ["out"]
+
+
+def test_a_repositorys_rules_hold_for_its_folders_even_without_git(tree, monkeypatch):
+    subprocess.run(["git", "init", "-q", tree], check=True)
+    (tree / ".git/info").mkdir(exist_ok=True)
+    (tree / ".git/info/exclude").write_text("*.pem")
+    for name in ("key.pem", "other.log"):
+        (tree / "sub" / name).touch()
+    with_git = [paths(tree / folder) for folder in ("", "sub", "build")]
+    assert with_git == [SENT, [".gitignore", "kept.log"], ["out"]]
+    monkeypatch.setenv("PATH", "")
+    assert [paths(tree / folder) for folder in ("", "sub", "build")] == with_git
+
+
+def test_a_backup_is_refused(tree):
+    shutil.copy(Path(__file__).parents[1] / "formats/shipping-3/cluster.backup", tree / "saved")
+    with pytest.raises(BadSource, match="has the backup saved"):
+        read(tree)
 
 
 @pytest.mark.parametrize(

@@ -98,12 +98,7 @@ def prepare(
     edits, follows, later = list[Edit](), None, list[str]()
     if stores and spool.size and not in_body:  # Its `previous_response_id` would go unchecked.
         raise NoModel
-    is_capped = grant.tokens_per_day or grant.budget_per_month
-    if stores and is_capped and in_body and in_body.runs_in_background():
-        raise bad_request(
-            "The output of a `background` response cannot be counted against this key's limit; "
-            "leave that field out, or use a key with no limit on tokens or cost."
-        )
+    _check_countable(request, in_body, grant)
     if stores and in_body and (previous := in_body.previous_response()):
         follows = stored.unseal(config, request, previous[0])
         edits.append(Edit(*previous[1], msgspec.json.encode(follows.id)))
@@ -218,15 +213,26 @@ def _prepare_own_route(
     """Any request passes. One that only reads, as for a page or for metrics, is not counted."""
     models = models_behind(config, grant, request.own_route)
     model, usage = models[0] if models and (spool.size or not request.only_reads) else "", None
+    body = None
     with suppress(ApiError):
         body = parse_body(spool.contents(), request.content_type)
         model = body.model if body.model in models else model
         usage = _ask_for_usage(request, body, refusals)
+    _check_countable(request, body, grant)
     edits = [usage] if usage else []
     extra, request.model = _framing(request, spool, edits), model or None
     head = _head(request, request.path, request.query, config, _AS_SENT, extra)
     app = config.apps.get(request.own_route, PLAIN_APP)
     return Outgoing(model, app, _AS_SENT.name, head, edits, hide_usage=usage is not None)
+
+
+def _check_countable(request: Request, body: Body | None, grant: KeyGrant) -> None:
+    is_capped = grant.tokens_per_day or grant.budget_per_month
+    if is_capped and body and b"/responses" in request.plain_path and body.runs_in_background():
+        raise bad_request(
+            "The output of a `background` response cannot be counted against this key's limit; "
+            "leave that field out, or use a key with no limit on tokens or cost."
+        )
 
 
 def _ask_for_usage(request: Request, body: Body | None, refusals: list[Refusal]) -> Edit | None:

@@ -271,10 +271,12 @@ class HAProxy:
             return await self._master.processes()
         except Unreachable:
             if self._master.stuck:
-                log.warning("the proxy's master does not answer; reloading")
                 self._save_now()
-                self._master.unstick()
-                self._reloads["repair"] += 1
+                # After one of these faults, the files that it would load may have old routes.
+                if not self._upkeep.faults.keys() & {"reload", "files"}:
+                    log.warning("the proxy's master does not answer; reloading")
+                    self._master.unstick()
+                    self._reloads["repair"] += 1
             raise
 
     async def _reread(self) -> None:

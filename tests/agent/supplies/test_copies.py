@@ -1,6 +1,7 @@
 """Unpacking and sealing copies of a source, through cancellations and reboots."""
 
 import asyncio
+import math
 import threading
 
 from tests.store.contender import until
@@ -11,6 +12,7 @@ from towpath.wire import sources
 from towpath.wire.sources import Entry
 
 NAMES = ["a", "b", "c"]
+COPY = "0123456789abcdef"
 
 
 def start(directory):
@@ -62,3 +64,21 @@ async def test_a_seal_that_a_reboot_has_undone_does_not_count_for_the_next_copy(
     node, _ = start(tmp_path)
 
     assert not node.ready and not list((tmp_path / "code").iterdir())
+
+
+async def test_a_copy_that_was_being_prepared_is_dropped_after_a_reboot_alone(
+    tmp_path, monkeypatch
+):
+    node, source = start(tmp_path)
+    await node.unpack(COPY, source)
+    assert start(tmp_path)[0].path(COPY).exists()
+    monkeypatch.setattr(copies.psutil, "boot_time", lambda: math.inf)
+    assert not start(tmp_path)[0].path(COPY).exists()
+
+
+async def test_a_folder_that_an_app_made_beside_its_copy_stays(tmp_path):
+    node, source = start(tmp_path)
+    await node.unpack(COPY, source)
+    (node.path(COPY) / "../uploads").mkdir()
+    await node.tidy(lambda copy: False)
+    assert [path.name for path in (tmp_path / "code").iterdir()] == ["uploads"]

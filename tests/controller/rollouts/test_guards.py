@@ -5,6 +5,7 @@ import pytest
 from tests.controller.world import World, spec
 from towpath.config.app import AppInput
 from towpath.controller.deployments import history, secret_values
+from towpath.controller.rollouts.moves import pre_deploy_key
 from towpath.controller.rollouts.preparations import copy_id
 from towpath.controller.state.refusals import Conflict
 from towpath.controller.workloads import commands
@@ -73,8 +74,18 @@ def test_a_deleted_app_keeps_no_source_in_the_store():
     assert not history.kept_sources(world.state)
 
 
-@pytest.mark.parametrize(("prepare", "copies"), [("make", 1), ("fetch $TOWPATH_DATA_DIR", 2)])
+@pytest.mark.parametrize(
+    ("prepare", "copies"),
+    [("make", 1), ("fetch $TOWPATH_DATA_DIR", 2), (["sh", "-c", "echo $TOWPATH_APP"], 2)],
+)
 def test_apps_share_no_copy_whose_prepare_is_for_one_of_them(prepare, copies):
     world = World(1)
     world.apply(**dict.fromkeys("ab", spec(source=SOURCE, prepare=prepare)))
     assert len({copy_id(app, 1) for app in world.state.apps.values()}) == copies
+
+
+def test_the_same_pre_deploy_runs_in_each_folder_of_a_source():
+    world, folders = World(1), {"a": "orders", "b": "orders", "c": "billing"}
+    world.apply(**{n: spec(source=SOURCE, pre_deploy="migrate", cwd=f) for n, f in folders.items()})
+    a, b, c = (pre_deploy_key(app, 1) for app in world.state.apps.values())
+    assert a == b != c

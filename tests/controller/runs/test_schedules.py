@@ -56,3 +56,13 @@ def test_the_ticks_that_no_controller_saw_make_one_late_run():
     world.run(20)
     assert [run.state for run in world.state.runs_of("job")] == ["SUCCEEDED"]
     assert world.app("job").next_run_at == 1200
+
+
+def test_a_run_that_fits_nowhere_starts_once_its_job_is_corrected():
+    world, job = JobWorld(1), {"kind": "job", "schedule": "*/5 * * * *", "env": {"TAKES": "1"}}
+    world.apply(job=spec(gpus=64, **job))
+    world.run(310)
+    assert [run.waits for run in world.state.runs_of("job")] == [True]
+    world.apply(job=spec(**job))
+    world.run(20)
+    assert [(run.revision, run.state) for run in world.state.runs_of("job")] == [(2, "SUCCEEDED")]

@@ -51,7 +51,7 @@ class Generations:
         self._directory, self._link, self._workers, self._size = directory, link, workers, size
         self._fingerprint = _fingerprint(size)
         self._starting: str | None = None
-        self._started_at = 0.0
+        self._started_at = time.monotonic()
         with suppress(FileNotFoundError):
             self.current = link.resolve(strict=True).stem
 
@@ -68,7 +68,8 @@ class Generations:
             return
         self._retire_all_but(self.current)
         backing_off = self.trouble.sentence and time.monotonic() < self._started_at + RETRY_S
-        if not backing_off and (not self._is_whole(self.current) or self._has_grown()):
+        wants_new = self.trouble.sentence or not self._is_whole(self.current) or self._has_grown()
+        if wants_new and not backing_off:
             self._advance(self._start())
 
     def retire(self) -> None:
@@ -111,10 +112,11 @@ class Generations:
                 self.trouble.note(f"The gateway exits as it starts; see {log_path}.")
             return
         # A worker shows that it serves by writing its file. A full disk prevents that, so after the
-        # timeout it is taken to be ready.
-        ready = (
-            all(worker.counter for worker in self._workers.running(generation))
-            or time.monotonic() > self._started_at + START_TIMEOUT_S
+        # timeout it is taken to be ready. Sound workers stay meanwhile, as they could not save
+        # their totals either.
+        is_needed = generation == self.current or not self._is_whole(self.current)
+        ready = all(worker.counter for worker in self._workers.running(generation)) or (
+            is_needed and time.monotonic() > self._started_at + START_TIMEOUT_S
         )
         # If no old worker is left, switch at once: requests then wait in the new socket's backlog.
         if generation != self.current and (ready or not self._workers.running(self.current)):

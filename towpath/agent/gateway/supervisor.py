@@ -113,11 +113,11 @@ class Gateway:
     async def stop(self) -> None:
         self._stopped = True
         await self._workers.stop()
-        with suppress(OSError):
-            self._workers.scan()
         # The machine may never start again, so its last usage is reported now.
         deadline = time.monotonic() + LAST_REPORT_S
         while self._workers.by_id and time.monotonic() < deadline:
+            with suppress(OSError):
+                self._workers.scan()
             self._report_due.set()
             await asyncio.sleep(SCAN_S / 10)
 

@@ -6,6 +6,7 @@ changes in it after that may be users' data, so such a copy is never removed.
 
 import asyncio
 import os
+import re
 import secrets
 import shutil
 import sqlite3
@@ -14,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import psutil
 import structlog
 
 from towpath.agent.processes.errors import CannotStart
@@ -29,6 +31,8 @@ from towpath.wire.sources import BadSource, Entry
 log = structlog.get_logger(__name__)
 
 _FILES_AT_ONCE = 1000
+_OWN_NAME = re.compile(r"[0-9a-f]{16}(\.([0-9a-f]{8}|gone))?")
+"""A copy, its draft or its remains. An app that writes to `../uploads` makes other folders here."""
 
 
 class Seal(Wire):
@@ -57,6 +61,11 @@ class Copies:
                 else:
                     _remove(self.path(path.stem))
                     path.unlink()
+        for copy in self._present():  # A power cut may have emptied the files of an unsealed copy.
+            with suppress(OSError):
+                is_old = self.path(copy).stat().st_ctime < psutil.boot_time()
+                if is_old and not self._seal_path(copy).exists():
+                    _remove(self.path(copy))
 
     def path(self, copy: str) -> Path:
         return self._directory / copy
@@ -91,7 +100,7 @@ class Copies:
         try:
             await self._make_seals_last()
             async with self._turn:
-                present = {path.name for path in self._directory.glob("*/")}
+                present = self._present()
                 for copy in self.ready.keys() - present:
                     self._unseal(copy)
                 self.changed = {
@@ -103,6 +112,9 @@ class Copies:
             log.warning("copies of sources not tidied", reason=str(error))
         if before != (list(self.ready), self.changed):
             self._notify()
+
+    def _present(self) -> set[str]:
+        return {path.name for path in self._directory.glob("*/") if _OWN_NAME.fullmatch(path.name)}
 
     async def _make_seals_last(self) -> None:
         if fresh := {copy: seal for copy, seal in self.ready.items() if seal.only_in_boot}:

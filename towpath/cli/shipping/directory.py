@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 IGNORE_FILE = ".towpathignore"
+_BACKUP_START = b'{"towpath_backup":'
+
+Rules = list[tuple[str, "GitIgnoreSpec"]]
+"""Patterns, each with the folder that they start from. The first that matches decides."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def _candidates(top: Path, folder: str, ignored: "GitIgnoreSpec") -> Iterator[st
     tracked = git(here, "ls-files", "-z")
     # A folder that git ignores, like a build's output, has been named on purpose.
     if tracked is None or (not tracked and git(here, "check-ignore", ".")):
-        yield from _walk(top, folder, [], ignored)
+        yield from _walk(top, folder, _rules_above(here), ignored)
         return
     others = (git(here, "ls-files", "-z", "--others", "--exclude-standard") or "").split("\0")
     for name in [*tracked.split("\0")[:-1], *(n for n in others[:-1] if not _holds_secrets(n))]:
@@ -95,15 +99,28 @@ def _candidates(top: Path, folder: str, ignored: "GitIgnoreSpec") -> Iterator[st
             yield path
 
 
-def _walk(
-    top: Path, folder: str, rules: list[tuple[str, "GitIgnoreSpec"]], ignored: "GitIgnoreSpec"
-) -> Iterator[str]:
-    """Apply the `.gitignore` files where there is no repository. The deepest one decides."""
-    rules = [(folder, _patterns(top / folder / ".gitignore")), *rules]
+def _rules_above(here: Path) -> Rules:
+    """For a repository that git cannot read, as when it is not installed or another user's."""
+    root = next((each for each in (here, *here.parents) if (each / ".git").exists()), None)
+    if root is None:
+        return []
+    above = [each for each in here.parents if each.is_relative_to(root)]
+    rules = [(f"{each}/", _patterns(each / ".gitignore")) for each in above]
+    rules.append((f"{root}/", _patterns(root / ".git/info/exclude")))
+    return [] if _is_ignored(f"{here}/", rules) else rules
+
+
+def _is_ignored(path: str, rules: Rules) -> bool:
+    verdicts = (spec.check_file(path.removeprefix(base)).include for base, spec in rules)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _walk(top: Path, folder: str, rules: Rules, ignored: "GitIgnoreSpec") -> Iterator[str]:
+    """Apply the `.gitignore` files without git."""
+    rules = [(f"{top}/{folder}", _patterns(top / folder / ".gitignore")), *rules]
     for entry in list(os.scandir(top / folder)):
         path = folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
-        verdicts = (spec.check_file(path.removeprefix(base)).include for base, spec in rules)
-        if entry.name == ".git" or next((v for v in verdicts if v is not None), False):
+        if entry.name == ".git" or _is_ignored(f"{top}/{path}", rules):
             continue
         if not path.endswith("/"):
             yield from () if _holds_secrets(path) else [path]
@@ -133,6 +150,11 @@ def _entry(
     digests, size = [], 0
     with open(f"{directory}/{path}", "rb") as file:  # noqa: PTH123 - pathlib is slow for thousands.
         while blob := file.read(sources.BLOB_BYTES):
+            if not size and blob.startswith(_BACKUP_START):
+                raise BadSource(
+                    f"has the backup {path}, with all of a cluster's secrets; "
+                    f"move it away, or list it in {IGNORE_FILE}"
+                )
             digests.append(sources.digest(blob))
             places[digests[-1]] = path, size, len(blob)
             size += len(blob)

@@ -21,7 +21,7 @@ def at_stage(app: AppRecord, stage: str) -> AppRecord:
 def pre_deploy_key(app: AppRecord, revision: int) -> str | None:
     """A `pre_deploy` with this key must succeed once."""
     run = app.run(revision)
-    text = json.dumps([app.project, run.source or app.name, run.pre_deploy])
+    text = json.dumps([app.project, run.source or app.name, run.cwd, run.pre_deploy])
     return hashlib.sha256(text.encode()).hexdigest()[:16] if run.pre_deploy else None
 
 

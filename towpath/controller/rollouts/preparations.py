@@ -31,7 +31,7 @@ def copy_id(app: AppRecord, number: int) -> str | None:
     revision = app.revision(number)
     run = revision.run
     seen = [run.source, run.prepare, run.cwd, run.env, run.env_file, revision.secrets]
-    if any(name in (run.prepare or "") for name in ("TOWPATH_APP", "TOWPATH_DATA_DIR")):
+    if any(name in str(run.prepare) for name in ("TOWPATH_APP", "TOWPATH_DATA_DIR")):
         seen.append(app.name)
     return run.source and hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest()[:16]
 

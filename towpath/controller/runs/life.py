@@ -92,12 +92,18 @@ def _advance(state: ClusterState, app: AppRecord, run: RunRecord) -> Effects:
         yield from end(state, run, "FAILED", Failure(cause="was stopped by a shutdown"))
     elif run.waits and run.purpose == "pre_deploy" and not _is_awaited(app, run):
         yield from end(state, run, "FAILED", Failure(cause="never began, as its deployment ended"))
+    elif run.waits and replica is None and _has_newer_job(app, run):
+        yield run.but(revision=app.current)  # The new revision may fit where the old one did not.
     elif run.waits:
         yield from _find_a_place(state, app, run, replica)
     elif replica is None or state.nodes[replica.node].facts.agent_id != run.agent_id:
         yield from end(state, run, "LOST", Failure(cause="was on a machine that has gone"))
     else:
         yield from _follow(state, app, run, replica)
+
+
+def _has_newer_job(app: AppRecord, run: RunRecord) -> bool:
+    return run.is_job and app.spec.kind == "job" and not app.move and run.revision != app.current
 
 
 def _is_awaited(app: AppRecord, run: RunRecord) -> bool:

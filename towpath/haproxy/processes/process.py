@@ -16,6 +16,7 @@ from towpath.haproxy import replies
 from towpath.haproxy.admin import MASTER_SOCKET, Admin, Unreachable
 from towpath.haproxy.render import CONFIG
 from towpath.system import systemd
+from towpath.system.descriptors import lacks_descriptors
 from towpath.system.logfile import open_log
 from towpath.system.process import ProcessId, read_proc
 from towpath.system.tasks import wait_at_most
@@ -102,9 +103,13 @@ class Master:
         # A stopped master answers nothing, although its worker may be serving.
         if self._process and self._process.frozen:
             self._process.send(signal.SIGCONT)
-        self._silent_since = self._silent_since or time.monotonic()
-        found = replies.processes(await self._admin.ask_master("show proc"))
-        self._silent_since = None
+        asked_at, self._silent_since = self._silent_since or time.monotonic(), None
+        try:
+            found = replies.processes(await self._admin.ask_master("show proc"))
+        except Unreachable as error:
+            if not (error.__cause__ and lacks_descriptors(error.__cause__)):
+                self._silent_since = asked_at
+            raise
         if found.current is None and found.failed:
             # After a failed reload, the worker that still serves is listed among the old ones.
             pid = await self._serving()
