@@ -72,6 +72,10 @@ def test_setup_makes_a_cluster_adds_to_it_and_upgrades_it(cluster, network, mach
 
     code, said = setup("root@one")
     assert code == 0 and "you are logged in" in said, said
+    machines["two"].run("hostname one")
+    code, said = setup("admin@two")
+    assert code == 1 and "already has a node called one" in said, said
+    machines["two"].run("hostname two")
     code, said = setup("admin@two")
     assert code == 0 and "root@one" not in said, said
     cluster.cli("apply", cluster.app_file({"hello": HELLO}), "--wait")
@@ -94,6 +98,12 @@ def test_setup_makes_a_cluster_adds_to_it_and_upgrades_it(cluster, network, mach
         said = follow(cluster, opening("upgrade").replacing(ours), cluster.directory)
     assert started() != before, said
     load.assert_clean()
+
+    # This is how a wrong address, and then a new Python, leave a machine.
+    broken = "sed -i s/:7400/:1/ /etc/towpath/agent.env; mv /opt/towpath/lib/python3* /opt/old"
+    machines["two"].run(f"systemctl stop towpath-agent; {broken}")
+    code, said = setup("admin@two", "--controller-address", network.hosts["one"].address)
+    assert code == 0, said
 
     admin = machines["one"].path("/var/lib/towpath-controller/admin.token").read_text().strip()
     agents = [machine.run("cat /etc/towpath/agent.env") for machine in machines.values()]

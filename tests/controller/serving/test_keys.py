@@ -4,9 +4,10 @@ import pytest
 
 from tests.controller.world import World, spec
 from towpath.agent.link.revocations import with_memory
-from towpath.controller import backup
+from towpath.controller import backup, tokens
 from towpath.controller.serving import keys
 from towpath.controller.state.formats import parse_records
+from towpath.controller.state.records import CertificateRecord
 from towpath.controller.state.refusals import Conflict, NotFound
 from towpath.wire.gateway import KeyRing, key_hash
 from towpath.wire.keys import NewKey
@@ -109,6 +110,23 @@ def test_a_restore_neither_reopens_the_endpoint_nor_revives_a_key():
     assert (ring(world).required, opened_by(ring(world))) == (True, [])
     restore(world, with_both)
     assert opened_by(ring(world)) == ["kept"]
+
+
+def test_a_restore_revives_no_token_and_no_older_certificate():
+    world = World(1)
+    old, new = (CertificateRecord(host="a.test", pem=f"{n}", ends_at=n) for n in (1, 2))
+    world.apply(a=spec(hosts=["a.test"], https=True))
+    world.command(lambda _: iter([old]))
+    leaked = world.command(tokens.create, "admin", "leaked")
+    backed_up = dict(world.store)
+    world.command(tokens.revoke, leaked.id, "own")
+    world.command(tokens.create, "reader", "later")
+    world.command(lambda _: iter([new]))
+
+    restore(world, backed_up)
+
+    assert {token.name for token in world.state.tokens.values()} & {"leaked", "later"} == {"later"}
+    assert world.state.certificates["a.test"].pem == "2"
 
 
 @pytest.mark.parametrize("backed_up", ["while open", "with both"])

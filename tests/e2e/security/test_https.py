@@ -10,6 +10,7 @@ import trustme
 
 from tests.harness import web
 from tests.harness.apps import http_app
+from tests.harness.chats import model_app
 from tests.harness.etcd import Etcd
 from tests.harness.pebble import Pebble
 from tests.harness.traffic.calls import Calls
@@ -110,6 +111,15 @@ def test_a_new_leader_finishes_what_the_last_one_ordered(cluster, network, tmp_p
         network.heal()
         assert cluster.wait(lambda: secure(node, ca.tls))[0].status == 200
         assert ca.issued == 1
+
+
+def test_models_under_an_https_host_are_not_served_in_the_clear(cluster):
+    pem = cluster.directory / "own.pem"
+    trustme.CA().issue_cert("llm.test").private_key_and_cert_chain_pem.write_to_path(pem)
+    node = cluster.start(nodes=[{"tls_cert": [pem]}]).node
+    cluster.deploy("m", model_app("m", hosts=["llm.test"], https=True, route="/server"))
+    cluster.wait(lambda: node.get("/v1/models", headers={"Host": "llm.test"}).status == 308)
+    cluster.wait(lambda: node.get("/v1/models").status == 200)
 
 
 def test_a_wildcard_has_the_users_own_certificate_whose_end_and_absence_show(cluster):

@@ -149,6 +149,11 @@ def test_undo_returns_routes_counts_and_apps_of_its_own_project_alone(cluster):
     assert (version(cluster.node), len(cluster.replicas("web"))) == ("1", 1)
     assert cluster.node.get("/moved").status == 404
 
+    apply("blog", "--take-over", web=http_app("3"))
+    assert "was made by ci" in cluster.cli("undo", check=False).stderr
+    cluster.cli("undo", "--project", "blog", "--wait")
+    assert (cluster.app("web")["project"], version(cluster.node)) == ("shop", "1")
+
 
 def test_check_lists_what_is_sent_and_a_deployment_has_its_commit(cluster):
     cluster.start()

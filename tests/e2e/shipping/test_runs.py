@@ -169,3 +169,16 @@ def test_a_command_ends_with_its_client(cluster, how):
     client.stop(how)
     cluster.wait(lambda: not alive(pid), "the command to end")
     cluster.wait(lambda: listed(cluster, "runs")[0]["state"] == "FAILED", "its record")
+
+
+def test_a_command_outlasts_a_restart_of_the_controller_and_leaves_no_log(cluster):
+    cluster.start().deploy("web", http_app())
+    script = f"echo began; until [ -e {cluster.directory}/go ]; do sleep 0.1; done; echo ended"
+    client = cluster.spawn_cli("run", "web", "--", "sh", "-c", script)
+    cluster.wait(lambda: "began" in client.log, "it to begin")
+    cluster.controller.kill()
+    cluster.wait(lambda: "Trying again" in client.log, "the client to notice")
+    cluster.controller.start()
+    (cluster.directory / "go").touch()
+    assert client.exit_code() == 0 and "ended" in client.log
+    assert len(list(cluster.node.state_dir.glob("logs/web/*.log"))) <= 1

@@ -48,3 +48,12 @@ def test_a_token_ends_at_its_expiry(cluster):
     made = cluster.call("POST", "/v1/tokens", {"role": "reader", "name": "ci", "expires": "3s"})
     assert made["expires_at"] == pytest.approx(made["created_at"] + 3, abs=0.01)
     cluster.wait(lambda: cluster.api("GET", "/v1/status", token=made["token"]).status == 401)
+
+
+def test_logs_since_a_time_are_whole_however_large(cluster):
+    command = "seq -f %0200g 12000; echo done; exec sleep 600"
+    cluster.deploy("loud", {"kind": "worker", "command": command, "min_healthy": 0.1})
+    cluster.wait(lambda: cluster.cli("logs", "loud", "-n", "1").stdout.endswith("| done\n"))
+    for flags, first in [(["--since", "1h"], 1), (["-n", "10000"], 2002)]:
+        lines = cluster.cli("logs", "loud", *flags).stdout.splitlines()[:-1]
+        assert [int(line.partition("| ")[2]) for line in lines] == list(range(first, 12001))

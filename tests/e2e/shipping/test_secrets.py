@@ -1,5 +1,10 @@
 """A secret reaches the processes that name it, and nothing else."""
 
+import os
+import pty
+import subprocess
+import sys
+
 from tests.e2e.disruptions import wait_saved
 from tests.e2e.shipping.projects import listed
 from tests.harness.apps import REPLICA, http_app
@@ -65,3 +70,18 @@ def test_a_new_value_rolls_out_and_the_old_one_is_erased_and_never_revived(clust
     load.assert_clean()
     assert OLD not in (backup := cluster.api("GET", "/v1/backup").text) and NEW in backup
     cluster.wait(lambda: not stored_on(node, OLD), "the node to erase it")
+
+
+def test_a_terminal_is_asked_before_a_secret_in_use_is_replaced(cluster):
+    cluster.start().cli("secret", "set", "KEY", input=OLD)
+    cluster.deploy("web", http_app(secrets=["KEY"]))
+    (file := cluster.directory / ".env").write_text(f"KEY={NEW}\n")
+    command = [sys.executable, "-m", "towpath", "secret", "import", file, "--wait"]
+    ours, theirs = pty.openpty()
+    for answer, code, expected in [(b"\n", 1, OLD), (b"y\n", 0, NEW)]:
+        os.write(ours, answer)
+        done = subprocess.run(command, env=cluster.client_env, stdin=theirs, capture_output=True)
+        assert b"KEY is in use by web." in done.stderr
+        assert (done.returncode, value(cluster.node)) == (code, expected)
+    os.close(ours)
+    os.close(theirs)

@@ -80,6 +80,9 @@ class Supervised(ABC, Generic[R]):
         await self._until(lambda: self.desired == "stop")
         return None
 
+    def _note(self, sentence: str) -> None:
+        self._output.note(sentence)
+
     def _may_start(self) -> bool:
         return self.desired == "run"
 
@@ -140,7 +143,7 @@ class Supervised(ABC, Generic[R]):
                 await self._start()
             except CannotStart as error:
                 self._fail(error.failure)
-                self._output.note(error.failure.output)
+                self._note(error.failure.output)
                 await self._back_off(restart_delay_s(self._saved.failures))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
@@ -214,7 +217,7 @@ class Supervised(ABC, Generic[R]):
             log, cursor, exited = self._output, self._saved.output_from, not run.process.alive
             self._fail(await asyncio.to_thread(with_output, ending, log, cursor, exited=exited))
         await self._end_processes()
-        self._output.note(f"The {self.noun} {ending.cause}.")
+        self._note(f"The {self.noun} {ending.cause}.")
         if failed and self.restart != "never":
             await self._back_off(restart_delay_s(self._saved.failures))
 
@@ -237,7 +240,7 @@ class Supervised(ABC, Generic[R]):
             await self._end_processes()
         if run:
             await run.ended()  # Otherwise the keeper's link could come after the record has gone.
-            self._output.note(f"The {self.noun} was stopped.")
+            self._note(f"The {self.noun} was stopped.")
         self._remove_record()
         self._context.logs.close(self._output)
         self._log.info(f"{self.noun} stopped")

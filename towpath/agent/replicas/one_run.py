@@ -47,6 +47,10 @@ class OneRun(Replica):
             self._run = None
         self._publish()
 
+    def _note(self, sentence: str) -> None:
+        if not self.attachment:  # A log with only this line would displace one that has output.
+            super()._note(sentence)
+
     def _may_start(self) -> bool:
         saved = self._saved
         return self.desired == "run" and not (saved.started_at or saved.outcome or saved.unknowable)

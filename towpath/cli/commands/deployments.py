@@ -1,6 +1,7 @@
 """`deployments`, `undo` and `secret`."""
 
 import sys
+from collections.abc import Container
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ import click
 from towpath.cli.commands.apps import conclude
 from towpath.cli.commands.files import FILE
 from towpath.cli.connection import connected, json_option
-from towpath.cli.output import Row, local_time, say, say_json, say_table
+from towpath.cli.output import Row, local_time, note, say, say_json, say_table
 from towpath.cli.waiting import wait_options
 from towpath.client.api import Api
 from towpath.config import env_file
@@ -107,7 +108,18 @@ def _text(file: Path) -> str:
         ) from None
 
 
+async def _confirm_replacing(api: Api, names: Container[str]) -> None:
+    """All projects share the secrets' names, so a usual one may be a colleague's."""
+    found = (await api.get(Secrets, "/v1/secrets")).secrets
+    if in_use := [each for each in found if each.name in names and each.apps]:
+        for each in in_use:
+            note(f"{each.name} is in use by {', '.join(each.apps)}.")
+        click.confirm("Replace the value for those apps too?", abort=True, err=True)
+
+
 async def _set(api: Api, values: dict[str, str], wait: bool, timeout_s: float | None) -> None:
+    if sys.stdin.isatty():
+        await _confirm_replacing(api, values)
     result = await api.change(SecretsSet, "POST", "/v1/secrets", {"secrets": values})
     for name in values:
         say(f"{name}: {'set' if name in result.changed else 'unchanged'}")

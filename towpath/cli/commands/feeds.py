@@ -103,10 +103,11 @@ async def logs(
 ) -> None:
     """Show the output of APP's replicas in order of time, stopped ones too."""
     query = LogQuery(replica=replica, since=since and time.time() - since)
-    if tail is not None or since:
-        query = query.model_copy(update={"tail": ALL_LINES if tail is None else tail})
+    fits_a_page = not since if tail is None else tail <= query.tail
+    if fits_a_page and tail is not None:
+        query = query.model_copy(update={"tail": tail})
     reader = LogReader(api, app, query)
-    lines = await reader.read()
+    lines = await (reader.read() if fits_a_page else reader.read_all(tail))
     while True:
         for line in lines:
             when = f"{local_time(line.time)}.{int(line.time % 1 * 1000):03} " * timestamps

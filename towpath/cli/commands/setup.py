@@ -44,7 +44,8 @@ def setup(machines: tuple[str, ...], new: bool, controller_address: str | None) 
     if not (controllers or new) and (login := read_login()):
         note(f"These machines go to your cluster at {login.urls[0]}; --new would make another.")
         api = Api(login.urls)
-        asyncio.run(_join(api, remotes, wheel, nodes_url or login.nodes_url or login.urls[0], None))
+        url = nodes_url or login.nodes_url or login.urls[0]
+        asyncio.run(_join(api, remotes, wheel, url, None, repoint=bool(controller_address)))
         return
     first = (controllers or remotes)[0]
     if is_loopback(first.address) and not nodes_url:
@@ -60,7 +61,7 @@ def setup(machines: tuple[str, ...], new: bool, controller_address: str | None) 
     with first.step("read the admin token"):
         api = Api(f"http://{join_address(first.host_name(), API_PORT)}", first.admin_token())
     nodes_url = nodes_url or f"http://{join_address(first.address, API_PORT)}"
-    asyncio.run(_join(api, remotes, wheel, nodes_url, first))
+    asyncio.run(_join(api, remotes, wheel, nodes_url, first, repoint=bool(controller_address)))
 
 
 def _check_names(remotes: list[Remote]) -> None:
@@ -74,25 +75,38 @@ def _check_names(remotes: list[Remote]) -> None:
 
 
 async def _join(
-    api: Api, remotes: list[Remote], wheel: Wheel, nodes_url: str, controller: Remote | None
+    api: Api,
+    remotes: list[Remote],
+    wheel: Wheel,
+    nodes_url: str,
+    controller: Remote | None,
+    *,
+    repoint: bool,
 ) -> None:
+    """An agent keeps the controller's address that it has, unless `repoint` is set."""
     async with api:
         if controller:
             with controller.step(f"log in, which needs its port {API_PORT} open to this computer"):
                 await log_in(api, nodes_url)
         for remote in remotes:  # One at a time, so that a bad upgrade stops at the first.
-            if not (remote.is_current("agent", wheel) and await _is_ready(api, remote.node)):
-                await _set_up_agent(api, remote, wheel, nodes_url)
+            is_ready = await _is_ready(api, remote.node)
+            if is_ready and not remote.has_agent:
+                raise click.ClickException(
+                    f"The cluster already has a node called {remote.node}; give "
+                    f"{remote.destination} its own name with `hostnamectl set-hostname NAME`."
+                )
+            if not (is_ready and remote.is_current("agent", wheel)):
+                flags = ["--controller", nodes_url] if repoint or not remote.has_agent else []
+                await _set_up_agent(api, remote, wheel, flags)
         show_findings((await api.get(Findings, "/v1/doctor")).findings)
     say("The cluster is ready, and you are logged in. Next: `towpath apply FILE`.")
 
 
-async def _set_up_agent(api: Api, remote: Remote, wheel: Wheel, nodes_url: str) -> None:
+async def _set_up_agent(api: Api, remote: Remote, wheel: Wheel, flags: list[str]) -> None:
     remote.install_package(wheel)
     with remote.step("start HAProxy and the agent"):
         made = await api.change(TokenInfo, "POST", "/v1/tokens", {"role": "agent"})
         try:
-            flags = [] if remote.has_agent else ["--controller", nodes_url]
             remote.install_daemon("agent", wheel, *flags, token=made.token or "")
             deadline = time.monotonic() + JOIN_TIMEOUT_S
             while not await _has_joined(api, remote.node):

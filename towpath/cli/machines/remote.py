@@ -28,6 +28,8 @@ for part in controller agent; do
         echo "has_$part=yes"
     fi
 done
+# After an upgrade of the system, its new Python no longer finds the package.
+/opt/towpath/bin/python -I -c 'import towpath' 2>/dev/null || exit 0
 for part in package controller agent; do
     if [ $part = package ] || systemctl -q is-active towpath-$part; then
         echo "$part=$(cat /opt/towpath/setup.$part 2>/dev/null)"
@@ -38,7 +40,7 @@ _INSTALL_PACKAGE = """
 directory=$(mktemp -d)
 trap 'rm -rf "$directory"' EXIT
 cat >"$directory/{name}"
-if [ ! -x /opt/towpath/bin/pip ]; then
+if ! /opt/towpath/bin/pip --version >/dev/null 2>&1; then
     if ! python3 -c 'import ensurepip' 2>/dev/null; then
         apt-get update -qq && apt-get install -qq -y -o DPkg::Lock::Timeout=300 python3-venv
     fi

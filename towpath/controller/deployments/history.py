@@ -49,6 +49,7 @@ def recording(
             for app in before
         },
         never_served=[a.name for a in before if not _served(a) and apps[a.name] != a.current],
+        taken_from={a.name: a.project for a in before if a.project and a.project != origin.project},
     )
     forgotten = earlier[: 1 - KEPT_DEPLOYMENTS]
     final = [each for each in earlier if each.project == origin.project][: 1 - UNDOABLE]
@@ -76,6 +77,16 @@ def find_undo(state: ClusterState, number: int | None, project: str | None) -> U
     return state.undos[found[-1].key]
 
 
+def check_is_own(state: ClusterState, number: int, by: str) -> None:
+    """For an undo that names no deployment, and so could reverse a colleague's."""
+    last = state.deployments[str(number)]
+    if last.by != by and any(each.project != last.project for each in state.deployments.values()):
+        raise Conflict(
+            f"The last deployment, {number}, was made by {last.by}, and this cluster has several "
+            "projects; give its ID or your --project, as `towpath deployments` shows them."
+        )
+
+
 def undo(state: ClusterState, number: int, lookups: commands.Lookups, by: str) -> Outcome[Changes]:
     before = find_undo(state, number, None)
     deployment = state.deployments[before.key]
@@ -87,7 +98,7 @@ def undo(state: ClusterState, number: int, lookups: commands.Lookups, by: str) -
     project = deployment.project
     ours = [n for n in deployment.apps if n not in state.apps or state.apps[n].project == project]
     apps = [
-        _as_before(state, n, before.specs[n]).but(project=project)
+        _as_before(state, n, before.specs[n]).but(project=before.taken_from.get(n, project))
         for n in ours
         if n in before.specs
     ]

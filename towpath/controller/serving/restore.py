@@ -4,11 +4,13 @@ from towpath.controller.serving.usage import with_reported
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.records import (
     AppRecord,
+    CertificateRecord,
     ClusterRecord,
     CounterRecord,
     CredentialRecord,
     Record,
     RunRecord,
+    TokenRecord,
     UsageRecord,
 )
 
@@ -32,8 +34,18 @@ def with_later_keys_and_usage(state: ClusterState, backup: list[Record]) -> list
         cluster = cluster.but(encryption=state.cluster.encryption, revoked_nodes=revoked)
         backup = [each for each in backup if not isinstance(each, CredentialRecord)]
         kept += state.credentials.values()
+    if cluster.id == state.cluster.id:  # A revoked token leaves no record that could say so.
+        backup = [each for each in backup if not isinstance(each, TokenRecord)]
+        kept += state.tokens.values()
+    backup = [_renewed(state, record) for record in backup]
     kept.append(cluster.but(keys_required=cluster.keys_required or state.cluster.keys_required))
     return list({record.path: record for record in [*backup, *kept]}.values())
+
+
+def _renewed(state: ClusterState, record: Record) -> Record:
+    if isinstance(record, CertificateRecord) and (present := state.certificates.get(record.host)):
+        return present if present.ends_at > record.ends_at else record
+    return record
 
 
 def _without_repeats(state: ClusterState, record: Record) -> Record:

@@ -431,6 +431,8 @@ class UndoRecord(Record):
     specs: dict[str, AppSpec]
     """Each has the last revision that served. The apps that the deployment created have none."""
     never_served: list[str] = []
+    taken_from: dict[str, str] = {}
+    """The earlier project of each app that the deployment took over."""
 
     @property
     def key(self) -> str:
