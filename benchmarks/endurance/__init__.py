@@ -34,6 +34,9 @@ HURRIED = [sys.executable, str(Path(__file__).with_name("hurried.py"))]
 LEVEL = 1.01
 """The most that a figure may gain between the fourth sixth of the run and the last."""
 
+FULL_WAL_BYTES = 1000 * (4096 + 24)
+"""SQLite empties its write-ahead log at 1,000 pages."""
+
 Sample = dict[tuple[str, str], float]
 
 
@@ -60,6 +63,7 @@ def _change(
             other.restart(kill=True)
         case 5:
             other.signal_haproxy(signal.SIGKILL)
+            models.proxy_kills.append(time.time())
         case 6:
             other.drain()
             other.undrain()
@@ -117,7 +121,9 @@ def _sizes(directory: Path) -> list[int]:
             folders.clear()
         for name in folders + names:
             with suppress(FileNotFoundError):  # Replicas come and go meanwhile.
-                sizes.append(Path(folder, name).stat().st_size)
+                size = Path(folder, name).stat().st_size
+                # SQLite fills and empties its log all the time, so that counts as full.
+                sizes.append(max(size, FULL_WAL_BYTES) if name == "state.db-wal" else size)
     return sizes
 
 
@@ -147,6 +153,7 @@ def _model_figures(models: ModelLoad, starts_before: int) -> list[Figure]:
     time.sleep(10)  # The last totals of usage take a few seconds to reach the controller.
     journal, answered = models.gpus.journal, len(models.took_s)
     faults = journal("out of memory", "request while asleep")
+    cut, others = models.failures_by_cause()
     for problem in [*models.failures, *faults]:
         print(problem, file=sys.stderr)
     return [
@@ -154,7 +161,8 @@ def _model_figures(models: ModelLoad, starts_before: int) -> list[Figure]:
         Figure("Time to answer one", "s", models.took_s),
         Figure("Starts of models", "", [len(journal("start")) - starts_before]),
         Figure("Wakes of models", "", [len(journal("awake"))]),
-        Figure("Failed requests for models", "", [len(models.failures)], at_most=0),
+        Figure("Requests for models lost with a killed HAProxy", "", [cut]),
+        Figure("Other failed requests for models", "", [others], at_most=0),
         Figure("Overbooked GPUs, or requests to a sleeper", "", [len(faults)], at_most=0),
         Figure("Requests miscounted in usage", "", [abs(models.metered() - answered)], at_most=0),
     ]

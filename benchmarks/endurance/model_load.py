@@ -28,7 +28,9 @@ class ModelLoad(Background):
         self.gpus = FakeGpus(cluster.directory / "gpus", {str(n): 24 * GIB for n in range(8)})
         self.took_s: list[float] = []
         """For each request that was answered."""
-        self.failures: list[str] = []
+        self.failures: list[tuple[float, str]] = []
+        """Each with the time of its end."""
+        self.proxy_kills: list[float] = []
         self._secrets: list[str] = []
 
     def node_settings(self) -> list[dict]:
@@ -64,6 +66,11 @@ class ModelLoad(Background):
         self.cluster.call("DELETE", f"/v1/keys/{name}")
         self._wait_for_key(secret, 401)
 
+    def failures_by_cause(self) -> tuple[int, int]:
+        """Those that ended as a node's HAProxy was killed under them, and the others."""
+        cut = sum(any(abs(at - kill) < 0.5 for kill in self.proxy_kills) for at, _ in self.failures)
+        return cut, len(self.failures) - cut
+
     def metered(self) -> int:
         """The requests whose tokens the controller has counted."""
         rows = self.cluster.call("GET", "/v1/usage")["usage"]
@@ -93,4 +100,4 @@ class ModelLoad(Background):
             assert reply.status == 200 and reply.json["app"] == f"m{model}", reply
             self.took_s.append(time.monotonic() - began)
         except (AssertionError, OSError) as error:
-            self.failures.append(f"{time.time():.0f} model{model}: {error!r}")
+            self.failures.append((time.time(), f"model{model}: {error!r}"))
