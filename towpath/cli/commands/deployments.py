@@ -118,7 +118,7 @@ async def _confirm_replacing(api: Api, names: Container[str]) -> None:
 
 
 async def _set(api: Api, values: dict[str, str], wait: bool, timeout_s: float | None) -> None:
-    if sys.stdin.isatty():
+    if not sys.stdin.closed and sys.stdin.isatty():  # Reading the values from it closes it.
         await _confirm_replacing(api, values)
     result = await api.change(SecretsSet, "POST", "/v1/secrets", {"secrets": values})
     for name in values:
