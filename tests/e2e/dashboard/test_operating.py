@@ -155,7 +155,10 @@ def test_draining_the_last_node_says_what_stops_and_then_shows_the_outage(cluste
     cluster.delete("web")
     cluster.deploy("idle", http_app(replicas=0))
     expect(page.locator("#pages .badge")).to_have_count(0)
-    page.reload()
+    # The page's feed lags behind status by up to a second.
+    page.goto("/#/apps")
+    expect(keyed(page, "idle")).to_be_visible()
+    page.goto("/#/nodes")
     press(page, "Drain")
     confirm(page, "Drain", "every route goes down: idle")
     page.get_by_role("link", name="Apps").click()

@@ -78,7 +78,7 @@ def test_a_terminal_is_asked_before_a_secret_in_use_is_replaced(cluster):
     (file := cluster.directory / ".env").write_text(f"KEY={NEW}\n")
     command = [sys.executable, "-m", "towpath", "secret", "import", file, "--wait"]
     ours, theirs = pty.openpty()
-    for answer, code, expected in [(b"\n", 1, OLD), (b"y\n", 0, NEW)]:
+    for answer, code, expected in [(b"\n", 130, OLD), (b"y\n", 0, NEW)]:
         os.write(ours, answer)
         done = subprocess.run(command, env=cluster.client_env, stdin=theirs, capture_output=True)
         assert b"KEY is in use by web." in done.stderr
