@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness.cluster import Cluster  # noqa: E402
 from tests.harness.netns import Network  # noqa: E402
+from towpath.wire.gateway import DAY_S  # noqa: E402
 
 pytest_plugins = ["tests.harness.browser", "tests.harness.shared"]
 
@@ -36,7 +37,7 @@ PROXY_TESTS = (
     "tests/real/test_llama_server.py",
 )
 TIMEOUT = pytest.StashKey()
-DAY_S, BEFORE_MIDNIGHT_S = 86_400, 120
+BEFORE_MIDNIGHT_S = 120
 
 
 @pytest.fixture

@@ -13,12 +13,10 @@ from functools import partial
 from towpath.cli.waiting import through_outage
 from towpath.client.api import Api, path_of
 from towpath.system.tasks import first_of, in_daemon_thread
-from towpath.wire.runs import Exchange, Exchanged
+from towpath.wire.runs import LOST_AFTER_S, Exchange, Exchanged
 
 _PIECE_BYTES = 2**16
 _PAUSE_S = 0.02
-_OUTAGE_S = 15
-"""After this long without its client, the node ends the command."""
 
 
 def on_terminal() -> bool:
@@ -38,7 +36,7 @@ class Attached:
         if on_terminal():
             asked = asked.model_copy(update={"size": termios.tcgetwinsize(1)})
         ask = partial(self._api.read, "POST", self._path, asked)
-        return self._api.parse(Exchanged, await through_outage(ask, _OUTAGE_S))
+        return self._api.parse(Exchanged, await through_outage(ask, LOST_AFTER_S))
 
     async def _write_output(self) -> None:
         number, reply = 0, Exchanged()

@@ -11,6 +11,8 @@ Purpose = Literal["schedule", "request", "command", "pre_deploy"]
 """A job runs by its schedule or at a request. `towpath run APP -- COMMAND` is a command."""
 POLL_S = 5.0
 """The longest wait for a command's output."""
+LOST_AFTER_S = 3 * POLL_S
+"""After this long without its client, the node ends a command."""
 
 
 class Run(Wire):

@@ -10,9 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from towpath.wire.runs import POLL_S, Exchange, Exchanged
+from towpath.wire.runs import LOST_AFTER_S, POLL_S, Exchange, Exchanged
 
-LOST_AFTER_S = 3 * POLL_S
 _PIECE_BYTES = 2**16
 _STEP_S = 0.01
 

@@ -124,9 +124,9 @@ async def list_deployments(call: Call) -> web.Response:
 async def undo(call: Call) -> Changes:
     """Return every app that a deployment changed."""
     asked = await call.body(Undo)
-    before = await call.leader.read(lambda state: history.find_undo(state, asked.id, asked.project))
-    if asked.id is None and asked.project is None:
-        await call.leader.read(lambda state: history.check_is_own(state, before.id, call.by))
+    before = await call.leader.read(
+        lambda state: history.find_undo(state, asked.id, asked.project, call.by)
+    )
     lookups = await look_up_targets(before.specs.values())
     return await change(call, lambda state: history.undo(state, before.id, lookups, call.by))
 

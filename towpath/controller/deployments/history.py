@@ -65,7 +65,7 @@ def _served(app: AppRecord) -> int | None:
     return app.current if app.spec.replicas == 0 and not app.held else app.stable
 
 
-def find_undo(state: ClusterState, number: int | None, project: str | None) -> UndoRecord:
+def find_undo(state: ClusterState, number: int | None, project: str | None, by: str) -> UndoRecord:
     known = [each for each in listed(state) if project in (None, each.project)]
     if not (found := [each for each in known if number in (None, each.id)]):
         raise NotFound("There is no such deployment; `towpath deployments` lists them.")
@@ -74,21 +74,22 @@ def find_undo(state: ClusterState, number: int | None, project: str | None) -> U
             f"Only the last {UNDOABLE} deployments can be undone, and none whose apps have been "
             "deleted; apply an earlier file."
         )
+    if number is None and project is None:
+        _check_is_own(state, found[-1], by)
     return state.undos[found[-1].key]
 
 
-def check_is_own(state: ClusterState, number: int, by: str) -> None:
+def _check_is_own(state: ClusterState, last: DeploymentRecord, by: str) -> None:
     """For an undo that names no deployment, and so could reverse a colleague's."""
-    last = state.deployments[str(number)]
     if last.by != by and any(each.project != last.project for each in state.deployments.values()):
         raise Conflict(
-            f"The last deployment, {number}, was made by {last.by}, and this cluster has several "
+            f"The last deployment, {last.id}, was made by {last.by}, and this cluster has several "
             "projects; give its ID or your --project, as `towpath deployments` shows them."
         )
 
 
 def undo(state: ClusterState, number: int, lookups: commands.Lookups, by: str) -> Outcome[Changes]:
-    before = find_undo(state, number, None)
+    before = find_undo(state, number, None, by)
     deployment = state.deployments[before.key]
     if before.never_served:
         raise Conflict(

@@ -17,10 +17,10 @@ const specAndRevision = async (api, name) => ({
 });
 
 /**
- * A dry run with the body `tried` tells what the change would do, and `describe` puts that into
- * elements. `body` makes the body of the real request.
+ * A dry run tells what the change would do, and `describe` puts that into elements. The dry run and
+ * the real request have the same `body`.
  */
-function changeApp(api, name, command, { describe, tried = {}, body = () => ({}), ...dialog }) {
+function changeApp(api, name, command, { describe, body = {}, ...dialog }) {
   const path = `v1/apps/${name}/${command}`;
   let change = null;
   confirm({
@@ -28,11 +28,11 @@ function changeApp(api, name, command, { describe, tried = {}, body = () => ({})
     ...dialog,
     content: () => change && describe(change),
     async preview() {
-      change = await api.call("POST", `${path}?dry_run=1`, tried);
+      change = await api.call("POST", `${path}?dry_run=1`, body);
       return change.warnings;
     },
     async run() {
-      await api.call("POST", path, body());
+      await api.call("POST", path, body);
     },
   });
 }
@@ -80,13 +80,12 @@ const promote = (api, name, { revision, revisions }) =>
   changeApp(api, name, "promote", {
     title: `Promote the canary of ${name}?`,
     verb: "Promote",
-    tried: { revision },
+    body: { revision },
     subject: null,
     describe: (change) => [
       text(`Revision ${change.revision} gets all requests.${replacing(change)}`),
       !revisions[revision].replicas && notice("It has no ready replica, so it is untried."),
     ],
-    body: () => ({ revision }),
   });
 
 /** Without a revision, the controller picks the last one that served. */
@@ -95,7 +94,7 @@ export const rollBack = (api, name, revision) =>
     title: `Roll back ${name}?`,
     verb: "Roll back",
     dangerous: true,
-    tried: { revision },
+    body: { revision },
     async subject() {
       const change = await api.call("POST", `v1/apps/${name}/rollback?dry_run=1`, { revision });
       return [await specAndRevision(api, name), change.revision, Object.keys(change.together)];
@@ -111,7 +110,6 @@ export const rollBack = (api, name, revision) =>
         text(`${other} has its source, and returns too.`),
       ),
     ],
-    body: () => ({ revision }),
   });
 
 const runNow = (api, name) =>
