@@ -108,7 +108,8 @@ def confirm(page, verb, saying=""):
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text(saying)
     press(dialog, verb)
-    expect(dialog).to_have_count(0)
+    # A closed dialog loses its role at once, but stays in the document until the next frame.
+    expect(page.locator("dialog")).to_have_count(0)
 
 
 def assert_all_is_text(page):

@@ -69,7 +69,8 @@ export async function confirm({ title, content, verb, dangerous, preview, subjec
     dialog.showModal();
   }
 
-  dialog.addEventListener("close", () => dialog.remove());
+  // The event comes a frame late, and by then an answer may have opened the dialog again.
+  dialog.addEventListener("close", () => dialog.open || dialog.remove());
   draw();
   open();
   if (ready) return;
