@@ -42,6 +42,13 @@ def test_usage_is_counted_under_the_model_that_is_named_and_the_name_is_not_chan
     assert rig.usage("own", 1).model == "alias"
 
 
+def test_a_key_with_a_limit_cannot_start_a_background_response_here_either(rig):
+    rig.configure(own_routes=ROUTES, keys=key_ring(capped={"tokens_per_day": 10**6}))
+    body, headers = {"model": "plain", "background": True}, OWN | {"x-api-key": "secret-capped"}
+    reply = rig.client().post(body, "/a/v1/responses", headers).reply()
+    assert reply.status == 400 and "`background`" in reply.json["error"]["message"]
+
+
 def test_only_the_controller_sends_keys_and_a_late_copy_undoes_nothing(own_rig):
     def send(ring, version, secret="relay"):
         body = ring.model_copy(update={"version": version}).document()

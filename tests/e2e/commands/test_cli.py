@@ -66,7 +66,9 @@ def test_an_app_from_apply_to_delete(shared):
     assert "as a canary (env, canary), replacing 2 replicas once promoted" in told
     apply(second, "--wait")
     assert json.loads(cli(shared, "status", "--json").stdout)["apps"]["life"]["state"] == "CANARY"
-    cli(shared, "promote", "life", "--wait")
+    refused = shared.cli("promote", "life", "--revision", 1, check=False)
+    assert refused.returncode and "is revision 2, not 1" in refused.stderr
+    cli(shared, "promote", "life", "--revision", "2", "--wait")
     assert versions(shared, "/life") == {"2"}
     assert "current, stable  env" in cli(shared, "revisions", "life").stdout
 

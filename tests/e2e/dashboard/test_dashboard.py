@@ -179,6 +179,22 @@ def test_a_change_whose_answer_is_lost_is_not_told_as_failed_or_cancelled(cluste
     expect(page.locator("dialog")).to_have_count(0)
 
 
+def test_a_dialog_that_opens_again_in_the_frame_of_its_closing_keeps_its_result(cluster, page):
+    sign_in(page, cluster.token)
+    page.evaluate(
+        """async () => {
+            const { confirm } = await import("/dashboard/parts/dialog.js");
+            const run = () => (dialog.close(), "the secret");
+            await confirm({ title: "New key", verb: "Make key", content: () => null, run });
+            const dialog = document.querySelector("dialog");
+            const closed = new Promise((done) => dialog.addEventListener("close", done));
+            dialog.querySelector("form").requestSubmit();
+            await closed;
+        }"""
+    )
+    confirm(page, "Close", "the secret")
+
+
 def test_an_admin_runs_a_canary_and_confirms_each_change(cluster, page):
     cluster.deploy("web", http_app())
     sign_in(page, cluster.token, "apps/web")

@@ -18,6 +18,7 @@ from tests.harness.browser import (
     press,
     sign_in,
 )
+from tests.harness.chats import model_app
 from tests.harness.shared import emptied
 
 CHANGED = "has changed since the dialog opened"
@@ -219,3 +220,18 @@ def test_certificates_show_when_they_end(cluster, page):
     sign_in(page, reader(cluster), "nodes")
     expect(keyed(page, "Certificates", "shop.test")).to_contain_text(re.compile("by you.*2099"))
     assert_fits_a_phone(page)
+
+
+def test_the_keys_page_names_a_node_that_a_revocation_has_not_reached(cluster, page):
+    cluster.deploy("a", model_app("m"))
+    cluster.call("POST", "/v1/keys", {"name": "ci"})
+    sign_in(page, cluster.token, "keys")
+    press(page, "Revoke")
+    cluster.node.freeze()
+    try:
+        press(page.get_by_role("dialog"), "Revoke")
+        confirm(page, "Close", "has not reached n1")
+        expect(page.locator("main")).to_contain_text("has not reached n1")
+    finally:
+        cluster.node.thaw()
+    expect(page.locator("main")).not_to_contain_text("has not reached")

@@ -3,16 +3,18 @@
 import json
 import os
 import re
+import signal
 import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.harness.browser import assert_fits_a_phone, confirm, keyed, press, say, sign_in
-from tests.harness.chats import await_models, chat, model_app
+from tests.harness.chats import GatedStream, await_models, chat, model_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, FakeGpus
 from tests.harness.shared import emptied
+from tests.harness.traffic.load import Load
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +59,28 @@ def test_a_running_job_is_not_starting(cluster, gpus, page):
     cluster.call("POST", "/v1/apps/batch/runs", {})
     sign_in(page, cluster.token, "gpus")
     expect(keyed(page, "n1/0").locator("rect.loaded")).to_have_count(1)
+
+
+def test_a_model_that_waits_for_a_higher_priority_is_not_waking(cluster, gpus, page):
+    cluster.deploy("high", gpus.app(20 * GIB, priority=1, replicas={"min": 0, "max": 1}))
+    with Load(cluster.urls, "/high?seconds=0.5", workers=2, pause_s=0):
+        cluster.wait(lambda: cluster.app("high")["running"], "the controller to see it in use")
+        cluster.put("low", gpus.app(20 * GIB))
+        sign_in(page, cluster.token)
+        expect(keyed(page, "low")).to_contain_text("has a higher priority")
+        expect(keyed(page, "low").locator(".heading .badge")).to_have_text("pending")
+
+
+def test_a_stream_that_was_cut_counts_as_an_error(cluster, page):
+    cluster.deploy("cut", model_app("cut"))
+    assert chat(cluster.node, "cut").status == 200
+    with GatedStream(cluster.node, "cut").connection:
+        cluster.replicas("cut")[0].signal(signal.SIGKILL)
+        sign_in(page, cluster.token, "requests?model=cut")
+        rows = keyed(page, "Requests").first.locator("tbody tr")
+        expect(rows).to_have_count(2)
+    press(page, "Errors")
+    expect(rows).to_have_text([re.compile("200The reply was cut short")])
 
 
 def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, page):

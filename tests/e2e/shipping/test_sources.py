@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.disruptions import wait_saved
-from tests.e2e.shipping.projects import SERVER, Project, version
+from tests.e2e.shipping.projects import SERVER, Project, listed, version
 from tests.harness import web
 from tests.harness.etcd import Etcd
 from tests.harness.examples import up
+from tests.harness.traffic.dead_link import dead_after
 from tests.harness.traffic.load import Load
+from towpath.wire.sources import BATCH_BYTES
 
 
 def test_files_arrive_as_they_are_and_only_a_changed_one_makes_a_revision(cluster):
@@ -127,6 +129,28 @@ def test_a_source_that_was_not_sent_whole_changes_nothing(cluster):
     said = project.apply(check=False).stderr
     assert "apps.json:1" in said and ".towpathignore" in said and "dump.sql (2MiB)" in said
     assert not cluster.status()["apps"]
+
+
+def test_an_interrupted_upload_changes_nothing_and_the_next_apply_completes_it(cluster):
+    project = Project(cluster.start())
+    project.define(web=SERVER)
+    project.apply("--wait")
+    before, weights = listed(cluster, "deployments"), os.urandom(3 * BATCH_BYTES)
+    project.write(version="2")
+    (project.directory / "weights").write_bytes(weights)
+
+    with dead_after(len(weights) // 2, cluster.controller.url) as (url, dead):
+        command = cluster.spawn_cli("apply", project.file, env={"TOWPATH_CONTROLLER": url})
+        cluster.wait(dead.is_set, "half of the source to be sent")
+        command.kill()
+
+    assert listed(cluster, "deployments") == before
+    assert (cluster.app("web")["revision"], version(cluster.node)) == (1, "1")
+    project.apply("--wait")
+    assert version(cluster.node) == "2"
+    assert [path.read_bytes() for path in cluster.node.state_dir.glob("code/*/weights")] == [
+        weights
+    ]
 
 
 def test_up_ships_its_own_directory(cluster):
