@@ -119,7 +119,12 @@ def test_random_changes_fail_no_request(cluster):
     print(sum(c.completed for c in clients if not isinstance(c, Load)), "streams")
 
     cluster.delete(*cluster.status()["apps"])
-    cluster.wait(lambda: len(cluster.leftovers()) == 2 * 3, "only a master and a worker per node")
+
+    def only_proxies():
+        assert len(left := cluster.leftovers()) == 2 * 3, left
+        return True
+
+    cluster.wait(only_proxies, "only a master and a worker per node")
     addresses = {node.address for node in cluster.nodes.values()}
     listening = [each.laddr for each in psutil.net_connections() if each.status == "LISTEN"]
     assert not [at for at in listening if at.ip in addresses and at.port >= 30000]

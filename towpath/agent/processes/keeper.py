@@ -47,11 +47,14 @@ class Pump:
         while not self._ended:
             readable.poll()
             self.flush()
+        # If another thread closed it, the poll could catch a new pipe with its number for good.
+        with self._turn:
+            os.close(self._pipe)
 
     def _copy(self) -> None:
         if not (data := os.read(self._pipe, PIPE_BYTES)):
             self._ended = True
-            return os.close(self._pipe)
+            return fcntl.flock(self._pipe, fcntl.LOCK_UN)
         seconds, micros = divmod(time.time_ns() // 1000, 10**6)
         stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{micros:06}Z ", time.gmtime(seconds)).encode()
         text = b"" if self._mid_line else stamp
