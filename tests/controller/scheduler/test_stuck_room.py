@@ -113,6 +113,20 @@ def test_a_lost_agent_stops_no_swap_of_models_that_its_proxy_does_not_use(silent
     assert world.ask("b").waited_s < 10 and world.evicted() == ["a"]
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_request_waits_for_the_room_of_a_silent_node_until_it_is_lost(returns):
+    world = world_with({}, gpus(24), {}, a=model())
+    world.nodes["n2"].agent_runs = False
+    world.run(6)
+    request = world.send("a")
+    world.run(2)
+    assert world.app("a").message == "waiting for room: node n2 is silent"
+    world.nodes["n2"].agent_runs = returns
+    world.answer(request)
+    assert request.refusal == (None if returns else "no node has room for the app")
+    assert 2 < request.waited_s < world.state.settings.node_timeout + 5
+
+
 def test_a_lost_agent_stops_no_scale_down():
     world = ModelWorld(gpus(24), {}, {})
     world.deploy(a=model(idle_after=10))

@@ -87,6 +87,10 @@ class FreeRoom:
 def why_no_room(ledger: Ledger, demand: Demand) -> Unmet:
     """Explain a demand that neither free room nor any eviction can meet."""
     inventory = ledger.inventory
+    for node in inventory.late_nodes(demand.nodes):
+        # Its agent may only be restarting, which is no reason to refuse the requests that wait.
+        if inventory.empty_room(node).fit(demand.footprint) is not None:
+            return Unmet(f"node {node} is silent", Outlook.WHEN_IDLE)
     nodes = sorted(node for zone in inventory.open_nodes(demand.nodes).values() for node in zone)
     if not nodes:
         return Unmet(inventory.why_no_node(demand.nodes), Outlook.NEVER)

@@ -166,6 +166,9 @@ class Inventory(typing.Protocol):
     def open_nodes(self, choice: NodeChoice) -> Mapping[str, Sequence[str]]:
         """By zone, the allowed nodes that take new replicas."""
 
+    def late_nodes(self, choice: NodeChoice) -> Sequence[str]:
+        """Nodes that would be open, but have been silent for less than `node_timeout`."""
+
     def why_no_node(self, choice: NodeChoice) -> str: ...
 
     def zone(self, node: str) -> str: ...

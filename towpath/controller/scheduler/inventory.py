@@ -7,14 +7,14 @@ from typing import cast
 
 from towpath.controller.nodes import ports
 from towpath.controller.nodes.confirm import unheard_proxies, unheard_user
-from towpath.controller.nodes.reports import FOREIGN_USE, node_report, silent
+from towpath.controller.nodes.reports import FOREIGN_USE, node_report, overdue, silent
 from towpath.controller.scheduler import planner
 from towpath.controller.scheduler.inputs import Demand, NodeChoice, NodeRoom, Occupant, Offer
 from towpath.controller.scheduler.outputs import Outlook, Unmet
 from towpath.controller.scheduler.room import Device, Footprint, Room
 from towpath.controller.state.cluster_state import ClusterState
 from towpath.controller.state.effects import Memory
-from towpath.controller.state.records import AppRecord, ReplicaRecord
+from towpath.controller.state.records import AppRecord, NodeRecord, ReplicaRecord
 from towpath.spec.run import Protocol, RunSpec
 from towpath.wire.gpus import Gpu
 
@@ -175,6 +175,18 @@ class ClusterInventory:
         if choice not in self._open_nodes:
             self._open_nodes[choice] = find_open_nodes(self._state, choice)
         return self._open_nodes[choice]
+
+    def late_nodes(self, choice: NodeChoice) -> Sequence[str]:
+        return [node.name for node in self._late if choice.allows(node.name, node.facts.labels)]
+
+    @cached_property
+    def _late(self) -> list[NodeRecord]:
+        state = self._state
+        return [
+            node
+            for name, node in state.nodes.items()
+            if silent(state, name) and not (node.lost or node.draining or overdue(state, name))
+        ]
 
     def why_no_node(self, choice: NodeChoice) -> str:
         nodes = self._state.nodes.values()

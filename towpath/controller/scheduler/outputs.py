@@ -15,7 +15,7 @@ class Outlook(IntEnum):
     SOON = 1
     """Within a bounded time, such as when a `min_uptime` ends."""
     WHEN_IDLE = 2
-    """Only if another app runs out of requests."""
+    """Only if another app runs out of requests, or a silent node reports again."""
     NEVER = 3
     """Not until somebody changes the cluster or its apps."""
 
