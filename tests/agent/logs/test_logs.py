@@ -1,8 +1,10 @@
 """Bounded logs, and pages of them."""
 
 import errno
+import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -158,6 +160,21 @@ def test_secret_is_hidden_wherever_a_read_or_a_rotation_cuts_it(tmp_path):
         append(output, text[cut:])
         shown = output.tail(cursor, 5, cut) + "".join(page(output, None, 5, cut)[0])
         assert shown and set(shown) <= set("ab* ")
+
+
+def test_a_secret_that_the_keeper_writes_late_is_scrubbed_too(tmp_path, monkeypatch):
+    def is_pumped(log):
+        if (seconds := next(clock)) == 10:
+            append(log, b"late SECRETKEY\n")
+        return seconds < 10
+
+    clock, output = itertools.count(), ReplicaLog(tmp_path / "r1.log")
+    output.mask = Mask(["SECRETKEY"])
+    monkeypatch.setattr(ReplicaLog, "is_pumped", property(is_pumped))
+    fake = SimpleNamespace(monotonic=itertools.count().__next__, sleep=lambda _: None)
+    monkeypatch.setattr("towpath.agent.logs.replica_log.time", fake)
+    output.scrub()
+    assert output.path.read_bytes() == b"late *********\n"
 
 
 def test_a_follower_keeps_its_place_in_the_middle_of_a_rotation(tmp_path):

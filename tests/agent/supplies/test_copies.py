@@ -48,7 +48,7 @@ async def test_a_cancelled_unpacking_does_not_spoil_the_next(tmp_path, monkeypat
     await until(node.path("copy").exists)
     found = sorted(path.name for path in node.path("copy").iterdir())
     go_on[1].set()
-    await asyncio.gather(second, return_exceptions=True)
+    await second
 
     assert found == NAMES
 

@@ -59,7 +59,9 @@ class NodeLogs:
     def page(self, app: str, query: LogQuery) -> LogPage:
         # The name comes from a request, so it is compared and never joined to a path.
         folders = (folder for folder in self._directory.glob("*") if folder.name == app)
-        listed = {path for folder in folders for path in folder.glob("*.log")}
+        listed: set[Path] = set()
+        with suppress(FileNotFoundError):  # `prune` may remove the folder while this thread runs.
+            listed = {path for folder in folders for path in folder.glob("*.log")}
         # In the middle of a rotation a log has no file, and its reader must keep its cursor.
         listed |= {path for path in list(self._open) if path.parent.name == app}
         paths = [path for path in listed if path.stem.startswith(query.replica or "")]

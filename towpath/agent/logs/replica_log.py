@@ -20,6 +20,8 @@ from towpath.system.logfile import rotate, rotated
 MAX_LINE_BYTES = 8192
 MAX_STAMP_BYTES = 28
 WRITTEN_WITHIN_S = 1.0
+SECRETS_WRITTEN_WITHIN_S = 30.0
+"""Output that a stalled disk delays past the scrubbing would keep its secrets."""
 
 _CURSOR = re.compile(r"([0-9]{1,20}):([0-9]{1,20})")
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z ")
@@ -93,7 +95,8 @@ class ReplicaLog:
 
     def scrub(self) -> None:
         """Once all is written, overwrite secrets, which a later run or agent may not know."""
-        deadline = time.monotonic() + WRITTEN_WITHIN_S
+        patience_s = SECRETS_WRITTEN_WITHIN_S if self.mask.longest else WRITTEN_WITHIN_S
+        deadline = time.monotonic() + patience_s
         while self.is_pumped and time.monotonic() < deadline:
             time.sleep(0.001)
         for path in (rotated(self.path), self.path) if self.mask.longest else ():

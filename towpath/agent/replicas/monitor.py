@@ -123,7 +123,9 @@ class Monitor:
             left_s = self._saved.started_s + order.start_timeout_s - time.monotonic()
             number = len(order.run.warmup) - len(self._warmups_left) + 1
             try:
-                await self.client.perform(self._warmups_left[0], max(round(left_s, 1), 0) + 0.1)
+                # A last try that had no time to be answered would hide why the others failed.
+                timeout_s = max(round(left_s, 1) + 0.1, self._context.settings.health_timeout)
+                await self.client.perform(self._warmups_left[0], timeout_s)
             except ProbeFailed as error:
                 reason = f"warmup request {number}: {error.reason}"
                 raise ProbeFailed(reason, error.remedy, error.listening) from None

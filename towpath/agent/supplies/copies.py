@@ -167,7 +167,11 @@ def _unpack(target: Path, entries: Sequence[Entry], blobs: BlobFile) -> None:
             mode = 0o755 if entry.kind == "program" else 0o644
             with os.fdopen(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.writelines(loaded.get(b) or blobs.get([b])[b] for b in entry.blobs)
-    draft.rename(target)
+    try:
+        draft.rename(target)
+    except OSError:
+        if not target.is_dir():  # That thread may also have finished first.
+            raise
 
 
 def _changed_file(copy: Path, seal: Seal) -> str | None:

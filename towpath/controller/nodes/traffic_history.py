@@ -69,7 +69,8 @@ class TrafficHistory:
         self._covered.append((start, end))
 
     def _is_covered(self, step: int) -> bool:
-        return any(a <= step * STEP_S and (step + 1) * STEP_S <= b for a, b in self._covered)
+        covered = tuple(self._covered)  # The editor's thread may be adding to it.
+        return any(a <= step * STEP_S and (step + 1) * STEP_S <= b for a, b in covered)
 
 
 def _overlaps(start: float, end: float) -> Iterator[tuple[int, float]]:
