@@ -133,7 +133,9 @@ async def test_a_request_waits_for_its_only_replica_to_return(new_node, managed)
     assert (await node.proxy.sample()).groups[GROUP].responses == {"2xx": 1}
 
 
-@pytest.mark.parametrize("settings", [{"connect_timeout": 0.1}, {"request_timeout": 2}])
+@pytest.mark.parametrize(
+    "settings", [{"connect_timeout": 0.1}, {"request_timeout": 8, "retries": 10}]
+)
 async def test_with_every_target_dead_a_request_gets_a_503(new_node, a, b, settings):
     node = new_node(settings)
     await node.serve(route("app", [a, b]))

@@ -221,7 +221,9 @@ async def test_stop_lets_a_request_end_and_leaves_no_process(node, a):
 
 async def test_a_frozen_worker_is_an_error_and_can_be_killed(node, a, monkeypatch):
     await node.serve(route("app", [a]))
-    os.kill(workers(node)[0], signal.SIGSTOP)
+    worker = psutil.Process(workers(node)[0])
+    worker.send_signal(signal.SIGSTOP)
+    await until(lambda: worker.status() == "stopped")
     with monkeypatch.context() as patch:
         patch.setattr("towpath.haproxy.admin.SILENCE_S", 0.2)
         with pytest.raises(ProxyError, match="Cannot reach HAProxy"):

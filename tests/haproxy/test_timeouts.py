@@ -1,5 +1,7 @@
 """An app's own `request_timeout` replaces the cluster's, whether it is shorter or longer."""
 
+from contextlib import suppress
+
 import aiohttp
 import pytest
 
@@ -20,7 +22,12 @@ async def test_a_shorter_one_ends_that_apps_requests_alone(node, a, b, fields):
     other = node.begin("/other/wait")
     await node.serve(route("app", [a], request_timeout_s=0.2, **fields(node)))
     assert await node.status("/app/wait", "POST") == 504
-    async with node.session.ws_connect(f"{node.url}/app/ws") as websocket:
+
+    async def opened():
+        with suppress(aiohttp.WSServerHandshakeError):  # The handshake must beat the timeout too.
+            return await node.session.ws_connect(f"{node.url}/app/ws")
+
+    async with await until(opened) as websocket:
         assert (await websocket.receive(timeout=20)).type is not aiohttp.WSMsgType.TEXT
     b.gate.set()
     assert (await other).status == 200

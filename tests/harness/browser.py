@@ -99,7 +99,14 @@ def press(within, name):
     within.get_by_role("button", name=name, exact=True).click()
 
 
+def open_chat(page, cluster):
+    """An app settles before its first gateway serves, and the page does not send a chat twice."""
+    cluster.wait(lambda: cluster.node.status()["gateway_pids"], "a gateway to serve")
+    sign_in(page, cluster.token, "chat")
+
+
 def say(page, text):
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
 

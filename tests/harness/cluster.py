@@ -30,12 +30,12 @@ from tests.harness import web
 from tests.harness.apps import REPLICA
 from tests.harness.daemons import Controller, Node
 from tests.harness.loopback import Loopback
-from tests.harness.processes import MARKER, Daemon, describe, kill_marked, marked, send
+from tests.harness.processes import MARKER, Daemon, assert_only, describe, kill_marked, marked, send
 from tests.harness.waiting import wait_for
 
 # Short where a test would only wait; long where a busy machine would be taken for a dead one.
 QUICK = {
-    "report_interval": 0.5,
+    "report_interval": 1,
     "port_quarantine": 0.5,
     "min_drain_period": 1,
     "health_interval": 0.5,
@@ -327,6 +327,9 @@ class Cluster:
         """Processes other than the daemons themselves, such as replicas and HAProxy."""
         daemons = {daemon.pid for daemon in self._daemons if daemon.running}
         return [describe(process) for process in marked(self.marker) if process.pid not in daemons]
+
+    def assert_no_leftovers(self) -> None:
+        assert_only(self.marker, *(daemon.pid for daemon in self._daemons if daemon.running))
 
     def report(self, lines=60) -> str:
         """Status and the end of each daemon's log."""

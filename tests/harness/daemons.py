@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tests.harness import web
-from tests.harness.processes import MARKER, Daemon, kill_marked, marked, send
+from tests.harness.processes import MARKER, Daemon, assert_only, kill_marked, marked, send
 
 
 class TowpathDaemon(Daemon):
@@ -53,6 +53,10 @@ class TowpathDaemon(Daemon):
     def processes(self) -> list[psutil.Process]:
         """The daemon and all that it ever started."""
         return marked(self._marker)
+
+    def assert_no_leftovers(self) -> None:
+        """Nothing that it started is left."""
+        assert_only(self._marker, *([self.pid] if self.running else []))
 
     def power_off(self) -> None:
         """Kill the daemon and all that it started, as if at once."""

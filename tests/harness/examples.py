@@ -33,4 +33,4 @@ def up(cluster, example: Path, *, by_script=False):
     assert daemon.running, daemon.log
     yield ip
     assert daemon.stop(signal.SIGINT) == 0, daemon.log
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()

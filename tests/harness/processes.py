@@ -26,6 +26,18 @@ def marked(prefix: str) -> list[psutil.Process]:
     return found
 
 
+def assert_only(prefix: str, *pids: int) -> None:
+    """No other process has this marker. Only a keeper may take a moment more to exit."""
+
+    def others():
+        return [describe(process) for process in marked(prefix) if process.pid not in pids]
+
+    # A process that is exiting has no command line.
+    late = [line for line in others() if not line.endswith(("keeper.py", "(ended)", " "))]
+    assert not late, late
+    wait_for(lambda: not others(), "the keepers to exit", explain=lambda: "\n".join(others()))
+
+
 def send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):

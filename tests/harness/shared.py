@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.harness.cluster import Cluster
+from tests.harness.traffic.load import BALANCED
 
 only_haproxy = pytest.mark.parametrize("proxy", ["haproxy"], indirect=True)
 
@@ -33,7 +34,8 @@ def file_cluster(request):
 @pytest.fixture(scope="module")
 def cluster_of_size(proxy):
     with ExitStack() as stack:
-        yield cache(lambda n: stack.enter_context(Cluster()).start(n, agent={"proxy": proxy}))
+        settings = {"agent": {"proxy": proxy}, **BALANCED}
+        yield cache(lambda n: stack.enter_context(Cluster()).start(n, **settings))
 
 
 @pytest.fixture

@@ -70,10 +70,13 @@ def test_finding_the_cause_of_a_failure(shared, tmp_path):
         shared.wait(lambda command=command: cause in run(shared, command, tmp_path), command)
 
 
-def test_watching(shared, tmp_path):
-    shared.wait(lambda: shared.cli("status", "--check"), "all to be well")
-    shell = start(shared, opening("monitoring").block("sh"), tmp_path, {"BROWSER": "true"})
-    link = shared.wait(lambda: re.findall(r"(?m)^(http://127\S+?/)\S*\n", shell.log)[0], "the link")
+def test_watching(cluster, tmp_path):
+    cluster.start(report_interval=3)  # A node that is late with a report fails the check too.
+    cluster.wait(lambda: cluster.cli("status", "--check"), "all to be well")
+    shell = start(cluster, opening("monitoring").block("sh"), tmp_path, {"BROWSER": "true"})
+    link = cluster.wait(
+        lambda: re.findall(r"(?m)^(http://127\S+?/)\S*\n", shell.log)[0], "the link"
+    )
     assert "Towpath" in web.request("GET", link).text
 
 

@@ -87,8 +87,8 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
         promtool(
             "check", "metrics", text=web.request("GET", f"{url}/metrics", headers=headers).text
         )
-    assert len(query("towpath_proxy_status == 2")) == 2
-    assert query('towpath_app_responses_total{app="a", class="2xx"} > 0')
+    cluster.wait(lambda: len(query("towpath_proxy_status == 2")) == 2, "both proxies")
+    cluster.wait(lambda: query('towpath_app_responses_total{app="a", class="2xx"} > 0'), "answers")
     cluster.wait(lambda: len(query("towpath_gateway_workers == 1")) == 2, "both gateways")
     cluster.wait(lambda: not query('ALERTS{alertname!~".*CertificateMissing"}'), "no other alert")
 
@@ -97,7 +97,7 @@ def test_every_shipped_query_finds_its_series_and_removed_things_lose_theirs(clu
     cluster.delete("a", "chat")
     cluster.nodes["n2"].drain()
     cluster.wait(lambda: query('towpath_proxy_status{node="n2"} == 5'), "DRAINED")
-    assert query("towpath_proxy_shutdown_seconds_count == 1")
+    cluster.wait(lambda: query("towpath_proxy_shutdown_seconds_count == 1"), "the shutdown's time")
     cluster.nodes["n2"].stop()
     cluster.wait(lambda: cluster.api("DELETE", "/v1/nodes/n2").status == 200, "n2 to be forgotten")
     for label in ('app="a"', 'node="n2"'):

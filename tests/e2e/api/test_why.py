@@ -29,7 +29,7 @@ def test_the_last_check_and_its_remedy_are_shown_while_a_replica_starts(shared):
     waiting = shared.spawn_cli("apply", path, "--wait")
     for name, (_, said) in cases.items():
         shared.wait(lambda said=said: said in waiting.log, f"apply --wait to say {said}")
-        assert said in shared.app(name)["message"]
+        shared.wait(lambda n=name, s=said: s in shared.app(n)["message"], f"status to say {said}")
         told = shared.wait(
             lambda n=name, s=said: [r for r in reasons(shared, n, "check failed") if s in r]
         )

@@ -9,7 +9,7 @@ from tests.harness.apps import http_app
 from tests.harness.processes import alive
 from tests.harness.shared import only_haproxy
 from tests.harness.traffic.held import Held
-from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.load import BALANCED, Balancer, Load
 from tests.harness.traffic.streams import EventStream, WebSocket
 from tests.harness.waiting import holds
 
@@ -73,7 +73,7 @@ def test_behind_a_balancer_health_fails_first_and_the_port_closes_later(trio):
         began = time.monotonic()
         node.drain()
         assert time.monotonic() - began >= trio.settings["min_drain_period"]
-        assert [process.pid for process in node.processes()] == [node.pid]
+        node.assert_no_leftovers()
         assert not web.accepts(node.address, 8000)
         assert node.status()["proxy"]["state"] == "DRAINED"
         assert len(trio.replicas("chat")) == 3
@@ -99,7 +99,7 @@ def test_a_draining_proxy_serves_until_idle_and_can_be_undrained(trio):
         trio.wait(lambda: node.get("/-/healthz").status == 503)
         reply = kept.request("POST", "/chat")
         assert (reply.status, reply.headers["connection"]) == (200, "close")
-    holds(lambda: node.status()["proxy"]["state"] == "DRAINING", "it drains", for_s=2)
+    holds(lambda: node.status()["proxy"]["state"] == "DRAINING", "it drains", for_s=4)
     node.undrain()
     assert node.status()["proxy"]["pid"] == pid
     assert "n2" in trio.watch("PROXIES")["value"]["http"]
@@ -123,7 +123,7 @@ def test_replicas_with_nowhere_to_go_keep_serving(cluster):
 
 
 def test_a_node_can_be_switched_off_the_moment_its_drain_is_done(cluster):
-    cluster.start(nodes=2)
+    cluster.start(nodes=2, **BALANCED)
     cluster.deploy("chat", http_app(replicas=2))
     node = cluster.nodes["n2"]
     with Balancer(cluster.urls) as balancer, Load(balancer, "/chat?delay=0.02") as load:
@@ -131,7 +131,7 @@ def test_a_node_can_be_switched_off_the_moment_its_drain_is_done(cluster):
             node.reload()
             drain = cluster.spawn_cli("drain", "n2", "--wait")
             cluster.wait(lambda: node.status()["state"] == "DRAINING")
-            stream.more(50)  # Longer than the least drain period.
+            stream.more(80)  # Longer than the least drain period.
             assert drain.running
         assert drain.exit_code() == 0
         node.power_off()
@@ -149,7 +149,7 @@ def test_shutdown_lets_requests_end_then_stops_everything_and_keeps_specs(cluste
     assert cluster.node.get("/chat").status == 200
     assert held.release().status == 200
     assert shutdown.exit_code() == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
     assert not any(web.accepts(node.address, 8000) for node in cluster.nodes.values())
     assert cluster.status()["state"] == "SHUT_DOWN"
 

@@ -5,7 +5,7 @@ import signal
 from tests.harness.apps import http_app
 from tests.harness.processes import send
 from tests.harness.traffic.held import Held
-from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.load import BALANCED, Balancer, Load
 
 
 def stop_node(node):
@@ -14,11 +14,11 @@ def stop_node(node):
 
 def assert_stopped(node):
     assert node.exit_code() == 0, node.log
-    assert node.processes() == []
+    node.assert_no_leftovers()
 
 
 def test_its_replicas_move_with_no_failed_request_and_it_returns_undrained(cluster):
-    cluster.start(nodes=2)
+    cluster.start(nodes=2, **BALANCED)
     cluster.deploy("chat", http_app(max_ongoing_requests=2, env={"START_DELAY": "0.5"}))
     node = cluster.replicas("chat")[0].node
     with Balancer(cluster.urls) as balancer, Load(balancer, "/chat?delay=0.05") as load:
@@ -27,7 +27,7 @@ def test_its_replicas_move_with_no_failed_request_and_it_returns_undrained(clust
         cluster.controller.restart()
         node.start().wait_ready()
     load.assert_clean()
-    assert node.status()["state"] == "ALIVE"
+    cluster.wait(lambda: node.status()["state"] == "ALIVE", "the node to be alive")
 
 
 def test_a_node_that_an_operator_drained_stays_drained(cluster):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness import web
 from tests.harness.apps import http_app
+from tests.harness.traffic.held import Held
 from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 
@@ -88,12 +89,14 @@ def test_proxy_location_moves_proxies_by_draining_them(cluster):
     load.assert_clean()
     assert load.answered("node").keys() == {"n1", "n2"}
 
+    held = Held(other, "chat")  # It keeps the proxy open, even if the load pauses.
     with Load(other.url, "/chat") as load:
         cluster.controller.restart(proxy_location="disabled")
         cluster.wait(lambda: other.status()["proxy"]["state"] == "DRAINING")
         cluster.wait(lambda: other.get("/-/healthz").status == 503)
         assert proxies(cluster) == []
     load.assert_clean()
+    assert held.release().status == 200
     cluster.wait(lambda: not head.haproxy() and not other.haproxy())
     assert cluster.replicas("chat") == replicas
     cluster.scale("chat", 1)

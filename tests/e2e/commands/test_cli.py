@@ -158,7 +158,7 @@ def test_logging_changes_one_thing_at_a_time(shared):
 
 
 def test_doctor_covers_every_node_and_the_token(shared):
-    report = cli(shared, "doctor").stdout
+    report = shared.wait(lambda: cli(shared, "doctor").stdout, "every probe to be in time")
     assert "ok      n1: reaches n2" in report
     assert "ok      n2: haproxy" in report
     wrong = cli(shared, "doctor", "--token", "wrong", check=False)
@@ -193,13 +193,13 @@ def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
     cluster.wait(lambda: n1.status()["proxy"]["reloads"] == 1)
 
     assert "can be switched off" in cli(cluster, "drain", "n2", "--wait").stdout
-    assert [process.pid for process in n2.processes()] == [n2.pid]
+    n2.assert_no_leftovers()
     cli(cluster, "undrain", "n2", "--wait")
     assert n2.get("/a").status == 200
     assert "n2" in failure(cluster, "forget", "n2")
 
     cli(cluster, "shutdown")
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
     cli(cluster, "resume")
     cluster.wait(lambda: n1.get("/a").status == 200)
 

@@ -102,4 +102,4 @@ def test_a_clean_install_serves_the_example(home, cluster, source, interpreter):
     page = web.request("GET", f"http://{ip}:7400/")
     assert (page.status, page.headers.get_content_type()) == (200, "text/html")
     up.stop(signal.SIGINT)
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()

@@ -69,7 +69,7 @@ def test_up_serves_a_file_from_its_directory_and_ctrl_c_leaves_nothing(cluster, 
     assert token not in up.log
 
     assert up.stop(signal.SIGINT) == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
     assert "No cluster was found" in project.cli("status", check=False).stderr
 
 
@@ -77,7 +77,7 @@ def test_up_serves_a_file_from_its_directory_and_ctrl_c_leaves_nothing(cluster, 
 def test_a_rerun_starts_only_the_new_revision_and_keeps_other_apps_until_pruned(cluster, project):
     project.write(a=http_app("1"), b=http_app("b"))
     assert project.up(project.file).stop(signal.SIGTERM) == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
 
     project.write(a=http_app("2"))
     up = project.up(project.file)
@@ -86,7 +86,7 @@ def test_a_rerun_starts_only_the_new_revision_and_keeps_other_apps_until_pruned(
     wait_for(lambda: project.get("/b").status == 200)
     assert [start["version"] for start in cluster.journal("start")].count("1") == 1
     assert up.stop(signal.SIGHUP) == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
 
     project.up(project.file, "--prune")
     assert (project.get("/a").status, project.get("/b").status) == (200, 404)
@@ -101,7 +101,7 @@ def test_a_rerun_after_a_kill_adopts_what_was_left(cluster, project):
     second = project.up(project.file)
     assert project.get("/a").json["pid"] == pid
     assert second.stop() == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
 
 
 @pytest.mark.parametrize("impatient", [False, True])
@@ -126,7 +126,7 @@ def test_ctrl_c_lets_a_request_finish_unless_it_is_repeated(cluster, project, im
             web.request("POST", f"{direct}/_set", json={"holding": False})
             assert reply.result().status == 200
     assert up.exit_code() == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
     project.up(project.file)
     assert project.get("/a").status == 200
 
@@ -140,7 +140,7 @@ def test_up_without_a_file_takes_apps_and_exits_after_a_shutdown(cluster, projec
     project.cli("shutdown")
     assert not up.running
     assert up.exit_code() == 0
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
 
 
 @pytest.mark.extended
@@ -180,7 +180,7 @@ def test_a_backup_carries_its_apps_keys_and_usage_into_a_cluster(cluster, projec
 
 def refusal(cluster, daemon):
     assert daemon.exit_code() == 1
-    assert cluster.leftovers() == []
+    cluster.assert_no_leftovers()
     (line,) = daemon.log.splitlines()
     assert line.startswith("Error: ")
     return line

@@ -17,6 +17,7 @@ from tests.harness.browser import (
     assert_fits_a_phone,
     confirm,
     keyed,
+    open_chat,
     press,
     say,
     sign_in,
@@ -69,7 +70,7 @@ def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):
     cluster.apply({"another": model_app("other", replicas=0), "slow": app})
     # An app that gains autoscaling keeps its count, so this one stays at zero until it is asked.
     cluster.deploy("slow", app | {"replicas": {"min": 0, "max": 1}})
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     page.get_by_label("Model").select_option("slow")
     say(page, "Hi")
     transcript, replies = page.locator(".transcript"), page.locator(".reply")
@@ -100,7 +101,7 @@ def test_the_chat_box_shows_a_model_waking_and_streams_its_reply(cluster, page):
 def test_the_chat_box_calls_a_failed_model_failed(cluster, page):
     cluster.put("broken", {"command": "exit 1", "models": ["broken"]})
     cluster.wait(lambda: cluster.app("broken")["state"] == "FAILED", "the app to fail")
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     page.get_by_label("Model").select_option("broken")
     expect(keyed(page, "Chat").locator(".badge")).to_have_text("failed")
 
@@ -108,7 +109,7 @@ def test_the_chat_box_calls_a_failed_model_failed(cluster, page):
 def test_the_chat_box_tells_a_servers_reason_in_whatever_form_it_comes(cluster, page):
     command = [sys.executable, "-I", "-S", "-c", REFUSING_SERVER]
     cluster.deploy("refusing", {"command": command, "models": ["refusing"]})
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     page.get_by_label("Model").select_option("refusing")
     reasons = {
         '{"error": {"message": "too long"}}': "too long",
@@ -128,7 +129,7 @@ def test_the_chat_box_tells_a_servers_reason_in_whatever_form_it_comes(cluster, 
 def test_the_picker_names_the_model_that_gets_the_message(cluster, page):
     apps = {name: model_app(name, replicas=0) for name in ("a-cold", "c-going")}
     cluster.apply(apps | {"b-warm": model_app("warm")})
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     picker, transcript = page.get_by_label("Model"), page.locator(".transcript")
     expect(picker.locator("option")).to_have_text(["a-cold", "warm", "c-going"])
     # Unlike `select_option`, keys mark an option as the user's own choice.
@@ -144,7 +145,7 @@ def test_a_reply_ends_and_stays_though_its_app_is_deleted(cluster, page):
     may_finish = cluster.directory / "may-finish-last"
     steering = json.dumps({"gate": str(may_finish)})
     cluster.deploy("last", model_app("last", env={"STEERING": steering}, drain_timeout=600))
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     page.get_by_label("Model").select_option("last")
     say(page, "Hi")
     expect(page.locator(".reply")).to_have_text("Hel")
@@ -180,6 +181,7 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     assert_fits_a_phone(page)
     cluster.wait(lambda: chat(cluster.node, "quick").status == 401, "keys to be needed")
 
+    cluster.wait(lambda: cluster.node.status()["gateway_pids"], "the gateway to be reported")
     page.get_by_role("link", name="Chat").click()
     prompt = 'it\'s "$HOME" `id` \\n\nü 🙂'
     say(page, prompt)
@@ -225,7 +227,7 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
 def test_the_picker_takes_a_models_name_with_its_spaces(cluster, page):
     model = "Llama 3  (8B) "
     cluster.deploy("spaced", model_app("plain", model))
-    sign_in(page, cluster.token, "chat")
+    open_chat(page, cluster)
     page.get_by_label("Model").select_option(label="Llama 3 (8B)")
     say(page, "Hi")
     expect(page.locator(".reply")).to_have_text("Hello")

@@ -52,8 +52,11 @@ def test_a_check_that_answers_500_is_trouble_and_a_wake_is_not(cluster, page):
     expect(keyed(page, "Apps in trouble")).to_contain_text("2 of 3")
     expect(keyed(page, "slow").locator(".remarks")).not_to_contain_text("not ready")
     expect(keyed(page, "noisy").locator(".output")).to_contain_text("40")
-    heights = [keyed(page, name).bounding_box()["height"] for name in ("slow", "noisy")]
-    assert heights[0] < heights[1] - 50
+
+    def height(name):
+        return keyed(page, name).bounding_box()["height"]
+
+    cluster.wait(lambda: height("slow") < height("noisy") - 50, "only its own card to grow")
 
     press(page, "In trouble")
     page.get_by_label("Filter apps").fill("Sic")
@@ -142,7 +145,10 @@ def test_scaling_keeps_a_range_and_warns_of_zero(cluster, page):
 
 def test_draining_the_last_node_says_what_stops_and_then_shows_the_outage(cluster, page):
     cluster.deploy("web", http_app())
-    sign_in(page, cluster.token, "nodes")
+    # The page's feed lags behind status by up to a second.
+    sign_in(page, cluster.token)
+    expect(keyed(page, "web")).to_contain_text("1 of 1 replica ready")
+    page.goto("/#/nodes")
     press(page, "Drain")
     confirm(page, "Drain", "every route goes down: web")
     cluster.wait(lambda: cluster.node.status()["proxy"]["state"] == "DRAINING")
@@ -156,7 +162,6 @@ def test_draining_the_last_node_says_what_stops_and_then_shows_the_outage(cluste
     cluster.delete("web")
     cluster.deploy("idle", http_app(replicas=0))
     expect(page.locator("#pages .badge")).to_have_count(0)
-    # The page's feed lags behind status by up to a second.
     page.goto("/#/apps")
     expect(keyed(page, "idle")).to_be_visible()
     page.goto("/#/nodes")

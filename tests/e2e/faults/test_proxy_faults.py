@@ -15,8 +15,7 @@ PARTS = {"both": slice(None), "the master": slice(1), "the worker": slice(1, Non
 
 def strike(node, part, number):
     """Signal that part of HAProxy, and wait for a whole new one to answer."""
-    old = node.haproxy()
-    assert len(old) == 2
+    old = node.cluster.wait(lambda: len(found := node.haproxy()) == 2 and found, "one worker")
     send(old[PARTS[part]], number)
     node.cluster.wait(
         lambda: (
@@ -105,4 +104,4 @@ def test_a_haproxy_that_froze_while_its_agent_was_away_is_replaced(cluster):
     node.signal_haproxy(signal.SIGSTOP)
     node.start()
     cluster.wait(lambda: node.get("/chat", timeout_s=1).status == 200, "a new HAProxy")
-    assert len(node.haproxy()) == 2
+    cluster.wait(lambda: len(node.haproxy()) == 2, "one master and one worker")

@@ -17,7 +17,7 @@ from tests.e2e.soak_operator import PAIR, QUEUED_CLIENTS, Operator
 from tests.harness.chats import CHAT, chat_body
 from tests.harness.servers.openai_replica import USAGE
 from tests.harness.traffic.calls import Calls
-from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.load import BALANCED, Balancer, Load
 from tests.harness.traffic.streams import EventStream, WebSocket
 
 OPERATIONS = int(os.environ.get("SOAK_OPERATIONS", 24))
@@ -86,7 +86,7 @@ def clients_of(urls):
 
 @pytest.mark.timeout(240 + 10 * OPERATIONS)
 def test_random_changes_fail_no_request(cluster):
-    operator = Operator(cluster.start(nodes=3), SEED)
+    operator = Operator(cluster.start(nodes=3, **BALANCED), SEED)
     key = cluster.call("POST", "/v1/keys", {"name": "soak"})["secret"]
     operator.deploy()
     with ExitStack() as stack:

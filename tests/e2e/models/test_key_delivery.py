@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import web
-from tests.harness.chats import CHAT, ChatLoad, chat, chat_body, gateways, model_app
+from tests.harness.chats import CHAT, ChatLoad, await_models, chat, chat_body, gateways, model_app
 
 SLEEP = {"request": "POST /sleep?level=1", "wake": "POST /v1/wake_up"}
 both_proxies = pytest.mark.parametrize("proxy", ["haproxy", "builtin"])
@@ -51,6 +51,7 @@ def test_the_commands_name_a_node_that_cannot_be_reached_until_it_has_the_keys(c
     cluster.start(nodes=[{"label": {"runs": "models"}}, {}])
     cluster.deploy("a", model_app("m", node_labels={"runs": "models"}))
     near, far = cluster.nodes.values()
+    await_models(cluster, "m")
     key = create(cluster, "ci")
     far.kill()
     far.freeze()
@@ -69,6 +70,7 @@ def test_the_commands_name_a_node_that_cannot_be_reached_until_it_has_the_keys(c
 def test_a_crash_just_after_a_revocation_does_not_revive_the_key(cluster, proxy):
     node = cluster.start(agent={"proxy": proxy}).node
     cluster.deploy("a", model_app("m"))
+    await_models(cluster, "m")
     key, saved = create(cluster, "ci"), node.state_dir / "agent.json"
     before = cluster.wait(lambda: '"ci"' in (text := saved.read_text()) and text, "a saved key")
 
@@ -91,6 +93,7 @@ def test_an_apps_own_route_asks_for_a_key_and_counts_like_the_endpoint(cluster, 
         "opened": model_app("o", route="/o", needs_key=False, sleep=SLEEP),
     }
     cluster.apply(apps)
+    await_models(cluster, "m")
     key = create(cluster, "ci", tokens_per_day=15)
     narrow, other = create(cluster, "narrow", models=["alias"]), create(cluster, "other")
 

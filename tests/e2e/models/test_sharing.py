@@ -64,6 +64,7 @@ def test_requests_past_max_concurrent_wait_as_long_as_a_queue(cluster):
     assert refusal.status == 429 and "limit of 1 at once" in refusal.text
     assert chat(cluster.node, "m", key=other).status == 200
     stream.connection.close()
+    cluster.wait(lambda: cluster.journal("left"), "the replica to see its caller leave")
     assert chat(cluster.node, "m", key=one).status == 200
 
 

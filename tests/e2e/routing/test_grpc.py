@@ -12,7 +12,7 @@ from grpc import RpcError, StatusCode
 
 from tests.e2e.serving import ask_grpc, channel, told, unary
 from tests.harness.apps import grpc_app, http_app
-from tests.harness.traffic.load import Background, Balancer
+from tests.harness.traffic.load import BALANCED, Background, Balancer
 from tests.harness.waiting import PATIENCE_S, wait_for
 
 LARGE = random.Random(0).randbytes(4 * 2**20)
@@ -164,7 +164,7 @@ def test_a_stream_has_no_gap_and_one_worker_through_fifty_changes(shared, channe
 
 
 def test_a_rollout_and_a_drain_fail_no_call(cluster):
-    cluster.start(nodes=2)
+    cluster.start(nodes=2, **BALANCED)
     cluster.deploy("echo", grpc_app("1", replicas=2))
     leaving = cluster.nodes["n2"]
     with Balancer(cluster.urls) as healthy, Calls(cluster, "echo", healthy) as calls:

@@ -18,7 +18,7 @@ from tests.e2e.serving import (
     wait_waiting,
 )
 from tests.harness.apps import http_app
-from tests.harness.traffic.load import Balancer, Load
+from tests.harness.traffic.load import BALANCED, Balancer, Load
 from tests.harness.waiting import holds
 
 NODES = 3
@@ -173,7 +173,7 @@ def test_a_successor_takes_over_with_no_controller_and_keeps_the_app(cluster):
 
 
 def test_draining_the_home_fails_no_request(cluster):
-    cluster.start(nodes=3)
+    cluster.start(nodes=3, **BALANCED)
     cluster.deploy("chat", http_app(replicas=2, max_ongoing_requests=2))
     home = cluster.nodes[cluster.app("chat")["home"]]
     with Balancer(cluster.urls) as healthy, Load(healthy, "/chat?delay=0.05", workers=8) as load:

@@ -88,7 +88,11 @@ def test_changing_stats_neither_flood_subscribers_nor_touch_haproxy(cluster):
         kept = [path for path in directory.rglob("*") if path.suffix in (".map", ".cfg")]
         return {path: path.read_bytes() for path in kept}
 
-    cluster.wait(lambda: any(replicas[0].id.encode() in text for text in files().values()), "files")
+    def saved():
+        text = b"".join(files().values())
+        return all(replica.id.encode() in text for replica in replicas)
+
+    cluster.wait(saved, "both replicas to be in the files")
     holds(change, "stats change", for_s=1)
     before = files()
     holds(change, "stats change", for_s=2)

@@ -79,7 +79,8 @@ def test_a_renewal_under_load_fails_no_request(cluster, network):
     with Calls(f"https://{cluster.node.address}:8443", get, tls=web.UNVERIFIED) as load:
         cluster.wait(lambda: secure(cluster.node, ca.tls)[1] != first, "a new certificate")
     load.assert_clean()
-    assert len(list(cluster.node.state_dir.glob("proxy/issued-*"))) == 1
+    directory = cluster.node.state_dir / "proxy"
+    cluster.wait(lambda: len(list(directory.glob("issued-*"))) == 1, "the old file to go")
 
 
 def test_a_host_that_points_elsewhere_says_so_and_is_not_ordered_again_at_once(cluster, network):

@@ -152,7 +152,9 @@ def test_a_command_on_a_terminal_is_interactive(cluster):
             shown.extend(os.read(ours, 4096))
         return text in shown
 
-    steps = [(b">>> ", b"print(6 * 7)\r"), (b"42", b"\x03"), (b"KeyboardInterrupt", b"exit(5)\r")]
+    # At its prompt, Python can miss a Ctrl-C until the next input.
+    busy = b"import time; print(6 * 7); [time.sleep(0.1) for _ in range(6000)]\r"
+    steps = [(b">>> ", busy), (b"42", b"\x03"), (b"KeyboardInterrupt", b"exit(5)\r")]
     for awaited, typed in steps:
         cluster.wait(lambda awaited=awaited: see(awaited), awaited.decode())
         os.write(ours, typed)

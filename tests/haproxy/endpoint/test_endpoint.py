@@ -238,7 +238,7 @@ async def test_the_way_back_survives_a_reload(node, gateway, a, b):
 
 @pytest.mark.parametrize("kind", ["haproxy"])
 async def test_a_request_from_the_gateway_waits_for_a_dead_replica_to_return(node, gateway, a):
-    await node.serve(chat([a]))
+    await node.serve(chat([a]), settings=node.options.settings.model_copy(update={"retries": 10}))
     await a.kill()
     request = asyncio.create_task(gateway.served_by())
     await node.waiting("chat/http", 1)

@@ -179,6 +179,10 @@ class Load(Background):
         return Outcome(id, url, method, fresh, started, seconds, reply.status, error, **who)
 
 
+BALANCED = {"min_drain_period": 3}
+"""Settings under which a `Balancer` learns of a drain in time, even on a busy machine."""
+
+
 class Balancer(Background):
     """An outer balancer's view: the proxies that pass /-/healthz. Pass it where URLs are wanted."""
 
@@ -198,6 +202,6 @@ class Balancer(Background):
     @staticmethod
     def _ask(url) -> int | None:
         try:
-            return web.request("GET", f"{url}/-/healthz", timeout_s=2).status
+            return web.request("GET", f"{url}/-/healthz", timeout_s=10).status
         except OSError:
             return None
