@@ -102,6 +102,19 @@ def test_no_app_goes_below_its_min_and_a_model_that_cannot_fit_is_refused_at_onc
     assert (world.evicted(), world.loaded()) == ([], ["a", "a"])
 
 
+@pytest.mark.parametrize("ticks", range(4))
+def test_a_model_that_has_only_just_become_busy_is_evicted_for_no_lower_one(ticks):
+    world = world_with(gpus(24), high=model(priority=1), low=model())
+    world.use("high")
+    world.run(40)
+    world.send("high", length_s=20)
+    for _ in range(ticks):
+        world.tick()
+    world.send("low")
+    world.run(10)
+    assert world.evicted() == []
+
+
 def test_a_busy_model_is_evicted_for_no_lower_one_and_nothing_loads_for_a_refused_request():
     world = world_with(gpus(24), high=model(priority=1), low=model(start_timeout=30))
     world.keep_busy("high")

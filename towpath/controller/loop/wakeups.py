@@ -219,8 +219,11 @@ class Wakeups:
         if (app := self._state.apps.get(name)) is None:
             return
         if isinstance(app.spec.replicas, Autoscaling):
-            delay_s = _SMOOTHING_S if app.count and not load.woken else 0
-            self._agenda.add_at(self._state.now + delay_s, "app", name)
+            now, offer = self._state.now, OFFERS.of(self._state, name)
+            # The scheduler goes by the offer, and would evict an app that looks idle there.
+            looks_idle = offer and load.in_use(now) and not offer.in_use(now + _SMOOTHING_S)
+            is_urgent = not app.count or load.woken or looks_idle
+            self._agenda.add_at(now if is_urgent else now + _SMOOTHING_S, "app", name)
         elif app.rolling and app.spec.max_error_rate:
             self._agenda.add_at(self._state.now + _SMOOTHING_S, "app", name)
 
