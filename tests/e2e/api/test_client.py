@@ -442,6 +442,8 @@ async def test_it_works_with_the_controller_down_and_follows_the_home(cluster):
         assert await ask(apps[1], reserve=False)
         async with apps[1].choose_replica():
             await assert_full(apps[1])
+        for node in {*cluster.nodes.values()} - {home}:  # Each agent finds out for itself.
+            await to_thread(cluster.wait, lambda node=node: node.get("/limited").status == 200)
         with pytest.raises(SelectionError, match="no longer served"):
             await ask(spread, policy=on_the_home)
         assert (await ask(spread, policy=on_the_home))["node"] != home.name

@@ -14,7 +14,7 @@ from tests.harness.chats import GatedStream, await_models, chat, model_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, FakeGpus
 from tests.harness.shared import emptied
-from tests.harness.traffic.load import Load
+from tests.harness.traffic.held import in_use
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +63,7 @@ def test_a_running_job_is_not_starting(cluster, gpus, page):
 
 def test_a_model_that_waits_for_a_higher_priority_is_not_waking(cluster, gpus, page):
     cluster.deploy("high", gpus.app(20 * GIB, priority=1, replicas={"min": 0, "max": 1}))
-    with Load(cluster.urls, "/high?seconds=0.5", workers=2, pause_s=0):
-        cluster.wait(lambda: cluster.app("high")["running"], "the controller to see it in use")
+    with in_use(cluster, "high"):
         cluster.put("low", gpus.app(20 * GIB))
         sign_in(page, cluster.token)
         expect(keyed(page, "low")).to_contain_text("has a higher priority")

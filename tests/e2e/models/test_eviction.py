@@ -5,7 +5,6 @@ import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
@@ -15,6 +14,7 @@ from tests.harness.apps import http_app
 from tests.harness.cluster import Cluster
 from tests.harness.gpus import GIB, SLEEP, FakeGpus
 from tests.harness.shared import emptied
+from tests.harness.traffic.held import in_use
 from tests.harness.traffic.load import Load
 from tests.harness.traffic.streams import WebSocket
 from tests.harness.waiting import holds
@@ -40,14 +40,6 @@ def cluster(gpu_cluster):
 
 def model(cluster, gib=20, **fields):
     return cluster.gpus.app(gib * GIB, **{"replicas": FROM_ZERO, **fields})
-
-
-@contextmanager
-def in_use(cluster, app):
-    with Load(cluster.urls, f"/{app}?seconds=0.5", workers=2, pause_s=0) as load:
-        cluster.wait(lambda: cluster.app(app)["running"], f"the controller to see {app} in use")
-        yield
-    load.assert_clean()
 
 
 def evictions(cluster, since):
@@ -195,11 +187,13 @@ def test_a_hung_load_that_nobody_asks_for_gives_way(cluster):
 def test_a_model_that_crashes_as_it_loads_evicts_a_busy_one_once(cluster):
     cluster.apply({"busy": model(cluster, min_uptime="1s")})
     began = time.time()
-    with in_use(cluster, "busy"):
+    with Load(cluster.urls, "/busy?seconds=0.5", workers=2, pause_s=0) as load:
+        cluster.wait(lambda: cluster.app("busy")["running"], "the controller to see it in use")
         cluster.put("broken", model(cluster, env={"START_S": "no number"}))
         with Load(cluster.urls, "/broken", workers=1):
             cluster.wait(lambda: evictions(cluster, began)[1]["app"] == "broken", "it to fail")
             holds(lambda: len(evictions(cluster, began)) == 2, "no further swap", for_s=5)
+    load.assert_clean()
 
 
 def test_models_are_swapped_while_another_nodes_agent_is_dead(cluster):

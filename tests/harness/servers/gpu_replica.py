@@ -7,6 +7,8 @@ It exits if the memory is not free, as a real one does. Its variables:
     REPLY_S               how long a request takes; `?seconds=` overrides it
     SLEEP, WAKE           `fail` answers 500, and `hang` never answers
     REAL_GPU              allocate on the real device, through libcuda
+
+A request with `?gate=` is answered once that file exists.
 """
 
 import ctypes
@@ -118,6 +120,8 @@ class Handler(BaseHTTPRequestHandler):
         elif url.path != "/health":
             journal("request", path=self.path, body=body)
             time.sleep(float(parse_qs(url.query).get("seconds", [ENV.get("REPLY_S", 0)])[0]))
+            while (gate := parse_qs(url.query).get("gate")) and not Path(gate[0]).exists():
+                time.sleep(0.02)
         reply = json.dumps({"app": ENV["TOWPATH_APP"], "pid": os.getpid(), "usage": USAGE}).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
