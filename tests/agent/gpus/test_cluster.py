@@ -52,7 +52,9 @@ def test_a_lost_gpu_loses_its_replica_and_gets_no_other_also_after_a_restart(clu
     assert devices_of("a") == [["0"]]
     gpus.set(device_errors={"0": pynvml.NVML_ERROR_GPU_IS_LOST})
     cluster.wait(lambda: devices_of("a") == [["1"]], "a to leave the lost GPU")
-    assert "cannot reach GPU 0 (GPU is lost)" in node.status()["message"]
+    cluster.wait(
+        lambda: "cannot reach GPU 0 (GPU is lost)" in node.status()["message"], "the cause"
+    )
 
     node.restart(kill=True)
     node.wait_ready()

@@ -1,5 +1,6 @@
 """Packets that vanish between network namespaces, both ways or one."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,11 @@ from tests.harness.traffic.held import Held
 from tests.harness.traffic.load import Load
 from tests.harness.waiting import holds
 from towpath.haproxy.admin import ADMIN_SOCKET, MASTER_SOCKET
+
+
+def verdicts(node) -> list[str]:
+    """The last that it logged of each peer. On a busy machine it may have changed its mind."""
+    return list(dict(re.findall(r'"peer": "(\w+)", "verdict": "(\w+)"', node.log)).values())
 
 
 def replica_on(node, app="chat"):
@@ -169,10 +175,10 @@ def test_a_home_that_was_cut_off_does_not_take_the_traffic_back(cluster, network
     cluster.controller.kill()
     network.isolate(home.host)
     shunned(cluster, others, "/chat", lost, in_a_row=4)
-    cluster.wait(lambda: home.log.count('"gone"') == 2, "the home to miss both peers")
+    cluster.wait(lambda: verdicts(home) == ["gone"] * 2, "the home to miss both peers")
     network.heal()
     cluster.wait(lambda: "home proxy moved" in home.log, "the old home to hear of its successor")
-    cluster.wait(lambda: home.log.count('"alive"') == 2, "it to hear both peers")
+    cluster.wait(lambda: verdicts(home) == ["alive"] * 2, "it to hear both peers")
     cluster.wait(lambda: reaches(others[0], lost), "its replica's return")
 
     with Load(cluster.urls, "/chat?delay=0.02", workers=8, pause_s=0) as load:

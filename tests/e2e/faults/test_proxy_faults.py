@@ -14,12 +14,13 @@ PARTS = {"both": slice(None), "the master": slice(1), "the worker": slice(1, Non
 
 
 def strike(node, part, number):
-    """Signal that part of HAProxy, and wait for a whole new one to answer."""
+    """Signal that part of HAProxy, and wait for a new worker to answer."""
     old = node.cluster.wait(lambda: len(found := node.haproxy()) == 2 and found, "one worker")
-    send(old[PARTS[part]], number)
+    send(struck := old[PARTS[part]], number)
+    # A master that was spared may stay, if a late order to restart makes it reload.
     node.cluster.wait(
         lambda: (
-            not any(alive(process.pid) for process in old)
+            not any(alive(process.pid) for process in [*struck, old[1]])
             and len(node.haproxy()) == 2
             and node.get("/-/healthz", timeout_s=2)
         ),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.disruptions import wait_saved
 from tests.harness import web
 from tests.harness.chats import CHAT, ChatLoad, await_models, chat, chat_body, gateways, model_app
 
@@ -27,6 +28,7 @@ def test_a_node_whose_agent_is_down_takes_keys_and_tells_of_a_dead_gateway(clust
     node = cluster.start().node
     cluster.deploy("a", model_app("m", route="/a"))
     assert (chat(node, "m").status, own_chat(node).status) == (200, 200)
+    wait_saved(node)
     node.kill()
 
     kept, revoked = create(cluster, "kept"), create(cluster, "revoked")

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.e2e.disruptions import wait_saved
 from tests.harness import web
 from tests.harness.chats import CHAT, await_models, bearer, chat, chat_body, logged
 from tests.harness.cluster import Cluster
@@ -160,6 +161,7 @@ def test_a_new_secret_is_used_at_once_and_outlasts_the_controller(cluster, provi
     cluster.cli("secret", "set", "SECOND", input="two")
     cluster.wait(lambda: sent_key() == "Bearer two", "the second key")
     assert cluster.cli("secret", "delete", "SECOND", check=False).returncode == 1
+    wait_saved(cluster.node)
     cluster.controller.stop()
     try:
         cluster.node.power_off()
