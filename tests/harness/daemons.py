@@ -164,11 +164,15 @@ class Node(TowpathDaemon):
         pids = {process.pid for process in found}
         return sorted(found, key=lambda process: (found[process] in pids, process.pid))
 
+    def reloads(self) -> int:
+        """A new node may have one already, if its proxy started before the settings came."""
+        return self.status()["proxy"]["reloads"]
+
     def reload(self) -> None:
         """Force a reload of its proxy, and wait for it."""
-        before = self.status()["proxy"]["reloads"]
+        before = self.reloads()
         self.cluster.call("POST", f"/v1/nodes/{self.name}/reload")
-        self.cluster.wait(lambda: self.status()["proxy"]["reloads"] > before, "a reload")
+        self.cluster.wait(lambda: self.reloads() > before, "a reload")
 
     def drain(self, *, wait=True) -> None:
         self.cluster.call("POST", f"/v1/nodes/{self.name}/drain")

@@ -71,7 +71,7 @@ def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(clu
     pems = [issue(authority, cluster.directory / f"{n}.pem", f"{n}.test") for n in ("one", "two")]
     cluster.start(agent={"tls_cert": pems})
     cluster.deploy("a", http_app())
-    node = cluster.node
+    node, reloads = cluster.node, cluster.node.reloads()
 
     def curl(host, trusted):
         command = ["curl", "-s", "--noproxy", "*", "--cacert", trusted, "-w", " %{http_code}"]
@@ -90,7 +90,7 @@ def test_a_proxy_picks_its_certificate_by_sni_and_renews_it_without_a_reload(clu
     pems[0].write_text(served)  # It has no key.
     cluster.wait(lambda: "one.pem" in node.status()["message"], "the refusal to show in status")
     assert curl("one.test", ca_file).endswith(" 200")
-    assert node.status()["proxy"]["reloads"] == 0
+    assert node.reloads() == reloads
 
 
 @pytest.mark.extended

@@ -29,11 +29,11 @@ def test_the_same_file_20_times_changes_nothing(shared):
         cursor = shared.watch("TARGET_GROUPS")["cursor"]
         return cursor, shared.replicas("chat", None), shared.node.haproxy(), shared.events()
 
-    before = everything()
+    before, reloads = everything(), shared.node.reloads()
     for _ in range(20):
         assert {change["action"] for change in shared.apply(apps).values()} == {"unchanged"}
     assert everything() == before
-    assert shared.node.status()["proxy"]["reloads"] == 0
+    assert shared.node.reloads() == reloads
 
 
 def test_a_spec_that_was_read_back_applies_as_unchanged(shared):

@@ -189,8 +189,9 @@ def test_a_node_is_drained_and_forgotten_and_the_cluster_shut_down(cluster):
     cluster.start(nodes=2)
     cluster.deploy("a", http_app(replicas=2))
     n1, n2 = cluster.nodes.values()
+    reloads = n1.reloads()
     cli(cluster, "reload", "n1")
-    cluster.wait(lambda: n1.status()["proxy"]["reloads"] == 1)
+    cluster.wait(lambda: n1.reloads() == reloads + 1)
 
     assert "can be switched off" in cli(cluster, "drain", "n2", "--wait").stdout
     n2.assert_no_leftovers()

@@ -95,13 +95,12 @@ def test_daemons_without_a_descriptor_to_spare_take_nothing_for_dead(cluster):
     cluster.start(nodes=2, peer_timeout=2, proxy_check_interval=1)
     cluster.deploy("chat", http_app(replicas=2, unhealthy_after=1))
     node = cluster.node
-    before = pids(cluster, "chat"), haproxy_pids(node)
+    before = pids(cluster, "chat"), haproxy_pids(node), node.reloads()
     with Load(cluster.urls, "/chat") as load:
         with without_descriptors(node), without_descriptors(cluster.controller):
             holds(lambda: node.running and cluster.controller.running, "both live", for_s=4)
         cluster.deploy("other", http_app())
     load.assert_clean()
-    assert (pids(cluster, "chat"), haproxy_pids(node)) == before
-    assert node.status()["proxy"]["reloads"] == 0
+    assert (pids(cluster, "chat"), haproxy_pids(node), node.reloads()) == before
     assert "unhealthy" not in node.log
     assert "Traceback" not in node.log + cluster.controller.log

@@ -219,11 +219,12 @@ def test_64_apps_need_no_reload_and_more_lose_no_request(cluster):
     cluster.start()
     spec = {"targets": [cluster.serve("echo")]}
     cluster.deploy("app0", spec)
+    reloads = cluster.node.reloads()
     with Load(cluster.urls, "/app0") as load:
         cluster.apply({f"app{number}": spec for number in range(64)})
-        assert cluster.node.status()["proxy"]["reloads"] == 0
+        assert cluster.node.reloads() == reloads
         cluster.apply({f"app{number}": spec for number in range(300)})
-        assert cluster.node.status()["proxy"]["reloads"] > 0
+        assert cluster.node.reloads() > reloads
     load.assert_clean()
     assert len(cluster.node.get("/-/routes").json) == 300
     for number in range(300):

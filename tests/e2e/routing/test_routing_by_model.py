@@ -75,7 +75,7 @@ def test_a_bad_or_huge_reply_is_reported_and_ignored(shared, bad):
 def test_changing_stats_neither_flood_subscribers_nor_touch_haproxy(cluster):
     cluster.start(info_interval=0.05, stats_interval=60)
     cluster.deploy("chat", telling({"stats": {"n": 0}}, balance="model", replicas=2))
-    replicas = cluster.replicas("chat")
+    replicas, reloads = cluster.replicas("chat"), cluster.node.reloads()
     cursor, numbers = cluster.watch("TARGET_GROUPS")["cursor"], iter(range(1, 10_000))
 
     def change():
@@ -98,7 +98,7 @@ def test_changing_stats_neither_flood_subscribers_nor_touch_haproxy(cluster):
     holds(change, "stats change", for_s=2)
     assert len(cluster.watch("TARGET_GROUPS", cursor, wait=0, delta=True).get("patches", [])) <= 1
     assert files() == before
-    assert cluster.node.status()["proxy"]["reloads"] == 0
+    assert cluster.node.reloads() == reloads
 
 
 @pytest.mark.parametrize("limit", [None, 4])

@@ -49,6 +49,9 @@ def test_links_serve_grpc_limits_and_models_on_a_node_with_no_public_proxy(clust
             "web": http_app(links=links, nodes=["n2"]),
         }
     )
+    # The controller waits for the proxy of a node's links only once it has heard of it.
+    cluster.wait(lambda: worker.status()["proxy"]["pid"], "the proxy for links")
+    cluster.settle()
     key = cluster.call("POST", "/v1/keys", {"name": "team"})["secret"]
     url, rpc, llm = (link(head, variable) for variable in links)
     assert not web.accepts(worker.address, int(url.rpartition(":")[2]))

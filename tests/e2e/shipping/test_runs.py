@@ -123,7 +123,8 @@ def test_a_command_has_the_apps_setting_and_the_clients_streams(cluster):
         'echo $TOWPATH_NODE $A $KEY $(cat version); curl -s --noproxy "*" $SELF/health >&2; exit 7'
     )
     result = cluster.cli("run", "web", "--node", "n2", "--", "sh", "-c", script, check=False)
-    assert (result.returncode, result.stdout, result.stderr) == (7, "n2 b the-secret 1\n", "ok")
+    errors = result.stderr.rpartition("waits for a node\n")[2]  # It says so after a second.
+    assert (result.returncode, result.stdout, errors) == (7, "n2 b the-secret 1\n", "ok")
     text = os.urandom(2**19).hex()
     assert cluster.cli("run", "web", "--", "cat", input=text).stdout == text
     assert "no-such" in cluster.cli("run", "web", "--", "no-such", check=False).stderr
