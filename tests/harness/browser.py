@@ -101,7 +101,7 @@ def press(within, name):
 
 def open_chat(page, cluster):
     """An app settles before its first gateway serves, and the page does not send a chat twice."""
-    cluster.wait(lambda: cluster.node.status()["gateway_pids"], "a gateway to serve")
+    cluster.node.wait_gateway()
     sign_in(page, cluster.token, "chat")
 
 

@@ -164,6 +164,10 @@ class Node(TowpathDaemon):
         pids = {process.pid for process in found}
         return sorted(found, key=lambda process: (found[process] in pids, process.pid))
 
+    def wait_gateway(self) -> list[int]:
+        """Until the controller knows of a gateway that serves. Returns its workers' pids."""
+        return self.cluster.wait(lambda: self.status()["gateway_pids"], "a gateway to serve")
+
     def reloads(self) -> int:
         """A new node may have one already, if its proxy started before the settings came."""
         return self.status()["proxy"]["reloads"]

@@ -111,7 +111,7 @@ def test_an_upgrade_fails_no_request_and_restarts_no_replica(cluster, tmp_path, 
                 cluster.deploy(f"during{number}", {"targets": outsider})
                 assert {each.get(f"/during{number}").status for each in nodes} == {200}
                 upgrade(node)
-                cluster.wait(lambda node=node: node.status()["proxy"]["reloads"], "the new config")
+                cluster.wait(node.reloads, "the new config")
                 cluster.settle(*STEADY)
                 loads["limited"].more()
             shutil.rmtree(old.directory)
@@ -186,7 +186,7 @@ def test_an_upgrade_keeps_models_keys_usage_and_sleepers(cluster, tmp_path):
             cluster.wait(lambda made=made: answers(made) == {200}, "a new key to work")
             assert (answers(None), answers(revoked), answers(spent)) == ({401}, {401}, {429})
         for node in nodes:
-            cluster.wait(lambda node=node: node.status()["proxy"]["reloads"], "the new config")
+            cluster.wait(node.reloads, "the new config")
         for stream in streams:
             stream.finish()
         cluster.wait(

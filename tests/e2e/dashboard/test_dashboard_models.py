@@ -181,7 +181,7 @@ def test_a_key_made_here_runs_the_snippets_and_shows_in_usage(cluster, page):
     assert_fits_a_phone(page)
     cluster.wait(lambda: chat(cluster.node, "quick").status == 401, "keys to be needed")
 
-    cluster.wait(lambda: cluster.node.status()["gateway_pids"], "the gateway to be reported")
+    cluster.node.wait_gateway()
     page.get_by_role("link", name="Chat").click()
     prompt = 'it\'s "$HOME" `id` \\n\nü 🙂'
     say(page, prompt)

@@ -92,7 +92,7 @@ def test_a_chat_outlasts_a_double_click_a_change_of_model_and_a_reload(cluster, 
     cluster.apply(apps)
     cluster.put("huge", {"command": "true", "models": ["huge"], "gpu_memory": 99 * GIB})
     await_models(cluster, "c", "huge")
-    cluster.wait(lambda: cluster.node.status()["gateway_pids"], "the gateway to be reported")
+    cluster.node.wait_gateway()
     # The picker makes its first choice from the page's feed, which lags behind status.
     sign_in(page, cluster.token)
     expect(keyed(page, "Apps", "huge")).to_be_visible()

@@ -65,7 +65,7 @@ def test_a_proxy_whose_peer_port_is_full_too_is_reloaded_and_not_killed(cluster)
     held, master = Held(node, "chat"), haproxy_pids(node)[0]
     with silent_connections(node.peer_url, 600):
         cluster.controller.restart()
-        cluster.wait(lambda: node.status()["proxy"]["reloads"], "a reload", timeout_s=30)
+        cluster.wait(node.reloads, "a reload", timeout_s=30)
         node.wait_ready()
     assert haproxy_pids(node)[0] == master
     assert held.release().status == 200

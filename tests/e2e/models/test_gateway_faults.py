@@ -13,10 +13,6 @@ def counted(cluster, field="requests") -> int:
     return sum(row[field] for row in cluster.call("GET", "/v1/usage")["usage"])
 
 
-def serving(cluster, node) -> list[int]:
-    return cluster.wait(lambda: node.status()["gateway_pids"], "a gateway to serve")
-
-
 def next_release(directory) -> Path:
     """A copy of Towpath in which the gateway and the proxy's config both differ."""
     package = shutil.copytree(Path(towpath.__file__).parent, directory / "towpath")
@@ -29,7 +25,7 @@ def next_release(directory) -> Path:
 def test_killing_the_agent_and_the_controller_fails_no_request_and_loses_no_usage(cluster):
     node = cluster.start().node
     cluster.deploy("a", model_app("alpha"))
-    before, stream = serving(cluster, node), GatedStream(node, "alpha")
+    before, stream = node.wait_gateway(), GatedStream(node, "alpha")
 
     with ChatLoad([node], "alpha") as load:
         load.more()
@@ -44,7 +40,7 @@ def test_killing_the_agent_and_the_controller_fails_no_request_and_loses_no_usag
     stream.finish()
 
     assert not load.failures
-    assert [worker.pid for worker in gateways(node)] == before == serving(cluster, node)
+    assert [worker.pid for worker in gateways(node)] == before == node.wait_gateway()
     cluster.wait(lambda: counted(cluster) == len(load.answered) + 1, "every request to be counted")
     assert counted(cluster, "output_tokens") == 3 * counted(cluster)
 
@@ -52,7 +48,7 @@ def test_killing_the_agent_and_the_controller_fails_no_request_and_loses_no_usag
 def test_an_upgrade_a_reload_and_a_drain_cut_no_stream(cluster, tmp_path):
     node = cluster.start(nodes=[{}, {"label": {"runs": "models"}}]).node
     cluster.deploy("a", model_app("alpha", node_labels={"runs": "models"}))
-    (old,) = serving(cluster, node)
+    (old,) = node.wait_gateway()
     node.env["PYTHONPATH"] = str(next_release(tmp_path / "release"))
 
     with ChatLoad([node], "alpha") as load:
@@ -62,7 +58,7 @@ def test_an_upgrade_a_reload_and_a_drain_cut_no_stream(cluster, tmp_path):
         cluster.wait(lambda: len(node.haproxy()) == 3, "a new HAProxy worker beside the old one")
         across_reload = GatedStream(node, "alpha")
         node.restart(gateway_workers=2)
-        cluster.wait(lambda: len(serving(cluster, node)) == 2, "two workers to serve")
+        cluster.wait(lambda: len(node.wait_gateway()) == 2, "two workers to serve")
         node.reload()
         load.more()
         across_upgrade.finish()
@@ -120,7 +116,7 @@ def test_after_a_reboot_without_a_controller_the_endpoint_serves_and_needs_its_k
 def test_a_node_that_stops_for_good_reports_its_last_usage(cluster):
     node = cluster.start(nodes=[{"node_stop_timeout": 0.01}]).node
     cluster.deploy("a", model_app("alpha"))
-    serving(cluster, node)
+    node.wait_gateway()
     assert chat(node, "alpha").status == 200
     assert node.stop(signal.SIGUSR1) == 0
     assert counted(cluster) == 1

@@ -31,7 +31,7 @@ def test_a_link_is_the_only_way_to_an_internal_app(cluster, proxy):
         cluster.deploy("search", http_app("2", internal=True, replicas=2))
         if proxy == "haproxy":
             node.restart(kill=True)
-            cluster.wait(lambda: not node.status()["proxy"]["reloads"], "the new agent's report")
+            cluster.wait(lambda: not node.reloads(), "the new agent's report")
             node.reload()
     load.assert_clean()
     assert "web links to search" in cluster.api("DELETE", "/v1/apps/search").text

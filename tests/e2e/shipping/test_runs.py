@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -123,7 +124,8 @@ def test_a_command_has_the_apps_setting_and_the_clients_streams(cluster):
         'echo $TOWPATH_NODE $A $KEY $(cat version); curl -s --noproxy "*" $SELF/health >&2; exit 7'
     )
     result = cluster.cli("run", "web", "--node", "n2", "--", "sh", "-c", script, check=False)
-    errors = result.stderr.rpartition("waits for a node\n")[2]  # It says so after a second.
+    # The command says this after a second of waiting.
+    errors = re.sub(r"\Aweb-run-\w+: it waits for a node\n", "", result.stderr)
     assert (result.returncode, result.stdout, errors) == (7, "n2 b the-secret 1\n", "ok")
     text = os.urandom(2**19).hex()
     assert cluster.cli("run", "web", "--", "cat", input=text).stdout == text

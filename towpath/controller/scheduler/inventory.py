@@ -185,7 +185,7 @@ class ClusterInventory:
         return [
             node
             for name, node in state.nodes.items()
-            if silent(state, name) and not (node.lost or node.draining or overdue(state, name))
+            if silent(state, name) and not node.draining and not overdue(state, name)
         ]
 
     def why_no_node(self, choice: NodeChoice) -> str:
