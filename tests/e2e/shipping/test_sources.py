@@ -11,7 +11,7 @@ from tests.e2e.shipping.projects import SERVER, Project, listed, version
 from tests.harness import web
 from tests.harness.etcd import Etcd
 from tests.harness.examples import up
-from tests.harness.traffic.dead_link import dead_after
+from tests.harness.servers.relay import Relay
 from tests.harness.traffic.load import Load
 from towpath.wire.sources import BATCH_BYTES
 
@@ -139,9 +139,10 @@ def test_an_interrupted_upload_changes_nothing_and_the_next_apply_completes_it(c
     project.write(version="2")
     (project.directory / "weights").write_bytes(weights)
 
-    with dead_after(len(weights) // 2, cluster.controller.url) as (url, dead):
-        command = cluster.spawn_cli("apply", project.file, env={"TOWPATH_CONTROLLER": url})
-        cluster.wait(dead.is_set, "half of the source to be sent")
+    with Relay(cluster.controller.url) as relay:
+        relay.passes = len(weights) // 2
+        command = cluster.spawn_cli("apply", project.file, env={"TOWPATH_CONTROLLER": relay.url})
+        cluster.wait(lambda: relay.swallowed, "half of the source to be sent")
         command.kill()
 
     assert listed(cluster, "deployments") == before

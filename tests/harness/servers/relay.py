@@ -1,5 +1,6 @@
 """A TCP relay that can swallow traffic, as a broken middlebox does."""
 
+import math
 import select
 import socket
 import threading
@@ -23,6 +24,8 @@ class Relay(Background):
         """Bytes so far."""
         self.loses_reply_to: bytes | None = None
         """The next request that starts so is delivered, and its reply ends the connection."""
+        self.passes = math.inf
+        """How many more bytes it passes on before it begins to swallow."""
         self._swallowing = False
         self._outages = 0
 
@@ -62,5 +65,8 @@ class Relay(Background):
                         return
                     elif data:
                         other[side].sendall(data)
+                        self.passes -= len(data)
+                        if self.passes <= 0:
+                            self.swallow()
                     else:
                         other.pop(side).shutdown(socket.SHUT_WR)
